@@ -1,0 +1,1 @@
+"""The `weldnn` command, and the measuring tools it shares with the benchmarks."""

@@ -1,0 +1,83 @@
+"""weldnn and its peers behind one interface, each set up for its best float32 latency."""
+
+import importlib
+import importlib.util
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from weldnn.cli.race import Call, Entrant
+
+Feeds = Mapping[str, NDArray[Any]]
+Engine = Callable[[Feeds], list[NDArray[Any]]]
+
+PEERS = ("onnxruntime", "openvino")
+NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1"}
+
+
+def _weldnn(path: Path, threads: int) -> Engine:
+    weldnn = importlib.import_module("weldnn")
+    weldnn.set_num_threads(threads)
+    return partial(weldnn.load(path).run, None)
+
+
+def _onnxruntime(path: Path, threads: int) -> Engine:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 3  # errors only
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return partial(session.run, None)
+
+
+def _openvino(path: Path, threads: int) -> Engine:
+    import openvino
+
+    settings = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": threads,
+        "INFERENCE_PRECISION_HINT": "f32",  # or it picks bfloat16 where the CPU has it
+    }
+    request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
+    return lambda feeds: list(request.infer(feeds, share_inputs=True, share_outputs=True).values())
+
+
+LOADERS = {"weldnn": _weldnn, "onnxruntime": _onnxruntime, "openvino": _openvino}
+
+
+def installed_peers() -> list[str]:
+    return [peer for peer in PEERS if importlib.util.find_spec(peer)]
+
+
+def model_entrant(
+    engine: str, path: Path, feeds: Feeds, threads: int, environment: Mapping[str, str] = {}
+) -> Entrant:
+    """An entrant that runs an ONNX file on `feeds` and returns the list of its outputs."""
+    prepare = partial(_prepare, engine, path, feeds, threads)
+    return Entrant(engine, prepare, {**NO_TELEMETRY, **environment})
+
+
+def _prepare(engine: str, path: Path, feeds: Feeds, threads: int) -> Call:
+    return partial(LOADERS[engine](path, threads), dict(feeds))
+
+
+def relative_error(found: ArrayLike, expected: ArrayLike) -> float:
+    """The largest error as a share of the largest finite expected value.
+
+    It is infinite if the shapes differ, or if NaN and infinities do not stand in the same places.
+    """
+    found, expected = np.asarray(found, np.float64), np.asarray(expected, np.float64)
+    finite = np.isfinite(expected)
+    if (
+        found.shape != expected.shape
+        or not np.isfinite(found[finite]).all()
+        or not np.array_equal(found[~finite], expected[~finite], equal_nan=True)
+    ):
+        return float("inf")
+    error = np.abs(found[finite] - expected[finite]).max(initial=0)
+    return float(error / (np.abs(expected[finite]).max(initial=0) or 1))

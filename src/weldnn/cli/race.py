@@ -1,0 +1,104 @@
+"""Times engines against each other fairly.
+
+Each engine lives in a process of its own, because thread pools that spin disturb each other. The
+engines take turns, so that a drifting clock or a noisy neighbour falls on all of them alike.
+"""
+
+import multiprocessing
+import os
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+Call = Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class Entrant:
+    """One engine in a race.
+
+    `prepare` runs in the engine's process, so it must pickle: a module's function, or a
+    `functools.partial` of one. It returns the call to time, whose result must pickle too.
+    """
+
+    name: str
+    prepare: Callable[[], Call]
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Finish:
+    """An entrant's median time for one call, and what its first call returned."""
+
+    seconds: float
+    output: Any
+
+
+def race(entrants: Sequence[Entrant], rounds: int = 7, turn: float = 0.2) -> dict[str, Finish]:
+    """Gives each entrant `rounds` turns of about `turn` seconds."""
+    with ExitStack() as stack:
+        lanes = {e.name: stack.enter_context(own_process(e.environment)) for e in entrants}
+        starts = {e.name: lanes[e.name].submit(_prepare, e.prepare) for e in entrants}
+        outputs = {name: start.result() for name, start in starts.items()}
+        medians: dict[str, list[float]] = {name: [] for name in lanes}
+        for _ in range(rounds):
+            for name, lane in lanes.items():
+                medians[name].append(lane.submit(_take_turn, turn).result())
+    return {name: Finish(statistics.median(medians[name]), outputs[name]) for name in lanes}
+
+
+@contextmanager
+def own_process(environment: Mapping[str, str]) -> Iterator[ProcessPoolExecutor]:
+    """A new interpreter that starts with these variables set, as allocators and OpenMP need."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        before = dict(os.environ)
+        os.environ.update(environment)
+        try:
+            process.submit(os.getpid)  # the first task starts the process
+        finally:
+            os.environ.clear()
+            os.environ.update(before)
+        yield process
+
+
+def median_seconds(call: Call, duration: float) -> float:
+    """The median time of a call that is repeated for `duration` seconds, and at least once."""
+    times = []
+    stop = time.perf_counter() + duration
+    while True:
+        start = time.perf_counter()
+        call()
+        end = time.perf_counter()
+        times.append(end - start)
+        if end >= stop:
+            return statistics.median(times)
+
+
+_call: Call  # what this process times, if it is an entrant's
+
+
+def _prepare(prepare: Callable[[], Call]) -> Any:
+    global _call
+    _call = prepare()
+    output = _call()
+    _wait_until_idle()
+    return output
+
+
+def _take_turn(duration: float) -> float:
+    seconds = median_seconds(_call, duration)
+    _wait_until_idle()
+    return seconds
+
+
+def _wait_until_idle(nap: float = 0.01, most_naps: int = 50) -> None:
+    """Lets this process's workers stop spinning before the next entrant needs their cores."""
+    for _ in range(most_naps):
+        before = time.process_time()
+        time.sleep(nap)
+        if time.process_time() - before < nap / 10:
+            return

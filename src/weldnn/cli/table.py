@@ -1,0 +1,27 @@
+"""Rows of figures as aligned text."""
+
+from collections.abc import Mapping, Sequence
+
+Row = Mapping[str, object]
+
+
+def format_table(rows: Sequence[Row]) -> str:
+    """Keys become headings. Text is aligned left, numbers right, and missing cells stay empty."""
+    columns = []
+    for heading in dict.fromkeys(key for row in rows for key in row):
+        values = [row.get(heading) for row in rows]
+        cells = [heading, *map(format_cell, values)]
+        align = str.ljust if any(isinstance(value, str) for value in values) else str.rjust
+        width = max(map(len, cells))
+        columns.append([align(cell, width) for cell in cells])
+    return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
+
+
+def format_cell(value: object) -> str:
+    """Three significant digits, with an exponent only for tiny values such as errors."""
+    if not isinstance(value, float):
+        return "" if value is None else str(value)
+    if 0 < abs(value) < 1e-3:
+        return f"{value:.1e}"
+    decimals = sum(abs(value) < limit for limit in (100, 10, 1))
+    return f"{value:.{decimals}f}"
