@@ -35,14 +35,18 @@ def _onnxruntime(path: Path, threads: int) -> Engine:
     return partial(session.run, None)
 
 
-def _openvino(path: Path, threads: int) -> Engine:
-    import openvino
-
-    settings = {
+def openvino_settings(threads: int) -> dict[str, object]:
+    return {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": threads,
         "INFERENCE_PRECISION_HINT": "f32",  # or it picks bfloat16 where the CPU has it
     }
+
+
+def _openvino(path: Path, threads: int) -> Engine:
+    import openvino
+
+    settings = openvino_settings(threads)
     request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
     return lambda feeds: list(request.infer(feeds, share_inputs=True, share_outputs=True).values())
 
@@ -54,12 +58,10 @@ def installed_peers() -> list[str]:
     return [peer for peer in PEERS if importlib.util.find_spec(peer)]
 
 
-def model_entrant(
-    engine: str, path: Path, feeds: Feeds, threads: int, environment: Mapping[str, str] = {}
-) -> Entrant:
+def model_entrant(engine: str, path: Path, feeds: Feeds, threads: int, name: str = "") -> Entrant:
     """An entrant that runs an ONNX file on `feeds` and returns the list of its outputs."""
     prepare = partial(_prepare, engine, path, feeds, threads)
-    return Entrant(engine, prepare, {**NO_TELEMETRY, **environment})
+    return Entrant(name or engine, prepare, NO_TELEMETRY)
 
 
 def _prepare(engine: str, path: Path, feeds: Feeds, threads: int) -> Call:

@@ -1,0 +1,50 @@
+"""Draws the README's chart from the figures that `python -m benchmarks --json FILE` wrote."""
+
+import json
+from typing import TextIO
+
+import click
+import numpy as np
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+
+ENGINES = {
+    "weldnn": ("weldnn", "#d9480f"),
+    "onnxruntime": ("ONNX Runtime", "#868e96"),
+    "openvino": ("OpenVINO", "#ced4da"),
+}
+
+
+@click.command(help=__doc__)
+@click.argument("figures", type=click.File())
+@click.argument("picture", type=click.Path(dir_okay=False))
+def main(figures: TextIO, picture: str) -> None:
+    report = json.load(figures)
+    rows, machine = report["suites"]["inference"], report["machine"]
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    axes = figure.subplots()
+    places, width = np.arange(len(rows)), 0.27
+    fastest_peer = np.array([row["speed"] * row["weldnn ms"] for row in rows])
+    for index, (engine, (label, colour)) in enumerate(ENGINES.items()):
+        speeds = fastest_peer / [row.get(f"{engine} ms", np.nan) for row in rows]
+        bars = axes.bar(places + (index - 1) * width, speeds, width, label=label, color=colour)
+        if engine == "weldnn":
+            axes.bar_label(bars, fmt="%.2f×", padding=2, weight="bold")
+    axes.axhline(1, color="black", linewidth=0.6)
+    axes.set_xticks(places, [row["network"] for row in rows])
+    axes.set_ylabel("speed, faster peer = 1")
+    axes.set_title(
+        f"float32, batch {rows[0]['batch']}, {machine['threads']} threads, "
+        f"{machine['processor']} ({machine['instruction set']})",
+        loc="left",
+        fontsize=10,
+    )
+    axes.margins(y=0.2)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, ncols=len(ENGINES), loc="upper right")
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "weldnn"}):
+        figure.savefig(picture)
+
+
+if __name__ == "__main__":
+    main()
