@@ -1,0 +1,15 @@
+"""A CPU engine for convolutional networks that generates its kernels at run time."""
+
+from weldnn.core.activation import Activation
+from weldnn.core.errors import ArgumentError, ArgumentTypeError, ModelError, WeldnnError
+from weldnn.runtime.pool import get_num_threads, set_num_threads
+
+__all__ = [
+    "Activation",
+    "ArgumentError",
+    "ArgumentTypeError",
+    "ModelError",
+    "WeldnnError",
+    "get_num_threads",
+    "set_num_threads",
+]

@@ -1,0 +1,1 @@
+"""Plain facts that every other package shares: errors, targets, windows, activations."""

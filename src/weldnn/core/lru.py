@@ -1,0 +1,73 @@
+"""A cache bounded in entries and in bytes, for any number of threads."""
+
+import os
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any, Protocol, TypeVar
+
+
+class Sized(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+
+_Entry = TypeVar("_Entry", bound=Sized)
+
+
+class LruCache:
+    def __init__(self, capacity: int, byte_limit: int) -> None:
+        self.capacity, self.byte_limit = capacity, byte_limit
+        self.hits = self.misses = self.nbytes = 0
+        self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
+        self._lock = threading.RLock()
+        _all_caches.add(self)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def get(self, key: Hashable, make: Callable[[], _Entry]) -> _Entry:
+        """The entry for `key`. `make` runs outside the lock, so that hits never wait for it."""
+        entry: _Entry
+        with self._lock:
+            if found := self._entries.get(key):
+                self.hits += 1
+                self._entries.move_to_end(key)
+                entry = found[0]
+                return entry
+            self.misses += 1
+        entry = make()
+        with self._lock:
+            if key not in self._entries:
+                self._entries[key] = (entry, entry.nbytes)
+                self.nbytes += entry.nbytes
+                self._evict()
+        return entry
+
+    def resize(self, capacity: int) -> None:
+        with self._lock:
+            self.capacity = capacity
+            self._evict()
+
+    def clear(self) -> None:
+        with self._lock:
+            self._entries.clear()
+            self.hits = self.misses = self.nbytes = 0
+
+    def _evict(self) -> None:
+        # The newest entry stays however large it is, or each use would build it again.
+        while len(self) > self.capacity or (self.nbytes > self.byte_limit and len(self) > 1):
+            self.nbytes -= self._entries.popitem(last=False)[1][1]
+
+
+_all_caches: weakref.WeakSet[LruCache] = weakref.WeakSet()
+
+
+def _renew_locks() -> None:
+    """The thread that held a lock does not exist in a forked child."""
+    for cache in _all_caches:
+        cache._lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_locks)

@@ -1,0 +1,132 @@
+"""The geometry of a sliding window, shared by convolution and pooling."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from weldnn.core.arrays import Shape
+from weldnn.core.errors import ArgumentError, ArgumentTypeError
+from weldnn.core.integers import ceil_div
+
+PerAxis = int | Sequence[int]
+Padding = str | int | Sequence[int | Sequence[int]]
+
+MAX_GEOMETRY = 2**31 - 1
+"""The largest stride, dilation or padding, so that no offset overflows 64 bits."""
+
+
+class Window(NamedTuple):
+    """A window over an image. Every field has one entry for each spatial axis."""
+
+    size: Shape
+    """The input's size, without padding."""
+    kernel: Shape
+    stride: Shape
+    dilation: Shape
+    before: Shape
+    after: Shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.size)
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.kernel)
+
+    @property
+    def reach(self) -> Shape:
+        """How many input cells one window spans."""
+        return tuple((k - 1) * d + 1 for k, d in zip(self.kernel, self.dilation, strict=True))
+
+    @property
+    def output(self) -> Shape:
+        axes = zip(self.size, self.before, self.after, self.reach, self.stride, strict=True)
+        return tuple((n + b + a - reach) // s + 1 for n, b, a, reach, s in axes)
+
+    @property
+    def is_padded(self) -> bool:
+        return any(self.before) or any(self.after)
+
+    def with_leading_axis(self, size: int) -> "Window":
+        """The same window with one more axis in front, over which it does nothing."""
+        lead = (size, 1, 1, 1, 0, 0)
+        return Window(*((first, *rest) for first, rest in zip(lead, self, strict=True)))
+
+    def band(self, rows: range) -> tuple[range, "Window"]:
+        """The input rows that some output rows read, and the window over just those."""
+        first = rows.start * self.stride[0] - self.before[0]
+        last = (rows.stop - 1) * self.stride[0] - self.before[0] + self.reach[0]
+        start, stop = (min(max(row, 0), self.size[0]) for row in (first, last))
+        return range(start, stop), self._replace(
+            size=(stop - start, *self.size[1:]),
+            before=(start - first, *self.before[1:]),
+            after=(last - stop, *self.after[1:]),
+        )
+
+
+def make_window(
+    size: Sequence[int],
+    kernel: PerAxis,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+) -> Window:
+    """Check a caller's arguments and spell them out for each axis."""
+    rank = len(size)
+    window = Window(
+        tuple(size),
+        per_axis("kernel", kernel, rank),
+        per_axis("stride", stride, rank),
+        per_axis("dilation", dilation, rank),
+        (0,) * rank,
+        (0,) * rank,
+    )
+    before, after = zip(*_padding_pairs(padding, window), strict=True)
+    window = window._replace(before=before, after=after)
+    if min(window.output) < 1:
+        padded = tuple(map(sum, zip(size, before, after, strict=True)))
+        raise ArgumentError(
+            f"the kernel spans {window.reach}, which must fit the padded input of size {padded}"
+        )
+    return window
+
+
+def per_axis(name: str, value: Any, rank: int) -> Shape:
+    return tuple(whole_number(name, entry, least=1) for entry in _entries(name, value, rank))
+
+
+def whole_number(name: str, value: Any, *, least: int) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise ArgumentTypeError(f"{name} must be a whole number, got {value!r}") from None
+    if not least <= number <= MAX_GEOMETRY:
+        raise ArgumentError(f"{name} must be from {least} to {MAX_GEOMETRY}, got {number}")
+    return number
+
+
+def _entries(name: str, value: Any, count: int) -> list[Any]:
+    try:
+        entries = list(value)
+    except TypeError:
+        return [value] * count
+    if len(entries) != count:
+        raise ArgumentError(f"{name} must be one number or {count} of them, got {value!r}")
+    return entries
+
+
+def _padding_pairs(padding: Padding, window: Window) -> list[Shape]:
+    if not isinstance(padding, str):
+        return [
+            tuple(whole_number("padding", side, least=0) for side in _entries("padding", axis, 2))
+            for axis in _entries("padding", padding, window.rank)
+        ]
+    if padding == "valid":
+        return [(0, 0)] * window.rank
+    if padding == "same":
+        axes = zip(window.size, window.stride, window.reach, strict=True)
+        totals = [max((ceil_div(n, s) - 1) * s + reach - n, 0) for n, s, reach in axes]
+        return [(total // 2, total - total // 2) for total in totals]
+    raise ArgumentError(f"padding must be 'same', 'valid' or numbers, got {padding!r}")

@@ -1,0 +1,132 @@
+"""From a kernel's Python source to callable machine code."""
+
+import inspect
+import os
+import sys
+import threading
+from collections.abc import Callable, Hashable
+from functools import cache
+from itertools import count
+from typing import NamedTuple
+
+import llvmlite.binding as llvm
+
+from weldnn.core.lru import LruCache
+from weldnn.core.target import Target
+from weldnn.jit import disk_cache
+from weldnn.jit.kernel import Kernel
+from weldnn.jit.listing import ENTRY_POINT, writing
+from weldnn.jit.values import I64, Value, as_value
+
+_LOADING_OVERHEAD = 16 * 2**10  # a library takes whole pages, and LLVM's records
+
+# LLVM must not be in the middle of anything when the process forks.
+_llvm_lock = threading.RLock()
+os.register_at_fork(
+    before=_llvm_lock.acquire, after_in_parent=_llvm_lock.release, after_in_child=_llvm_lock.release
+)
+
+
+class Source(NamedTuple):
+    """A native function of 64-bit integers, written by `emit(k, *parameters, **constants)`.
+
+    The repr of the constants names the function in the disk cache, so it must tell them apart
+    and stay the same from one process to the next.
+    """
+
+    emit: Callable[..., Value | None]
+    constants: tuple[tuple[str, Hashable], ...] = ()
+
+
+class Code:
+    """Loaded machine code. It is unloaded when nothing refers to it any more."""
+
+    _names = count()
+
+    def __init__(self, image: bytes) -> None:
+        builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
+        self._library = builder.export_symbol(ENTRY_POINT).link(_linker(), next(self._names))
+        self.address: int = self._library[ENTRY_POINT]
+        self.nbytes = len(image) + _LOADING_OVERHEAD
+
+    def __del__(self, lock: threading.RLock = _llvm_lock) -> None:
+        with lock:
+            self._library = None
+
+
+_loaded = LruCache(capacity=2048, byte_limit=32 * 2**20)
+
+
+def load(source: Source, target: Target) -> Code:
+    """The code for `source`, from memory, else from the disk cache, else compiled."""
+
+    def make() -> Code:
+        with _llvm_lock:
+            return Code(_object_image(source, target))
+
+    return _loaded.get((source, target), make)
+
+
+def assembly(source: Source, target: Target) -> str:
+    """The assembly of `source`, for any target, present or not."""
+    with _llvm_lock:
+        return str(_machine(target.triple, target.cpu).emit_assembly(_optimized(source, target)))
+
+
+def _object_image(source: Source, target: Target) -> bytes:
+    identity = (source.emit.__module__, source.emit.__qualname__, _describe(source.constants))
+    machine = (target.triple, target.cpu, target.lanes, target.registers, llvm.llvm_version_info)
+    key = disk_cache.key_for(repr((identity, machine)))
+    image = disk_cache.read(key)
+    if image is None:
+        image = _machine(target.triple, target.cpu).emit_object(_optimized(source, target))
+        disk_cache.write(key, image)
+    return image
+
+
+def _describe(constant: object) -> object:
+    """Replace functions, whose repr holds an address, by their name and their file's digest."""
+    if inspect.isfunction(constant):
+        file = sys.modules[constant.__module__].__file__
+        return constant.__module__, constant.__qualname__, disk_cache.digest_of(file)
+    if type(constant) is tuple:
+        return tuple(map(_describe, constant))
+    return constant
+
+
+def _optimized(source: Source, target: Target) -> llvm.ModuleRef:
+    signature = inspect.signature(source.emit).parameters.values()
+    names = [p.name for p in signature if p.kind is p.POSITIONAL_OR_KEYWORD][1:]
+    parameters = [Value(I64, f"%{name}") for name in names]
+    with writing(target) as listing:
+        result = source.emit(Kernel(), *parameters, **dict(source.constants))
+        listing.do(f"ret {as_value(0 if result is None else result)}")
+    # A context of its own, since a context never frees the constants that it has seen.
+    module = llvm.parse_assembly(listing.module([*map(str, parameters)]), llvm.create_context())
+    module.verify()
+    # Kernels arrive unrolled and vectorized, so they only need tidying.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, _pass_builder(target.triple, target.cpu))
+    return module
+
+
+def _pass_builder(triple: str, cpu: str) -> llvm.PassBuilder:
+    return llvm.create_pass_builder(_machine(triple, cpu), llvm.create_pipeline_tuning_options())
+
+
+@cache
+def _machine(triple: str, cpu: str) -> llvm.TargetMachine:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    target = llvm.Target.from_triple(triple)
+    return target.create_target_machine(cpu=cpu, opt=2, reloc="pic", codemodel="small")
+
+
+@cache
+def _linker() -> llvm.LLJIT:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.create_lljit_compiler(use_jit_link=True)

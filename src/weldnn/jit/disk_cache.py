@@ -1,0 +1,83 @@
+"""Compiled objects on disk. An entry is a checksum followed by an object file.
+
+The cache only ever saves time: an entry that is damaged, and a folder that cannot be written or
+that another user could write to, are passed over.
+"""
+
+import hashlib
+import os
+import stat
+import tempfile
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import platformdirs
+
+BYTES_LIMIT = 256 * 2**20
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+_GENERATOR_PACKAGES = ("core", "jit", "runtime", "kernels")
+_PRUNE_ODDS = 64
+
+
+def folder() -> Path:
+    root = os.environ.get("WELDNN_CACHE_DIR") or platformdirs.user_cache_dir("weldnn")
+    return Path(root).expanduser() / f"kernels-{os.getuid()}"
+
+
+def key_for(description: str) -> str:
+    return hashlib.sha256(f"{_generator_digest()}{description}".encode()).hexdigest()
+
+
+def read(key: str) -> bytes | None:
+    with suppress(OSError):
+        entry = (_private_folder() / key).read_bytes()
+        checksum, image = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
+        if checksum == _checksum(key, image):
+            return image
+    return None
+
+
+def write(key: str, image: bytes) -> None:
+    with suppress(OSError):
+        home = _private_folder()
+        with tempfile.NamedTemporaryFile(dir=home, delete=False) as draft:
+            draft.write(_checksum(key, image) + image)
+        Path(draft.name).replace(home / key)
+        if int(key, 16) % _PRUNE_ODDS == 0:  # listing the folder costs more than a compilation
+            prune()
+
+
+def prune(limit: int = BYTES_LIMIT) -> None:
+    """Delete the oldest entries until the rest fit."""
+    entries = [(path.stat(), path) for path in _private_folder().iterdir()]
+    kept = 0
+    for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
+        kept += status.st_size
+        if kept > limit:
+            path.unlink(missing_ok=True)
+
+
+@cache
+def digest_of(file: str | None) -> str:
+    return hashlib.sha256(Path(file).read_bytes()).hexdigest() if file else ""
+
+
+@cache
+def _generator_digest() -> str:
+    root = Path(__file__).parent.parent
+    files = sorted(file for name in _GENERATOR_PACKAGES for file in (root / name).glob("*.py"))
+    return "".join(digest_of(str(file)) for file in files)
+
+
+def _checksum(key: str, image: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + image).digest()
+
+
+def _private_folder() -> Path:
+    home = folder()
+    home.mkdir(mode=0o700, parents=True, exist_ok=True)
+    status = home.stat()
+    if status.st_uid != os.getuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        raise PermissionError(f"{home} holds code to run, but is not private to this user")
+    return home

@@ -1,0 +1,75 @@
+"""Transcendental functions on float32 vectors, to a few units in the last place. All keep NaN."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+
+from weldnn.jit.values import F32, I32, Value, constant, fma, maximum, minimum, select
+
+_LN2_HIGH = 0.693359375  # few bits, so that its multiples are exact
+_ROUNDER = 1.5 * 2**23  # adding it leaves a rounded integer in the low bits
+_ERFC_RANGE, _ERFC_SQUEEZE = 10.0, 0.4
+
+
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """Coefficients come lowest power first."""
+    result = constant(coefficients[-1], x.type)
+    for coefficient in coefficients[-2::-1]:
+        result = fma(result, x, coefficient)
+    return result
+
+
+def clamp(x: Value, low: float, high: float) -> Value:
+    return minimum(maximum(x, low), high)
+
+
+def _split_exponential(x: Value) -> tuple[Value, Value]:
+    """A power of two and a small fraction with `exp(x) = power * (1 + fraction)`."""
+    x = clamp(x, -88.0, 89.0)  # where the power becomes zero and infinity
+    shifted = fma(x, 1 / math.log(2), _ROUNDER + 127)
+    n = shifted - (_ROUNDER + 127)
+    r = fma(n, _LN2_HIGH - math.log(2), fma(n, -_LN2_HIGH, x))
+    fraction = fma(r * r, polynomial(r, [1 / math.factorial(i) for i in range(2, 7)]), r)
+    return (shifted.bits_as(I32) << 23).bits_as(F32), fraction
+
+
+def exp(x: Value) -> Value:
+    power, fraction = _split_exponential(x)
+    return power * (fraction + 1.0)
+
+
+def expm1(x: Value) -> Value:
+    """`exp(x) - 1` without cancellation near zero, for x below 88."""
+    power, fraction = _split_exponential(x)
+    return fma(power, fraction, power - 1.0)
+
+
+def sigmoid(x: Value) -> Value:
+    return 1.0 / (exp(-x) + 1.0)
+
+
+def tanh(x: Value) -> Value:
+    grown = expm1(minimum(x, 10.0) * 2.0)
+    return grown / (grown + 2.0)
+
+
+def erfc(x: Value) -> Value:
+    size = minimum(abs(x), _ERFC_RANGE)
+    t = 1.0 / fma(size, _ERFC_SQUEEZE, 1.0)
+    tail = t * polynomial(t, _erfc_coefficients()) * exp(-(size * size))
+    return select(x < 0.0, 2.0 - tail, tail)
+
+
+@cache
+def _erfc_coefficients() -> list[float]:
+    """Interpolate what is left of erfc without its Gaussian, which is smooth in 1 / (1 + cx)."""
+
+    def remainder(t: float) -> float:
+        x = (1 / t - 1) / _ERFC_SQUEEZE
+        return math.erfc(x) * math.exp(x * x) / t
+
+    domain = (1 / (1 + _ERFC_SQUEEZE * _ERFC_RANGE), 1.0)
+    series = np.polynomial.Chebyshev.interpolate(np.vectorize(remainder), 8, domain)
+    return [float(c) for c in series.convert(kind=np.polynomial.Polynomial).coef]

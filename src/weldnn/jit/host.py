@@ -1,0 +1,61 @@
+"""Which target to compile for."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import llvmlite.binding as llvm
+
+from weldnn.core.errors import ArgumentError
+from weldnn.core.machine import cache_sizes, usable_cores
+from weldnn.core.target import TARGETS, Target
+
+_LEVEL_3 = {"avx2", "fma", "bmi", "bmi2", "f16c", "lzcnt", "movbe"}
+_NEEDS = {
+    "avx512": _LEVEL_3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"},
+    "avx2": _LEVEL_3,
+}
+_overrides: list[Target] = []
+
+
+@cache
+def host_targets() -> dict[str, Target]:
+    """The targets that this machine can run, by name, fastest first."""
+    triple = llvm.get_process_triple()
+    if triple.startswith("x86_64"):
+        features = {name for name, present in llvm.get_host_cpu_features().items() if present}
+        names = [name for name, needs in _NEEDS.items() if needs <= features]
+    else:
+        names = ["neon"]
+    sizes, default = cache_sizes(), TARGETS["generic"]
+    l1, l2, l3 = sizes.get(1, default.l1), sizes.get(2, default.l2), sizes.get(3, default.l3)
+    return {
+        name: TARGETS[name]._replace(triple=triple, l1=l1, l2=l2, l3=l3, cores=usable_cores())
+        for name in [*names, "generic"]
+    }
+
+
+@cache
+def _chosen_target() -> Target:
+    targets = host_targets()
+    name = os.environ.get("WELDNN_ISA", "").strip().lower() or next(iter(targets))
+    if name not in targets:
+        raise ArgumentError(
+            f"WELDNN_ISA must be one that this processor runs ({', '.join(targets)}), got {name!r}"
+        )
+    return targets[name]
+
+
+def active_target() -> Target:
+    return _overrides[-1] if _overrides else _chosen_target()
+
+
+@contextmanager
+def using_target(target: Target) -> Iterator[None]:
+    """Plan and compile for another target that the host can run. For tests and tuning."""
+    _overrides.append(target)
+    try:
+        yield
+    finally:
+        _overrides.pop()

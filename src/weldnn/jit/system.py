@@ -1,0 +1,66 @@
+"""What the thread pool needs of the machine: atomics, a clock, the floating-point state."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from weldnn.jit.kernel import Kernel
+from weldnn.jit.listing import current
+from weldnn.jit.values import BOOL, I32, I64, Index, Value, as_value, compute, constant, intrinsic
+from weldnn.jit.views import View
+
+_X86_FLUSHING = 0x9FC0  # flush results and inputs to zero, round to nearest, mask all exceptions
+_ARM_FLUSHING = 1 << 24
+
+
+def atomic_load(word: View) -> Value:
+    return compute(I64, f"load atomic i64, {word.pointer} seq_cst, align 8")
+
+
+def atomic_store(word: View, value: Index) -> None:
+    current().do(f"store atomic {as_value(value)}, {word.pointer} release, align 8")
+
+
+def atomic_add(word: View, amount: Index) -> None:
+    compute(I64, f"atomicrmw add {word.pointer}, {as_value(amount)} seq_cst")
+
+
+def compare_and_swap(word: View, old: Value, new: Value) -> Value:
+    outcome = current().compute(f"cmpxchg {word.pointer}, {old}, {new} seq_cst seq_cst")
+    return compute(BOOL, f"extractvalue {{i64, i1}} {outcome}, 1")
+
+
+def libc(function: str, *arguments: Index | View) -> None:
+    values = [a.address if isinstance(a, View) else as_value(a) for a in arguments]
+    intrinsic(function, I32, *values)
+
+
+def nanoseconds(k: Kernel) -> Value:
+    timespec = k.local(2, element=I64)
+    libc("clock_gettime", time.CLOCK_MONOTONIC, timespec)
+    return timespec[0].scalar() * 10**9 + timespec[1].scalar()
+
+
+def pause(k: Kernel) -> None:
+    """Tell the processor that this is a spin loop."""
+    if k.target.is_x86:
+        intrinsic("llvm.x86.sse2.pause", None)
+    else:
+        intrinsic("llvm.aarch64.hint", None, constant(1, I32))
+
+
+@contextmanager
+def flushing_denormals(k: Kernel) -> Iterator[None]:
+    """Run the body in one known floating-point state, and then restore the thread's own."""
+    if k.target.is_x86:
+        state = k.local(2, element=I32)
+        intrinsic("llvm.x86.sse.stmxcsr", None, state[0].pointer)
+        state[1].store(_X86_FLUSHING)
+        intrinsic("llvm.x86.sse.ldmxcsr", None, state[1].pointer)
+        yield
+        intrinsic("llvm.x86.sse.ldmxcsr", None, state[0].pointer)
+    else:
+        saved = intrinsic("llvm.aarch64.get.fpcr", I64)
+        intrinsic("llvm.aarch64.set.fpcr", None, constant(_ARM_FLUSHING))
+        yield
+        intrinsic("llvm.aarch64.set.fpcr", None, saved)

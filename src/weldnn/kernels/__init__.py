@@ -1,0 +1,1 @@
+"""Emitters: each file holds the loop nests of one kind of kernel."""

@@ -1,0 +1,37 @@
+"""Activations on vectors. Each keeps NaN."""
+
+import math
+from collections.abc import Callable
+
+from weldnn.core.activation import Activation
+from weldnn.jit import Value, fma, maximum, minimum, select
+from weldnn.jit.functions import clamp, erfc, exp, expm1, sigmoid, tanh
+
+
+def _hard_sigmoid(x: Value, slope: float, offset: float) -> Value:
+    return clamp(fma(x, slope, offset), 0.0, 1.0)
+
+
+def _gelu_tanh(x: Value) -> Value:
+    scale = -2 * math.sqrt(2 / math.pi)  # (1 + tanh(z)) / 2 is sigmoid(2z)
+    return x / (exp(x * fma(x * x, 0.044715 * scale, scale)) + 1.0)
+
+
+_EMITTERS: dict[str, Callable[..., Value]] = {
+    "relu": lambda x: maximum(x, 0.0),
+    "relu6": lambda x: clamp(x, 0.0, 6.0),
+    "leaky_relu": lambda x, slope: select(x < 0.0, x * slope, x),
+    "elu": lambda x, alpha: select(x < 0.0, expm1(minimum(x, 0.0)) * alpha, x),
+    "clip": clamp,
+    "sigmoid": sigmoid,
+    "silu": lambda x: x / (exp(-x) + 1.0),
+    "hard_sigmoid": _hard_sigmoid,
+    "hard_swish": lambda x: x * _hard_sigmoid(x, 1 / 6, 0.5),
+    "gelu": lambda x: x * 0.5 * erfc(x * -math.sqrt(0.5)),
+    "gelu_tanh": _gelu_tanh,
+    "tanh": tanh,
+}
+
+
+def activate(x: Value, activation: Activation | None) -> Value:
+    return x if activation is None else _EMITTERS[activation.name](x, *activation.parameters)

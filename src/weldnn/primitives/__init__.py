@@ -1,0 +1,1 @@
+"""From a problem to a schedule, and from a schedule to steps."""

@@ -1,0 +1,10 @@
+"""The log that `WELDNN_VERBOSE` turns on."""
+
+import os
+import sys
+
+
+def log_primitive(problem: object, kernel: str) -> None:
+    """One line for each primitive planned. `str(problem)` is enough to replay it."""
+    if os.environ.get("WELDNN_VERBOSE", "0") not in {"", "0"}:
+        print(f"weldnn: {problem}  # {kernel}", file=sys.stderr)

@@ -1,0 +1,43 @@
+"""Convolution, over channels-first arrays."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from weldnn.core.activation import Activation
+from weldnn.core.arrays import Array, Shape
+from weldnn.core.window import Window
+from weldnn.reference.activation import activate
+
+
+def taps(x: Array, window: Window, fill: float = 0.0) -> Iterator[tuple[Shape, Array]]:
+    """Each position in the kernel, with the input cell that it meets at every output cell."""
+    sides = [(0, 0), (0, 0), *zip(window.before, window.after, strict=True)]
+    padded = np.pad(np.asarray(x, np.float64), sides, constant_values=fill)
+    for tap in np.ndindex(*window.kernel):
+        axes = zip(tap, window.dilation, window.stride, window.output, strict=True)
+        yield tap, padded[:, :, *(slice(t * d, t * d + n * s, s) for t, d, s, n in axes)]
+
+
+def conv(
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    window: Window,
+    groups: int = 1,
+    add: Array | None = None,
+    activation: Activation | None = None,
+) -> Array:
+    """`activation(x ⋆ weight + bias + add)`, where ⋆ is cross-correlation within each group."""
+    batch, (outputs, inputs), pixels = len(x), weight.shape[:2], int(np.prod(window.output))
+    y = np.zeros((batch, groups, outputs // groups, pixels))
+    with np.errstate(invalid="ignore"):
+        for tap, cells in taps(x, window):
+            filters = weight[..., *tap].reshape(groups, outputs // groups, inputs)
+            y += filters.astype(np.float64) @ cells.reshape(batch, groups, inputs, pixels)
+        result = y.reshape(batch, outputs, *window.output)
+        if bias is not None:
+            result += bias.reshape(-1, *(1,) * window.rank)
+        if add is not None:
+            result += add
+    return activate(result, activation)

@@ -1,0 +1,20 @@
+"""Runs kernels: regions of memory, steps over them, and programs of steps on a thread pool."""
+
+from weldnn.runtime.memory import empty
+from weldnn.runtime.program import Program
+from weldnn.runtime.regions import Region, constant, external, external_like, scratch, temporary
+from weldnn.runtime.steps import Step, fuse, kernel
+
+__all__ = [
+    "Program",
+    "Region",
+    "Step",
+    "constant",
+    "empty",
+    "external",
+    "external_like",
+    "fuse",
+    "kernel",
+    "scratch",
+    "temporary",
+]

@@ -1,0 +1,113 @@
+"""The process's one pool of native threads: how many, and when they start and stop."""
+
+import atexit
+import ctypes
+import os
+import threading
+
+import numpy as np
+
+from weldnn.core.errors import ArgumentError
+from weldnn.core.machine import usable_cores
+from weldnn.core.window import whole_number
+from weldnn.jit.compiler import Source, load
+from weldnn.jit.host import host_targets
+from weldnn.runtime import executor
+from weldnn.runtime.memory import Block
+
+MAX_THREADS = 1024
+
+_libc = ctypes.CDLL(None)
+_pointer = ctypes.c_void_p
+
+
+class _Workers:
+    """Threads that Python knows nothing of. The calling thread counts as the first."""
+
+    def __init__(self, threads: int) -> None:
+        target = host_targets()["generic"]
+        self._serve, self._dismiss = (
+            load(Source(emit), target) for emit in (executor.serve, executor.dismiss)
+        )
+        length = executor.RANGES + threads * executor.LINE
+        self._block = Block(8 * length)
+        self.address = self._block.address
+        (ctypes.c_int64 * length).from_address(self.address)[executor.THREADS] = threads
+        _libc.pthread_mutex_init(_pointer(self.address + 8 * executor.MUTEX), None)
+        _libc.pthread_cond_init(_pointer(self.address + 8 * executor.CONDITION), None)
+        self._seats = np.array([(self.address, thread) for thread in range(1, threads)], np.int64)
+        self._handles: list[ctypes.c_void_p] = []
+        self.threads = threads
+
+    def start(self) -> None:
+        for seat in self._seats:
+            handle, code = _pointer(), _pointer(self._serve.address)
+            # Should the system refuse a thread, the others take over its share.
+            if not _libc.pthread_create(ctypes.byref(handle), None, code, seat.ctypes):
+                self._handles.append(handle)
+
+    def stop(self) -> None:
+        ctypes.CFUNCTYPE(None, _pointer)(self._dismiss.address)(self.address)
+        while self._handles:
+            _libc.pthread_join(self._handles.pop(), None)
+
+
+class Pool:
+    """Serves one run at a time: hold `lock` from `workers()` to the end of the run."""
+
+    def __init__(self) -> None:
+        self._threads: int | None = None
+        self.forget_workers()
+
+    def forget_workers(self) -> None:
+        """A forked child has none of the threads, and perhaps a lock that stays held."""
+        self.lock = threading.RLock()
+        self._workers: _Workers | None = None
+
+    @property
+    def threads(self) -> int:
+        if self._threads is None:
+            setting = os.environ.get("WELDNN_NUM_THREADS", "").strip()
+            wanted = int(setting) if setting.isdecimal() else setting or usable_cores()
+            self._threads = _checked("WELDNN_NUM_THREADS", wanted)
+        return self._threads
+
+    def resize(self, threads: int) -> None:
+        with self.lock:
+            if threads != self._threads:
+                self.stop()
+                self._threads = threads
+
+    def workers(self) -> _Workers:
+        if self._workers is None:
+            self._workers = _Workers(self.threads)
+            self._workers.start()
+        return self._workers
+
+    def stop(self) -> None:
+        with self.lock:
+            if self._workers:
+                self._workers.stop()
+                self._workers = None
+
+
+def _checked(name: str, value: object) -> int:
+    threads = whole_number(name, value, least=1)
+    if threads > MAX_THREADS:
+        raise ArgumentError(f"{name} must be at most {MAX_THREADS}, got {threads}")
+    return threads
+
+
+pool = Pool()
+os.register_at_fork(after_in_child=pool.forget_workers)
+atexit.register(pool.stop)
+
+
+def set_num_threads(n: int) -> None:
+    """Use `n` threads from now on, the calling one included. Results keep the same bits."""
+    pool.resize(_checked("n", n))
+
+
+def get_num_threads() -> int:
+    """The number of threads in use: by default, the cores that this process may keep busy."""
+    return pool.threads

@@ -1,0 +1,164 @@
+"""A list of steps, compiled, given addresses and run in one native call."""
+
+import ctypes
+import struct
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+
+import numpy as np
+
+from weldnn.core.arrays import Array
+from weldnn.core.integers import round_up
+from weldnn.jit.compiler import Code, Source, load
+from weldnn.jit.host import active_target, host_targets
+from weldnn.runtime import executor
+from weldnn.runtime.arena import plan_arena
+from weldnn.runtime.memory import Lease, address_of
+from weldnn.runtime.pool import pool
+from weldnn.runtime.regions import Buffer, Home, Region
+from weldnn.runtime.steps import RECORD, SCRATCH_SLOT, Step
+
+_ABSOLUTE_SLOT, _ARENA_SLOT, _FIRST_EXTERNAL_SLOT = range(3)
+_PAGE = 4096
+_RECORD_BYTES = 8 * len(RECORD)
+_PROGRESS_DELAY = 0.5  # seconds
+
+Places = dict[Buffer, tuple[int, int]]
+"""For each buffer, the slot that holds a base address, and a byte offset from that."""
+
+
+class Program:
+    """Steps ready to run, any number of times and from any thread.
+
+    Each run brings one array for each of `externals`, laid out as that region says. Nothing
+    here checks that: it is the front ends' duty.
+    """
+
+    def __init__(self, steps: Sequence[Step], externals: Sequence[Region] = ()) -> None:
+        leaves = [(time, leaf) for time, step in enumerate(steps) for leaf in step.leaves()]
+        uses = [(time, buffer) for time, leaf in leaves for _, buffer in leaf.buffers]
+        self._code = _load_all({leaf.source: None for _, leaf in leaves})
+        self._constants = {buffer: buffer.array for _, buffer in uses if buffer.array is not None}
+        places = self._place(uses, externals)
+        self._words = _Encoder(self._code, places).encode(steps)
+        self._first_record = address_of(self._words)
+        self._end_of_records = self._first_record + len(steps) * _RECORD_BYTES
+        self._is_parallel = any(step.items > step.grain for step in steps)
+        self._pack_call = struct.Struct(f"{len(executor.Call()) + 2 + len(externals)}q").pack
+        self._execute = _native_executor()[0]
+
+    @property
+    def nbytes(self) -> int:
+        """What the program itself occupies between runs, apart from shared code and constants."""
+        return self._words.nbytes + sys.getsizeof(self._constants) + sys.getsizeof(self._code)
+
+    def run(self, *arrays: Array) -> None:
+        self.run_at([*map(address_of, arrays)])
+
+    def run_at(self, addresses: Sequence[int], timestamps: int = 0) -> None:
+        """Run on memory given by the address of each external's first element."""
+        if self._is_parallel and pool.threads > 1:
+            with pool.lock:
+                workers = pool.workers()
+                self._run(workers.address, workers.threads, addresses, timestamps)
+        else:
+            self._run(0, 1, addresses, timestamps)
+
+    def time_steps(self, *arrays: Array) -> Array:
+        """Run once, and return the seconds that each step took."""
+        elapsed = np.zeros((self._end_of_records - self._first_record) // _RECORD_BYTES, np.int64)
+        self.run_at([*map(address_of, arrays)], elapsed.ctypes.data)
+        return elapsed * 1e-9
+
+    def _run(self, workers: int, threads: int, addresses: Sequence[int], timestamps: int) -> None:
+        nbytes = self.arena_bytes + threads * self._scratch_bytes
+        workspace = Lease(nbytes) if nbytes else None
+        arena = workspace.address if workspace else 0
+        scratch = (arena + self.arena_bytes, self._scratch_bytes)
+        record, end = self._first_record, self._end_of_records
+        while record < end:
+            done = (record - self._first_record) // _RECORD_BYTES
+            clock = timestamps and timestamps + 8 * done
+            call = self._pack_call(workers, record, end, *scratch, clock, 0, arena, *addresses)
+            record = self._execute(call)
+
+    def _place(self, uses: list[tuple[int, Buffer]], externals: Sequence[Region]) -> Places:
+        arena, arena_bytes = plan_arena(use for use in uses if use[1].home is Home.TEMPORARY)
+        scratch, scratch_bytes = plan_arena(use for use in uses if use[1].home is Home.SCRATCH)
+        self.arena_bytes = round_up(arena_bytes, _PAGE)
+        self._scratch_bytes = round_up(scratch_bytes, _PAGE)
+        return {
+            **{b: (_ARENA_SLOT, offset) for b, offset in arena.items()},
+            **{b: (SCRATCH_SLOT, offset) for b, offset in scratch.items()},
+            **{b: (_ABSOLUTE_SLOT, address_of(array)) for b, array in self._constants.items()},
+            **{r.buffer: (slot, 0) for slot, r in enumerate(externals, _FIRST_EXTERNAL_SLOT)},
+        }
+
+
+class _Encoder:
+    """Writes records and arguments into one array, with the top steps' records first."""
+
+    def __init__(self, code: dict[Source, Code], places: Places) -> None:
+        self._code, self._places = code, places
+        self._words: list[int] = []
+        self._links: list[int] = []  # words that point to other words
+
+    def encode(self, steps: Sequence[Step]) -> Array:
+        self._add_records(steps, rounds=1)
+        words = np.array(self._words, np.int64)
+        words[self._links] = words[self._links] * 8 + words.ctypes.data
+        return words
+
+    def _add_records(self, steps: Sequence[Step], rounds: int) -> int:
+        first = len(self._words)
+        for step in steps:
+            self._words += (self._code[step.source].address, 0, step.items // rounds, step.grain)
+        for index, step in enumerate(steps):
+            link = first + index * len(RECORD) + RECORD.arguments
+            self._words[link] = self._add_bands(step) if step.bands else self._add_arguments(step)
+            self._links.append(link)
+        return first
+
+    def _add_arguments(self, step: Step) -> int:
+        first = len(self._words)
+        self._words += step.words
+        for position, buffer in step.buffers:
+            slot, offset = self._places[buffer]
+            self._words[first + position] = slot
+            self._words[first + position + 1] += offset
+        return first
+
+    def _add_bands(self, step: Step) -> int:
+        bounds = [self._add_records([part for band in step.bands for part in band], step.rounds)]
+        for band in step.bands:
+            bounds.append(bounds[-1] + len(band) * len(RECORD))
+        first = len(self._words)
+        self._words += (len(step.bands), *bounds)
+        self._links += range(first + 1, len(self._words))
+        return first
+
+
+def _load_all(sources: dict[Source, None]) -> dict[Source, Code]:
+    target = active_target()
+    return {source: load(source, target) for source in _with_progress(sources, len(sources))}
+
+
+def _with_progress(sources: Iterable[Source], total: int) -> Iterator[Source]:
+    """Show a bar on a terminal once loading proves slow, and spare quick loads the import."""
+    started, left = time.monotonic(), iter(sources)
+    for done, source in enumerate(left, 1):
+        yield source
+        if time.monotonic() - started > _PROGRESS_DELAY:
+            from tqdm import tqdm
+
+            options = {"unit": "kernel", "leave": False, "disable": None}
+            yield from tqdm(left, "Compiling", total, initial=done, **options)
+
+
+@cache
+def _native_executor() -> tuple["ctypes._CFunctionType", Code]:
+    """ctypes releases the GIL for the length of the call."""
+    code = load(Source(executor.execute), host_targets()["generic"])
+    return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(code.address), code

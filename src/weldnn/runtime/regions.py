@@ -1,0 +1,180 @@
+"""Where tensors live, as a plan sees them: buffers without an address yet, and views of them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from weldnn.core.arrays import Array, Shape
+
+FLOAT32 = np.dtype(np.float32)
+
+
+class Home(Enum):
+    EXTERNAL = auto()
+    """An array that comes with each run."""
+    CONSTANT = auto()
+    """An array that the program keeps."""
+    TEMPORARY = auto()
+    """Part of the run's arena, from the first step that names it to the last."""
+    SCRATCH = auto()
+    """Part of each thread's own memory, for the length of one work item."""
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    home: Home
+    nbytes: int = 0
+    array: Array | None = None
+
+
+@dataclass(slots=True)
+class Region:
+    """A strided view of a buffer. The offset and the strides count elements."""
+
+    buffer: Buffer
+    offset: int
+    shape: Shape
+    strides: Shape
+    dtype: np.dtype[Any] = FLOAT32
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def has_adjacent_last_axis(self) -> bool:
+        """Whether a vector can be loaded along the last axis."""
+        return self.shape[-1] == 1 or self.strides[-1] == 1
+
+    def restrided(self, shape: Sequence[int], strides: Sequence[int], shift: int = 0) -> Region:
+        return Region(self.buffer, self.offset + shift, tuple(shape), tuple(strides), self.dtype)
+
+    def __getitem__(self, key: int | slice | tuple[int | slice, ...]) -> Region:
+        keys = key if isinstance(key, tuple) else (key,)
+        shape, strides, shift = [], [], 0
+        for index, size, stride in zip(keys, self.shape, self.strides, strict=False):
+            chosen = range(size)[index]
+            if isinstance(chosen, range):
+                shape.append(len(chosen))
+                strides.append(stride * chosen.step)
+            shift += stride * (chosen.start if isinstance(chosen, range) else chosen)
+        rest = slice(len(keys), None)
+        return self.restrided((*shape, *self.shape[rest]), (*strides, *self.strides[rest]), shift)
+
+    def narrow(self, axis: int, start: int, stop: int) -> Region:
+        return self[(*(slice(None),) * (axis % self.rank), slice(start, stop))]
+
+    def transpose(self, *axes: int) -> Region:
+        return self.restrided([self.shape[a] for a in axes], [self.strides[a] for a in axes])
+
+    def move_axis(self, source: int, destination: int) -> Region:
+        axes = list(range(self.rank))
+        axes.insert(destination % self.rank, axes.pop(source))
+        return self.transpose(*axes)
+
+    def split_axis(self, axis: int, *sizes: int) -> Region:
+        """One axis as several, whose sizes multiply to at most its own."""
+        axis %= self.rank
+        strides = [self.strides[axis] * step for step in dense_strides(sizes)]
+        return self.restrided(
+            (*self.shape[:axis], *sizes, *self.shape[axis + 1 :]),
+            (*self.strides[:axis], *strides, *self.strides[axis + 1 :]),
+        )
+
+    def new_axis(self, axis: int, size: int = 1) -> Region:
+        """An axis along which the same elements repeat."""
+        shape, strides = list(self.shape), list(self.strides)
+        shape.insert(axis % (self.rank + 1), size)
+        strides.insert(axis % (self.rank + 1), 0)
+        return self.restrided(shape, strides)
+
+    def broadcast_to(self, shape: Sequence[int]) -> Region:
+        strides = [0 if n == 1 else s for n, s in zip(self.shape, self.strides, strict=True)]
+        return self.restrided(shape, (*(0,) * (len(shape) - self.rank), *strides))
+
+    def reshape(self, *shape: int) -> Region | None:
+        """The same elements in row-major order under a new shape, or None if that takes a copy."""
+        if self.size == 0:
+            return self.restrided(shape, dense_strides(shape))
+        (runs,) = merge_axes(self)
+        left = list(zip(runs.shape, runs.strides, strict=True))
+        size, stride, strides = 1, 1, []
+        for extent in reversed(shape):
+            if size == 1 and extent > 1:
+                size, stride = left.pop()
+            if size % extent:
+                return None
+            strides.append(stride)
+            size, stride = size // extent, stride * extent
+        return self.restrided(shape, strides[::-1])
+
+
+def merge_axes(*regions: Region) -> list[Region]:
+    """Regions of one shape, with as few axes as keep their elements in step: at least one."""
+    shape: list[int] = []
+    strides: list[list[int]] = []
+    for axis, size in enumerate(regions[0].shape):
+        steps = [region.strides[axis] for region in regions]
+        if size == 1:
+            continue
+        if shape and strides[-1] == [step * size for step in steps]:
+            shape[-1], strides[-1] = shape[-1] * size, steps
+        else:
+            shape.append(size)
+            strides.append(steps)
+    return [
+        region.restrided(shape or [1], [steps[i] for steps in strides] or [1])
+        for i, region in enumerate(regions)
+    ]
+
+
+def dense_strides(shape: Sequence[int]) -> Shape:
+    strides, step = [], 1
+    for size in reversed(shape):
+        strides.append(step)
+        step *= size
+    return tuple(strides[::-1])
+
+
+def _dense(home: Home, shape: Sequence[int], dtype: DTypeLike) -> Region:
+    dtype = np.dtype(dtype)
+    buffer = Buffer(home, math.prod(shape) * dtype.itemsize)
+    return Region(buffer, 0, tuple(shape), dense_strides(shape), dtype)
+
+
+def temporary(shape: Sequence[int], dtype: DTypeLike = FLOAT32) -> Region:
+    return _dense(Home.TEMPORARY, shape, dtype)
+
+
+def scratch(shape: Sequence[int], dtype: DTypeLike = FLOAT32) -> Region:
+    return _dense(Home.SCRATCH, shape, dtype)
+
+
+def external(shape: Sequence[int], dtype: DTypeLike = FLOAT32) -> Region:
+    """Stands for a C-contiguous array that comes with each run."""
+    return _dense(Home.EXTERNAL, shape, dtype)
+
+
+def external_like(array: Array) -> Region:
+    """Stands for an array that comes with each run, laid out like this one."""
+    return _laid_out_like(array, Buffer(Home.EXTERNAL))
+
+
+def constant(array: Array) -> Region:
+    return _laid_out_like(array, Buffer(Home.CONSTANT, array.nbytes, array))
+
+
+def _laid_out_like(array: Array, buffer: Buffer) -> Region:
+    strides = tuple(stride // array.itemsize for stride in array.strides)
+    return Region(buffer, 0, array.shape, strides, array.dtype)

@@ -1,0 +1,165 @@
+"""Steps: a kernel, its arguments and a count of work items that may run in any order."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import wraps
+from typing import Any, NamedTuple
+
+from weldnn.core.integers import ceil_div
+from weldnn.jit import F32, F64, I32, I64, U8, U16, Index, Kernel, Value, View, select
+from weldnn.jit.compiler import Source
+from weldnn.runtime.regions import Buffer, Region
+
+SCRATCH_SLOT = -1
+_ELEMENTS = {"f": F32, "d": F64, "i": I32, "l": I64, "q": I64, "B": U8, "H": U16, "?": U8}
+_SHARING_COST = 4000
+"""Cycles of work below which handing it to another thread is a loss."""
+_MAX_CLAIMS = 2**30
+
+
+@dataclass(slots=True)
+class Step:
+    source: Source
+    words: list[int] = field(default_factory=list)
+    """The run-time arguments. A region takes a slot, a byte offset, its shape and its strides."""
+    buffers: list[tuple[int, Buffer]] = field(default_factory=list)
+    """The words that wait for a buffer's slot."""
+    items: int = 1
+    grain: int = 1
+    """Threads take items in multiples of this."""
+    bands: Sequence[Sequence[Step]] = ()
+    rounds: int = 1
+
+    def over(self, items: int, *, cycles: float = _SHARING_COST) -> Step:
+        """Set the number of work items, and about how long each takes."""
+        self.items = items
+        self.grain = max(int(_SHARING_COST / max(cycles, 1)), ceil_div(items, _MAX_CLAIMS), 1)
+        return self
+
+    def leaves(self) -> Iterator[Step]:
+        """This step, and those fused into it."""
+        yield self
+        for band in self.bands:
+            for step in band:
+                yield from step.leaves()
+
+
+def kernel(emit: Callable[..., None]) -> Callable[..., Step]:
+    """Turn a loop nest into a function that makes steps.
+
+    Positional arguments reach the kernel when it runs: a region as a `View`, an int as an int64,
+    a float as a float32, and tuples of these. Only their form is compiled in: None or not, a
+    tuple's length, a region's rank and type, and whether its last axis has stride 1. Keyword
+    arguments are compiled in whole. Equal forms and keywords share one piece of code.
+    """
+
+    @wraps(emit)
+    def make_step(*arguments: Any, **constants: Hashable) -> Step:
+        words: list[int] = []
+        buffers: list[tuple[int, Buffer]] = []
+        form = _encode(arguments, words, buffers)
+        known = (("emit", emit), ("form", form), ("constants", tuple(constants.items())))
+        return Step(Source(_entry, known), words, buffers)
+
+    return make_step
+
+
+def fuse(bands: Sequence[Sequence[Step]], rounds: int = 1) -> Step:
+    """One step whose work item runs a band's steps in order, on one thread.
+
+    They can thus pass data through scratch regions, which stay in that thread's cache. With
+    `rounds`, each band is so many work items, and each runs its equal share of every step.
+    """
+    assert all(step.items % rounds == 0 for band in bands for step in band)
+    return Step(Source(_run_bands), bands=bands, rounds=rounds).over(len(bands) * rounds)
+
+
+class _RegionForm(NamedTuple):
+    rank: int
+    dtype: str
+    adjacent: bool
+
+
+def _encode(value: Any, words: list[int], buffers: list[tuple[int, Buffer]]) -> Hashable:
+    """Append the words of an argument, and return its form."""
+    if isinstance(value, Region):
+        buffers.append((len(words), value.buffer))
+        words += (0, value.offset * value.dtype.itemsize, *value.shape, *value.strides)
+        adjacent = bool(value.shape) and value.strides[-1] == 1
+        return _RegionForm(len(value.shape), value.dtype.char, adjacent)
+    if isinstance(value, tuple | list):
+        named = type(value) if hasattr(value, "_fields") else None
+        return named, tuple([_encode(entry, words, buffers) for entry in value])
+    if isinstance(value, float):
+        words += struct.unpack("q", struct.pack("d", value))
+        return "float"
+    if value is None:
+        return None
+    words.append(value)
+    return "int"
+
+
+def _entry(
+    k: Kernel,
+    arguments: Value,
+    bases: Value,
+    begin: Value,
+    end: Value,
+    scratch: Value,
+    *,
+    emit: Callable[..., None],
+    form: Hashable,
+    constants: tuple[tuple[str, Hashable], ...],
+) -> None:
+    """The one signature that all kernels have."""
+    cursor = View.at(arguments, I64)
+
+    def word() -> Value:
+        nonlocal cursor
+        value, cursor = cursor.scalar(), cursor.shifted(1)
+        return value
+
+    def decode(form: Any) -> Any:
+        if isinstance(form, _RegionForm):
+            slot, offset = word(), word()
+            base = select(slot.equals(SCRATCH_SLOT), scratch, View.at(bases, I64)[slot].scalar())
+            shape, strides = ([word() for _ in range(form.rank)] for _ in range(2))
+            known: tuple[Index, ...] = (*strides[:-1], 1) if form.adjacent else tuple(strides)
+            return View(View.at(base + offset).pointer, tuple(shape), known, _ELEMENTS[form.dtype])
+        if isinstance(form, tuple):
+            named, entries = form[0], [decode(entry) for entry in form[1]]
+            return named(*entries) if named else tuple(entries)
+        if form == "float":
+            return word().bits_as(F64).to(F32)
+        return form and word()
+
+    k.begin, k.end = begin, end
+    emit(k, *decode(form), **dict(constants))
+
+
+class Record(NamedTuple):
+    """The position of each field in a step's record, which is what native code reads."""
+
+    code: int = 0
+    arguments: int = 1
+    items: int = 2
+    grain: int = 3
+
+
+RECORD = Record()
+
+
+def _run_bands(
+    k: Kernel, arguments: Value, bases: Value, begin: Value, end: Value, scratch: Value
+) -> None:
+    """The arguments are the count of bands, then the addresses that bound their records."""
+    words = View.at(arguments, I64)
+    for round_, band in k.grid((0, words[0].scalar()), begin, end):
+        for address in k.loop(words[band + 1].scalar(), words[band + 2].scalar(), 8 * len(RECORD)):
+            record = View.at(address, I64)
+            code, own, share = (record[field].scalar() for field in RECORD[:3])
+            with k.when(share > 0):
+                k.call(code, own, bases, round_ * share, (round_ + 1) * share, scratch)

@@ -1,0 +1,56 @@
+import os
+import tempfile
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import weldnn
+from weldnn.core.target import TARGETS
+from weldnn.jit.host import host_targets, using_target
+
+os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Keep the tests' kernels out of the user's cache. Parallel workers inherit the folder."""
+    if "WELDNN_CACHE_DIR" not in os.environ:
+        folder = tempfile.TemporaryDirectory(prefix="weldnn-tests-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["WELDNN_CACHE_DIR"] = folder.name
+
+
+def targets_to_test():
+    """Each instruction set that the host runs, and AVX-512's schedules in any case.
+
+    Where AVX-512 is absent, LLVM splits its vectors into the host's, so its tile shapes, packed
+    layouts and tails still run.
+    """
+    targets = dict(host_targets())
+    wide = TARGETS["avx512"]
+    best = next(iter(targets.values()))
+    targets.setdefault("avx512", best._replace(lanes=wide.lanes, registers=wide.registers))
+    return targets
+
+
+@pytest.fixture(params=targets_to_test())
+def target(request):
+    """Runs the test once for each target."""
+    chosen = targets_to_test()[request.param]
+    with using_target(chosen):
+        yield chosen
+
+
+@pytest.fixture
+def set_threads():
+    """`weldnn.set_num_threads`, undone after the test."""
+    before = weldnn.get_num_threads()
+    yield weldnn.set_num_threads
+    weldnn.set_num_threads(before)
