@@ -83,9 +83,10 @@ def make_window(
         (0,) * rank,
         (0,) * rank,
     )
-    before, after = zip(*_padding_pairs(padding, window), strict=True)
+    pairs = _padding_pairs(padding, window)
+    before, after = (tuple(pair[side] for pair in pairs) for side in range(2))
     window = window._replace(before=before, after=after)
-    if min(window.output) < 1:
+    if min(window.output, default=1) < 1:
         padded = tuple(map(sum, zip(size, before, after, strict=True)))
         raise ArgumentError(
             f"the kernel spans {window.reach}, which must fit the padded input of size {padded}"

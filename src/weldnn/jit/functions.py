@@ -21,6 +21,15 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return result
 
 
+def larger(a: Value, b: Value) -> Value:
+    """Unlike `maximum`, NaN if either is."""
+    return select(b.is_nan(), b, maximum(a, b))
+
+
+def smaller(a: Value, b: Value) -> Value:
+    return select(b.is_nan(), b, minimum(a, b))
+
+
 def clamp(x: Value, low: float, high: float) -> Value:
     return minimum(maximum(x, low), high)
 

@@ -1,22 +1,7 @@
-"""Copies between any two layouts of one shape."""
+"""Copies between layouts whose adjacent axes differ."""
 
-from weldnn.jit import I64, Kernel, View, constant, minimum, transpose
+from weldnn.jit import I64, Kernel, View, minimum, transpose
 from weldnn.runtime import kernel
-
-
-@kernel
-def copy_runs(k: Kernel, src: View, dst: View, run: int, *, gathers: bool, repeats: bool) -> None:
-    """An item is up to `run` elements along the last axis, which is adjacent in `dst`."""
-    *outer, length = dst.shape
-    for *index, piece in k.work(*outer, (length + run - 1) // run):
-        start = piece * run
-        source, target = src[*index, start:], dst[*index, start:]
-        for i, count in k.vectors(minimum(length - start, run)):
-            if gathers:
-                vector = source[i].gather(constant(range(k.lanes), I64) * src.strides[-1], count)
-            else:
-                vector = source.broadcast() if repeats else source[i].load(count)
-            target[i].store(vector, count)
 
 
 @kernel

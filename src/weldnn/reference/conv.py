@@ -31,9 +31,10 @@ def conv(
     """`activation(x ⋆ weight + bias + add)`, where ⋆ is cross-correlation within each group."""
     batch, (outputs, inputs), pixels = len(x), weight.shape[:2], int(np.prod(window.output))
     y = np.zeros((batch, groups, outputs // groups, pixels))
+    by_tap = np.moveaxis(weight, (0, 1), (-2, -1))
     with np.errstate(invalid="ignore"):
         for tap, cells in taps(x, window):
-            filters = weight[..., *tap].reshape(groups, outputs // groups, inputs)
+            filters = by_tap[tap].reshape(groups, outputs // groups, inputs)
             y += filters.astype(np.float64) @ cells.reshape(batch, groups, inputs, pixels)
         result = y.reshape(batch, outputs, *window.output)
         if bias is not None:

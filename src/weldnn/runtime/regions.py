@@ -57,6 +57,11 @@ class Region:
         """Whether a vector can be loaded along the last axis."""
         return self.shape[-1] == 1 or self.strides[-1] == 1
 
+    @property
+    def axis_order(self) -> Shape:
+        """The axes from the slowest in memory to the fastest."""
+        return tuple(sorted(range(self.rank), key=lambda axis: -abs(self.strides[axis])))
+
     def restrided(self, shape: Sequence[int], strides: Sequence[int], shift: int = 0) -> Region:
         return Region(self.buffer, self.offset + shift, tuple(shape), tuple(strides), self.dtype)
 
@@ -145,6 +150,12 @@ def dense_strides(shape: Sequence[int]) -> Shape:
         strides.append(step)
         step *= size
     return tuple(strides[::-1])
+
+
+def strides_in_order(shape: Sequence[int], order: Sequence[int]) -> Shape:
+    """The strides of a dense array whose axes lie in memory in this order, slowest first."""
+    strides = dict(zip(order, dense_strides([shape[axis] for axis in order]), strict=True))
+    return tuple(strides[axis] for axis in range(len(shape)))
 
 
 def _dense(home: Home, shape: Sequence[int], dtype: DTypeLike) -> Region:

@@ -1,0 +1,57 @@
+"""Formulas that act on each element of their operands alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from weldnn.core.activation import Activation
+
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class Operand:
+    position: int
+
+    def __str__(self) -> str:
+        return f"x{self.position}"
+
+
+@dataclass(frozen=True)
+class Apply:
+    """An activation, or a function by the name that the kernels and the reference know it by."""
+
+    function: str | Activation
+    arguments: tuple[Expression, ...]
+
+    def __str__(self) -> str:
+        return f"{self.function}({', '.join(map(str, self.arguments))})"
+
+
+Expression = Operand | Apply | float
+
+
+def call(function: str | Activation, arity: int) -> Apply:
+    """`function` of the first `arity` operands, in order."""
+    return Apply(function, tuple(map(Operand, range(arity))))
+
+
+def interpret(
+    expression: Expression,
+    operands: Sequence[_Result],
+    number: Callable[[float], _Result],
+    apply: Callable[..., _Result],
+) -> _Result:
+    """Walk a formula, with `apply(function, *arguments)` at each inner node."""
+    if isinstance(expression, Operand):
+        return operands[expression.position]
+    if isinstance(expression, Apply):
+        arguments = [interpret(part, operands, number, apply) for part in expression.arguments]
+        return apply(expression.function, *arguments)
+    return number(expression)
+
+
+def substitute(expression: Expression, operands: Sequence[Expression]) -> Expression:
+    return interpret(expression, operands, float, lambda function, *parts: Apply(function, parts))

@@ -1,0 +1,1 @@
+"""The graph compiler: a small IR, the passes that rewrite it, and its lowering to one program."""

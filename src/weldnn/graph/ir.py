@@ -1,0 +1,119 @@
+"""The IR: operations on values of known shape. Images are (batch, channels, *spatial).
+
+A shape says nothing of memory. Layouts are chosen when the graph is lowered.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from weldnn.core.arrays import Array, Shape, check_size
+from weldnn.runtime.regions import FLOAT32
+
+if TYPE_CHECKING:
+    from weldnn.graph.lowering import Lowering
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """A tensor in a graph."""
+
+    shape: Shape
+    name: str = ""
+    data: Array | None = field(default=None, repr=False)
+    """A constant's elements. What is derived from them is remembered by the array's identity."""
+    dtype: np.dtype[Any] = FLOAT32
+
+
+def constant_value(data: Array, name: str = "") -> Value:
+    """`data` is float32, and must not change for as long as plans may be made from it."""
+    return Value(data.shape, name, data)
+
+
+class Op(ABC):
+    """What a node computes. Subclasses are frozen dataclasses. An absent input is None."""
+
+    @property
+    def label(self) -> str:
+        return type(self).__name__.lower()
+
+    @abstractmethod
+    def shapes(self, *inputs: Any, **_: Any) -> Sequence[Shape]:
+        """The outputs' shapes. Raises ArgumentError if the inputs' do not fit."""
+
+    @abstractmethod
+    def evaluate(self, *inputs: Any, **_: Any) -> Sequence[Array]:
+        """The definition, in float64. It checks plans and folds constants."""
+
+    @abstractmethod
+    def lower(self, plan: Lowering, node: Node) -> None:
+        """Emit the steps. Never called when every output is empty."""
+
+    def dtypes(self, outputs: int) -> Sequence[np.dtype[Any]]:
+        return (FLOAT32,) * outputs
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    op: Op
+    inputs: tuple[Value | None, ...]
+    outputs: tuple[Value, ...]
+    name: str = ""
+    fused: tuple[str, ...] = ()
+    """What passes have merged into this node."""
+
+    @property
+    def output(self) -> Value:
+        return self.outputs[0]
+
+    @property
+    def operands(self) -> list[Value]:
+        """The inputs that are present."""
+        return [value for value in self.inputs if value is not None]
+
+
+def make_node(op: Op, *inputs: Value | None, name: str = "") -> Node:
+    shapes = op.shapes(*(value and value.shape for value in inputs))
+    for shape in shapes:
+        check_size(f"the result of {op.label}", shape)
+    typed = zip(shapes, op.dtypes(len(shapes)), strict=True)
+    return Node(op, inputs, tuple(Value(shape, name, dtype=dtype) for shape, dtype in typed), name)
+
+
+@dataclass
+class Graph:
+    """Nodes come in an order that can be run. Passes make new graphs and leave old ones whole."""
+
+    inputs: list[Value] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+
+    def add(self, op: Op, *inputs: Value | None, name: str = "") -> Value:
+        """Append a node, and return its first output."""
+        self.nodes.append(make_node(op, *inputs, name=name))
+        return self.nodes[-1].output
+
+    def with_nodes(self, nodes: Sequence[Node]) -> Graph:
+        return Graph(self.inputs, list(nodes), self.outputs)
+
+    def use_counts(self) -> Counter[Value]:
+        """How often each value is read. Being an output counts."""
+        return Counter([*self.outputs, *(value for node in self.nodes for value in node.operands)])
+
+    def producers(self) -> dict[Value, Node]:
+        return {value: node for node in self.nodes for value in node.outputs}
+
+    def evaluate(self, *inputs: Array) -> dict[Value, Array]:
+        """Every value, by each operation's definition."""
+        known = dict(zip(self.inputs, inputs, strict=True))
+        known |= {value: value.data for value in self.use_counts() if value.data is not None}
+        for node in self.nodes:
+            results = node.op.evaluate(*(value and known[value] for value in node.inputs))
+            known.update(zip(node.outputs, results, strict=True))
+        return known

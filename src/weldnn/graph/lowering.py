@@ -1,0 +1,198 @@
+"""Gives values a place and a layout, and collects the steps that operations emit.
+
+A layout is just strides. Each operation asks for the one it needs and gets a reorder only if the
+value has another, so channels-last spreads from the convolutions to everything between them.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from weldnn.core.arrays import Array, Shape
+from weldnn.core.target import Target
+from weldnn.graph.ir import Node, Value
+from weldnn.graph.store import Derived, Store
+from weldnn.primitives.reorder import reorder_steps
+from weldnn.runtime import Program, Region, Step, constant, temporary
+from weldnn.runtime.regions import merge_axes, strides_in_order
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One line of a plan's explanation."""
+
+    name: str
+    kernel: str
+    shape: Shape
+    layout: str
+    fused: tuple[str, ...]
+    flops: int
+    """As the definition counts them, so that Winograd can pass the processor's peak."""
+    nbytes: int
+    steps: int
+
+
+def channels_last(rank: int) -> Shape:
+    return (0, *range(2, rank), 1)
+
+
+class Lowering:
+    def __init__(self, target: Target, store: Store, disabled: frozenset[str]) -> None:
+        self.target, self.disabled = target, disabled
+        self.steps: list[Step] = []
+        self.entries: list[Entry] = []
+        self.held: list[Derived] = []
+        self.own_bytes = 0
+        """The size of the constants that were made for this plan, packed weights aside."""
+        self.homes: dict[Value, Callable[[Shape], Region]] = {}
+        """Where a value had best be written, given the axis order that its producer wants."""
+        self._store = store
+        self._regions: dict[Value, list[Region]] = {}
+
+    def bind(self, value: Value, region: Region) -> None:
+        """Say that `value` is this region, as a view does without any step."""
+        self._regions[value] = [region]
+
+    def read(self, value: Value) -> Region:
+        """The value as it lies, with any strides."""
+        if value not in self._regions:
+            self.bind(value, self._copy_of_constant(value, tuple(range(len(value.shape)))))
+        return self._regions[value][0]
+
+    def read_as(self, value: Value, order: Sequence[int], *, dense: bool = False) -> Region:
+        """The value with its axes lying in `order`, slowest first. The region is not transposed.
+
+        The fastest axis is adjacent, and the others merge into rows at one pitch. With `dense`,
+        there is no gap between rows either.
+        """
+        order, known = tuple(order), self._regions.get(value, [])
+        for region in known:
+            if _lies_in(region, order, dense):
+                return region
+        if value.data is not None:
+            region = self._copy_of_constant(value, order)
+        else:
+            region = _new_region(value, order)
+            self.copy(value, self.read(value), region)
+        self._regions[value] = [*known, region]
+        return region
+
+    def write(self, value: Value, order: Sequence[int], *, dense: bool = False) -> Region:
+        """A place for `value`, laid out as `read_as` describes."""
+        order = tuple(order)
+        region = self.homes[value](order) if value in self.homes else None
+        if region is None or not _lies_in(region, order, dense):
+            region = _new_region(value, order)
+        self.bind(value, region)
+        return region
+
+    def shared_home(self, value: Value, order: Shape) -> Region:
+        """The place of a value that several nodes fill. The first to ask sets its layout."""
+        return self.read(value) if value in self._regions else self.write(value, order)
+
+    def read_image(self, value: Value) -> Region:
+        """Channels-last, and transposed so: (batch, *spatial, channels)."""
+        return self.read_as(value, channels_last(len(value.shape))).move_axis(1, -1)
+
+    def write_image(self, value: Value) -> Region:
+        return self.write(value, channels_last(len(value.shape))).move_axis(1, -1)
+
+    def prepare(
+        self,
+        recipe: Hashable,
+        sources: Sequence[Value | None],
+        shape: Shape,
+        make_steps: Callable[..., list[Step]],
+    ) -> Region:
+        """An array that `make_steps(*sources, result)` fills, such as packed weights.
+
+        From constants it is made now, and shared by recipe with the model's other plans.
+        Otherwise each run makes it anew.
+        """
+        if any(value and value.data is None for value in sources):
+            result = temporary(shape)
+            steps = make_steps(*(value and self.read(value) for value in sources), result)
+            self._record(Value(shape), "pack", steps, result, (), 0, 8 * result.size)
+            return result
+        arrays = [value.data if value else None for value in sources]
+
+        def make() -> list[Array]:
+            packed = self._store.slabs.empty(shape)
+            regions = [None if array is None else constant(array) for array in (*arrays, packed)]
+            Program(make_steps(*regions)).run()
+            return [packed]
+
+        return constant(self.derive((recipe, self.target), arrays, make)[0])
+
+    def derive(
+        self, recipe: Hashable, sources: Sequence[Array | None], make: Callable[[], Sequence[Array]]
+    ) -> Sequence[Array]:
+        self.held.append(self._store.derive(recipe, sources, make))
+        return self.held[-1].arrays
+
+    def emit(self, node: Node, kernel: str, steps: Sequence[Step], *, flops: int = 0) -> None:
+        """Add a node's steps, after its outputs have been given their places."""
+        moved = sum(math.prod(v.shape) * v.dtype.itemsize for v in (*node.operands, *node.outputs))
+        named = Value(node.output.shape, node.name or node.output.name)
+        self._record(named, kernel, steps, self.read(node.output), node.fused, flops, moved)
+
+    def copy(self, value: Value, src: Region, dst: Region) -> None:
+        """Bring `value` from `src` to `dst`, unless these are the same."""
+        if not _coincide(src, dst):
+            steps = reorder_steps(src, dst, self.target)
+            self._record(value, "reorder", steps, dst, (), 0, 8 * dst.size)
+
+    def _record(
+        self,
+        value: Value,
+        kernel: str,
+        steps: Sequence[Step],
+        result: Region,
+        fused: tuple[str, ...],
+        flops: int,
+        nbytes: int,
+    ) -> None:
+        layout = _layout_name(result)
+        self.steps += steps
+        self.entries.append(
+            Entry(value.name, kernel, value.shape, layout, fused, flops, nbytes, len(steps))
+        )
+
+    def _copy_of_constant(self, value: Value, order: Shape) -> Region:
+        data = value.data
+        assert data is not None, f"{value} is read before it is written"
+        (copy,) = self.derive(order, [data], lambda: [np.array(data.transpose(order), order="C")])
+        self.own_bytes += copy.nbytes
+        return constant(copy).restrided(value.shape, strides_in_order(value.shape, order))
+
+
+def _new_region(value: Value, order: Shape) -> Region:
+    strides = strides_in_order(value.shape, order)
+    return temporary(value.shape, value.dtype).restrided(value.shape, strides)
+
+
+def _lies_in(region: Region, order: Shape, dense: bool) -> bool:
+    if region.size <= 1:
+        return True
+    ordered = region.transpose(*order)
+    if dense:
+        return merge_axes(ordered)[0].strides == (1,)
+    (rows,) = merge_axes(ordered.restrided(ordered.shape[:-1], ordered.strides[:-1]))
+    return ordered.has_adjacent_last_axis and rows.rank == 1
+
+
+def _coincide(a: Region, b: Region) -> bool:
+    same_steps = all(
+        n == 1 or s == t for n, s, t in zip(a.shape, a.strides, b.strides, strict=True)
+    )
+    return a.buffer is b.buffer and a.offset == b.offset and same_steps
+
+
+def _layout_name(region: Region) -> str:
+    if region.rank > 2 and _lies_in(region, channels_last(region.rank), dense=False):
+        return "channels-last"
+    return "plain" if _lies_in(region, tuple(range(region.rank)), dense=False) else "strided"

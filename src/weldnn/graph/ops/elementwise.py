@@ -1,0 +1,116 @@
+"""Elementwise formulas, and inference batch norm, which becomes one."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from weldnn.core.activation import Activation
+from weldnn.core.arrays import Array, Shape
+from weldnn.core.errors import ArgumentError
+from weldnn.core.expression import Apply, Expression, Operand, call
+from weldnn.graph.ir import Graph, Node, Op, Value
+from weldnn.graph.lowering import Lowering
+from weldnn.graph.ops.movement import Reshape, broadcast_shape, order_like
+from weldnn.primitives.elementwise import elementwise_steps
+from weldnn.reference.elementwise import evaluate
+from weldnn.runtime import Region
+from weldnn.runtime.regions import Home
+
+
+@dataclass(frozen=True)
+class Elementwise(Op):
+    expression: Expression
+
+    @staticmethod
+    def of(function: str | Activation, arity: int = 1) -> "Elementwise":
+        return Elementwise(call(function, arity))
+
+    @property
+    def function(self) -> str | Activation | None:
+        """The one function that this applies to its operands in order, if it is that simple."""
+        formula = self.expression
+        if isinstance(formula, Apply) and formula == call(formula.function, len(formula.arguments)):
+            return formula.function
+        return None
+
+    @property
+    def label(self) -> str:
+        return str(self.function or self.expression)
+
+    def shapes(self, *operands: Shape) -> Sequence[Shape]:
+        return [broadcast_shape(*operands)]
+
+    def evaluate(self, *operands: Array) -> Sequence[Array]:
+        return [evaluate(self.expression, operands)]
+
+    def lower(self, plan: Lowering, node: Node) -> None:
+        shape = node.output.shape
+        order = _leading_order(plan, node)
+        dst = plan.write(node.output, order)
+        operands = [_aligned(plan, value, shape, order) for value in node.operands]
+        steps = elementwise_steps(self.expression, operands, dst)
+        plan.emit(node, f"elementwise {self.label}", steps, flops=dst.size)
+
+
+def _leading_order(plan: Lowering, node: Node) -> Shape:
+    """That of the largest computed operand. The caller's arrays give way to inner tensors."""
+    shape = node.output.shape
+    regions = [plan.read(value) for value in node.operands if value.data is None]
+    if not regions:
+        return tuple(range(len(shape)))
+    lead = max(regions, key=lambda region: (region.size, region.buffer.home is Home.TEMPORARY))
+    order = order_like(lead.broadcast_to(shape))
+    return tuple(sorted(order, key=lambda axis: shape[axis] > 1))
+
+
+def _aligned(plan: Lowering, value: Value, shape: Shape, order: Shape) -> Region:
+    """The operand as vectors can read it: a transposition is far quicker than gathering."""
+    skipped = len(shape) - len(value.shape)
+    if value.data is None and (
+        not shape or plan.read(value).broadcast_to(shape).strides[order[-1]] in {0, 1}
+    ):
+        return plan.read(value)
+    return plan.read_as(value, [axis - skipped for axis in order if axis >= skipped])
+
+
+@dataclass(frozen=True)
+class BatchNorm(Op):
+    """Normalizes with given statistics. Inputs: x, scale, shift, mean, variance."""
+
+    epsilon: float
+
+    @property
+    def label(self) -> str:
+        return "batch norm"
+
+    def shapes(self, x: Shape, *vectors: Shape) -> Sequence[Shape]:
+        if len(x) < 2:
+            raise ArgumentError(f"x must have a batch and a channel axis, got shape {x}")
+        for name, shape in zip(("scale", "shift", "mean", "variance"), vectors, strict=True):
+            if shape != (x[1],):
+                raise ArgumentError(f"{name} must have shape {(x[1],)}, got {shape}")
+        return [x]
+
+    def evaluate(self, x: Array, *vectors: Array) -> Sequence[Array]:
+        scale, shift, mean, variance = (v.reshape(-1, *(1,) * (x.ndim - 2)) for v in vectors)
+        return [evaluate(NORMALIZE, [x, mean, evaluate(self.gain, [scale, variance]), shift])]
+
+    def lower(self, plan: Lowering, node: Node) -> None:
+        raise AssertionError("batch norms are folded or spelled out before lowering")
+
+    @property
+    def gain(self) -> Expression:
+        """Of scale and variance."""
+        deviation = Apply("sqrt", (Apply("add", (Operand(1), self.epsilon)),))
+        return Apply("divide", (Operand(0), deviation))
+
+
+NORMALIZE = Apply(
+    "multiply_add", (Apply("subtract", (Operand(0), Operand(1))), Operand(2), Operand(3))
+)
+"""Of x, mean, gain and shift. Subtracting first keeps the digits of data far from zero."""
+
+
+def per_channel(graph: Graph, vector: Value, rank: int) -> Value:
+    """A vector shaped to broadcast along the channels of an image."""
+    return graph.add(Reshape((math.prod(vector.shape), *(1,) * (rank - 2))), vector)

@@ -1,0 +1,56 @@
+"""Max and average pooling."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from weldnn.core.arrays import Array, Shape
+from weldnn.core.errors import ArgumentError
+from weldnn.core.window import Window
+from weldnn.graph.ir import Node, Op
+from weldnn.graph.lowering import Lowering
+from weldnn.reference.pool import average_pool, max_pool
+
+
+@dataclass(frozen=True)
+class Pool(Op):
+    window: Window
+    counted: Window | None = None
+    """None takes the maximum. An average divides by the cells that are no padding in this."""
+
+    @property
+    def label(self) -> str:
+        return "average pool" if self.counted else "max pool"
+
+    def shapes(self, x: Shape) -> Sequence[Shape]:
+        if len(x) < 3 or x[2:] != self.window.size:
+            raise ArgumentError(f"x must be images of size {self.window.size}, got shape {x}")
+        return [(*x[:2], *self.window.output)]
+
+    def evaluate(self, x: Array) -> Sequence[Array]:
+        if self.counted:
+            return [average_pool(x, self.window, self.counted)]
+        return [max_pool(x, self.window)]
+
+    def lower(self, plan: Lowering, node: Node) -> None:
+        raise NotImplementedError
+
+
+def make_pool(
+    window: Window, *, average: bool, ceil_mode: bool = False, count_padding: bool = False
+) -> Pool:
+    """`ceil_mode` keeps a last window that overhangs the padding, if it starts before that."""
+    after = list(window.after)
+    for axis, count in enumerate(window.output if ceil_mode else ()):
+        size, stride, reach = window.size[axis], window.stride[axis], window.reach[axis]
+        start = count * stride - window.before[axis]
+        if start < size and start - stride + reach < size + after[axis]:
+            after[axis] = start + reach - size
+    whole = window._replace(after=tuple(after))
+    if not (average and count_padding):
+        return Pool(whole, whole if average else None)
+    counted = whole._replace(
+        size=tuple(map(sum, zip(window.size, window.before, window.after, strict=True))),
+        before=(0,) * window.rank,
+        after=tuple(new - old for new, old in zip(after, window.after, strict=True)),
+    )
+    return Pool(whole, counted)

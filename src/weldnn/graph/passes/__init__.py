@@ -1,0 +1,1 @@
+"""Rewrites from one graph to a faster one with the same results."""

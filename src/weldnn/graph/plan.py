@@ -1,0 +1,101 @@
+"""A graph, optimized and lowered for one set of input layouts."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from weldnn.core.arrays import Array, Shape
+from weldnn.graph.ir import Graph, Value
+from weldnn.graph.lowering import Entry, Lowering
+from weldnn.graph.ops.movement import house_concatenated_inputs
+from weldnn.graph.passes.pipeline import optimize
+from weldnn.graph.store import Store
+from weldnn.jit.host import active_target
+from weldnn.runtime import Program, Region, empty, external, temporary
+from weldnn.runtime.regions import dense_strides, strides_in_order
+
+_BYTES_PER_ENTRY = 1024  # about what Python's objects take
+
+
+class Plan:
+    """Inputs are C-contiguous unless `input_strides` (in elements) says otherwise.
+
+    Outputs are new arrays, whose axes lie in `output_orders`, slowest first, or else in C order.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        *,
+        store: Store | None = None,
+        disabled: frozenset[str] = frozenset(),
+        input_strides: Sequence[Shape] | None = None,
+        output_orders: Sequence[Shape] | None = None,
+    ) -> None:
+        lowering = Lowering(active_target(), store or Store(), disabled)
+        graph = optimize(graph, lowering)
+        orders = output_orders or [tuple(range(len(value.shape))) for value in graph.outputs]
+        strides = input_strides or [dense_strides(value.shape) for value in graph.inputs]
+        inputs = [_external(value, s) for value, s in zip(graph.inputs, strides, strict=True)]
+        outputs = [
+            _external(value, strides_in_order(value.shape, order))
+            for value, order in zip(graph.outputs, orders, strict=True)
+        ]
+        _lower(graph, lowering, inputs, outputs)
+        self.program = Program(lowering.steps, [*inputs, *outputs])
+        """It takes the inputs and then the outputs."""
+        self.entries: list[Entry] = lowering.entries
+        self.nbytes = (
+            self.program.nbytes + lowering.own_bytes + _BYTES_PER_ENTRY * len(self.entries)
+        )
+        self._held = lowering.held
+        self._output_forms = [
+            ([value.shape[axis] for axis in order], value.dtype, tuple(np.argsort(order)))
+            for value, order in zip(graph.outputs, orders, strict=True)
+        ]
+
+    def run(self, *inputs: Array) -> list[Array]:
+        """The caller vouches that the inputs have the shapes, types and strides planned for."""
+        outputs = self._new_outputs()
+        self.program.run(*inputs, *outputs)
+        return outputs
+
+    def time_entries(self, *inputs: Array) -> list[float]:
+        """Run once, and return the seconds that each of `entries` took."""
+        seconds = self.program.time_steps(*inputs, *self._new_outputs())
+        bounds = accumulate((entry.steps for entry in self.entries), initial=0)
+        return [float(seconds[start:stop].sum()) for start, stop in pairwise(bounds)]
+
+    def explain(self) -> str:
+        rows = [("#", "node", "kernel", "shape", "layout", "fused")] + [
+            (str(i), e.name, e.kernel, "×".join(map(str, e.shape)), e.layout, ", ".join(e.fused))
+            for i, e in enumerate(self.entries, 1)
+        ]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n".join([*lines, f"arena: {self.program.arena_bytes / 2**20:.1f} MiB"])
+
+    def _new_outputs(self) -> list[Array]:
+        return [empty(shape, dtype).transpose(axes) for shape, dtype, axes in self._output_forms]
+
+
+def _external(value: Value, strides: Shape) -> Region:
+    return external(value.shape, value.dtype).restrided(value.shape, strides)
+
+
+def _lower(graph: Graph, lowering: Lowering, inputs: list[Region], outputs: list[Region]) -> None:
+    if "concat_in_place" not in lowering.disabled:
+        house_concatenated_inputs(graph, lowering)
+    for value, region in zip(graph.inputs, inputs, strict=True):
+        lowering.bind(value, region)
+    for value, region in zip(graph.outputs, outputs, strict=True):
+        lowering.homes[value] = lambda _, region=region: region  # type: ignore[misc]
+    for node in graph.nodes:
+        if all(0 in value.shape for value in node.outputs):
+            for value in node.outputs:
+                lowering.bind(value, temporary(value.shape, value.dtype))
+        else:
+            node.op.lower(lowering, node)
+    for value, region in zip(graph.outputs, outputs, strict=True):
+        lowering.copy(value, lowering.read(value), region)
