@@ -1,0 +1,82 @@
+"""A tensor that knows its layout."""
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from weldnn.core.arrays import Array, Shape, as_array, as_float32, check_shape
+from weldnn.core.errors import ArgumentError, ArgumentTypeError
+from weldnn.core.layout import Layout, TensorDescriptor
+from weldnn.primitives.layouts import Placement, conversion
+from weldnn.runtime import empty
+
+
+class Tensor:
+    """Float32 values of shape (batch, channels, *spatial), in any layout, blocked ones too.
+
+    `Tensor(array, layout)` copies an array of that shape, and `np.asarray` gives it back.
+    """
+
+    __slots__ = ("_descriptor", "_storage")
+
+    def __init__(self, values: object, layout: Layout | str = Layout.CHANNELS_FIRST) -> None:
+        if isinstance(values, Tensor):
+            source, shape, placement = values.storage, values.shape, values.layout
+        else:
+            source = as_float32("values", values)
+            shape, placement = source.shape, None
+        self._descriptor = TensorDescriptor(shape, layout)
+        self._storage = empty(self._descriptor.storage_shape)
+        program = conversion(shape, placement or placement_of(source), self.layout)
+        program.run(source, self._storage)
+
+    @classmethod
+    def wrap(cls, storage: object, descriptor: TensorDescriptor) -> "Tensor":
+        """A tensor over memory that is already laid out so, without a copy."""
+        if not isinstance(descriptor, TensorDescriptor):
+            raise ArgumentTypeError(f"descriptor must be a TensorDescriptor, got {descriptor!r}")
+        array = as_array("storage", storage)
+        check_shape("storage", array, descriptor.storage_shape)
+        if array.dtype != np.float32 or not (array.flags.c_contiguous and array.flags.aligned):
+            raise ArgumentError(
+                "storage must be float32, aligned and C-contiguous,"
+                f" got {array.dtype} with strides {array.strides}"
+            )
+        tensor = cls.__new__(cls)
+        tensor._descriptor, tensor._storage = descriptor, array.view()
+        return tensor
+
+    @property
+    def descriptor(self) -> TensorDescriptor:
+        return self._descriptor
+
+    @property
+    def shape(self) -> Shape:
+        return self._descriptor.shape
+
+    @property
+    def layout(self) -> Layout:
+        return self._descriptor.layout
+
+    @property
+    def storage(self) -> Array:
+        """The memory itself, in its own order."""
+        return self._storage.view()
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        if self.layout is Layout.CHANNELS_FIRST:
+            return np.array(self.storage, dtype, copy=copy)
+        if copy is False:
+            raise ArgumentError(f"a tensor in {self.layout.value} becomes an array only by a copy")
+        return np.asarray(Tensor(self).storage, dtype)
+
+    def __repr__(self) -> str:
+        return f"Tensor(shape={self.shape}, layout={self.layout.value!r})"
+
+
+def placement_of(array: Array) -> Placement:
+    """How an array of shape (batch, channels, *spatial) lies."""
+    if array.flags.c_contiguous:
+        return Layout.CHANNELS_FIRST
+    if array.ndim > 1 and array.transpose(0, *range(2, array.ndim), 1).flags.c_contiguous:
+        return Layout.CHANNELS_LAST
+    return tuple(stride // array.itemsize for stride in array.strides)

@@ -1,0 +1,138 @@
+"""Batch normalization forward: the moments of each work item, their merging, and the result."""
+
+from collections.abc import Sequence
+
+from weldnn.core.activation import Activation
+from weldnn.jit import F32, F64, Index, Kernel, Value, View, constant, fma, maximum, select
+from weldnn.jit.vectors import first_lanes
+from weldnn.kernels.activation import activate
+from weldnn.kernels.norm_mask import Mask, write_mask
+from weldnn.kernels.norm_sweep import (
+    Cut,
+    Form,
+    Item,
+    Spot,
+    add_up,
+    channel_vectors,
+    elements,
+    items,
+    sum_by_channel,
+)
+from weldnn.runtime import kernel
+
+
+@kernel
+def take_moments(k: Kernel, x: View, moments: View, cut: Cut, *, form: Form) -> None:
+    """`moments` is [part, 3, channel]: a count, a mean and a sum of squared deviations.
+
+    The sums are float64 and about the item's first value, so one pass is enough however large the
+    mean, and a constant channel gives exactly zero.
+    """
+
+    def powers(spots: list[Spot], center: Value) -> Sequence[Value]:
+        deviations = [spot.trim(spot.load(x).to(F64) - center.to(F64)) for spot in spots]
+        squares = deviations[0] * deviations[0]
+        for deviation in deviations[1:]:
+            squares = fma(deviation, deviation, squares)
+        return add_up(deviations), squares
+
+    def store_moments(item: Item) -> None:
+        (top, bottom), (left, right) = item.rows, item.columns
+        size = (bottom - top) * ((right - left) // form.period if form.period else 1)
+        n = (constant(0) + size).to(F64)
+
+        def first_values(group: Index) -> View:
+            return x[group, top, left if form.period else 0 :]
+
+        for channel, count, center, (s1, s2) in sum_by_channel(k, item, form, first_values, powers):
+            results = (n.splat(center.type.lanes), center + s1 / n, maximum(s2 - s1 * s1 / n, 0.0))
+            for i, result in enumerate(results):
+                moments[item.part, i, channel].store(result, count)
+
+    for item in items(k, x.shape, cut, form):
+        store_moments(item)
+
+
+@kernel
+def find_coefficients(
+    k: Kernel,
+    moments: View | None,
+    mean: View,
+    variance: View,
+    scale: View | None,
+    shift: View | None,
+    table: View,
+    epsilon: Value,
+    bundle: int,
+) -> None:
+    """Fill `table` with the center, gain and offset of each channel, and with zeros for padding.
+
+    `mean` and `variance` are written if there are `moments` to merge, and read otherwise.
+    """
+    for c, count, real in channel_vectors(k, mean.shape[0], table.shape[1], bundle):
+        if moments is None:
+            exact, spread = mean[c].load(real).to(F64), variance[c].load(real).to(F64)
+        else:
+            exact, spread = _merge(k, moments[:, :, c:], real)
+            mean[c].store(exact.to(F32), real)
+            variance[c].store(spread.to(F32), real)
+        gain = inverse_deviation(spread, epsilon)
+        if scale is not None:
+            gain *= scale[c].load(real).to(F64)
+        center = exact.to(F32)
+        offset = k.zeros(F64) if shift is None else shift[c].load(real).to(F64)
+        if moments is not None:
+            offset -= (exact - center.to(F64)) * gain  # what rounding took from the mean
+        store_columns(table[:, c:], [center, gain, offset], count, real)
+
+
+@kernel
+def normalize(
+    k: Kernel,
+    x: View,
+    add: View | None,
+    y: View,
+    mask: Mask[View] | None,
+    table: View,
+    cut: Cut,
+    *,
+    form: Form,
+    activation: Activation | None,
+    streams: bool,
+    backwards: bool,
+) -> None:
+    """`y = activation((x - center) * gain + offset + add)`. `y` may be `x` or `add`."""
+    for item in items(k, x.shape, cut, form, backwards=backwards):
+        for spot, (center, gain, offset) in elements(k, item, form, [table[i] for i in range(3)]):
+            value = fma(spot.load(x) - center, gain, offset)
+            if add is not None:
+                value += spot.load(add)
+            spot.store(y, activate(value, activation), streams=streams)
+            if mask is not None and activation is not None:
+                write_mask(mask, spot, value, activation)
+    if streams:
+        k.fence()
+
+
+def inverse_deviation(variance: Value, epsilon: Value) -> Value:
+    return 1.0 / (variance + epsilon.to(F64)).sqrt()
+
+
+def store_columns(table: View, rows: Sequence[Value], count: Value, real: Value) -> None:
+    """Store a vector in each row of `table`: `real` lanes of it, then zeros up to `count`."""
+    for i, row in enumerate(rows):
+        table[i].store(select(first_lanes(real, row.type.lanes), row.to(F32), 0.0), count)
+
+
+def _merge(k: Kernel, moments: View, count: Value) -> tuple[Value, Value]:
+    """The mean and the biased variance of all parts together."""
+    center = moments[0, 1].load(count)
+    total, s1, s2 = (k.var(k.zeros(F64)) for _ in range(3))
+    for part in k.loop(moments.shape[0]):
+        n, mean, squares = (moments[part, i].load(count) for i in range(3))
+        distance = mean - center
+        total.value += n
+        s1.value += n * distance
+        s2.value += fma(n * distance, distance, squares)
+    drift = s1.value / total.value
+    return center + drift, maximum(s2.value / total.value - drift * drift, 0.0)
