@@ -12,8 +12,6 @@ from weldnn.core.integers import ceil_div
 from weldnn.core.window import whole_number
 
 _TAG = re.compile(r"nc(w|hw|dhw)?((?P<block>8|16)c)?|n(?P<last>w|hw|dhw)c", re.IGNORECASE)
-    r"n(?:c(?:d?h)?w|c|(?P<last>(?:d?h)?wc)|c(?:(?:d?h)?w)?(?P<block>8|16)c)", re.IGNORECASE
-)
 
 
 class Layout(Enum):
