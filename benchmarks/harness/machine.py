@@ -4,7 +4,20 @@ from importlib.metadata import version
 
 from benchmarks.harness import Options
 from weldnn.cli.engines import installed_peers
+from weldnn.cli.limits import measure_limits, processor_name
+from weldnn.cli.race import own_process
+from weldnn.jit.host import active_target
 
 
 def describe(options: Options) -> dict[str, object]:
-    return {"threads": options.threads} | {peer: version(peer) for peer in installed_peers()}
+    with own_process(options.environment) as process:
+        isa = process.submit(active_target).result().isa
+        limits = process.submit(measure_limits).result()
+    return {
+        "processor": processor_name(),
+        "instruction set": isa,
+        "threads": options.threads,
+        "FMA peak GFLOP/s": round(limits.gflops),
+        "copy GB/s": round(limits.bandwidth, 1),
+        **{peer: version(peer) for peer in installed_peers()},
+    }
