@@ -1,5 +1,6 @@
 """A CPU engine for convolutional networks that generates its kernels at run time."""
 
+from weldnn.api.conv import Conv, conv
 from weldnn.core.activation import Activation
 from weldnn.core.errors import ArgumentError, ArgumentTypeError, ModelError, WeldnnError
 from weldnn.runtime.pool import get_num_threads, set_num_threads
@@ -8,8 +9,10 @@ __all__ = [
     "Activation",
     "ArgumentError",
     "ArgumentTypeError",
+    "Conv",
     "ModelError",
     "WeldnnError",
+    "conv",
     "get_num_threads",
     "set_num_threads",
 ]

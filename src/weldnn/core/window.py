@@ -118,16 +118,22 @@ def _entries(name: str, value: Any, count: int) -> list[Any]:
     return entries
 
 
-def _padding_pairs(padding: Padding, window: Window) -> list[Shape]:
-    if not isinstance(padding, str):
-        return [
-            tuple(whole_number("padding", side, least=0) for side in _entries("padding", axis, 2))
-            for axis in _entries("padding", padding, window.rank)
-        ]
-    if padding == "valid":
-        return [(0, 0)] * window.rank
-    if padding == "same":
-        axes = zip(window.size, window.stride, window.reach, strict=True)
-        totals = [max((ceil_div(n, s) - 1) * s + reach - n, 0) for n, s, reach in axes]
-        return [(total // 2, total - total // 2) for total in totals]
-    raise ArgumentError(f"padding must be 'same', 'valid' or numbers, got {padding!r}")
+def spell_out_padding(padding: Padding, rank: int) -> str | tuple[Shape, ...]:
+    """A (before, after) pair for each axis, or "same", which depends on the input's size."""
+    if isinstance(padding, str):
+        if padding not in {"same", "valid"}:
+            raise ArgumentError(f"padding must be 'same', 'valid' or numbers, got {padding!r}")
+        return padding if padding == "same" else ((0, 0),) * rank
+    return tuple(
+        tuple(whole_number("padding", side, least=0) for side in _entries("padding", axis, 2))
+        for axis in _entries("padding", padding, rank)
+    )
+
+
+def _padding_pairs(padding: Padding, window: Window) -> Sequence[Shape]:
+    pairs = spell_out_padding(padding, window.rank)
+    if not isinstance(pairs, str):
+        return pairs
+    axes = zip(window.size, window.stride, window.reach, strict=True)
+    totals = [max((ceil_div(n, s) - 1) * s + reach - n, 0) for n, s, reach in axes]
+    return [(total // 2, total - total // 2) for total in totals]

@@ -110,22 +110,31 @@ class Kernel:
         """Loop over this call's work items, taken as the cells of a grid."""
         return self.grid(extents, self.begin, self.end)
 
-    def vectors(self, count: Index, width: int | None = None) -> Iterator[tuple[Index, Index]]:
+    def each(self, count: Index, *, unroll_up_to: int = 9) -> Iterator[Index]:
+        """Unrolled if the count is known and small, and a run-time loop otherwise."""
+        if isinstance(count, int) and count <= unroll_up_to:
+            return iter(range(count))
+        return self.loop(count)
+
+    def vectors(
+        self, count: Index, width: int | None = None, *, rest: int | None = None
+    ) -> Iterator[tuple[Index, Index]]:
         """Cover `count` elements a vector at a time, as (offset, lanes in use).
 
-        The body is written twice: for whole vectors, and for a last short one.
+        The body is written twice: for whole vectors, and for a last short one. Give `rest` if
+        that one, when there is one, is known to have so many lanes.
         """
         width = width or self.lanes
-        rest = count % width
-        whole = count - rest
+        left = count % width
+        whole = count if rest == 0 else count - left
         if isinstance(whole, Value) or whole:
             for offset in self.loop(0, whole, width):
                 yield offset, width
-        if isinstance(rest, Value):
-            with self.when(rest > 0):
-                yield whole, rest
-        elif rest:
-            yield whole, rest
+        if isinstance(left, Value) and rest != 0:
+            with self.when(left > 0):
+                yield whole, rest or left
+        elif isinstance(left, int) and left:
+            yield whole, left
 
     @contextmanager
     def when(self, condition: Value | bool) -> Iterator[None]:

@@ -16,6 +16,13 @@ def shuffle(a: Value, lanes: Sequence[int], b: Value | None = None) -> Value:
     return compute(a.type.times(len(lanes)), f"shufflevector {a}, {b}, {constant(lanes, I32)}")
 
 
+def from_scalars(scalars: Sequence[Value]) -> Value:
+    vector = constant(0, scalars[0].type.times(len(scalars)))
+    for lane, scalar in enumerate(scalars):
+        vector = compute(vector.type, f"insertelement {vector}, {scalar}, i32 {lane}")
+    return vector
+
+
 def first_lanes(count: Index, lanes: int) -> Value:
     """A mask of the first `count` lanes."""
     return constant(range(lanes), I32) < as_value(count).to(I32)

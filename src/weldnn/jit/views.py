@@ -66,12 +66,24 @@ class View:
         offset = f"getelementptr {self.element}, {self.pointer}, {as_value(elements)}"
         return View(compute(POINTER, offset), self.shape, self.strides, self.element)
 
+    def moved_to(self, address: Value) -> View:
+        """The same shape and strides at another address."""
+        return replace(self, pointer=View.at(address).pointer)
+
+    def with_rows_of(self, width: int) -> View:
+        """Say that the last two axes are dense rows this wide, so that offsets become constants."""
+        return replace(self, strides=(*self.strides[:-2], width, 1))
+
     def of(self, element: Type) -> View:
         """The same address, as a run of another type."""
         return replace(self, shape=(0,), strides=(1,), element=element)
 
     def scalar(self) -> Value:
         return self._read(self.element)
+
+    def follow(self) -> View:
+        """The floats that this entry of a table of addresses points to."""
+        return View.at(self.scalar())
 
     def broadcast(self) -> Value:
         return self.scalar().splat(current().target.lanes)

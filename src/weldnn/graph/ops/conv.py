@@ -11,6 +11,9 @@ from weldnn.core.conv import ConvProblem, describe_conv
 from weldnn.core.window import Window
 from weldnn.graph.ir import Node, Op
 from weldnn.graph.lowering import Lowering
+from weldnn.primitives.conv import choose_schedule, conv_steps, reads_as_it_lies
+from weldnn.primitives.schedule import ConvOperands
+from weldnn.primitives.verbose import log_primitive
 from weldnn.reference.conv import conv
 
 
@@ -50,4 +53,19 @@ class Conv(Op):
         return [conv(x, weight, bias, self.window, self.groups, add, self.activation)]
 
     def lower(self, plan: Lowering, node: Node) -> None:
-        raise NotImplementedError
+        x, weight, bias, add, gain = (*node.inputs, None, None, None)[:5]
+        assert x
+        assert weight
+        problem = self.problem(*(value.shape if value else None for value in (x, weight, bias, add)))
+        algorithm = "direct" if "winograd" in plan.disabled else "auto"
+        schedule = choose_schedule(problem, plan.target, algorithm)
+        log_primitive(problem, schedule.name)
+        packing = schedule.packing
+        packed = plan.prepare(packing, (weight, gain), packing.shape, packing.steps)
+        src = plan.read(x).move_axis(1, -1)
+        src = src if reads_as_it_lies(schedule, src) else plan.read_image(x)
+        offsets = bias and plan.read_as(bias, [0])
+        addend = add and plan.read(add).broadcast_to(node.output.shape).move_axis(1, -1)
+        operands = ConvOperands(src, packed, offsets, addend, plan.write_image(node.output))
+        steps = conv_steps(problem, schedule, operands, plan.target)
+        plan.emit(node, schedule.name, steps, flops=problem.flops)

@@ -8,6 +8,7 @@ from weldnn.core.errors import ArgumentError
 from weldnn.core.window import Window
 from weldnn.graph.ir import Node, Op
 from weldnn.graph.lowering import Lowering
+from weldnn.primitives.pool import pool_steps
 from weldnn.reference.pool import average_pool, max_pool
 
 
@@ -32,7 +33,9 @@ class Pool(Op):
         return [max_pool(x, self.window)]
 
     def lower(self, plan: Lowering, node: Node) -> None:
-        raise NotImplementedError
+        src, dst = plan.read_image(node.operands[0]), plan.write_image(node.output)
+        steps = pool_steps(src, dst, self.window, self.counted, plan.target)
+        plan.emit(node, self.label, steps, flops=dst.size * self.window.taps)
 
 
 def make_pool(

@@ -1,0 +1,190 @@
+"""Direct convolution as a batched matrix product, whose rows may be gathered from a window.
+
+It also serves 1×1 convolutions, dense layers and Winograd's product, which have no window.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from weldnn.core.activation import Activation
+from weldnn.jit import Index, Kernel, Tile, Value, View, maximum, minimum
+from weldnn.kernels.epilogue import store_tile
+from weldnn.kernels.tile import Panels, Prefetcher, multiply_tile, new_tile
+from weldnn.kernels.windows import Sliding, cells
+from weldnn.runtime import kernel
+
+DST, ADD, FIRST_TAP = range(3)  # the columns of the address table
+
+
+class Tiling(NamedTuple):
+    """The compiled side of a schedule."""
+
+    height: int
+    """The pixels in a tall tile. Short ones have one fewer, so that together they fit exactly."""
+    has_short_tiles: bool
+    panels: Panels
+    unroll: int
+    prefetches: int
+    """In each turn of the innermost loop."""
+
+
+class Blocking(NamedTuple):
+    """The run-time side. A block of tiles meets a panel one chunk of the reduction at a time."""
+
+    tiles: Index
+    tall_tiles: Index
+    blocks: Index
+    block_tiles: Index
+    chunk_taps: Index
+    chunk_depth: Index
+    prefetch_step: Index
+
+
+@kernel
+def convolve(
+    k: Kernel,
+    src: View,
+    weights: View,
+    bias: View | None,
+    add: View | None,
+    dst: View,
+    blocking: Blocking,
+    partial: View | None,
+    sliding: Sliding | None,
+    table: View | None,
+    *,
+    kernel_size: tuple[int, ...],
+    tiling: Tiling,
+    activation: Activation | None,
+) -> None:
+    """An item is (*batch, block, group, panel).
+
+    src, add, dst: [*batch, *spatial, group, channel], with one spatial axis if no window slides
+    weights:       [*batch, group, panel, tap, channel, width]
+    bias:          [*batch, group, channel]
+    partial:       [pixel in block, width]: the sums between chunks, if there are several
+    table:         [pixel in block, 2 + tap]: addresses, if a window slides
+    """
+    *batches, groups, panels, _, depth, _ = weights.shape
+    taps, width = math.prod(kernel_size), tiling.panels.width
+    weights = weights.with_rows_of(width)
+    has_table = k.var(0)
+    for *batch, number, group, panel in k.work(*batches, blocking.blocks, groups, panels):
+        block = _Block(k, src[*batch], add and add[*batch], dst[*batch], table, blocking, tiling)
+        block.select(number)
+        if sliding:
+            with k.when(has_table.value.equals(0) | (group | panel).equals(0)):
+                block.fill_table(sliding, kernel_size)
+                has_table.value = 1
+        filters, column = weights[*batch, group, panel], panel * width
+        offsets = bias and bias[*batch, group, column:]
+        for channels in tiling.panels.widths(k, panel.equals(panels - 1)):
+            for chunk in _chunks(k, taps, depth, blocking, several=partial is not None):
+                following = filters[chunk.end_tap - 1, chunk.channel + chunk.depth]
+                ahead = Prefetcher(k, following, blocking.prefetch_step, per_turn=tiling.prefetches)
+                for pixels in block.tiles():
+                    acc = new_tile(k, len(pixels), channels)
+                    for tap in k.loop(chunk.tap, chunk.end_tap) if taps > 1 else range(1):
+                        inputs = [block.input(p, tap, group)[chunk.channel :] for p in pixels]
+                        rows = filters[tap, chunk.channel :]
+                        multiply_tile(k, inputs, rows, chunk.depth, acc, ahead, tiling.unroll)
+                    sums = partial and partial.with_rows_of(width)[pixels[0] - block.first :]
+                    for _ in _when_complete(k, acc, sums, chunk):
+                        addends, targets = block.outputs(pixels, group, column)
+                        store_tile(k, acc, offsets, addends, targets, channels, activation)
+
+
+class _Chunk(NamedTuple):
+    tap: Index
+    end_tap: Index
+    channel: Index
+    depth: Index
+    is_first: Value | bool
+    is_last: Value | bool
+
+
+def _chunks(
+    k: Kernel, taps: int, depth: Index, blocking: Blocking, *, several: bool
+) -> Iterator[_Chunk]:
+    """A chunk is some channels of one tap, or all channels of some taps."""
+    if not several:
+        yield _Chunk(0, taps, 0, depth, is_first=True, is_last=True)
+        return
+    for tap in k.loop(0, taps, blocking.chunk_taps):
+        end_tap = minimum(tap + blocking.chunk_taps, taps)
+        for channel in k.loop(0, depth, blocking.chunk_depth):
+            end = minimum(channel + blocking.chunk_depth, depth)
+            is_first, is_last = (tap | channel).equals(0), end_tap.equals(taps) & end.equals(depth)
+            yield _Chunk(tap, end_tap, channel, end - channel, is_first, is_last)
+
+
+def _when_complete(k: Kernel, acc: Tile, partial: View | None, chunk: _Chunk) -> Iterator[None]:
+    """Carry sums from chunk to chunk. Each starts from zero, which keeps long sums accurate."""
+    if partial is None:
+        yield
+        return
+    for first in k.branch(chunk.is_first):
+        for p, v in () if first else acc:
+            acc[p, v] += partial[p, v * k.lanes].load()
+    for last in k.branch(chunk.is_last):
+        if last:
+            yield
+        for p, v in () if last else acc:
+            partial[p, v * k.lanes].store(acc[p, v])
+
+
+@dataclass
+class _Block:
+    """A run of output pixels, and where their inputs and outputs lie."""
+
+    k: Kernel
+    src: View
+    add: View | None
+    dst: View
+    table: View | None
+    blocking: Blocking
+    tiling: Tiling
+
+    def select(self, number: Value) -> None:
+        first_tile = number * self.blocking.block_tiles
+        end_tile = minimum(first_tile + self.blocking.block_tiles, self.blocking.tiles)
+        self.first, self.end = (
+            tile * (self.tiling.height - 1) + minimum(tile, self.blocking.tall_tiles)
+            for tile in (first_tile, end_tile)
+        )
+
+    def tiles(self) -> Iterator[list[Value]]:
+        """The pixels of each tile."""
+        tall = self.tiling.height
+        border = minimum(self.end, self.blocking.tall_tiles * tall)
+        runs = [(self.first, border, tall), (maximum(self.first, border), self.end, tall - 1)]
+        for start, stop, height in runs[: 1 + self.tiling.has_short_tiles]:
+            for pixel in self.k.loop(start, stop, height):
+                yield [pixel + p for p in range(height)]
+
+    def fill_table(self, sliding: Sliding, kernel_size: tuple[int, ...]) -> None:
+        assert self.table
+        row = self.k.var(0)
+        for position in self.k.grid(self.dst.shape[:-2], self.first, self.end):
+            entries, origin = self.table[row.value], sliding.origin(position)
+            entries[DST].store(self.dst[position].address)
+            if self.add:
+                entries[ADD].store(self.add[position].address)
+            for tap, cell, inside in cells(self.k, self.src, origin, kernel_size, sliding.dilation):
+                entries[FIRST_TAP + tap].store(sliding.address(cell, inside))
+            row.value += 1
+
+    def input(self, pixel: Value, tap: Index, group: Value) -> View:
+        return self._channels(self.src, pixel, FIRST_TAP + tap, group)
+
+    def outputs(
+        self, pixels: list[Value], group: Value, column: Value
+    ) -> tuple[list[View] | None, list[View]]:
+        addends = self.add and [self._channels(self.add, p, ADD, group)[column:] for p in pixels]
+        return addends, [self._channels(self.dst, p, DST, group)[column:] for p in pixels]
+
+    def _channels(self, tensor: View, pixel: Value, entry: Index, group: Value) -> View:
+        start = self.table[pixel - self.first, entry].follow() if self.table else tensor[pixel]
+        return start.of(tensor.element)[group * tensor.strides[-2] :]

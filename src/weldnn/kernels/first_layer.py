@@ -1,0 +1,97 @@
+"""Convolution of an image with very few channels, read in whatever layout it came.
+
+So short a run of channels would starve the general kernel. Here the unrolled run is the filter's
+width instead, and a tile's pixels are neighbours in a row, so one address serves them all.
+"""
+
+import math
+from typing import NamedTuple
+
+from weldnn.core.activation import Activation
+from weldnn.jit import I64, Kernel, Value, View, select
+from weldnn.kernels.epilogue import store_tile
+from weldnn.kernels.tile import Panels, multiply_row, new_tile
+from weldnn.kernels.windows import Sliding, cells, either, pixels_or_spare
+from weldnn.runtime import kernel
+
+
+class RowFilter(NamedTuple):
+    """The geometry along the last spatial axis."""
+
+    height: int
+    """Pixels in a tile."""
+    stride: int
+    dilation: int
+    pitch: int
+    """Elements from one input pixel to the next."""
+
+    def span(self, taps: int) -> int:
+        """The input pixels under a tile."""
+        return (self.height - 1) * self.stride + (taps - 1) * self.dilation + 1
+
+
+@kernel
+def convolve_image(
+    k: Kernel,
+    src: View,
+    weights: View,
+    bias: View | None,
+    add: View | None,
+    dst: View,
+    sliding: Sliding,
+    *,
+    kernel_size: tuple[int, ...],
+    in_channels: int,
+    row_filter: RowFilter,
+    panels: Panels,
+    activation: Activation | None,
+) -> None:
+    """An item is one output row. A line is one input channel under one row of the filter.
+
+    src, add, dst: [image, *spatial, channel]
+    weights:       [panel, line, tap, width]
+    """
+    *outer_kernel, taps = kernel_size
+    height, stride, dilation, pitch = row_filter
+    line_count, span = math.prod(outer_kernel) * in_channels, row_filter.span(taps)
+    lines, edge_lines = k.local(line_count, element=I64), k.local(line_count, element=I64)
+    patch, spare = k.local(line_count, span * pitch), k.local(panels.width)
+    for line in k.loop(line_count):
+        edge_lines[line].store(patch[line].address)
+
+    for image, *row in k.work(*dst.shape[:-2]):
+        origin = sliding.origin(row)
+        for tap, cell, inside in cells(k, src[image], origin, outer_kernel, sliding.dilation):
+            for c in range(in_channels):
+                lines[tap * in_channels + c].store(sliding.address(cell[0, c], inside))
+        for x in k.loop(0, dst.shape[-2], height):
+            left = x * stride - sliding.before[-1]
+            is_edge = (left < 0) | (left + span > src.shape[-2])
+            with k.when(is_edge):
+                _copy_patch(k, lines, left, src.shape[-2], patch, span, pitch)
+            table = either(is_edge, edge_lines, lines)
+            shift = select(is_edge, 0, left * pitch)
+            for panel in k.loop(weights.shape[0]):
+                column = panel * panels.width
+                for channels in panels.widths(k, panel.equals(weights.shape[0] - 1)):
+                    acc = new_tile(k, height, channels)
+                    for line in k.loop(line_count):
+                        values = table[line].follow()[shift:]
+                        filters = weights.with_rows_of(panels.width)[panel, line]
+                        for tap in range(taps):
+                            at = [(p * stride + tap * dilation) * pitch for p in range(height)]
+                            multiply_row(k, [values[i] for i in at], filters[tap], acc)
+                    addends = add and pixels_or_spare(add[image, *row, :, column:], x, height, spare)
+                    targets = pixels_or_spare(dst[image, *row, :, column:], x, height, spare)
+                    store_tile(k, acc, bias and bias[column:], addends, targets, channels, activation)
+
+
+def _copy_patch(
+    k: Kernel, lines: View, left: Value, width: Value | int, patch: View, span: int, pitch: int
+) -> None:
+    """Copy the inputs of a tile that overhangs the image, with zeros beyond its edge."""
+    for i in k.loop(span):
+        for inside in k.branch((left + i).within(width)):
+            for line in k.loop(patch.shape[0]):
+                value = lines[line].follow()[(left + i) * pitch].scalar() if inside else 0.0
+                patch[line, i * pitch].store(value)

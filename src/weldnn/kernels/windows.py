@@ -1,0 +1,65 @@
+"""Finds the input cells under a window, so that no kernel needs a padded copy of its input.
+
+Kernels note the cells' addresses in a small table, where a cell in the padding gets the address
+of one shared run of padding values. Their inner loops then have no edges.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from weldnn.core.window import Window
+from weldnn.jit import Index, Kernel, Value, View, select
+from weldnn.runtime import Region
+
+
+class Sliding(NamedTuple):
+    """A window's run-time side. The kernel's size is compiled in; the image's is in its view."""
+
+    stride: tuple[Index, ...]
+    dilation: tuple[Index, ...]
+    before: tuple[Index, ...]
+    padding: Any
+    """A region, and in the kernel its view: as many padding values as are read from a cell."""
+
+    @staticmethod
+    def of(window: Window, padding: Region) -> "Sliding":
+        return Sliding(window.stride, window.dilation, window.before, padding)
+
+    def origin(self, position: Sequence[Value]) -> list[Value]:
+        """The input coordinates of the first tap for this output position."""
+        return [p * s - b for p, s, b in zip(position, self.stride, self.before, strict=False)]
+
+    def address(self, cell: View, inside: Value | bool) -> Value:
+        if isinstance(inside, bool):
+            return cell.address
+        return select(inside, cell.address, self.padding.address)
+
+
+def cells(
+    k: Kernel,
+    image: View,
+    origin: Sequence[Value],
+    kernel: Sequence[int],
+    dilation: Sequence[Index],
+    number: Index = 0,
+    inside: Value | bool = True,
+) -> Iterator[tuple[Index, View, Value | bool]]:
+    """For each tap over the leading axes: its number, its cell, and whether that is real."""
+    if not kernel:
+        yield number, image, inside
+        return
+    for tap in k.each(kernel[0], unroll_up_to=3):
+        at = origin[0] + tap * dilation[0]
+        still_inside = at.within(image.shape[0]) & inside
+        rest = (origin[1:], kernel[1:], dilation[1:])
+        yield from cells(k, image[at], *rest, number * kernel[0] + tap, still_inside)
+
+
+def pixels_or_spare(row: View, first: Value, count: int, spare: View) -> list[View]:
+    """`count` pixels of a row. Those past its end become `spare`, which nobody reads."""
+    return [either(first + p < row.shape[0], row[first + p], spare) for p in range(count)]
+
+
+def either(condition: Value, view: View, other: View) -> View:
+    """`view`, but at the address of `other` where the condition fails."""
+    return view.moved_to(select(condition, view.address, other.address))

@@ -1,0 +1,83 @@
+"""Chooses how to run a convolution: a pure function of the problem and the target."""
+
+import math
+from functools import lru_cache
+
+from weldnn.core.conv import ConvProblem
+from weldnn.core.errors import ArgumentError
+from weldnn.core.integers import ceil_div
+from weldnn.core.target import Target
+from weldnn.primitives.depthwise import schedule_narrow
+from weldnn.primitives.direct import schedule_direct
+from weldnn.primitives.first_layer import FirstLayer, schedule_first_layer
+from weldnn.primitives.reorder import reorder_steps
+from weldnn.primitives.schedule import COLD_BYTES_PER_CYCLE, ConvOperands, Declined, Schedule
+from weldnn.primitives.winograd import Winograd, schedule_winograd
+from weldnn.runtime import Region, Step, temporary
+
+_WINOGRAD_TILES = {
+    "auto": [(6, 6), (6, 4), (4, 4)],
+    "direct": [],
+    "winograd": [(6, 6), (6, 4), (4, 4)],
+    "winograd_f4": [(6, 6)],
+    "winograd_f2": [(4, 4)],
+}
+ALGORITHMS = tuple(_WINOGRAD_TILES)
+_WORTHWHILE = 0.9  # Winograd is less exact, so it has to win clearly
+_LEAST_WINOGRAD_CYCLES = 50_000
+
+
+@lru_cache(maxsize=1024)
+def choose_schedule(problem: ConvProblem, target: Target, algorithm: str = "auto") -> Schedule:
+    """The choice never depends on the number of cores, because it changes the result's bits."""
+    candidates = [schedule_winograd(problem, target, tile) for tile in _WINOGRAD_TILES[algorithm]]
+    accepted = [candidate for candidate in candidates if isinstance(candidate, Winograd)]
+    best = min(accepted, key=lambda candidate: candidate.cycles, default=None)
+    if algorithm.startswith("winograd"):
+        if best is None:
+            assert isinstance(candidates[0], Declined)
+            raise ArgumentError(f"algorithm={algorithm!r} cannot run this: {candidates[0].reason}")
+        return best
+    for specialist in (schedule_narrow, schedule_first_layer):
+        if not isinstance(schedule := specialist(problem, target), Declined):
+            return schedule
+    direct_cycles = _direct_cycles(problem, target)
+    if best and _LEAST_WINOGRAD_CYCLES < direct_cycles and best.cycles < _WORTHWHILE * direct_cycles:
+        return best
+    return schedule_direct(problem, target)
+
+
+def check_algorithm(algorithm: object) -> None:
+    if algorithm not in ALGORITHMS:
+        raise ArgumentError(f"algorithm must be one of {', '.join(ALGORITHMS)}; got {algorithm!r}")
+
+
+def reads_as_it_lies(schedule: Schedule, src: Region) -> bool:
+    return schedule.reads(src) if isinstance(schedule, FirstLayer) else src.has_adjacent_last_axis
+
+
+def conv_steps(
+    problem: ConvProblem, schedule: Schedule, operands: ConvOperands, target: Target
+) -> list[Step]:
+    """The steps for images with any strides at all: those that the kernel cannot use are copied."""
+    src, packed, bias, add, dst = operands
+    if not dst.size:
+        return []
+    steps: list[Step] = []
+
+    def dense(region: Region) -> Region:
+        copy = temporary(region.shape)
+        steps.extend(reorder_steps(region, copy, target))
+        return copy
+
+    src = src if reads_as_it_lies(schedule, src) else dense(src)
+    bias, add = (r if r is None or r.has_adjacent_last_axis else dense(r) for r in (bias, add))
+    result = dst if dst.has_adjacent_last_axis else temporary(dst.shape)
+    steps += schedule.steps(problem, ConvOperands(src, packed, bias, add, result))
+    return steps if result is dst else steps + reorder_steps(result, dst, target)
+
+
+def _direct_cycles(problem: ConvProblem, target: Target) -> float:
+    vectors = problem.groups * ceil_div(problem.group_outputs, target.lanes)
+    multiplying = problem.pixels * problem.window.taps * problem.group_inputs * vectors / 2
+    return max(multiplying, math.prod(problem.weight_shape) * 4 / COLD_BYTES_PER_CYCLE)

@@ -1,0 +1,132 @@
+"""Schedules the general kernel: any convolution, and any batch of matrix products."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from weldnn.core.activation import Activation
+from weldnn.core.conv import ConvProblem
+from weldnn.core.integers import ceil_div, even_share, round_up
+from weldnn.core.target import CACHE_LINE, Target
+from weldnn.core.window import Window
+from weldnn.kernels.direct import FIRST_TAP, Blocking, Tiling, convolve
+from weldnn.kernels.windows import Sliding
+from weldnn.primitives.schedule import (
+    ConvOperands,
+    PanelPacking,
+    TileShape,
+    choose_tile,
+    padding_run,
+    panel_packing,
+    viewed,
+)
+from weldnn.runtime import Region, Step, scratch
+
+_CHUNK_DEPTH = 256
+"""Terms summed before a tile is put aside. It fixes the order of sums, so no cache size sets it."""
+_MOST_BLOCK_TILES = 32
+
+
+class Direct(NamedTuple):
+    name: str
+    packing: PanelPacking
+    tile: TileShape
+    target: Target
+
+    def steps(self, problem: ConvProblem, operands: ConvOperands, rounds: int = 1) -> list[Step]:
+        src, packed, bias, add, dst = operands
+        groups, panels, *_, depth, width = packed.shape
+        weights = viewed(packed, groups, panels, problem.window.taps, depth, width)
+        images = [r and r.split_axis(-1, groups, r.shape[-1] // groups) for r in (src, add, dst)]
+        bias = bias and bias.split_axis(0, groups, problem.group_outputs)
+        window: Window | None = problem.window
+        lead = (rounds,) if rounds > 1 else ()
+        rows = [r and r.reshape(*lead, problem.pixels // rounds, *r.shape[-2:]) for r in images[1:]]
+        if _is_pointwise(problem.window):
+            source = images[0] and images[0].reshape(*lead, problem.pixels // rounds, groups, depth)
+            if source and rows[1] and (rows[0] or not add):
+                images, window = [source, *rows], None
+        if lead:
+            weights, bias = weights.new_axis(0, rounds), bias and bias.new_axis(0, rounds)
+        elif window and (problem.batch > 1 or not window.rank):
+            window = window.with_leading_axis(problem.batch)
+        elif window:
+            images = [image and image[0] for image in images]
+        source, add, target = images
+        assert source
+        assert target
+        operands = ConvOperands(source, weights, bias, add, target)
+        return [product_step(operands, window, self.tile, problem.activation, self.target)]
+
+
+def schedule_direct(problem: ConvProblem, target: Target) -> Direct:
+    tile, rank = choose_tile(problem.group_outputs, target), problem.window.rank
+    width = tile.vectors * target.lanes
+    axes = (*range(2, 2 + rank), 1)
+    packing = panel_packing(problem.weight_shape, problem.groups, width, width, axes)
+    kind = "dense" if not rank else "1×1" if problem.window.taps == 1 else "direct"
+    return Direct(f"{kind}, tile {tile.pixels}×{tile.vectors}", packing, tile, target)
+
+
+def product_step(
+    operands: ConvOperands,
+    window: Window | None,
+    tile: TileShape,
+    activation: Activation | None,
+    target: Target,
+    *,
+    one_block: bool = False,
+) -> Step:
+    """A step of `convolve`, whose docstring gives the operands' shapes."""
+    src, weights, _, _, dst = operands
+    *batch, groups, panels, taps, depth, width = weights.shape
+    pixels = math.prod(dst.shape[len(batch) : -2])
+    tiles = ceil_div(pixels, tile.pixels)
+    height = ceil_div(pixels, tiles)
+    unroll = next(turns for turns in (4, 3, 5, 2, 1) if depth % turns == 0)
+    chunk_depth = round_up(even_share(depth, _CHUNK_DEPTH), unroll)
+    chunk_taps = even_share(taps, _CHUNK_DEPTH // depth)
+    block_tiles = tiles if one_block else _block_tiles(operands, tiles, height, target)
+
+    turn_bytes = unroll * width * 4
+    prefetches = ceil_div(turn_bytes, CACHE_LINE * min(block_tiles, 2) * 1)
+    prefetch_step = min(ceil_div(turn_bytes, prefetches * block_tiles), CACHE_LINE)
+    tall_tiles = pixels - tiles * (height - 1)
+    blocks = ceil_div(tiles, block_tiles)
+    # Short tiles are compiled in even if this size needs none, so that the next size can share.
+    has_short_tiles = tall_tiles < tiles or (height == tile.pixels > 1)
+    block_pixels = block_tiles * height
+    step = convolve(
+        *operands,
+        Blocking(tiles, tall_tiles, blocks, block_tiles, chunk_taps, chunk_depth, prefetch_step),
+        scratch((block_pixels, width)) if chunk_taps * chunk_depth < taps * depth else None,
+        window and Sliding.of(window, padding_run(groups * max(src.strides[-2], depth))),
+        window and scratch((block_pixels, FIRST_TAP + taps), np.int64),
+        kernel_size=window.kernel if window else (),
+        tiling=Tiling(
+            height, has_short_tiles, tile.panels(dst.shape[-1], target.lanes), unroll, prefetches
+        ),
+        activation=activation,
+    )
+    cycles = block_pixels * tile.vectors * (taps * depth + 4) / 2
+    return step.over(math.prod(batch) * blocks * groups * panels, cycles=cycles)
+
+
+def _block_tiles(operands: ConvOperands, tiles: int, height: int, target: Target) -> int:
+    """A block's inputs stay in cache while all the weights go by.
+
+    Weights that fit L2 are cheap to read again, so blocks are small and outputs are written
+    almost in order. Otherwise blocks are as large as L2 allows.
+    """
+    *_, groups, panels, taps, depth, width = operands.packed.shape
+    weight_bytes = groups * panels * taps * depth * width * 4
+    tile_bytes = height * groups * depth * min(taps, 4) * 4
+    budget = target.l1 // 2 if weight_bytes <= target.l2 // 4 else target.l2 // 2
+    most = min(max(budget // tile_bytes, 4), _MOST_BLOCK_TILES)
+    blocks = ceil_div(tiles, most)
+    return ceil_div(tiles, round_up(blocks, target.cores) if blocks > target.cores else blocks)
+
+
+def _is_pointwise(window: Window) -> bool:
+    return window.taps == 1 and not window.is_padded and window.output == window.size

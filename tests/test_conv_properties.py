@@ -1,0 +1,106 @@
+"""Convolution against the reference, over random problems, on every instruction set."""
+
+import numpy as np
+import pytest
+from support import assert_close, guarded, signed, small_integers
+
+import weldnn
+from weldnn.core.activation import ACTIVATION_NAMES, Activation
+from weldnn.core.window import make_window
+from weldnn.reference.conv import conv as reference
+
+# Groups, inputs in each and outputs in each, for the problems that each kernel takes.
+CHANNELS = {
+    "general": lambda pick: (pick(1, 1, 2, 3), pick(5, 8, 17, 24, 70), pick(1, 7, 16, 24, 33, 80)),
+    "deep": lambda pick: (1, pick(257, 300, 520), pick(9, 32)),
+    "first layer": lambda pick: (1, pick(1, 2, 3, 4), pick(1, 8, 19, 32, 70)),
+    "depthwise": lambda pick: (pick(2, 8, 17, 24, 37), 1, pick(1, 1, 1, 2)),
+    "narrow": lambda pick: (pick(2, 5, 8), pick(2, 3, 4), pick(1, 2, 3, 4)),
+}
+
+
+def random_problem(rng, kind):
+    def pick(*choices):
+        return choices[rng.integers(len(choices))]
+
+    rank = pick(1, 2, 2, 2, 3)
+    groups, inputs, outputs = CHANNELS[kind](pick)
+    is_pointwise = rng.random() < 0.2
+    kernel = [1 if is_pointwise else pick(1, 2, 3, 3, 5 if rank > 1 else 9) for _ in range(rank)]
+    dilation = [pick(1, 1, 1, 2, 3) for _ in range(rank)]
+    reach = [(k - 1) * d + 1 for k, d in zip(kernel, dilation, strict=True)]
+    size = [r + int(rng.integers(40 // rank**2 + 2)) for r in reach]
+    options = {"groups": groups, "dilation": dilation}
+    if not is_pointwise or rng.random() < 0.3:
+        options["stride"] = [pick(1, 1, 2, 3) for _ in range(rank)]
+        options["padding"] = pick("same", 1, rng.integers(0, 5, (rank, 2)).tolist())
+    return (pick(1, 2, 3), groups * inputs, *size), (groups * outputs, inputs, *kernel), options
+
+
+def run_both(rng, make, x_shape, weight_shape, options, activation, algorithm):
+    """weldnn's result in a random layout between guard pages, and the reference's."""
+    geometry = [options.get(*default) for default in [("stride", 1), ("padding", 0)]]
+    window = make_window(x_shape[2:], weight_shape[2:], *geometry, options["dilation"])
+    y_shape = (x_shape[0], weight_shape[0], *window.output)
+    x, weight = make(rng, *x_shape), make(rng, *weight_shape)
+    bias = make(rng, weight_shape[0]) if rng.random() < 0.7 else None
+    add = make(rng, *y_shape) if rng.random() < 0.5 else None
+    expected = reference(x, weight, bias, window, options.get("groups", 1), add, activation)
+
+    axis, at_end = [1, -1][rng.integers(2)], rng.random() < 0.5
+
+    def placed(array, *, is_image=True):
+        if array is not None:
+            return guarded(np.moveaxis(array, 1, axis) if is_image else array, at_end=at_end)
+        return None
+
+    out = placed(np.full(y_shape, np.nan, np.float32))
+    parameters = [placed(array, is_image=False) for array in (weight, bias)]
+    options = {**options, "activation": activation, "channel_axis": axis, "algorithm": algorithm}
+    weldnn.conv(placed(x), *parameters, add=placed(add), out=out, **options)
+    return np.moveaxis(out, axis, 1), expected
+
+
+@pytest.mark.parametrize("kind", CHANNELS)
+def test_direct_kernels_are_exact_on_small_integers(target, kind):
+    rng = np.random.default_rng([target.lanes, len(kind)])
+    for _ in range(10):
+        problem = random_problem(rng, kind)
+        activation = [None, Activation("relu"), Activation("clip", -7, 9)][rng.integers(3)]
+        actual, expected = run_both(rng, small_integers, *problem, activation, "direct")
+        np.testing.assert_array_equal(actual, expected, err_msg=str(problem))
+
+
+@pytest.mark.parametrize("name", ACTIVATION_NAMES)
+def test_every_epilogue_on_signed_data(target, name):
+    rng = np.random.default_rng([target.lanes, ACTIVATION_NAMES.index(name)])
+    problem = random_problem(rng, list(CHANNELS)[rng.integers(len(CHANNELS))])
+    scale = np.float32(np.prod(problem[1][1:]) ** -0.25)  # sums near 1 reach the curved parts
+
+    def make(rng, *shape):
+        return signed(rng, *shape) * scale
+
+    assert_close(*run_both(rng, make, *problem, Activation(name), "auto"))
+
+
+@pytest.mark.parametrize("algorithm", ["winograd_f4", "winograd_f2"])
+def test_winograd(target, algorithm):
+    rng = np.random.default_rng([target.lanes, ord(algorithm[-1])])
+    kernels = [(3, 3), (3, 3), (3, 3), (1, 3), (3,), (5, 5) if algorithm[-1] == "4" else (3, 1)]
+    for kernel in kernels:
+        inputs, outputs = rng.choice([3, 16, 21, 72, 130]), rng.choice([1, 16, 24, 37, 96])
+        x_shape = (rng.integers(1, 4), inputs, *rng.integers(9, 45, len(kernel)))
+        options = {
+            "padding": rng.integers(0, 4, (len(kernel), 2)).tolist(),
+            "dilation": rng.choice([1, 1, 2], len(kernel)).tolist(),
+        }
+        problem = (tuple(map(int, x_shape)), (int(outputs), int(inputs), *kernel), options)
+        assert_close(*run_both(rng, signed, *problem, Activation("leaky_relu"), algorithm))
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_winograd_stays_accurate_over_many_channels(offset):
+    rng = np.random.default_rng(offset)
+    x, weight = signed(rng, 1, 2048, 12, 12) + offset, signed(rng, 32, 2048, 3, 3)
+    expected = reference(x, weight, None, make_window((12, 12), 3, padding=1))
+    assert_close(weldnn.conv(x, weight, padding=1, algorithm="winograd_f4"), expected)
