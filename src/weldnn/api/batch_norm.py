@@ -83,11 +83,11 @@ def batch_norm(
     )
     if add is not None:
         operands.read("add", add, data.shape, broadcasts=True)
-    operands.read_vector("scale", scale, channels)
-    operands.read_vector("shift", shift, channels)
+    operands.read_plain("scale", scale, (channels,))
+    operands.read_plain("shift", shift, (channels,))
     statistics = []
     for name, vector in ("mean", mean), ("variance", variance):
-        operands.read_vector(name, vector, channels)
+        operands.read_plain(name, vector, (channels,))
         own = np.full(channels, operands.arrays.get(name, np.nan), np.float32)
         operands.arrays[name] = own
         statistics.append(own)
@@ -95,7 +95,7 @@ def batch_norm(
         out = operands.new("y", data.shape, problem.layout, as_tensor=isinstance(x, Tensor))
     else:
         operands.write("y", out, data.shape, called="out")
-    workspace = new_workspace(problem, operands) if activation else None
+    workspace = _new_workspace(problem, operands) if activation else None
     run_norm(problem, operands.placements, operands.arrays)
     return BatchNormResult(out, statistics[0], statistics[1], workspace)
 
@@ -123,11 +123,11 @@ def batch_norm_backward(
     check_rank("x", data.shape)
     channels, layout = data.shape[1], data.nearest_layout
     operands.read("dy", dy, data.shape)
-    operands.read_vector("scale", scale, channels)
+    operands.read_plain("scale", scale, (channels,))
     for name, vector in ("mean", mean), ("variance", variance):
         if vector is None:
             raise ArgumentTypeError(f"{name} must be an array of {channels} numbers, got None")
-        operands.read_vector(name, vector, channels)
+        operands.read_plain(name, vector, (channels,))
     problem = NormProblem(
         data.shape,
         layout,
@@ -137,7 +137,7 @@ def batch_norm_backward(
         scale=scale is not None,
     )
     if workspace is not None:
-        problem = read_workspace(problem, workspace, operands)
+        problem = _read_workspace(problem, workspace, operands)
     as_tensor = isinstance(x, Tensor)
     if out is None:
         out = operands.new("dx", data.shape, layout, as_tensor=as_tensor)
@@ -149,14 +149,14 @@ def batch_norm_backward(
     return BatchNormGradients(out, dscale, dshift, dadd)
 
 
-def new_workspace(problem: NormProblem, operands: Operands) -> Workspace:
+def _new_workspace(problem: NormProblem, operands: Operands) -> Workspace:
     bits = empty((problem.workspace_bytes,), np.uint8)
     if problem.workspace:
         operands.arrays["workspace"] = bits
     return Workspace(problem, bits)
 
 
-def read_workspace(problem: NormProblem, workspace: object, operands: Operands) -> NormProblem:
+def _read_workspace(problem: NormProblem, workspace: object, operands: Operands) -> NormProblem:
     """`problem` with the fusions of the forward pass, and its layout, which ordered the bits."""
     if not isinstance(workspace, Workspace):
         raise ArgumentTypeError(

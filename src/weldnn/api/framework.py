@@ -1,7 +1,25 @@
 """The public names for batch normalization, descriptors and tensors."""
 
 from weldnn.api.batch_norm import batch_norm, batch_norm_backward
+from weldnn.api.norm_layer import BatchNorm
+from weldnn.api.primitive import Primitive, primitive_cache
 from weldnn.api.tensor import Tensor
+from weldnn.core.descriptors import Propagation, ReorderDescriptor, Usage
 from weldnn.core.layout import Layout, TensorDescriptor
+from weldnn.core.norm_descriptor import BatchNormDescriptor, BatchNormFlags
 
-__all__ = ["Layout", "Tensor", "TensorDescriptor", "batch_norm", "batch_norm_backward"]
+__all__ = [
+    "BatchNorm",
+    "BatchNormDescriptor",
+    "BatchNormFlags",
+    "Layout",
+    "Primitive",
+    "Propagation",
+    "ReorderDescriptor",
+    "Tensor",
+    "TensorDescriptor",
+    "Usage",
+    "batch_norm",
+    "batch_norm_backward",
+    "primitive_cache",
+]

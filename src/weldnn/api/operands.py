@@ -62,11 +62,11 @@ class Operands:
             check_shape(name, array, expected)
         return self._add(name, self._from_array(name, array))
 
-    def read_vector(self, name: str, value: object, length: int) -> None:
-        """Leaves out a value of None."""
+    def read_plain(self, name: str, value: object, shape: Shape) -> None:
+        """An input without a layout, such as a vector. None is left out."""
         if value is not None:
             array = as_float32(name, value)
-            check_shape(name, array, (length,))
+            check_shape(name, array, shape)
             self.arrays[name] = np.ascontiguousarray(array)
 
     def write(self, name: str, out: object, shape: Shape, *, called: str | None = None) -> None:
@@ -80,7 +80,7 @@ class Operands:
         self._protect(name, operand.array, operand.placement)
         self._add(name, operand)
 
-    def write_vector(self, name: str, array: Array) -> None:
+    def write_plain(self, name: str, array: Array) -> None:
         """Take the caller's contiguous array, already checked, as an output."""
         self._protect(name, array, None)
         self.arrays[name] = array

@@ -4,8 +4,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from weldnn.core.arrays import Array, Shape, as_array, as_float32, check_shape
-from weldnn.core.errors import ArgumentError, ArgumentTypeError
-from weldnn.core.layout import Layout, TensorDescriptor
+from weldnn.core.errors import ArgumentError
+from weldnn.core.layout import Layout, TensorDescriptor, check_descriptor
 from weldnn.primitives.layouts import Placement, conversion
 from weldnn.runtime import empty
 
@@ -32,8 +32,7 @@ class Tensor:
     @classmethod
     def wrap(cls, storage: object, descriptor: TensorDescriptor) -> "Tensor":
         """A tensor over memory that is already laid out so, without a copy."""
-        if not isinstance(descriptor, TensorDescriptor):
-            raise ArgumentTypeError(f"descriptor must be a TensorDescriptor, got {descriptor!r}")
+        check_descriptor("descriptor", descriptor)
         array = as_array("storage", storage)
         check_shape("storage", array, descriptor.storage_shape)
         if array.dtype != np.float32 or not (array.flags.c_contiguous and array.flags.aligned):

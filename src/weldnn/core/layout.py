@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 
+import numpy as np
+
 from weldnn.core.arrays import Shape, check_size
 from weldnn.core.errors import ArgumentError, ArgumentTypeError
 from weldnn.core.integers import ceil_div
@@ -42,12 +44,21 @@ class Layout(Enum):
 
 @dataclass(frozen=True, init=False)
 class TensorDescriptor:
-    """A float32 tensor's shape, always as (batch, channels, *spatial), and its layout."""
+    """A tensor's shape, always as (batch, channels, *spatial), with its layout and type."""
 
     shape: Shape
     layout: Layout
+    dtype: str
+    """float32, or uint8 for a workspace."""
 
-    def __init__(self, shape: Sequence[int], layout: Layout | str = Layout.CHANNELS_FIRST) -> None:
+    def __init__(
+        self,
+        shape: Sequence[int],
+        layout: Layout | str = Layout.CHANNELS_FIRST,
+        dtype: str = "float32",
+    ) -> None:
+        if dtype not in ("float32", "uint8"):
+            raise ArgumentError(f"dtype must be 'float32' or 'uint8', got {dtype!r}")
         if not isinstance(shape, Sequence):
             raise ArgumentTypeError(f"shape must be a sequence of whole numbers, got {shape!r}")
         shape, layout = tuple(whole_number("shape", n, least=0) for n in shape), Layout(layout)
@@ -57,6 +68,7 @@ class TensorDescriptor:
         check_size("the tensor", shape)
         object.__setattr__(self, "shape", shape)
         object.__setattr__(self, "layout", layout)
+        object.__setattr__(self, "dtype", dtype)
 
     @property
     def storage_shape(self) -> Shape:
@@ -65,7 +77,7 @@ class TensorDescriptor:
 
     @property
     def nbytes(self) -> int:
-        return 4 * math.prod(self.storage_shape)
+        return np.dtype(self.dtype).itemsize * math.prod(self.storage_shape)
 
 
 def storage_shape(shape: Shape, layout: Layout) -> Shape:
@@ -75,3 +87,12 @@ def storage_shape(shape: Shape, layout: Layout) -> Shape:
     if block := layout.block:
         return (batch, ceil_div(channels, block), *spatial, block)
     return (batch, *spatial, channels)
+
+
+def check_descriptor(name: str, value: object) -> TensorDescriptor:
+    """`value` as the descriptor of a tensor that kernels compute on."""
+    if not isinstance(value, TensorDescriptor):
+        raise ArgumentTypeError(f"{name} must be a TensorDescriptor, got {value!r}")
+    if value.dtype != "float32":
+        raise ArgumentError(f"{name} must describe a float32 tensor, got {value.dtype}")
+    return value

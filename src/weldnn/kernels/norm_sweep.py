@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from weldnn.core.target import CACHE_LINE
 from weldnn.jit import F64, Index, Kernel, Value, View, constant, minimum, select, shuffle
 from weldnn.jit.vectors import first_lanes
 
@@ -18,6 +19,11 @@ DEPTH = 8
 """Vectors that are summed in registers before they join the float64 totals."""
 SLOTS = 1024
 """Lanes of totals that a work item has, which bounds its channels."""
+_LINE = CACHE_LINE // 4
+_LEAD = 1024  # a page, since the hardware's own prefetching stops at the end of each
+
+_Block = list[tuple[Index, int]]
+"""The column of each vector in one turn of a loop, and its lanes in use."""
 
 
 class Form(NamedTuple):
@@ -29,6 +35,8 @@ class Form(NamedTuple):
     """Lanes in a vector: a multiple of 8, so that its mask is whole bytes."""
     rest: int = 0
     """Columns left over after the last whole block."""
+    dense: bool = False
+    """Whether a work item's rows follow each other in memory."""
 
     @property
     def span(self) -> int:
@@ -39,6 +47,13 @@ class Form(NamedTuple):
     def block(self) -> int:
         """Columns in one turn of the innermost loop."""
         return DEPTH * self.width // self.span * self.span if self.period else 2 * self.width
+
+    def spot(
+        self, group: Index, row: Index, block: "_Block", index: int, ahead: tuple[int, Index]
+    ) -> "Spot":
+        """One vector of a block. Only one vector in each cache line prefetches."""
+        leads = index * self.width % _LINE == 0
+        return Spot(group, row, *block[index], self.width, ahead if leads else None)
 
 
 class Cut(NamedTuple):
@@ -57,11 +72,16 @@ class Spot(NamedTuple):
     column: Index
     used: int
     width: int
+    ahead: tuple[int, Index] | None
+    """How many rows and columns further on a load prefetches."""
 
     def of(self, tensor: View) -> View:
         return tensor[self.group, self.row, self.column]
 
     def load(self, tensor: View) -> Value:
+        if self.ahead:
+            rows, columns = self.ahead
+            tensor[self.group, self.row + rows, self.column + columns].prefetch()
         return self.of(tensor).load(self.used, lanes=self.width)
 
     def store(self, tensor: View, value: Value, *, streams: bool) -> None:
@@ -121,7 +141,10 @@ def elements(
                         entries = [cycle[i % len(cycle)] for cycle in cycles]
                     else:
                         entries = [table[column].load(count, lanes=form.width) for table in tables]
-                    yield Spot(group, row, column, count, form.width), entries
+                    yield (
+                        form.spot(group, row, block, i, (1, 0) if form.period else (0, _LEAD)),
+                        entries,
+                    )
 
 
 Terms = Callable[[list[Spot], Value], Sequence[Value]]
@@ -156,7 +179,7 @@ def _sum_cycles(
         for group in k.loop(*item.groups):
             cycle, slot = _cycle(centers(group), form), (group - item.groups[0]) * form.span
             for block in _blocks(k, item, form):
-                spots = [Spot(group, row, column, count, form.width) for column, count in block]
+                spots = [form.spot(group, row, block, i, (1, 0)) for i in range(len(block))]
                 for phase, center in enumerate(cycle[: len(spots)]):
                     add(slot + phase * form.width, spots[phase :: len(cycle)], center)
     for group in k.loop(*item.groups):
@@ -176,8 +199,11 @@ def _sum_columns(
     for start, stop, depth in (top, middle, DEPTH), (middle, bottom, 1):
         for row in k.loop(start, stop, depth):
             for block in _blocks(k, item, form):
-                for column, count in block:
-                    spots = [Spot(0, row + i, column, count, form.width) for i in range(depth)]
+                for j, (column, count) in enumerate(block):
+                    spots = [
+                        form.spot(0, row + i, block, j, _next_rows(form, i, column))
+                        for i in range(depth)
+                    ]
                     center = centers(0)[column].load(count, lanes=form.width)
                     add(column - item.columns[0], spots, center)
     for block in _blocks(k, item, form):
@@ -204,10 +230,10 @@ def add_up(values: Sequence[Value]) -> Value:
     return add_up(values[:half]) + add_up(values[half:]) if half else values[0]
 
 
-def _blocks(k: Kernel, item: Item, form: Form) -> Iterator[list[tuple[Index, int]]]:
-    """The (column, count) of each vector in a block. A last, short block is a second body."""
+def _blocks(k: Kernel, item: Item, form: Form) -> Iterator[_Block]:
+    """The blocks of one row. A last, short one is a second copy of the loop's body."""
 
-    def vectors(start: Index, size: int) -> list[tuple[Index, int]]:
+    def vectors(start: Index, size: int) -> _Block:
         return [(start + i, min(form.width, size - i)) for i in range(0, size, form.width)]
 
     left, right = item.columns
@@ -217,6 +243,16 @@ def _blocks(k: Kernel, item: Item, form: Form) -> Iterator[list[tuple[Index, int
     if form.rest:
         with k.when(whole < right):
             yield vectors(whole, form.rest)
+
+
+def _next_rows(form: Form, row: int, column: Index) -> tuple[int, Index]:
+    """What to prefetch from one of `DEPTH` rows that are read side by side.
+
+    That order is slow from memory, so dense rows fetch the next ones in the order they lie in.
+    """
+    if not form.dense:
+        return DEPTH, 0
+    return DEPTH - row, (DEPTH - 1) * column + row * max(form.width, _LINE) + _LEAD // 2
 
 
 def _cycle(entries: View, form: Form) -> list[Value]:

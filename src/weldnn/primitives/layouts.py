@@ -70,6 +70,8 @@ class Staging:
 
 def convert_steps(src: Stored, dst: Stored, target: Target) -> list[Step]:
     """Copy `src` to `dst`, and zero the padding of its last block."""
+    if 0 in dst.shape:
+        return []
     if not (src.block or dst.block):
         return reorder_steps(src.channels_first, dst.channels_first, target)
     pairs = list(zip(_pieces(src), _pieces(dst), strict=True))
@@ -79,14 +81,14 @@ def convert_steps(src: Stored, dst: Stored, target: Target) -> list[Step]:
     return [step for pair in pairs for step in reorder_steps(*pair, target)]
 
 
-def conversion(shape: Shape, src: Placement, dst: Placement) -> Program:
+def plan_conversion(shape: Shape, src: Placement, dst: Placement) -> Program:
     """A program that copies its first array to its second."""
+    x, y = Stored.external(shape, src), Stored.external(shape, dst)
+    return Program(convert_steps(x, y, active_target()), [x.region, y.region])
 
-    def make() -> Program:
-        tensors = Stored.external(shape, src), Stored.external(shape, dst)
-        return Program(convert_steps(*tensors, active_target()), [t.region for t in tensors])
 
-    return cached(("reorder", shape, src, dst), make)
+def conversion(shape: Shape, src: Placement, dst: Placement) -> Program:
+    return cached(("reorder", shape, src, dst), lambda: plan_conversion(shape, src, dst))
 
 
 def _pieces(tensor: Stored) -> Iterator[Region]:

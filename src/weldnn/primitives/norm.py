@@ -1,11 +1,11 @@
 """Batch normalization as a whole program, for tensors that lie in any way."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from weldnn.core.arrays import Array
+from weldnn.core.arrays import Array, Shape
 from weldnn.core.integers import ceil_div
 from weldnn.core.layout import Layout
 from weldnn.core.norm import NormProblem
@@ -14,7 +14,7 @@ from weldnn.jit.host import active_target
 from weldnn.kernels.norm_mask import Mask, move_tails
 from weldnn.primitives.cache import cached
 from weldnn.primitives.layouts import Placement, Staging, Stored
-from weldnn.primitives.norm_steps import Sweep, backward_steps, forward_steps
+from weldnn.primitives.norm_steps import Sweep, backward_steps, forward_steps, outgrows_cache
 from weldnn.primitives.verbose import log_primitive
 from weldnn.runtime import Program, Region, Step, external, temporary
 from weldnn.runtime.memory import address_of
@@ -24,38 +24,63 @@ _CYCLIC_CHANNELS = (1, 2, 3, 4, 6, 8, 12, 16)
 """So few channels repeat within four vectors, on any processor."""
 
 
-def run_norm(
-    problem: NormProblem, placements: Mapping[str, Placement], arrays: Mapping[str, Array]
-) -> None:
-    """Run on arrays that have been checked, and of which no output overlaps another partly.
+class NormPrimitive:
+    """A problem made ready for the arrays of `names`.
 
     The tensors are those in `placements`: x, add, y, dy, dx and dadd. The other arrays are
     contiguous: the workspace, and the vectors mean, variance, scale, shift, dscale and dshift.
     """
-    if 0 in problem.shape:
-        for name in {"dscale", "dshift"} & arrays.keys():
-            arrays[name].fill(0)
-        return
-    addresses = {name: address_of(array) for name, array in arrays.items()}
-    written = [addresses[name] for name in _OUTPUTS if name in addresses]
-    distinct = len(set(addresses.values())) == len(addresses)
-    may_stream = distinct and not any(address % CACHE_LINE for address in written)
-    norm_program(problem, placements, tuple(arrays), may_stream).run_at([*addresses.values()])
+
+    def __init__(
+        self, problem: NormProblem, placements: Mapping[str, Placement], names: Iterable[str]
+    ) -> None:
+        self.problem, self.placements, self._names = problem, dict(placements), tuple(names)
+        self._target = active_target()
+        self._is_large = outgrows_cache(4 * math.prod(problem.shape), self._target)
+        self._programs: dict[bool, Program] = {}
+        self.nbytes = 0 if 0 in problem.shape else 2 * self._program(self._is_large).nbytes
+
+    def run(self, arrays: Mapping[str, Array]) -> None:
+        """The arrays have been checked, and no output overlaps another array in part."""
+        if 0 in self.problem.shape:
+            for name in {"dscale", "dshift"} & arrays.keys():
+                arrays[name].fill(0)
+            return
+        addresses = {name: address_of(arrays[name]) for name in self._names}
+        may_stream = (
+            self._is_large
+            and len(set(addresses.values())) == len(addresses)
+            and not any(addresses.get(name, 0) % CACHE_LINE for name in _OUTPUTS)
+        )
+        self._program(may_stream).run_at([*addresses.values()])
+
+    def _program(self, may_stream: bool) -> Program:
+        if may_stream not in self._programs:
+            self._programs[may_stream] = _plan(
+                self.problem, self.placements, self._names, may_stream, self._target
+            )
+        return self._programs[may_stream]
 
 
-def norm_program(
-    problem: NormProblem,
-    placements: Mapping[str, Placement],
-    names: tuple[str, ...],
-    may_stream: bool,
-) -> Program:
-    """A program whose arrays are those of `names`, in order."""
-    target = active_target()
-    may_stream = may_stream and 4 * math.prod(problem.shape) > target.l3 // 2
-    return cached(
-        (problem, tuple(placements.items()), names, may_stream),
-        lambda: _plan(problem, placements, names, may_stream, target),
-    )
+def run_norm(
+    problem: NormProblem, placements: Mapping[str, Placement], arrays: Mapping[str, Array]
+) -> None:
+    key = problem, tuple(placements.items()), tuple(arrays)
+    cached(key, lambda: NormPrimitive(problem, placements, arrays)).run(arrays)
+
+
+def moving_average(average: Array, batch: Array, fraction: float) -> Array:
+    """`fraction` weights the old value."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        blend = np.float64(fraction) * average + np.float64(1 - fraction) * batch
+        return blend.astype(np.float32)
+
+
+def unbiased(variance: Array, shape: Shape) -> Array:
+    """Bessel's correction, for data of `shape`. One value a channel has a variance of zero."""
+    size = math.prod(shape) // max(shape[1], 1)
+    with np.errstate(over="ignore"):
+        return variance * np.float32(size / max(size - 1, 1))
 
 
 def choose_sweep(problem: NormProblem, target: Target) -> Sweep:

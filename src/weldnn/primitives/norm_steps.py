@@ -42,7 +42,9 @@ class Sweep:
         """For channels-last regions whose pixels, those of all images, have one pitch."""
         form = _form(0, channels, target)
         columns = round_up(even_share(channels, SLOTS), form.block)
-        rows = even_share(pixels, max(_FEWEST_ROWS, _ITEM // columns, pixels // _MOST_PARTS))
+        # Each part costs a merge, which is worth about as much as twenty rows.
+        wanted = min(max(pixels // 8, _FEWEST_ROWS), 4 * _FEWEST_ROWS)
+        rows = even_share(pixels, max(wanted, _ITEM // columns, pixels // _MOST_PARTS))
         cut = Cut(1, round_up(rows, DEPTH), columns)
         return Sweep((1, pixels, channels), channels, form, cut, target)
 
@@ -94,7 +96,7 @@ class Sweep:
 
     def moments_step(self, x: Region, moments: Region) -> Step:
         return self._per_item(
-            norm_forward.take_moments(self._fold(x), moments, self.cut, form=self.form)
+            norm_forward.take_moments(self._fold(x), moments, self.cut, form=self._form_of(x))
         )
 
     def coefficients_step(
@@ -153,7 +155,7 @@ class Sweep:
         tensors = self._fold(dy), self._fold(x), self._as_mask(mask)
         return self._per_item(
             norm_backward.take_sums(
-                *tensors, mean, sums, self.cut, form=self.form, activation=activation
+                *tensors, mean, sums, self.cut, form=self._form_of(dy, x), activation=activation
             )
         )
 
@@ -212,17 +214,21 @@ class Sweep:
 
     @property
     def _goes_backwards(self) -> bool:
-        return self.nbytes > self.target.l3 // 4 and not self._has_bundles_for_all
+        return outgrows_cache(self.nbytes, self.target) and not self._has_bundles_for_all
 
     def _should_stream(self, outputs: list[Region | None], inputs: list[Region | None]) -> bool:
         written = [self._fold(region) for region in outputs if region]
         read = {region.buffer for region in inputs if region}
         steps = [step for region in written for step in (region.offset, *region.strides[:2])]
         return (
-            self.nbytes > self.target.l3 // 2
+            outgrows_cache(self.nbytes, self.target)
             and not any(step % self.form.width for step in steps)
             and not any(region.buffer in read for region in written)  # the lines are cached anyway
         )
+
+    def _form_of(self, *tensors: Region) -> Form:
+        pitch = max(self._fold(tensor).strides[1] for tensor in tensors)
+        return self.form._replace(dense=not self.form.period and pitch <= self.cut.columns)
 
     def _fold(self, tensor: Region) -> Region:
         groups, rows, columns = self.shape
@@ -316,6 +322,11 @@ def backward_steps(
         padding = reorder_steps(mean, centers[: sweep.channels], sweep.target)
     summing = sweep.sums_step(dy, x, centers, sums, activation=activation, mask=mask)
     return padding + sweep.chain([summing, *steps])
+
+
+def outgrows_cache(nbytes: int, target: Target) -> bool:
+    """A training step has four tensors of this size: x, y and their gradients."""
+    return 4 * nbytes > target.l3
 
 
 def _form(period: int, length: int, target: Target) -> Form:

@@ -1,0 +1,191 @@
+"""Primitives: descriptors made ready to execute, and the cache that they come from."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import numpy as np
+
+from weldnn.api.operands import Operands
+from weldnn.api.tensor import Tensor
+from weldnn.core.arrays import Array, as_array, check_shape
+from weldnn.core.descriptors import Descriptor, ReorderDescriptor, Usage
+from weldnn.core.errors import ArgumentError, ArgumentTypeError
+from weldnn.core.layout import TensorDescriptor
+from weldnn.core.norm_descriptor import BatchNormDescriptor
+from weldnn.core.window import whole_number
+from weldnn.primitives.cache import cached, primitives
+from weldnn.primitives.layouts import conversion, plan_conversion
+from weldnn.primitives.norm import NormPrimitive, run_norm
+from weldnn.runtime import empty
+
+_TENSORS = {"x", "add", "y", "dy", "dx", "dadd"}
+"""The arguments that have a layout. The others are plain arrays."""
+_PAIRS = {"scale_shift": ("scale", "shift"), "dscale_shift": ("dscale", "dshift")}
+
+
+class Primitive:
+    """A descriptor's kernels, compiled. It holds no data, and any thread may execute it."""
+
+    __slots__ = ("_descriptor", "_kernels")
+
+    def __init__(self, descriptor: Descriptor) -> None:
+        if type(descriptor) not in _KERNELS:
+            kinds = ", ".join(kind.__name__ for kind in _KERNELS)
+            raise ArgumentTypeError(f"descriptor must be one of {kinds}; got {descriptor!r}")
+        self._descriptor = descriptor
+        self._kernels = cached(descriptor, lambda: _KERNELS[type(descriptor)](descriptor))
+
+    @property
+    def descriptor(self) -> Descriptor:
+        return self._descriptor
+
+    def execute(self, **arguments: object) -> dict[str, Any]:
+        """Run on the named inputs, and return all outputs by name.
+
+        An output that is passed is written in place, and the others are made. A tensor is a
+        `Tensor` or an array of the described shape. In another layout, it costs a reorder.
+        """
+        descriptor = self._descriptor
+        for name, value in arguments.items():
+            if descriptor.usage(name) is Usage.UNUSED and value is not None:
+                raise ArgumentError(f"{name} must be left out, as this primitive does not use it")
+        operands = Operands(in_place=self._kernels.works_in_place)
+        for name, tensor in descriptor.inputs.items():
+            if arguments.get(name) is None:
+                raise ArgumentTypeError(f"{name} must be given, as this primitive reads it")
+            _read(operands, name, arguments[name], tensor)
+        outputs = {
+            name: _write(operands, name, arguments.get(name), tensor)
+            for name, tensor in descriptor.outputs.items()
+        }
+        self._kernels.run(operands)
+        return outputs
+
+    def __repr__(self) -> str:
+        return f"Primitive({self._descriptor})"
+
+
+class PrimitiveCache:
+    """The cache behind primitives and functions alike. The least recently used entry goes first."""
+
+    __slots__ = ()
+
+    @property
+    def hits(self) -> int:
+        return primitives.hits
+
+    @property
+    def misses(self) -> int:
+        return primitives.misses
+
+    @property
+    def capacity(self) -> int:
+        """The most entries that it keeps. Zero turns it off."""
+        return primitives.capacity
+
+    @capacity.setter
+    def capacity(self, entries: int) -> None:
+        primitives.resize(whole_number("capacity", entries, least=0))
+
+    def clear(self) -> None:
+        """Drop the entries and zero the counts. Primitives that exist go on working."""
+        primitives.clear()
+
+    def __len__(self) -> int:
+        return len(primitives)
+
+    def __repr__(self) -> str:
+        return (
+            f"<{len(self)} of {self.capacity} primitives, {self.hits} hits, {self.misses} misses>"
+        )
+
+
+primitive_cache = PrimitiveCache()
+
+
+def _read(operands: Operands, name: str, value: object, tensor: TensorDescriptor) -> None:
+    if name in _TENSORS:
+        operands.read(name, value, tensor.shape)
+    elif tensor.dtype == "float32":
+        operands.read_plain(name, value, tensor.shape)
+    else:
+        operands.arrays[name] = _exactly(name, value, tensor)
+
+
+def _write(operands: Operands, name: str, value: object, tensor: TensorDescriptor) -> object:
+    if name in _TENSORS:
+        if value is None:
+            return operands.new(name, tensor.shape, tensor.layout, as_tensor=True)
+        operands.write(name, value, tensor.shape)
+        return value
+    if value is None:
+        value = empty(tensor.shape, tensor.dtype)
+    elif not (hasattr(value, "__dlpack__") or isinstance(value, Tensor)):
+        raise ArgumentTypeError(f"{name} must be an array, got {type(value).__name__}")
+    array = _exactly(name, value, tensor)
+    if not array.flags.writeable:
+        raise ArgumentError(f"{name} must be writeable, got an array that is not")
+    operands.write_plain(name, array)
+    return value
+
+
+def _exactly(name: str, value: object, tensor: TensorDescriptor) -> Array:
+    array = as_array(name, value.storage if isinstance(value, Tensor) else value)
+    check_shape(name, array, tensor.shape)
+    if array.dtype != np.dtype(tensor.dtype) or not (
+        array.flags.c_contiguous and array.flags.aligned
+    ):
+        raise ArgumentError(
+            f"{name} must be {tensor.dtype}, aligned and C-contiguous,"
+            f" got {array.dtype} with strides {array.strides}"
+        )
+    return array
+
+
+class _Kernels(Protocol):
+    nbytes: int
+    works_in_place: bool
+
+    def __init__(self, descriptor: Any) -> None: ...
+    def run(self, operands: Operands) -> None: ...
+
+
+class _NormKernels:
+    works_in_place = True
+
+    def __init__(self, descriptor: BatchNormDescriptor) -> None:
+        tensors = descriptor.inputs | descriptor.outputs
+        layouts = {name: tensor.layout for name, tensor in tensors.items() if name in _TENSORS}
+        names = [part for name in tensors for part in _PAIRS.get(name, [name])]
+        self._primitive = NormPrimitive(descriptor._problem, layouts, names)
+        self.nbytes = self._primitive.nbytes
+
+    def run(self, operands: Operands) -> None:
+        arrays = dict(operands.arrays)
+        for pair in _PAIRS.keys() & arrays.keys():
+            arrays.update(zip(_PAIRS[pair], arrays.pop(pair), strict=True))
+        if operands.placements == self._primitive.placements:
+            self._primitive.run(arrays)
+        else:
+            run_norm(self._primitive.problem, operands.placements, arrays)
+
+
+class _ReorderKernels:
+    works_in_place = False
+
+    def __init__(self, descriptor: ReorderDescriptor) -> None:
+        self._shape = descriptor.data.shape
+        self._layouts = descriptor.data.layout, descriptor.result.layout
+        self._program = plan_conversion(self._shape, *self._layouts)
+        self.nbytes = self._program.nbytes
+
+    def run(self, operands: Operands) -> None:
+        found = operands.placements["x"], operands.placements["y"]
+        program = self._program if found == self._layouts else conversion(self._shape, *found)
+        program.run(operands.arrays["x"], operands.arrays["y"])
+
+
+_KERNELS: Mapping[type, type[_Kernels]] = {
+    BatchNormDescriptor: _NormKernels,
+    ReorderDescriptor: _ReorderKernels,
+}
