@@ -1,6 +1,7 @@
 """A CPU engine for convolutional networks that generates its kernels at run time."""
 
 from weldnn.api.conv import Conv, conv
+from weldnn.api.framework import *  # noqa: F403
 from weldnn.core.activation import Activation
 from weldnn.core.errors import ArgumentError, ArgumentTypeError, ModelError, WeldnnError
 from weldnn.runtime.pool import get_num_threads, set_num_threads

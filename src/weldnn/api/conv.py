@@ -11,7 +11,14 @@ from weldnn.core.arrays import Array, Shape, as_float32, check_output
 from weldnn.core.conv import ConvProblem, describe_conv
 from weldnn.core.errors import ArgumentError
 from weldnn.core.lru import LruCache
-from weldnn.core.window import Padding, PerAxis, make_window, per_axis, spell_out_padding, whole_number
+from weldnn.core.window import (
+    Padding,
+    PerAxis,
+    make_window,
+    per_axis,
+    spell_out_padding,
+    whole_number,
+)
 from weldnn.jit.host import active_target
 from weldnn.primitives.cache import cached
 from weldnn.primitives.conv import check_algorithm, choose_schedule, conv_steps
@@ -192,7 +199,9 @@ def _settings(
 class _Primitive:
     """A program for one set of shapes and strides. It takes the arrays present, then the result."""
 
-    def __init__(self, settings: _Settings, arrays: _Arrays, out: Array | None, packed: bool) -> None:
+    def __init__(
+        self, settings: _Settings, arrays: _Arrays, out: Array | None, packed: bool
+    ) -> None:
         problem, schedule = settings.plan(arrays)
         log_primitive(problem, schedule.name)
         self.packing, self.shape = schedule.packing, _result_shape(settings, problem)

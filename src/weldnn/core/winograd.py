@@ -73,5 +73,6 @@ def _with_roots(roots: list[Fraction]) -> list[Fraction]:
     """The coefficients of the monic polynomial with these roots, lowest power first."""
     terms = [Fraction(1)]
     for root in roots:
-        terms = [low - root * same for low, same in zip([0, *terms], [*terms, 0], strict=True)]
+        raised, kept = [Fraction(0), *terms], [*terms, Fraction(0)]
+        terms = [a - root * b for a, b in zip(raised, kept, strict=True)]
     return terms

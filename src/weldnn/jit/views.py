@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import final
 
 from weldnn.jit.listing import current
 from weldnn.jit.values import (
@@ -21,6 +22,7 @@ from weldnn.jit.values import (
 from weldnn.jit.vectors import first_lanes, shuffle
 
 
+@final
 @dataclass(frozen=True)
 class View:
     """An address with a shape, and strides counted in elements.

@@ -79,7 +79,9 @@ def convolve_narrow(
             for p, pixel in enumerate(pixels_or_spare(tensor[image, *row], x, strip.pixels, spare)):
                 outputs[side, p].store(pixel.address)
 
-        covered = k.vectors(channels // groups.outputs, groups.per_vector, rest=groups.in_last_vector)
+        covered = k.vectors(
+            channels // groups.outputs, groups.per_vector, rest=groups.in_last_vector
+        )
         for group, count in covered:
             acc, filters = k.tile(strip.pixels, 1), weights[group // groups.per_vector]
             for line in k.each(lines, unroll_up_to=3 // groups.inputs):

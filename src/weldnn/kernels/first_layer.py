@@ -81,9 +81,13 @@ def convolve_image(
                         for tap in range(taps):
                             at = [(p * stride + tap * dilation) * pitch for p in range(height)]
                             multiply_row(k, [values[i] for i in at], filters[tap], acc)
-                    addends = add and pixels_or_spare(add[image, *row, :, column:], x, height, spare)
+                    addends = add and pixels_or_spare(
+                        add[image, *row, :, column:], x, height, spare
+                    )
                     targets = pixels_or_spare(dst[image, *row, :, column:], x, height, spare)
-                    store_tile(k, acc, bias and bias[column:], addends, targets, channels, activation)
+                    store_tile(
+                        k, acc, bias and bias[column:], addends, targets, channels, activation
+                    )
 
 
 def _copy_patch(

@@ -73,6 +73,8 @@ def transform_inputs(
     src: [image, y, x, channel]
     dst: [block, row, column, tile in block, channel]
     """
+    i: Index
+    j: Index
     tall, wide = axes
     _, height, width, channels = src.shape
     block_tiles = dst.shape[3]
@@ -117,6 +119,8 @@ def transform_outputs(
     products: [block, slice, row, column, tile in block, channel in slice]
     add, dst: [image, y, x, channel]
     """
+    i: Index
+    c: Index
     tall, wide = axes
     _, height, width, channels = dst.shape
     blocks, slices, _, _, block_tiles, slice_width = products.shape

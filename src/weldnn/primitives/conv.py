@@ -42,7 +42,11 @@ def choose_schedule(problem: ConvProblem, target: Target, algorithm: str = "auto
         if not isinstance(schedule := specialist(problem, target), Declined):
             return schedule
     direct_cycles = _direct_cycles(problem, target)
-    if best and _LEAST_WINOGRAD_CYCLES < direct_cycles and best.cycles < _WORTHWHILE * direct_cycles:
+    if (
+        best
+        and direct_cycles > _LEAST_WINOGRAD_CYCLES
+        and best.cycles < _WORTHWHILE * direct_cycles
+    ):
         return best
     return schedule_direct(problem, target)
 

@@ -21,7 +21,7 @@ from weldnn.primitives.schedule import (
     panel_packing,
     viewed,
 )
-from weldnn.runtime import Region, Step, scratch
+from weldnn.runtime import Step, scratch
 
 _CHUNK_DEPTH = 256
 """Terms summed before a tile is put aside. It fixes the order of sums, so no cache size sets it."""

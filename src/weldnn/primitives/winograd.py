@@ -29,7 +29,7 @@ from weldnn.primitives.schedule import (
 )
 from weldnn.runtime import Region, Step, fuse, scratch, temporary
 
-TUNE = {}
+TUNE: dict[str, int] = {}
 _LINE = CACHE_LINE // 4
 _TRANSFORM_CYCLES = 3  # for each vector that enters or leaves the product
 
@@ -150,7 +150,9 @@ def schedule_winograd(
     if problem.window.rank not in {1, 2} or problem.groups > 1 or set(problem.window.stride) != {1}:
         return Declined("it takes one or two spatial axes, one group and stride 1")
     window = _planar(problem.window)
-    fits = [taps == 1 or (taps % 2 and taps < n) for taps, n in zip(window.kernel, sizes, strict=True)]
+    fits = [
+        taps == 1 or (taps % 2 and taps < n) for taps, n in zip(window.kernel, sizes, strict=True)
+    ]
     if window.taps == 1 or not all(fits):
         return Declined(f"a filter of {problem.window.kernel} does not suit its tiles")
     tall, wide = (
@@ -168,7 +170,9 @@ def schedule_winograd(
     vectors = ceil_div(problem.in_channels, target.lanes) + panels * tile.vectors + 4
     streaming = math.prod(shape) * 4 / COLD_BYTES_PER_CYCLE
     cycles = max(multiplying, streaming) + positions * vectors * _TRANSFORM_CYCLES
-    name = "Winograd " + "×".join(dict.fromkeys(str(axis) for axis in (tall, wide) if axis.taps > 1))
+    name = "Winograd " + "×".join(
+        dict.fromkeys(str(axis) for axis in (tall, wide) if axis.taps > 1)
+    )
     return Winograd(name, FilterPacking((tall, wide), shape), tile, target, cycles)
 
 

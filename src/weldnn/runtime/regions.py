@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
+from typing import Any, final
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -34,6 +34,7 @@ class Buffer:
     array: Array | None = None
 
 
+@final
 @dataclass(slots=True)
 class Region:
     """A strided view of a buffer. The offset and the strides count elements."""

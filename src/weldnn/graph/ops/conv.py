@@ -56,7 +56,7 @@ class Conv(Op):
         x, weight, bias, add, gain = (*node.inputs, None, None, None)[:5]
         assert x
         assert weight
-        problem = self.problem(*(value.shape if value else None for value in (x, weight, bias, add)))
+        problem = self.problem(x.shape, weight.shape, bias and bias.shape, add and add.shape)
         algorithm = "direct" if "winograd" in plan.disabled else "auto"
         schedule = choose_schedule(problem, plan.target, algorithm)
         log_primitive(problem, schedule.name)
