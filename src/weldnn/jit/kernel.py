@@ -88,11 +88,13 @@ class Kernel:
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         return View(Value(POINTER, slot), shape, strides, element)
 
-    def loop(self, start: Index, stop: Index | None = None, step: Index = 1) -> Iterator[Value]:
+    def loop(
+        self, start: Index, stop: Index | None = None, step: Index = 1, *, never_empty: bool = False
+    ) -> Iterator[Value]:
         """A run-time loop, with the arguments of `range`. The step is positive."""
         first, last = (0, start) if stop is None else (start, stop)
         index = self.var(first)
-        with self.when(index.value < last), self.repeat() as leave_if:
+        with self.when(never_empty or index.value < last), self.repeat() as leave_if:
             yield index.value
             index.value += step
             leave_if(index.value >= last)
@@ -174,6 +176,10 @@ class Kernel:
         function = View.at(address).pointer.name
         listed = ", ".join(str(as_value(argument)) for argument in arguments)
         compute(I64, f"call i64 {function}({listed})")
+
+    def forget_loads(self) -> None:
+        """Make later loads read memory again. Keeping values for reuse can cost a spill."""
+        self._listing.do('fence syncscope("singlethread") seq_cst')
 
     def fence(self) -> None:
         """Make streamed stores visible to other threads."""

@@ -68,6 +68,13 @@ class View:
         offset = f"getelementptr {self.element}, {self.pointer}, {as_value(elements)}"
         return View(compute(POINTER, offset), self.shape, self.strides, self.element)
 
+    def rows(self, count: int) -> list[View]:
+        """`self[0]`, `self[1]` and so on, each found from the one before."""
+        rows = [self[0]]
+        while len(rows) < count:
+            rows.append(rows[-1].shifted(self.strides[0]))
+        return rows
+
     def moved_to(self, address: Value) -> View:
         """The same shape and strides at another address."""
         return replace(self, pointer=View.at(address).pointer)

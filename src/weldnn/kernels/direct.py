@@ -4,7 +4,7 @@ It also serves 1×1 convolutions, dense layers and Winograd's product, which hav
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -70,7 +70,7 @@ def convolve(
     *batches, groups, panels, _, depth, _ = weights.shape
     taps, width = math.prod(kernel_size), tiling.panels.width
     weights = weights.with_rows_of(width)
-    has_table = k.var(0)
+    table, has_table = table and table.with_rows_of(FIRST_TAP + taps), k.var(0)
     for *batch, number, group, panel in k.work(*batches, blocking.blocks, groups, panels):
         block = _Block(k, src[*batch], add and add[*batch], dst[*batch], table, blocking, tiling)
         block.select(number)
@@ -84,16 +84,22 @@ def convolve(
             for chunk in _chunks(k, taps, depth, blocking, several=partial is not None):
                 following = filters[chunk.end_tap - 1, chunk.channel + chunk.depth]
                 ahead = Prefetcher(k, following, blocking.prefetch_step, per_turn=tiling.prefetches)
-                for pixels in block.tiles():
-                    acc = new_tile(k, len(pixels), channels)
-                    for tap in k.loop(chunk.tap, chunk.end_tap) if taps > 1 else range(1):
-                        inputs = [block.input(p, tap, group)[chunk.channel :] for p in pixels]
+                for tile in block.tiles():
+                    acc = new_tile(k, tile.height, channels)
+                    for tap in chunk.taps(k):
+                        inputs = block.rows(block.src, FIRST_TAP + tap, tile, group, chunk.channel)
                         rows = filters[tap, chunk.channel :]
                         multiply_tile(k, inputs, rows, chunk.depth, acc, ahead, tiling.unroll)
-                    sums = partial and partial.with_rows_of(width)[pixels[0] - block.first :]
+                    sums = partial and partial.with_rows_of(width)[tile.pixel - block.first :]
                     for _ in _when_complete(k, acc, sums, chunk):
-                        addends, targets = block.outputs(pixels, group, column)
+                        addends = block.add and block.rows(block.add, ADD, tile, group, column)
+                        targets = block.rows(block.dst, DST, tile, group, column)
                         store_tile(k, acc, offsets, addends, targets, channels, activation)
+
+
+class _Place(NamedTuple):
+    pixel: Value
+    height: int
 
 
 class _Chunk(NamedTuple):
@@ -104,6 +110,11 @@ class _Chunk(NamedTuple):
     is_first: Value | bool
     is_last: Value | bool
 
+    def taps(self, k: Kernel) -> Iterable[Index]:
+        if isinstance(self.end_tap, int) and self.end_tap == 1:
+            return [0]
+        return k.loop(self.tap, self.end_tap, never_empty=True)
+
 
 def _chunks(
     k: Kernel, taps: int, depth: Index, blocking: Blocking, *, several: bool
@@ -112,11 +123,12 @@ def _chunks(
     if not several:
         yield _Chunk(0, taps, 0, depth, is_first=True, is_last=True)
         return
-    for tap in k.loop(0, taps, blocking.chunk_taps):
-        end_tap = minimum(tap + blocking.chunk_taps, taps)
-        for channel in k.loop(0, depth, blocking.chunk_depth):
+    firsts: Iterable[Index] = k.loop(0, taps, blocking.chunk_taps) if taps > 1 else [0]
+    for tap in firsts:
+        end_tap = minimum(tap + blocking.chunk_taps, taps) if taps > 1 else 1
+        for channel in k.loop(0, depth, blocking.chunk_depth, never_empty=True):
             end = minimum(channel + blocking.chunk_depth, depth)
-            is_first, is_last = (tap | channel).equals(0), end_tap.equals(taps) & end.equals(depth)
+            is_first, is_last = (channel | tap).equals(0), end.equals(depth) & (end_tap >= taps)
             yield _Chunk(tap, end_tap, channel, end - channel, is_first, is_last)
 
 
@@ -155,14 +167,13 @@ class _Block:
             for tile in (first_tile, end_tile)
         )
 
-    def tiles(self) -> Iterator[list[Value]]:
-        """The pixels of each tile."""
+    def tiles(self) -> Iterator[_Place]:
         tall = self.tiling.height
         border = minimum(self.end, self.blocking.tall_tiles * tall)
         runs = [(self.first, border, tall), (maximum(self.first, border), self.end, tall - 1)]
         for start, stop, height in runs[: 1 + self.tiling.has_short_tiles]:
             for pixel in self.k.loop(start, stop, height):
-                yield [pixel + p for p in range(height)]
+                yield _Place(pixel, height)
 
     def fill_table(self, sliding: Sliding, kernel_size: tuple[int, ...]) -> None:
         assert self.table
@@ -176,15 +187,12 @@ class _Block:
                 entries[FIRST_TAP + tap].store(sliding.address(cell, inside))
             row.value += 1
 
-    def input(self, pixel: Value, tap: Index, group: Value) -> View:
-        return self._channels(self.src, pixel, FIRST_TAP + tap, group)
-
-    def outputs(
-        self, pixels: list[Value], group: Value, column: Value
-    ) -> tuple[list[View] | None, list[View]]:
-        addends = self.add and [self._channels(self.add, p, ADD, group)[column:] for p in pixels]
-        return addends, [self._channels(self.dst, p, DST, group)[column:] for p in pixels]
-
-    def _channels(self, tensor: View, pixel: Value, entry: Index, group: Value) -> View:
-        start = self.table[pixel - self.first, entry].follow() if self.table else tensor[pixel]
-        return start.of(tensor.element)[group * tensor.strides[-2] :]
+    def rows(
+        self, tensor: View, entry: Index, tile: _Place, group: Value, channel: Index
+    ) -> list[View]:
+        """For each pixel of a tile, the channels of `tensor` from this one on."""
+        if not self.table:
+            return tensor[:, group, channel:][tile.pixel :].rows(tile.height)
+        offset = group * tensor.strides[-2] + channel
+        addresses = self.table[tile.pixel - self.first :, entry].rows(tile.height)
+        return [address.follow()[offset:] for address in addresses]

@@ -59,7 +59,7 @@ def multiply_tile(
     unroll: int,
 ) -> None:
     """Add `pixels[p][c] * weights[c]` over `depth` channels, a multiple of `unroll`."""
-    for first in k.loop(0, depth, unroll):
+    for first in k.loop(0, depth, unroll, never_empty=True):
         ahead.advance()
         for c in range(unroll):
             multiply_row(k, [pixel[first:][c] for pixel in pixels], weights[first:][c], acc)

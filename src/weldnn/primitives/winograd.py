@@ -77,7 +77,7 @@ class Winograd(NamedTuple):
         blocks = ceil_div(count, block_tiles)
         # With blocks enough for every core, each is one item and never leaves that core's cache.
         # Otherwise all inputs are transformed first, and the cores share out the output channels.
-        by_block = TUNE.get("by_block", blocks >= 4 * self.target.cores)
+        by_block = bool(TUNE.get("by_block", blocks >= 4 * self.target.cores))
         inputs = _positions(blocks, axes, block_tiles, problem.in_channels, private=by_block)
         entering, first = [], 0
         for image, zoom in sources:
