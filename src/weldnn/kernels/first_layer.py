@@ -81,7 +81,6 @@ def convolve_image(
                         for tap in range(taps):
                             at = [(p * stride + tap * dilation) * pitch for p in range(height)]
                             multiply_row(k, [values[i] for i in at], filters[tap], acc)
-                            k.forget_loads()
                     addends = add and pixels_or_spare(
                         add[image, *row, :, column:], x, height, spare
                     )

@@ -35,6 +35,7 @@ def multiply_row(k: Kernel, inputs: Sequence[View], weights: View, acc: Tile) ->
         x = source.broadcast()
         for v, w in enumerate(row):
             acc[p, v] = fma(x, w, acc[p, v])
+    k.forget_loads()  # or LLVM loads later rows early, and spills
 
 
 class Prefetcher:

@@ -60,8 +60,8 @@ class Direct(NamedTuple):
         return [product_step(operands, window, self.tile, problem.activation, self.target)]
 
 
-def schedule_direct(problem: ConvProblem, target: Target) -> Direct:
-    tile, rank = choose_tile(problem.group_outputs, target), problem.window.rank
+def schedule_direct(problem: ConvProblem, target: Target, tile: TileShape | None = None) -> Direct:
+    tile, rank = tile or choose_tile(problem.group_outputs, target), problem.window.rank
     width = tile.vectors * target.lanes
     axes = (*range(2, 2 + rank), 1)
     packing = panel_packing(problem.weight_shape, problem.groups, width, width, axes)

@@ -1,0 +1,77 @@
+"""Reads the machine code of the main tiles, for processors that need not be present."""
+
+import re
+
+import pytest
+
+from weldnn.core.conv import parse_conv
+from weldnn.core.target import AVX2, AVX512, NEON
+from weldnn.jit.compiler import assembly
+from weldnn.primitives import direct
+from weldnn.primitives.conv import choose_schedule
+from weldnn.primitives.schedule import ConvOperands, TileShape
+from weldnn.runtime import temporary
+
+VECTOR_FMA = {
+    "avx512": r"vfmadd\d+ps.*%zmm",
+    "avx2": r"vfmadd\d+ps.*%ymm",
+    "neon": r"fmla\s+v\d+\.4s",
+}
+# A vector register on its way to or from the stack.
+SPILL = {
+    "avx512": r"\(%rsp\).*%[xyz]mm|%[xyz]mm.*\(%rsp\)",
+    "avx2": r"\(%rsp\).*%[xy]mm|%[xy]mm.*\(%rsp\)",
+    "neon": r"\b(ld|st)u?[rp]\s+[qds]\d+.*\[(sp|x29)",
+}
+PROBLEMS = {
+    "general": ("conv x=1x64x30x30 weight=128x64x3x3 stride=2 padding=1", "direct"),
+    "deep": ("conv x=1x1024x14x14 weight=256x1024x1x1 bias add activation=relu", "direct"),
+    "few outputs": ("conv x=1x144x28x28 weight=24x144x1x1 bias", "direct"),
+    "first layer": ("conv x=1x3x64x64 weight=64x3x7x7 stride=2 padding=3 bias", "direct"),
+    "Winograd": ("conv x=1x64x56x56 weight=64x64x3x3 padding=1", "winograd_f4"),
+    "depthwise": ("conv x=1x64x32x32 weight=64x1x5x5 groups=64 padding=2 bias", "direct"),
+}
+
+
+def multiplying_loops(problem, schedule, target):
+    """The innermost loops of the kernel that multiplies, as lists of instructions."""
+    operands = ConvOperands(
+        temporary((1, *problem.window.size, problem.in_channels)),
+        temporary(schedule.packing.shape),
+        temporary([problem.out_channels]) if problem.has_bias else None,
+        temporary((1, *problem.window.output, problem.out_channels)) if problem.has_add else None,
+        temporary((1, *problem.window.output, problem.out_channels)),
+    )
+    sources = [leaf.source for step in schedule.steps(problem, operands) for leaf in step.leaves()]
+    (source,) = [s for s in sources if "function convolve" in repr(s)]
+    blocks = re.findall(
+        r"^(\.LBB\w+):(.*?)(?=^\.LBB|\Z)", assembly(source, target), re.MULTILINE | re.DOTALL
+    )
+    loops = [re.match(rf"(.*){re.escape(label)}\b", body, re.DOTALL) for label, body in blocks]
+    bodies = [loop[1].splitlines() for loop in loops if loop]
+    return [body for body in bodies if count(VECTOR_FMA[target.isa], body)]
+
+
+def count(pattern, lines):
+    return sum(bool(re.search(pattern, line)) for line in lines)
+
+
+@pytest.mark.parametrize("absent", [AVX512, AVX2, NEON], ids=lambda target: target.isa)
+@pytest.mark.parametrize("kind", PROBLEMS)
+def test_inner_loops_are_vector_fmas_without_spills(absent, kind):
+    text, algorithm = PROBLEMS[kind]
+    problem = parse_conv(text)
+    loops = multiplying_loops(problem, choose_schedule(problem, absent, algorithm), absent)
+    assert loops
+    for loop in loops:
+        assert count(SPILL[absent.isa], loop) == 0, "\n".join(loop)
+        assert count(VECTOR_FMA[absent.isa], loop) >= 24
+
+
+@pytest.mark.parametrize("absent", [AVX512, AVX2, NEON], ids=lambda target: target.isa)
+def test_a_tile_that_is_too_large_is_seen_to_spill(absent):
+    problem = parse_conv("conv x=1x64x8x8 weight=640x64x1x1")
+    schedule = direct.schedule_direct(problem, absent, TileShape(8, 5))
+    assert any(
+        count(SPILL[absent.isa], loop) for loop in multiplying_loops(problem, schedule, absent)
+    )

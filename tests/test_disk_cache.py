@@ -1,0 +1,88 @@
+import os
+import stat
+
+import numpy as np
+import pytest
+
+from weldnn.jit import compiler, disk_cache
+from weldnn.jit.host import active_target
+from weldnn.runtime import Program, external, kernel
+
+
+@pytest.fixture
+def emitted(tmp_path, monkeypatch):
+    """Gives the test an empty cache folder, and lists the numbers whose kernel was written."""
+    run(0)  # the executor is loaded before the folder changes
+    monkeypatch.setenv("WELDNN_CACHE_DIR", str(tmp_path))
+    EMITTED.clear()
+    return EMITTED
+
+
+EMITTED = []
+
+
+@kernel
+def write_number(k, dst, *, number):
+    EMITTED.append(number)
+    dst.store(number)
+
+
+def run(number):
+    """As a new process would: with nothing loaded."""
+    compiler._loaded.clear()
+    result, region = np.zeros(1, np.float32), external([1])
+    Program([write_number(region, number=number)], [region]).run(result)
+    return result[0]
+
+
+def test_a_second_process_compiles_nothing(emitted):
+    assert [run(1), run(2), run(1), run(2)] == [1, 2, 1, 2]
+    assert emitted == [1, 2]
+    assert stat.S_IMODE(disk_cache.folder().stat().st_mode) == 0o700
+
+
+@pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:100], lambda b: b[:-9] + b"x" * 9])
+def test_a_damaged_entry_is_rebuilt(emitted, damage):
+    run(3)
+    (entry,) = disk_cache.folder().iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert [run(3), run(3)] == [3, 3]
+    assert emitted == [3, 3]
+
+
+def test_an_entry_under_another_name_is_not_run(emitted):
+    run(4), run(5)
+    first, second = disk_cache.folder().iterdir()
+    first.write_bytes(second.read_bytes())
+    assert [run(4), run(5)] == [4, 5]
+
+
+def test_an_unusable_folder_only_costs_time(emitted, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("WELDNN_CACHE_DIR", str(tmp_path / "file" / "below"))
+    assert [run(6), run(6)] == [6, 6]
+    assert emitted == [6, 6]
+
+
+def test_a_folder_that_others_can_write_is_not_trusted(emitted):
+    run(7)
+    disk_cache.folder().chmod(0o777)
+    assert run(7) == 7
+    assert emitted == [7, 7]
+
+
+def test_the_key_covers_the_generator_and_the_target(emitted, monkeypatch):
+    source = write_number(external([1]), number=8).source
+    compiler.load(source, active_target())
+    compiler.load(source, active_target()._replace(lanes=2))
+    monkeypatch.setattr(disk_cache, "_generator_digest", lambda: "edited")
+    run(8)
+    assert emitted == [8, 8, 8]
+
+
+def test_pruning_keeps_the_newest(emitted):
+    for age, key in enumerate(["a1", "b1", "c1"]):
+        disk_cache.write(key, bytes(1000))
+        os.utime(disk_cache.folder() / key, (1000 - age, 1000 - age))
+    disk_cache.prune(2500)
+    assert sorted(path.name for path in disk_cache.folder().iterdir()) == ["a1", "b1"]
