@@ -44,9 +44,7 @@ def multiplying_loops(problem, schedule, target):
     )
     sources = [leaf.source for step in schedule.steps(problem, operands) for leaf in step.leaves()]
     (source,) = [s for s in sources if "function convolve" in repr(s)]
-    blocks = re.findall(
-        r"^(\.LBB\w+):(.*?)(?=^\.LBB|\Z)", assembly(source, target), re.MULTILINE | re.DOTALL
-    )
+    blocks = re.findall(r"(?ms)^(\.LBB\w+):(.*?)(?=^\.LBB|\Z)", assembly(source, target))
     loops = [re.match(rf"(.*){re.escape(label)}\b", body, re.DOTALL) for label, body in blocks]
     bodies = [loop[1].splitlines() for loop in loops if loop]
     return [body for body in bodies if count(VECTOR_FMA[target.isa], body)]

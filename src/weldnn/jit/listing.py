@@ -41,6 +41,9 @@ class Listing:
     def module(self, parameters: list[str]) -> str:
         # Without these, LLVM splits 512-bit vectors in two.
         attributes = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
+        if not self.target.is_x86:
+            # The default models an in-order core, for which LLVM loads so early that tiles spill.
+            attributes += ' "tune-cpu"="neoverse-n1"'
         return "\n".join(
             [
                 f'target triple = "{self.target.triple}"',
