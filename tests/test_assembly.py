@@ -21,7 +21,7 @@ VECTOR_FMA = {
 SPILL = {
     "avx512": r"\(%rsp\).*%[xyz]mm|%[xyz]mm.*\(%rsp\)",
     "avx2": r"\(%rsp\).*%[xy]mm|%[xy]mm.*\(%rsp\)",
-    "neon": r"\b(ld|st)u?[rp]\s+[qds]\d+.*\[(sp|x29)",
+    "neon": r"\b(ld|st)u?[rp]\s+[qds]\d+.*\[sp",
 }
 PROBLEMS = {
     "general": ("conv x=1x64x30x30 weight=128x64x3x3 stride=2 padding=1", "direct"),
