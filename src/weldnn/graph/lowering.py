@@ -94,9 +94,9 @@ class Lowering:
         """The place of a value that several nodes fill. The first to ask sets its layout."""
         return self.read(value) if value in self._regions else self.write(value, order)
 
-    def read_image(self, value: Value) -> Region:
+    def read_image(self, value: Value, *, dense: bool = False) -> Region:
         """Channels-last, and transposed so: (batch, *spatial, channels)."""
-        return self.read_as(value, channels_last(len(value.shape))).move_axis(1, -1)
+        return self.read_as(value, channels_last(len(value.shape)), dense=dense).move_axis(1, -1)
 
     def write_image(self, value: Value) -> Region:
         return self.write(value, channels_last(len(value.shape))).move_axis(1, -1)

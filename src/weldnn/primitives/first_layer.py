@@ -33,12 +33,12 @@ class FirstLayer(NamedTuple):
     @staticmethod
     def reads(src: Region) -> bool:
         """Whether it takes this image as it lies: planar, channels-last or in between."""
-        return 0 < src.strides[-2] <= _MOST_CHANNELS
+        return not src.size or src.shape[-2] == 1 or 0 < src.strides[-2] <= _MOST_CHANNELS
 
     def steps(self, problem: ConvProblem, operands: ConvOperands, rounds: int = 1) -> list[Step]:
         src, packed, bias, add, dst = operands
         window, panels, width = problem.window, packed.shape[1], packed.shape[-1]
-        pitch, taps = src.strides[-2], window.kernel[-1]
+        pitch, taps = src.strides[-2] if src.shape[-2] > 1 and src.size else 1, window.kernel[-1]
         step = convolve_image(
             src,
             viewed(packed, panels, packed.size // (panels * taps * width), taps, width),

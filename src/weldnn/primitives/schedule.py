@@ -68,6 +68,8 @@ class TileShape(NamedTuple):
 
 
 _MOST_PIXELS = 8  # each takes an address register, of which x86 has 15
+_RESERVED_REGISTERS = {"avx512": 1, "avx2": 1, "generic": 2, "neon": 6}
+"""Beside the sums and a row of weights: for a broadcast, a product, or several pixels at once."""
 
 
 def choose_tile(channels: int, target: Target) -> TileShape:
@@ -75,8 +77,7 @@ def choose_tile(channels: int, target: Target) -> TileShape:
     needed = ceil_div(channels, target.lanes)
 
     def shape(vectors: int) -> TileShape:
-        # Beside the sums there is a row of weights and a broadcast; without FMA, a product too.
-        free = target.registers - vectors - 1 - (target.isa == "generic")
+        free = target.registers - vectors - _RESERVED_REGISTERS[target.isa]
         return TileShape(min(free // vectors, _MOST_PIXELS), vectors)
 
     def cost(tile: TileShape) -> tuple[float, int]:

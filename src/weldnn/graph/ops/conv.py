@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -9,16 +11,20 @@ from weldnn.core.activation import Activation
 from weldnn.core.arrays import Array, Shape
 from weldnn.core.conv import ConvProblem, describe_conv
 from weldnn.core.window import Window
-from weldnn.graph.ir import Node, Op
+from weldnn.graph.ir import Node, Value
 from weldnn.graph.lowering import Lowering
-from weldnn.primitives.conv import choose_schedule, conv_steps, reads_as_it_lies
-from weldnn.primitives.schedule import ConvOperands
+from weldnn.graph.ops.chain import ImageOp
+from weldnn.primitives.chain import Band, Stage
+from weldnn.primitives.conv import choose_schedule, reads_as_it_lies
+from weldnn.primitives.schedule import ConvOperands, Schedule
 from weldnn.primitives.verbose import log_primitive
+from weldnn.primitives.winograd import Winograd
 from weldnn.reference.conv import conv
+from weldnn.runtime import Region, Step
 
 
 @dataclass(frozen=True)
-class Conv(Op):
+class Conv(ImageOp):
     """`activation(x ⋆ (weight * gain) + bias + add)`. Inputs: x, weight, bias, add, gain.
 
     The last three may be left out. `gain` has an entry for each output channel.
@@ -52,20 +58,45 @@ class Conv(Op):
             weight = (weight.T * gain.astype(np.float64)).T
         return [conv(x, weight, bias, self.window, self.groups, add, self.activation)]
 
-    def lower(self, plan: Lowering, node: Node) -> None:
-        x, weight, bias, add, gain = (*node.inputs, None, None, None)[:5]
-        assert x
-        assert weight
-        problem = self.problem(x.shape, weight.shape, bias and bias.shape, add and add.shape)
+    def schedule(self, plan: Lowering, node: Node) -> tuple[ConvProblem, Schedule]:
+        shapes: list[Any] = [value and value.shape for value in node.inputs[:4]]
+        problem = self.problem(*shapes)
         algorithm = "direct" if "winograd" in plan.disabled else "auto"
-        schedule = choose_schedule(problem, plan.target, algorithm)
+        return problem, choose_schedule(problem, plan.target, algorithm)
+
+    def side_operands(
+        self, plan: Lowering, node: Node
+    ) -> tuple[Region, Region | None, Region | None]:
+        """The packed weights, the bias and the addend."""
+        _, weight, bias, add, gain = (*node.inputs, None, None, None)[:5]
+        problem, schedule = self.schedule(plan, node)
         log_primitive(problem, schedule.name)
         packing = schedule.packing
         packed = plan.prepare(packing, (weight, gain), packing.shape, packing.steps)
-        src = plan.read(x).move_axis(1, -1)
-        src = src if reads_as_it_lies(schedule, src) else plan.read_image(x)
-        offsets = bias and plan.read_as(bias, [0])
-        addend = add and plan.read(add).broadcast_to(node.output.shape).move_axis(1, -1)
-        operands = ConvOperands(src, packed, offsets, addend, plan.write_image(node.output))
-        steps = conv_steps(problem, schedule, operands, plan.target)
-        plan.emit(node, schedule.name, steps, flops=problem.flops)
+        return packed, bias and plan.read_as(bias, [0]), add and _addend(plan, add, node.output)
+
+    def band_window(self, plan: Lowering, node: Node) -> Window | None:
+        runs_by_rows = self.window.rank and not isinstance(self.schedule(plan, node)[1], Winograd)
+        return self.window if runs_by_rows else None
+
+    def stage(self, plan: Lowering, node: Node) -> Stage:
+        problem, schedule = self.schedule(plan, node)
+        packed, bias, add = self.side_operands(plan, node)
+
+        def steps(src: Region, dst: Region, band: Band) -> list[Step]:
+            operands = ConvOperands(src, packed, bias, add and band.of(add), dst)
+            return schedule.steps(problem._replace(window=band.window), operands, band.rounds)
+
+        reads = partial(reads_as_it_lies, schedule)
+        return Stage(schedule.name, self.window, problem.out_channels, problem.flops, steps, reads)
+
+
+def _addend(plan: Lowering, add: Value, result: Value) -> Region:
+    region = plan.read(add).broadcast_to(result.shape).move_axis(1, -1)
+    if region.has_adjacent_last_axis:
+        return region
+    # Its channels are spread out or repeated, so copy it at the smallest size that has them all.
+    shape = (1,) * (len(result.shape) - len(add.shape)) + add.shape
+    spread = Value((shape[0], result.shape[1], *shape[2:]), add.name)
+    plan.bind(spread, plan.read(add).broadcast_to(spread.shape))
+    return plan.read_image(spread).broadcast_to(region.shape)

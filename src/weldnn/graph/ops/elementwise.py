@@ -8,17 +8,20 @@ from weldnn.core.activation import Activation
 from weldnn.core.arrays import Array, Shape
 from weldnn.core.errors import ArgumentError
 from weldnn.core.expression import Apply, Expression, Operand, call
+from weldnn.core.window import Window, make_window
 from weldnn.graph.ir import Graph, Node, Op, Value
-from weldnn.graph.lowering import Lowering
+from weldnn.graph.lowering import Lowering, channels_last
+from weldnn.graph.ops.chain import ImageOp
 from weldnn.graph.ops.movement import Reshape, broadcast_shape, order_like
+from weldnn.primitives.chain import Band, Stage
 from weldnn.primitives.elementwise import elementwise_steps
 from weldnn.reference.elementwise import evaluate
-from weldnn.runtime import Region
+from weldnn.runtime import Region, Step
 from weldnn.runtime.regions import Home
 
 
 @dataclass(frozen=True)
-class Elementwise(Op):
+class Elementwise(ImageOp):
     expression: Expression
 
     @staticmethod
@@ -50,6 +53,30 @@ class Elementwise(Op):
         operands = [_aligned(plan, value, shape, order) for value in node.operands]
         steps = elementwise_steps(self.expression, operands, dst)
         plan.emit(node, f"elementwise {self.label}", steps, flops=dst.size)
+
+    def main_input(self, node: Node) -> Value:
+        return max(node.operands, key=lambda value: (value.data is None, math.prod(value.shape)))
+
+    def band_window(self, plan: Lowering, node: Node) -> Window | None:
+        shape = node.output.shape
+        is_image = len(shape) > 2 and 0 not in shape and self.main_input(node).shape == shape
+        return make_window(shape[2:], 1) if is_image else None
+
+    def stage(self, plan: Lowering, node: Node) -> Stage:
+        shape, main = node.output.shape, self.main_input(node)
+        order = channels_last(len(shape))
+        sides = {
+            value: _aligned(plan, value, shape, order).broadcast_to(shape).transpose(*order)
+            for value in node.operands
+            if value is not main
+        }
+
+        def steps(src: Region, dst: Region, band: Band) -> list[Step]:
+            operands = [src if value is main else band.of(sides[value]) for value in node.operands]
+            return elementwise_steps(self.expression, operands, dst, rounds=band.rounds)
+
+        window = make_window(shape[2:], 1)
+        return Stage(f"elementwise {self.label}", window, shape[1], math.prod(shape), steps)
 
 
 def _leading_order(plan: Lowering, node: Node) -> Shape:

@@ -1,19 +1,23 @@
 """Max and average pooling."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from weldnn.core.arrays import Array, Shape
 from weldnn.core.errors import ArgumentError
 from weldnn.core.window import Window
-from weldnn.graph.ir import Node, Op
+from weldnn.graph.ir import Node
 from weldnn.graph.lowering import Lowering
+from weldnn.graph.ops.chain import ImageOp
+from weldnn.primitives.chain import Band, Stage
 from weldnn.primitives.pool import pool_steps
 from weldnn.reference.pool import average_pool, max_pool
+from weldnn.runtime import Region, Step
 
 
 @dataclass(frozen=True)
-class Pool(Op):
+class Pool(ImageOp):
     window: Window
     counted: Window | None = None
     """None takes the maximum. An average divides by the cells that are no padding in this."""
@@ -32,10 +36,18 @@ class Pool(Op):
             return [average_pool(x, self.window, self.counted)]
         return [max_pool(x, self.window)]
 
-    def lower(self, plan: Lowering, node: Node) -> None:
-        src, dst = plan.read_image(node.operands[0]), plan.write_image(node.output)
-        steps = pool_steps(src, dst, self.window, self.counted, plan.target)
-        plan.emit(node, self.label, steps, flops=dst.size * self.window.taps)
+    def band_window(self, plan: Lowering, node: Node) -> Window | None:
+        return self.window
+
+    def stage(self, plan: Lowering, node: Node) -> Stage:
+        def steps(src: Region, dst: Region, band: Band) -> list[Step]:
+            counted = (
+                self.counted.band(band.rows)[1] if self.counted and band.rows else self.counted
+            )
+            return pool_steps(src, dst, band.window, counted, plan.target)
+
+        shape = node.output.shape
+        return Stage(self.label, self.window, shape[1], math.prod(shape) * self.window.taps, steps)
 
 
 def make_pool(

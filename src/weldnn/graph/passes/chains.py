@@ -1,0 +1,59 @@
+"""Joins neighbouring layers into chains where the tensor between them would overflow L2."""
+
+import math
+
+from weldnn.core.window import Window
+from weldnn.graph.ir import Graph, Node
+from weldnn.graph.lowering import Lowering
+from weldnn.graph.ops.chain import Chain, ImageOp, image_op
+from weldnn.graph.ops.elementwise import Elementwise
+
+TUNE: dict[str, float] = {}
+
+
+def form_chains(graph: Graph, plan: Lowering) -> Graph:
+    """The largest tensors are the first to be kept out of memory."""
+    uses, producers = graph.use_counts(), graph.producers()
+    windows = {node: window for node in graph.nodes if (window := _band_window(plan, node))}
+    joints = [
+        (producers[x], node)
+        for node in windows
+        if uses[x := image_op(node).main_input(node)] == 1 and producers.get(x) in windows
+    ]
+    chains = {node: [node] for node in graph.nodes}
+    for first, second in sorted(joints, key=lambda joint: -math.prod(joint[0].output.shape)):
+        links = chains[first] + chains[second]
+        overflows = 4 * math.prod(
+            first.output.shape
+        ) > plan.target.l2 * plan.target.cores * TUNE.get("least", 0.5)
+        if overflows and _pays([windows[link] for link in links[1:]]):
+            chains.update(dict.fromkeys(links, links))
+    ends = [links for node, links in chains.items() if node is links[-1]]
+    return graph.with_nodes([links[0] if len(links) == 1 else _joined(links) for links in ends])
+
+
+def _band_window(plan: Lowering, node: Node) -> Window | None:
+    if not isinstance(node.op, ImageOp) or 0 in node.output.shape:
+        return None
+    window = node.op.band_window(plan, node)
+    # A band must read at least one real row, and vectors need channels to fill them.
+    if not window or max(window.before[0], window.after[0]) >= window.reach[0] or 0 in window.size:
+        return None
+    is_thin = isinstance(node.op, Elementwise) and node.output.shape[1] < plan.target.lanes
+    return None if is_thin else window
+
+
+def _pays(readers: list[Window]) -> bool:
+    """Where segments meet, the rows under overlapping windows are computed twice."""
+    overlapping = [window for window in readers if window.reach[0] > window.stride[0]]
+    return len(overlapping) <= TUNE.get("halos", 1) and all(
+        w.size[0] >= 4 * w.reach[0] for w in overlapping
+    )
+
+
+def _joined(links: list[Node]) -> Node:
+    inner = {link.output for link in links}
+    inputs = [*{value: None for link in links for value in link.operands if value not in inner}]
+    op = Chain(Graph(inputs, links, [links[-1].output]))
+    fused = tuple(label for link in links for label in link.fused)
+    return Node(op, tuple(inputs), links[-1].outputs, links[0].name, fused)
