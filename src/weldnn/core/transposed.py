@@ -1,0 +1,118 @@
+"""The geometry of a window run backward, as data gradients and transposed convolutions run it."""
+
+import math
+from typing import Any, NamedTuple
+
+from weldnn.core.activation import Activation
+from weldnn.core.arrays import Shape, check_size
+from weldnn.core.conv import ConvProblem, broadcasts_to, describe_conv
+from weldnn.core.errors import ArgumentError
+from weldnn.core.window import Padding, PerAxis, Window, per_axis, spell_out_padding, whole_number
+
+
+def make_transposed_window(
+    size: Shape,
+    kernel: Shape,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    output_padding: PerAxis = 0,
+) -> Window:
+    """The window whose output has this `size`. Its own size is the transposed result's.
+
+    `padding` crops that result and `output_padding` extends its end, so `after` may be negative.
+    With "same", the result is `size * stride`.
+    """
+    rank = len(size)
+    window = Window(
+        size,
+        per_axis("kernel", kernel, rank),
+        per_axis("stride", stride, rank),
+        per_axis("dilation", dilation, rank),
+        (),
+        (),
+    )
+    pairs = spell_out_padding(padding, rank)
+    if isinstance(pairs, str):
+        totals = [reach - s for reach, s in zip(window.reach, window.stride, strict=True)]
+        pairs = tuple((max(total, 0) // 2, total - max(total, 0) // 2) for total in totals)
+    extras = _output_padding(output_padding, rank)
+    before = tuple(pair[0] for pair in pairs)
+    after = tuple(pair[1] - extra for pair, extra in zip(pairs, extras, strict=True))
+    axes = zip(size, window.stride, window.reach, before, after, strict=True)
+    result = tuple((n - 1) * s + reach - b - a for n, s, reach, b, a in axes)
+    if min((*size, *result), default=1) < 1:
+        raise ArgumentError(
+            f"x of size {size} with padding {pairs} must leave a result, got size {result}"
+        )
+    return window._replace(size=result, before=before, after=after)
+
+
+def _output_padding(value: Any, rank: int) -> Shape:
+    entries = list(value) if hasattr(value, "__len__") else [value] * rank
+    if len(entries) != rank:
+        raise ArgumentError(f"output_padding must be one number or {rank} of them, got {value!r}")
+    return tuple(whole_number("output_padding", entry, least=0) for entry in entries)
+
+
+def describe_transposed(
+    x: Shape,
+    weight: Shape,
+    bias: Shape | None,
+    add: Shape | None,
+    window: Window,
+    groups: int,
+    activation: Activation | None,
+) -> ConvProblem:
+    """The convolution whose result is shaped like `x`, with the transposed one's epilogue."""
+    groups = whole_number("groups", groups, least=1)
+    if len(weight) < 2 or 0 in weight[:2] or weight[0] % groups:
+        raise ArgumentError(
+            f"weight must be (in, out / groups, *kernel), with output channels and a multiple of "
+            f"groups={groups} as its input channels, got shape {weight}"
+        )
+    if x[1:] != (weight[0], *window.output):
+        raise ArgumentError(
+            f"x must have {weight[0]} channels and size {window.output} for a weight of shape "
+            f"{weight}, got shape {x}"
+        )
+    result = (x[0], weight[1] * groups, *window.size)
+    check_size("the result", result)
+    if bias not in {None, result[1:2]}:
+        raise ArgumentError(f"bias must have shape {result[1:2]}, got {bias}")
+    if add is not None and not broadcasts_to(add, result):
+        raise ArgumentError(f"add must broadcast to the result's shape {result}, got {add}")
+    problem = describe_conv(result, weight, None, None, window, groups, activation)
+    return problem._replace(has_bias=bias is not None, has_add=add is not None)
+
+
+class Phase(NamedTuple):
+    """Along one axis, the input cells that the same taps meet: those a stride apart.
+
+    Their gradient is a stride-1 convolution of some output cells with those taps, last first.
+    """
+
+    cells: range
+    taps: range
+    sources: range
+    dilation: int
+    before: int
+    after: int
+
+
+def phases(window: Window, axis: int) -> list[Phase]:
+    """In the order of their first cells. Cells that are in none get no gradient."""
+    size, kernel, stride, dilation, before, _ = (field[axis] for field in window)
+    common = math.gcd(stride, dilation)
+    found = []
+    for first_tap in range(min(kernel, stride // common)):
+        taps = range(first_tap, kernel, stride // common)[::-1]
+        shift, first_cell = divmod(taps[0] * dilation - before, stride)
+        cells, step = range(first_cell, size, stride), dilation // common
+        start, stop = -shift, len(cells) - shift + (len(taps) - 1) * step
+        sources = range(max(start, 0), min(stop, window.output[axis]))
+        if cells and sources:
+            step = step if len(taps) > 1 else 1
+            padding = sources.start - start, stop - sources.stop
+            found.append(Phase(cells, taps, sources, step, *padding))
+    return sorted(found, key=lambda phase: phase.cells.start)

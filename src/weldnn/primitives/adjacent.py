@@ -1,0 +1,14 @@
+"""Brings images into the one layout that vector kernels need."""
+
+from weldnn.core.target import Target
+from weldnn.primitives.reorder import reorder_steps
+from weldnn.runtime import Region, Step, temporary
+
+
+def with_adjacent_channels(image: Region, steps: list[Step], target: Target) -> Region:
+    """The image itself, or else a dense copy, whose making is appended to `steps`."""
+    if image.has_adjacent_last_axis:
+        return image
+    copy = temporary(image.shape)
+    steps += reorder_steps(image, copy, target)
+    return copy
