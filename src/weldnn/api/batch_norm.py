@@ -66,7 +66,8 @@ def batch_norm(
     if (mean is None) != (variance is None):
         given, missing = ("variance", "mean") if mean is None else ("mean", "variance")
         raise ArgumentError(f"{missing} must be given along with {given}, got None")
-    activation, operands = as_activation(activation), Operands(channel_axis)
+    activation = as_activation(activation)
+    operands = Operands(channel_axis, overwritable=("x", "add"))
     data = operands.read("x", x)
     check_rank("x", data.shape)
     channels = data.shape[1]
@@ -118,7 +119,7 @@ def batch_norm_backward(
     Set `use_global_stats` if that call was given its statistics, which makes them constants.
     `scale` may be None. `dx` is laid out like `x`, or is `out`, which may be `dy` or `x` itself.
     """
-    operands = Operands(channel_axis)
+    operands = Operands(channel_axis, overwritable=("x", "dy"))
     data = operands.read("x", x)
     check_rank("x", data.shape)
     channels, layout = data.shape[1], data.nearest_layout

@@ -1,6 +1,7 @@
 """The arrays of one call, checked and described for a primitive."""
 
 import operator
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,18 +33,18 @@ class Operand(NamedTuple):
 class Operands:
     """Collects a call's arrays by name. Inputs come first, and then outputs.
 
-    An output may be the very memory of an input tensor. An input that it overlaps in any other
-    way is copied.
+    An output may be the very memory of an `overwritable` tensor. An input that it overlaps in any
+    other way is copied.
     """
 
-    def __init__(self, channel_axis: Any = 1, *, in_place: bool = True) -> None:
+    def __init__(self, channel_axis: Any = 1, *, overwritable: Collection[str] = ()) -> None:
         try:
             self._axis = operator.index(channel_axis)
         except TypeError:
             raise ArgumentTypeError(
                 f"channel_axis must be a whole number, got {channel_axis!r}"
             ) from None
-        self._in_place = in_place
+        self._overwritable = overwritable
         self._written: list[str] = []
         self.arrays: dict[str, Array] = {}
         self.placements: dict[str, Placement] = {}
@@ -137,7 +138,7 @@ class Operands:
 
     def _is_same_tensor(self, name: str, output: Array, placement: Placement | None) -> bool:
         same_start = self.arrays[name].ctypes.data == output.ctypes.data
-        return self._in_place and same_start and self.placements[name] == placement
+        return name in self._overwritable and same_start and self.placements[name] == placement
 
 
 def _move_axis(array: Array, source: int, destination: int) -> Array:

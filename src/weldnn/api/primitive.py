@@ -1,6 +1,6 @@
-"""Primitives: descriptors made ready to execute, and the cache that they come from."""
+"""Primitives: descriptors made ready to execute."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Protocol
 
 import numpy as np
@@ -8,17 +8,19 @@ import numpy as np
 from weldnn.api.operands import Operands
 from weldnn.api.tensor import Tensor
 from weldnn.core.arrays import Array, as_array, check_shape
+from weldnn.core.conv_descriptor import ConvDescriptor
 from weldnn.core.descriptors import Descriptor, ReorderDescriptor, Usage
 from weldnn.core.errors import ArgumentError, ArgumentTypeError
-from weldnn.core.layout import TensorDescriptor
+from weldnn.core.layout import Layout, TensorDescriptor
 from weldnn.core.norm_descriptor import BatchNormDescriptor
-from weldnn.core.window import whole_number
-from weldnn.primitives.cache import cached, primitives
+from weldnn.primitives.cache import cached
+from weldnn.primitives.conv import check_algorithm
+from weldnn.primitives.conv_program import ConvPrimitive, conv_primitive
 from weldnn.primitives.layouts import conversion, plan_conversion
 from weldnn.primitives.norm import NormPrimitive, run_norm
 from weldnn.runtime import empty
 
-_TENSORS = {"x", "add", "y", "dy", "dx", "dadd"}
+_TENSORS = {"x", "weight", "add", "y", "dy", "dx", "dadd"}
 """The arguments that have a layout. The others are plain arrays."""
 _PAIRS = {"scale_shift": ("scale", "shift"), "dscale_shift": ("dscale", "dshift")}
 
@@ -49,7 +51,7 @@ class Primitive:
         for name, value in arguments.items():
             if descriptor.usage(name) is Usage.UNUSED and value is not None:
                 raise ArgumentError(f"{name} must be left out, as this primitive does not use it")
-        operands = Operands(in_place=self._kernels.works_in_place)
+        operands = Operands(overwritable=self._kernels.overwritable)
         for name, tensor in descriptor.inputs.items():
             if arguments.get(name) is None:
                 raise ArgumentTypeError(f"{name} must be given, as this primitive reads it")
@@ -63,44 +65,6 @@ class Primitive:
 
     def __repr__(self) -> str:
         return f"Primitive({self._descriptor})"
-
-
-class PrimitiveCache:
-    """The cache behind primitives and functions alike. The least recently used entry goes first."""
-
-    __slots__ = ()
-
-    @property
-    def hits(self) -> int:
-        return primitives.hits
-
-    @property
-    def misses(self) -> int:
-        return primitives.misses
-
-    @property
-    def capacity(self) -> int:
-        """The most entries that it keeps. Zero turns it off."""
-        return primitives.capacity
-
-    @capacity.setter
-    def capacity(self, entries: int) -> None:
-        primitives.resize(whole_number("capacity", entries, least=0))
-
-    def clear(self) -> None:
-        """Drop the entries and zero the counts. Primitives that exist go on working."""
-        primitives.clear()
-
-    def __len__(self) -> int:
-        return len(primitives)
-
-    def __repr__(self) -> str:
-        return (
-            f"<{len(self)} of {self.capacity} primitives, {self.hits} hits, {self.misses} misses>"
-        )
-
-
-primitive_cache = PrimitiveCache()
 
 
 def _read(operands: Operands, name: str, value: object, tensor: TensorDescriptor) -> None:
@@ -144,20 +108,20 @@ def _exactly(name: str, value: object, tensor: TensorDescriptor) -> Array:
 
 class _Kernels(Protocol):
     nbytes: int
-    works_in_place: bool
+    overwritable: Collection[str]
+    """The inputs that an output may be."""
 
     def __init__(self, descriptor: Any) -> None: ...
     def run(self, operands: Operands) -> None: ...
 
 
 class _NormKernels:
-    works_in_place = True
+    overwritable: Collection[str] = ("x", "add", "dy")
 
     def __init__(self, descriptor: BatchNormDescriptor) -> None:
         tensors = descriptor.inputs | descriptor.outputs
-        layouts = {name: tensor.layout for name, tensor in tensors.items() if name in _TENSORS}
         names = [part for name in tensors for part in _PAIRS.get(name, [name])]
-        self._primitive = NormPrimitive(descriptor._problem, layouts, names)
+        self._primitive = NormPrimitive(descriptor._problem, _layouts(descriptor), names)
         self.nbytes = self._primitive.nbytes
 
     def run(self, operands: Operands) -> None:
@@ -170,8 +134,25 @@ class _NormKernels:
             run_norm(self._primitive.problem, operands.placements, arrays)
 
 
+class _ConvKernels:
+    overwritable: Collection[str] = ("add",)
+
+    def __init__(self, descriptor: ConvDescriptor) -> None:
+        check_algorithm(descriptor.algorithm)
+        self._primitive = ConvPrimitive(
+            descriptor._problem, descriptor.algorithm, _layouts(descriptor)
+        )
+        self.nbytes = self._primitive.nbytes
+
+    def run(self, operands: Operands) -> None:
+        primitive = self._primitive
+        if operands.placements != primitive.placements:
+            primitive = conv_primitive(primitive.problem, primitive.algorithm, operands.placements)
+        primitive.run(operands.arrays)
+
+
 class _ReorderKernels:
-    works_in_place = False
+    overwritable: Collection[str] = ()
 
     def __init__(self, descriptor: ReorderDescriptor) -> None:
         self._shape = descriptor.data.shape
@@ -185,7 +166,13 @@ class _ReorderKernels:
         program.run(operands.arrays["x"], operands.arrays["y"])
 
 
+def _layouts(descriptor: Descriptor) -> dict[str, Layout]:
+    tensors = descriptor.inputs | descriptor.outputs
+    return {name: tensor.layout for name, tensor in tensors.items() if name in _TENSORS}
+
+
 _KERNELS: Mapping[type, type[_Kernels]] = {
     BatchNormDescriptor: _NormKernels,
+    ConvDescriptor: _ConvKernels,
     ReorderDescriptor: _ReorderKernels,
 }
