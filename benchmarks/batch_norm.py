@@ -1,6 +1,7 @@
 """Training batch norm with ReLU, forward plus backward, over ResNet-50's shapes.
 
-`copies` is a time as a multiple of one plain copy of the tensor, on as many threads.
+`copies` is a time as a multiple of one plain copy of the tensor, with ordinary stores and on as
+many threads.
 """
 
 import statistics
@@ -10,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+import weldnn
 from benchmarks.harness import (
     LAYER_TOLERANCE,
     TUNED_MALLOC,
@@ -18,7 +20,6 @@ from benchmarks.harness import (
     checked_error,
     compare,
 )
-from weldnn.api import framework
 from weldnn.cli.table import Row
 
 # Channels and side of every batch norm's input in ResNet-50 v1.5.
@@ -38,7 +39,7 @@ def run(options: Options) -> Iterator[Row]:
                 [
                     Entrant("weldnn", partial(_weldnn, shape, layout)),
                     Entrant("torch", partial(_torch, shape, layout), TUNED_MALLOC),
-                    Entrant("copy", partial(_copy, shape), TUNED_MALLOC),
+                    Entrant("copy", partial(_copy, shape)),
                 ]
             )
             copy = finishes.pop("copy").seconds
@@ -72,8 +73,8 @@ def _weldnn(shape: Shape, layout: str) -> Callable[[], Any]:
     x, dy, scale, shift = _inputs(shape, layout)
 
     def step() -> Any:
-        r = framework.batch_norm(x, scale, shift, activation="relu")
-        g = framework.batch_norm_backward(dy, x, scale, r.mean, r.variance, workspace=r.workspace)
+        r = weldnn.batch_norm(x, scale, shift, activation="relu")
+        g = weldnn.batch_norm_backward(dy, x, scale, r.mean, r.variance, workspace=r.workspace)
         return r.y[-1], g.dx[-1], g.dscale, g.dshift
 
     return step
@@ -94,7 +95,6 @@ def _torch(shape: Shape, layout: str) -> Callable[[], Any]:
 
 
 def _copy(shape: Shape) -> Callable[[], Any]:
-    import torch
-
-    source, destination = torch.ones(shape), torch.ones(shape)
-    return lambda: destination.copy_(source).shape
+    x, y = (weldnn.Tensor(np.ones(shape, np.float32)) for _ in range(2))
+    copy = weldnn.Primitive(weldnn.ReorderDescriptor(x.descriptor, y.descriptor))
+    return lambda: len(copy.execute(x=x, y=y))

@@ -2,8 +2,15 @@ import numpy as np
 import pytest
 
 from tests.support import assert_close, guarded, signed
-from weldnn import Activation, ArgumentError, ArgumentTypeError
-from weldnn.api.framework import Layout, Tensor, batch_norm, batch_norm_backward
+from weldnn import (
+    Activation,
+    ArgumentError,
+    ArgumentTypeError,
+    Layout,
+    Tensor,
+    batch_norm,
+    batch_norm_backward,
+)
 from weldnn.core.activation import as_activation
 from weldnn.core.norm import NormProblem
 from weldnn.jit.host import active_target, using_target
@@ -78,9 +85,10 @@ def test_ranks_and_cuts(rng, shape, layout, given):
 
 
 @every_layout
-def test_streamed_and_backwards_passes(rng, layout):
+@pytest.mark.parametrize("shape", [(4, 32, 48, 48), (32, 20, 14, 14)])
+def test_streamed_and_backwards_passes(rng, layout, shape):
     with using_target(active_target()._replace(l3=4096, cores=64)):
-        check_both_directions(rng, (4, 32, 48, 48), layout)
+        check_both_directions(rng, shape, layout)
 
 
 @every_layout

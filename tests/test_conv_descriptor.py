@@ -3,8 +3,17 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from tests.support import guarded, small_integers
-from weldnn import Activation, ArgumentError, ArgumentTypeError
-from weldnn.api.framework import ConvDescriptor, Layout, Primitive, Tensor, TensorDescriptor, Usage
+from weldnn import (
+    Activation,
+    ArgumentError,
+    ArgumentTypeError,
+    ConvDescriptor,
+    Layout,
+    Primitive,
+    Tensor,
+    TensorDescriptor,
+    Usage,
+)
 from weldnn.core.window import make_window
 from weldnn.reference import conv as reference
 

@@ -7,8 +7,10 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from tests.support import assert_close, guarded, signed
-from weldnn import Activation, ArgumentError, ArgumentTypeError
-from weldnn.api.framework import (
+from weldnn import (
+    Activation,
+    ArgumentError,
+    ArgumentTypeError,
     BatchNormDescriptor,
     Layout,
     Primitive,
@@ -18,7 +20,7 @@ from weldnn.api.framework import (
     Usage,
     primitive_cache,
 )
-from weldnn.api.framework import BatchNormFlags as Flags
+from weldnn import BatchNormFlags as Flags
 from weldnn.reference import norm as reference
 
 SHAPE = (3, 11, 3, 3)

@@ -6,8 +6,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from tests.support import assert_close, signed
-from weldnn import ArgumentError
-from weldnn.api.framework import BatchNorm
+from weldnn import ArgumentError, BatchNorm
 from weldnn.reference import norm as reference
 
 every_width = pytest.mark.parametrize("channels", [3, 8, 17, 24])

@@ -103,7 +103,7 @@ def apply_gradient(
     *,
     form: Form,
     activation: Activation | None,
-    streams: bool,
+    streams: int,
     backwards: bool,
 ) -> None:
     """Without `x`, the statistics are constants. `dx` and `dadd` may each be `dy` or `x`."""

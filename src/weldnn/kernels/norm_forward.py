@@ -98,7 +98,7 @@ def normalize(
     *,
     form: Form,
     activation: Activation | None,
-    streams: bool,
+    streams: int,
     backwards: bool,
 ) -> None:
     """`y = activation((x - center) * gain + offset + add)`. `y` may be `x` or `add`."""

@@ -84,9 +84,11 @@ class Spot(NamedTuple):
             tensor[self.group, self.row + rows, self.column + columns].prefetch()
         return self.of(tensor).load(self.used, lanes=self.width)
 
-    def store(self, tensor: View, value: Value, *, streams: bool) -> None:
-        if streams and self.used == self.width:
-            self.of(tensor).stream(value)
+    def store(self, tensor: View, value: Value, *, streams: int) -> None:
+        """`streams` is the lanes in each store past the caches, or 0 for an ordinary store."""
+        if streams and self.used % streams == 0:
+            for lane in range(0, self.used, streams):
+                self.of(tensor).shifted(lane).stream(shuffle(value, range(lane, lane + streams)))
         else:
             self.of(tensor).store(value, self.used)
 

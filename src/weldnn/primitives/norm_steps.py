@@ -26,6 +26,8 @@ _RUN = 1024
 _FEWEST_ROWS = 128
 _MOST_PARTS = 256
 
+_NARROWEST_STREAM = 4
+
 
 @dataclass(frozen=True)
 class Sweep:
@@ -136,7 +138,7 @@ class Sweep:
             self.cut,
             form=self.form,
             activation=activation,
-            streams=may_stream and self._should_stream([y], [x, add]),
+            streams=self._streamed_lanes([y], [x, add]) if may_stream else 0,
             backwards=self._goes_backwards,
         )
         return self._per_item(step)
@@ -199,7 +201,7 @@ class Sweep:
             self.cut,
             form=self.form,
             activation=activation,
-            streams=may_stream and self._should_stream([dx, dadd], [dy, x]),
+            streams=self._streamed_lanes([dx, dadd], [dy, x]) if may_stream else 0,
             backwards=self._goes_backwards,
         )
         return self._per_item(step)
@@ -216,15 +218,14 @@ class Sweep:
     def _goes_backwards(self) -> bool:
         return outgrows_cache(self.nbytes, self.target) and not self._has_bundles_for_all
 
-    def _should_stream(self, outputs: list[Region | None], inputs: list[Region | None]) -> bool:
+    def _streamed_lanes(self, outputs: list[Region | None], inputs: list[Region | None]) -> int:
+        """The widest store past the caches that every row is aligned for, or 0 for none."""
         written = [self._fold(region) for region in outputs if region]
-        read = {region.buffer for region in inputs if region}
+        in_place = {region.buffer for region in inputs if region} & {r.buffer for r in written}
         steps = [step for region in written for step in (region.offset, *region.strides[:2])]
-        return (
-            outgrows_cache(self.nbytes, self.target)
-            and not any(step % self.form.width for step in steps)
-            and not any(region.buffer in read for region in written)  # the lines are cached anyway
-        )
+        lanes = math.gcd(self.form.width, *steps)
+        is_worthwhile = outgrows_cache(self.nbytes, self.target) and not in_place
+        return lanes if is_worthwhile and lanes >= _NARROWEST_STREAM else 0
 
     def _form_of(self, *tensors: Region) -> Form:
         pitch = max(self._fold(tensor).strides[1] for tensor in tensors)
