@@ -1,11 +1,10 @@
 """A cache bounded in entries and in bytes, for any number of threads."""
 
-import os
-import threading
-import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, Protocol, TypeVar
+
+from weldnn.core.locks import ForkSafeLock
 
 
 class Sized(Protocol):
@@ -21,8 +20,7 @@ class LruCache:
         self.capacity, self.byte_limit = capacity, byte_limit
         self.hits = self.misses = self.nbytes = 0
         self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
-        self._lock = threading.RLock()
-        _all_caches.add(self)
+        self._lock = ForkSafeLock()
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -59,15 +57,3 @@ class LruCache:
         # The newest entry stays however large it is, or each use would build it again.
         while len(self) > self.capacity or (self.nbytes > self.byte_limit and len(self) > 1):
             self.nbytes -= self._entries.popitem(last=False)[1][1]
-
-
-_all_caches: weakref.WeakSet[LruCache] = weakref.WeakSet()
-
-
-def _renew_locks() -> None:
-    """The thread that held a lock does not exist in a forked child."""
-    for cache in _all_caches:
-        cache._lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_renew_locks)
