@@ -78,6 +78,13 @@ class NormProblem(NamedTuple):
         )
 
 
+def passing_range(activation: Activation) -> tuple[float, float | None]:
+    """The bounds between which a masked activation passes the gradient whole."""
+    if activation.name == "clip":
+        return activation.parameters[0], activation.parameters[1]
+    return 0.0, 6.0 if activation.name == "relu6" else None
+
+
 def check_epsilon(epsilon: object) -> float:
     return check_real("epsilon", epsilon, 0, 1e38)
 

@@ -68,13 +68,17 @@ def find_gradient_coefficients(
     scale: View | None,
     dscale: View | None,
     dshift: View | None,
-    table: View,
+    table: View | None,
     epsilon: Value,
     size: Value,
     bundle: int,
 ) -> None:
-    """Fill `table` with the gain of each channel and, given `sums`, its mean, drift and slope."""
-    for c, count, real in channel_vectors(k, mean.shape[0], table.shape[1], bundle):
+    """Fill `table` with the gain of each channel and, if it has sums, its mean, drift and slope.
+
+    `dscale` and `dshift` are written if there are `sums` to merge, and read otherwise.
+    """
+    padded = mean.shape[0] if table is None else table.shape[1]
+    for c, count, real in channel_vectors(k, mean.shape[0], padded, bundle):
         r = inverse_deviation(variance[c].load(real).to(F64), epsilon)
         rows = [r if scale is None else r * scale[c].load(real).to(F64)]
         if sums is not None:
@@ -85,9 +89,14 @@ def find_gradient_coefficients(
             for output, value in (dshift, total.value), (dscale, moment.value * r):
                 if output is not None:
                     output[c].store(value.to(F32), real)
+            found = [total.value, moment.value * r]
+        else:
+            found = [v[c].load(real).to(F64) for v in (dshift, dscale) if v is not None]
+        if found:
             n = size.to(F64)
-            rows += [mean[c].load(real), total.value / n, -(moment.value * r * r / n)]
-        store_columns(table[:, c:], rows, count, real)
+            rows += [mean[c].load(real), found[0] / n, -(found[1] * r / n)]
+        if table is not None:
+            store_columns(table[:, c:], rows, count, real)
 
 
 @kernel
@@ -119,6 +128,16 @@ def apply_gradient(
                 spot.store(dadd, g, streams=streams)
     if streams:
         k.fence()
+
+
+@kernel
+def apply_mask(
+    k: Kernel, dy: View, mask: Mask[View], dx: View, cut: Cut, *, form: Form, activation: Activation
+) -> None:
+    """The gradient of the activation alone. `dx` may be `dy`."""
+    for item in items(k, dy.shape, cut, form):
+        for spot, _ in elements(k, item, form, []):
+            spot.store(dx, _gradient(spot, dy, mask, activation), streams=0)
 
 
 def _gradient(

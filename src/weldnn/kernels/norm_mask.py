@@ -3,6 +3,7 @@
 from typing import Generic, NamedTuple, TypeVar
 
 from weldnn.core.activation import Activation
+from weldnn.core.norm import passing_range
 from weldnn.jit import (
     I64,
     U8,
@@ -33,9 +34,8 @@ class Mask(NamedTuple, Generic[_Memory]):
 
 def write_mask(mask: Mask[View], spot: Spot, x: Value, activation: Activation) -> None:
     """`x` is the activation's input. A NaN lets its gradient pass."""
-    blocked = x <= (activation.parameters[0] if activation.name == "clip" else 0.0)
-    if activation.name in {"relu6", "clip"}:
-        blocked |= x >= (activation.parameters[1] if activation.name == "clip" else 6.0)
+    low, high = passing_range(activation)
+    blocked = (x <= low) if high is None else (x <= low) | (x >= high)
     bits = pack_mask(~blocked)
     if spot.used == spot.width:
         _bytes(mask, spot)[0].of(bits.type).store(bits)

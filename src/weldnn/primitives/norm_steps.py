@@ -169,7 +169,7 @@ class Sweep:
         scale: Region | None,
         dscale: Region | None,
         dshift: Region | None,
-        table: Region,
+        table: Region | None,
         epsilon: float,
     ) -> Step:
         size = math.prod(self.shape) // self.padded_channels
@@ -205,6 +205,12 @@ class Sweep:
             backwards=self._goes_backwards,
         )
         return self._per_item(step)
+
+    def mask_step(self, dy: Region, mask: Region, dx: Region, activation: Activation) -> Step:
+        tensors = self._fold(dy), self._as_mask(mask), self._fold(dx)
+        return self._per_item(
+            norm_backward.apply_mask(*tensors, self.cut, form=self.form, activation=activation)
+        )
 
     def chain(self, steps: list[Step]) -> list[Step]:
         """Let one thread take a bundle of channels through all the steps, while it is cached."""

@@ -4,6 +4,7 @@ import numpy as np
 
 from weldnn.core.activation import Activation
 from weldnn.core.arrays import Array
+from weldnn.core.norm import passing_range
 from weldnn.reference.activation import activate
 
 
@@ -43,10 +44,43 @@ def batch_norm_backward(
     """The gradients of x, scale and shift. `dy` is the one behind any activation."""
     dy, normal = np.asarray(dy, np.float64), batch_norm(x, None, None, mean, variance, epsilon)
     dscale, dshift = (dy * normal).sum(_other_axes(x)), dy.sum(_other_axes(x))
-    if not global_statistics:
-        dy = dy - (_spread(dshift, x) + normal * _spread(dscale, x)) / (x.size // x.shape[1])
-    dx = dy / np.sqrt(_spread(variance, x) + epsilon)
-    return dx if scale is None else dx * _spread(scale, x), dscale, dshift
+    sums = None if global_statistics else (dscale, dshift)
+    return data_gradient(dy, x, scale, mean, variance, epsilon, sums), dscale, dshift
+
+
+def data_gradient(
+    dy: Array,
+    x: Array,
+    scale: Array | None,
+    mean: Array,
+    variance: Array,
+    epsilon: float,
+    sums: tuple[Array, Array] | None,
+) -> Array:
+    """`sums` are the gradients of scale and shift, or None if the statistics are constants."""
+    if sums is not None:
+        dscale, dshift = (_spread(total, x) * x.shape[1] / max(x.size, 1) for total in sums)
+        dy = dy - dshift - batch_norm(x, None, None, mean, variance, epsilon) * dscale
+    dx: Array = dy / np.sqrt(_spread(variance, x) + epsilon)
+    return dx if scale is None else dx * _spread(scale, x)
+
+
+def activation_mask(x: Array, activation: Activation) -> Array:
+    """A bit for each input of the activation, set where it passes the gradient whole.
+
+    The channels come last, eight to a byte.
+    """
+    low, high = passing_range(activation)
+    blocked = (x <= low) if high is None else (x <= low) | (x >= high)
+    return np.packbits(~np.moveaxis(blocked, 1, -1), axis=-1, bitorder="little")
+
+
+def gate(dy: Array, mask: Array, activation: Activation) -> Array:
+    """The gradient of the activation's input."""
+    passes = np.unpackbits(mask, axis=-1, count=dy.shape[1], bitorder="little")
+    dy = np.asarray(dy, np.float64)
+    otherwise = dy * activation.parameters[0] if activation.name == "leaky_relu" else 0.0
+    return np.where(np.moveaxis(passes, -1, 1), dy, otherwise)
 
 
 def _other_axes(x: Array) -> tuple[int, ...]:

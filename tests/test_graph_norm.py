@@ -1,0 +1,71 @@
+"""Training batch norm inside graphs."""
+
+import numpy as np
+import pytest
+
+from tests.support import assert_close, signed
+from weldnn.core.activation import Activation
+from weldnn.graph.ir import Graph, Value
+from weldnn.graph.ops.elementwise import Elementwise
+from weldnn.graph.ops.norm import Normalize, Statistics, add_norm_gradients
+from weldnn.graph.passes.norms import fuse_norm_epilogues
+from weldnn.graph.plan import Plan
+
+
+def norm_with_gradients(shape, activation, frozen):
+    """From x, scale, shift, add and dy to y and the gradients of the first four."""
+    inputs = x, scale, shift, add, dy = [
+        Value(shape[1:2] if i in (1, 2) else shape) for i in range(5)
+    ]
+    graph = Graph(inputs)
+    if frozen:
+        graph.inputs += [Value(shape[1:2]), Value(shape[1:2])]
+        statistics = graph.inputs[-2:]
+    else:
+        graph.add(Statistics(), x)
+        statistics = graph.nodes[-1].outputs
+    y = graph.add(Normalize(1e-5, frozen=frozen), x, scale, shift, *statistics)
+    y = graph.add(Elementwise.of("add", 2), add, y)
+    graph.outputs = [graph.add(Elementwise.of(activation), y)]
+    graph = fuse_norm_epilogues(graph)
+    graph.outputs += filter(None, add_norm_gradients(graph, graph.nodes[-1], dy))
+    return graph
+
+
+def arrays_for(graph):
+    rng = np.random.default_rng(0)
+    arrays = [3 * signed(rng, *value.shape) for value in graph.inputs]
+    return [np.abs(array) if array.ndim == 1 else array for array in arrays]
+
+
+def assert_plan_is_right(graph, **options):
+    arrays, plan = arrays_for(graph), Plan(graph, **options)
+    expected = graph.evaluate(*arrays)
+    for value, actual in zip(graph.outputs, plan.run(*arrays), strict=True):
+        assert_close(actual, expected[value])
+    return plan
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "activation"),
+    [
+        ((3, 40, 15, 14), Activation("relu")),
+        ((9, 3), Activation("relu6")),
+        ((2, 1100, 5), Activation("leaky_relu", 0.2)),
+    ],
+)
+def test_plans_follow_the_definitions(shape, activation, frozen):
+    assert_plan_is_right(norm_with_gradients(shape, activation, frozen))
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_the_definitions_agree_with_finite_differences(frozen):
+    graph = norm_with_gradients((3, 10, 4), Activation("relu6"), frozen)
+    arrays = [array.astype(np.float64) for array in arrays_for(graph)]
+    known = graph.evaluate(*arrays)
+    for index, gradient in enumerate(graph.outputs[1:]):
+        step = 1e-7 * np.random.default_rng(1).standard_normal(gradient.shape)
+        moved = [array + step if i == index else array for i, array in enumerate(arrays)]
+        change = graph.evaluate(*moved)[graph.outputs[0]] - known[graph.outputs[0]]
+        assert (change * arrays[4]).sum() == pytest.approx((known[gradient] * step).sum(), 1e-4)
