@@ -26,7 +26,10 @@ class LruCache:
         return len(self._entries)
 
     def get(self, key: Hashable, make: Callable[[], _Entry]) -> _Entry:
-        """The entry for `key`. `make` runs outside the lock, so that hits never wait for it."""
+        """The entry for `key`. `make` runs outside the lock, so that hits never wait for it.
+
+        Threads that make the same entry at once all get the one that is kept.
+        """
         entry: _Entry
         with self._lock:
             if found := self._entries.get(key):
@@ -37,7 +40,9 @@ class LruCache:
             self.misses += 1
         entry = make()
         with self._lock:
-            if key not in self._entries:
+            if found := self._entries.get(key):
+                entry = found[0]
+            else:
                 self._entries[key] = (entry, entry.nbytes)
                 self.nbytes += entry.nbytes
                 self._evict()

@@ -1,5 +1,6 @@
 """From a kernel's Python source to callable machine code."""
 
+import atexit
 import inspect
 import os
 import sys
@@ -20,11 +21,13 @@ from weldnn.jit.values import I64, Value, as_value
 
 _LOADING_OVERHEAD = 16 * 2**10  # a library takes whole pages, and LLVM's records
 
-# LLVM must not be in the middle of anything when the process forks.
-_llvm_lock = threading.RLock()
+# LLVM must not be in the middle of anything when the process forks or ends. This is the lock that
+# llvmlite takes for every call, so it also covers the garbage collector's, and other libraries'.
+_llvm_lock: threading.RLock = llvm.ffi.lib._lock._lock
 os.register_at_fork(
     before=_llvm_lock.acquire, after_in_parent=_llvm_lock.release, after_in_child=_llvm_lock.release
 )
+_exiting_thread: int | None = None
 
 
 class Source(NamedTuple):
@@ -49,10 +52,6 @@ class Code:
         self.address: int = self._library[ENTRY_POINT]
         self.nbytes = len(image) + _LOADING_OVERHEAD
 
-    def __del__(self, lock: threading.RLock = _llvm_lock) -> None:
-        with lock:
-            self._library = None
-
 
 _loaded = LruCache(capacity=2048, byte_limit=32 * 2**20)
 
@@ -62,6 +61,8 @@ def load(source: Source, target: Target) -> Code:
 
     def make() -> Code:
         with _llvm_lock:
+            if _exiting_thread not in {None, threading.get_ident()}:
+                raise SystemExit  # ends a daemon thread quietly, as the interpreter soon would
             return Code(_object_image(source, target))
 
     return _loaded.get((source, target), make)
@@ -71,6 +72,14 @@ def assembly(source: Source, target: Target) -> str:
     """The assembly of `source`, for any target, present or not."""
     with _llvm_lock:
         return str(_machine(target.triple, target.cpu).emit_assembly(_optimized(source, target)))
+
+
+@atexit.register
+def _leave_llvm() -> None:
+    """LLVM's globals are about to be destroyed, so no daemon thread may be inside it."""
+    global _exiting_thread
+    with _llvm_lock:
+        _exiting_thread = threading.get_ident()
 
 
 def _object_image(source: Source, target: Target) -> bytes:

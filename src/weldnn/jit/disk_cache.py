@@ -15,6 +15,7 @@ from pathlib import Path
 import platformdirs
 
 BYTES_LIMIT = 256 * 2**20
+UNUSABLE = (OSError, RuntimeError)  # the latter for a user who has no home folder
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _GENERATOR_PACKAGES = ("core", "jit", "runtime", "kernels")
 _PRUNE_ODDS = 64
@@ -30,7 +31,7 @@ def key_for(description: str) -> str:
 
 
 def read(key: str) -> bytes | None:
-    with suppress(OSError):
+    with suppress(*UNUSABLE):
         entry = (_private_folder() / key).read_bytes()
         checksum, image = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
         if checksum == _checksum(key, image):
@@ -39,7 +40,7 @@ def read(key: str) -> bytes | None:
 
 
 def write(key: str, image: bytes) -> None:
-    with suppress(OSError):
+    with suppress(*UNUSABLE):
         home = _private_folder()
         with tempfile.NamedTemporaryFile(dir=home, delete=False) as draft:
             draft.write(_checksum(key, image) + image)

@@ -3,6 +3,7 @@
 import atexit
 import ctypes
 import os
+import signal
 import threading
 
 import numpy as np
@@ -19,6 +20,7 @@ MAX_THREADS = 1024
 
 _libc = ctypes.CDLL(None)
 _pointer = ctypes.c_void_p
+_FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE}
 
 
 class _Workers:
@@ -36,31 +38,37 @@ class _Workers:
         _libc.pthread_mutex_init(_pointer(self.address + 8 * executor.MUTEX), None)
         _libc.pthread_cond_init(_pointer(self.address + 8 * executor.CONDITION), None)
         self._seats = np.array([(self.address, thread) for thread in range(1, threads)], np.int64)
-        self._handles: list[ctypes.c_void_p] = []
+        self._handles = [_pointer() for _ in self._seats]
         self.threads = threads
 
     def start(self) -> None:
-        for seat in self._seats:
-            handle, code = _pointer(), _pointer(self._serve.address)
-            # Should the system refuse a thread, the others take over its share.
-            if not _libc.pthread_create(ctypes.byref(handle), None, code, seat.ctypes):
-                self._handles.append(handle)
+        code, mask = _pointer(self._serve.address), signal.pthread_sigmask(signal.SIG_BLOCK, [])
+        try:
+            # Workers inherit this mask, so that signals go to the program's own threads.
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _FAULTS)
+            for handle, seat in zip(self._handles, self._seats, strict=True):
+                if _libc.pthread_create(ctypes.byref(handle), None, code, seat.ctypes):
+                    handle.value = None  # the others take over a refused thread's share
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def stop(self) -> None:
         ctypes.CFUNCTYPE(None, _pointer)(self._dismiss.address)(self.address)
         while self._handles:
-            _libc.pthread_join(self._handles.pop(), None)
+            if handle := self._handles.pop():
+                _libc.pthread_join(handle, None)
 
 
 class Pool:
     """Serves one run at a time: hold `lock` from `workers()` to the end of the run."""
 
     def __init__(self) -> None:
-        self._threads: int | None = None
+        self._chosen: int | None = None
         self.forget_workers()
 
     def forget_workers(self) -> None:
-        """A forked child has none of the threads, and perhaps a lock that stays held."""
+        """A forked child has none of the threads, perhaps a held lock, and its own cores."""
+        self._threads = self._chosen
         self.lock = threading.RLock()
         self._workers: _Workers | None = None
 
@@ -76,7 +84,7 @@ class Pool:
         with self.lock:
             if threads != self._threads:
                 self.stop()
-                self._threads = threads
+            self._threads = self._chosen = threads
 
     def workers(self) -> _Workers:
         if self._workers is None:
@@ -100,7 +108,7 @@ def _checked(name: str, value: object) -> int:
 
 pool = Pool()
 os.register_at_fork(after_in_child=pool.forget_workers)
-atexit.register(pool.stop)
+atexit.register(pool.resize, 1)  # one thread, so that nothing starts the workers again
 
 
 def set_num_threads(n: int) -> None:
