@@ -2,8 +2,10 @@
 
 from weldnn.api.conv import Conv, conv
 from weldnn.api.framework import *  # noqa: F403
+from weldnn.api.model import Model
 from weldnn.core.activation import Activation
 from weldnn.core.errors import ArgumentError, ArgumentTypeError, ModelError, WeldnnError
+from weldnn.onnx import load
 from weldnn.runtime.pool import get_num_threads, set_num_threads
 
 __all__ = [
@@ -11,9 +13,11 @@ __all__ = [
     "ArgumentError",
     "ArgumentTypeError",
     "Conv",
+    "Model",
     "ModelError",
     "WeldnnError",
     "conv",
     "get_num_threads",
+    "load",
     "set_num_threads",
 ]

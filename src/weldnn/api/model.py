@@ -1,0 +1,222 @@
+"""A whole network, planned once for each shape of input that it meets."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from weldnn.api.recipe import MAX_DECISIVE_ELEMENTS, Build, Recipe, Stage, Tensors
+from weldnn.api.signature import TensorInfo, conform
+from weldnn.core.arrays import Array, Shape, as_float32
+from weldnn.core.errors import ArgumentError, ArgumentTypeError
+from weldnn.core.locks import ForkSafeLock
+from weldnn.core.lru import LruCache
+from weldnn.graph.ir import Graph
+from weldnn.graph.options import disabled_set
+from weldnn.graph.plan import Plan
+from weldnn.graph.store import Store
+from weldnn.runtime.regions import dense_strides
+
+PLANS_KEPT = 256
+PLAN_BYTES_KEPT = 128 * 2**20
+_SHAPES_KEPT_AT_LEAST = 4  # for a model of so many stages that PLANS_KEPT would hold fewer
+
+
+class Part(NamedTuple):
+    """One stage of one run, for tools that look inside."""
+
+    graph: Graph
+    """Before any pass."""
+    plan: Plan
+    inputs: list[Array]
+    fallbacks: Sequence[str]
+
+
+@dataclass(eq=False)
+class _Planned:
+    stage: Stage
+    plan: Plan
+    token: object
+    """Stands for this stage in the keys of those that follow it."""
+
+    @property
+    def nbytes(self) -> int:
+        return self.stage.nbytes + self.plan.nbytes
+
+
+class Model:
+    """A network that is ready to run, from any number of threads. `weldnn.load` makes one."""
+
+    def __init__(self, recipe: Recipe, disable: str | Iterable[str] = ()) -> None:
+        self._recipe, self._disabled = recipe, disabled_set(disable)
+        self._accepted = {info.name: info for info in (*recipe.inputs, *recipe.overridable)}
+        self._plans, self._store = LruCache(PLANS_KEPT, PLAN_BYTES_KEPT), Store()
+        self._planning = ForkSafeLock()
+        self._last_shapes: dict[str, Shape] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Plans hold addresses, so a copy makes its own."""
+        return Model, (self._recipe, self._disabled)
+
+    def __repr__(self) -> str:
+        inputs, outputs = (
+            ", ".join(f"{info.name}{info.shape}" for info in infos)
+            for infos in (self._recipe.inputs, self._recipe.outputs)
+        )
+        return f"<weldnn.Model {inputs} -> {outputs}>"
+
+    def __call__(self, /, *inputs: object, **named: object) -> Any:
+        """The output, or a tuple if there are several. Inputs come in order or by name."""
+        outputs = self.run(None, self._by_name(inputs, named))
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, object],
+        run_options: object = None,
+    ) -> list[Any]:
+        """As ONNX Runtime's: the named outputs, or all for None. `run_options` is ignored."""
+        names = self._output_names(output_names)
+        tensors = self._compute(self._conform(input_feed))
+        return [tensors[name] for name in names]
+
+    def get_inputs(self) -> list[TensorInfo]:
+        """The inputs that every run needs."""
+        return deepcopy(list(self._recipe.inputs))
+
+    def get_outputs(self) -> list[TensorInfo]:
+        return deepcopy(list(self._recipe.outputs))
+
+    def get_overridable_initializers(self) -> list[TensorInfo]:
+        """The inputs that have a default."""
+        return deepcopy(list(self._recipe.overridable))
+
+    def get_providers(self) -> list[str]:
+        return ["CPUExecutionProvider"]
+
+    def explain(self, /, *inputs: object, **named: object) -> str:
+        """A table of the steps for these inputs, or else for the shapes of the latest run."""
+        feeds = self._by_name(inputs, named) or self._blank_feeds()
+        lines: list[str] = []
+
+        def describe(_: Build, planned: _Planned, tensors: Tensors) -> bool:
+            if planned.plan.entries or not planned.stage.fallbacks:
+                lines.append(planned.plan.explain())
+            lines.extend(planned.stage.fallbacks)
+            return planned.stage.following is not None
+
+        self._compute(self._conform(feeds), describe)
+        return "\n".join(lines)
+
+    def _parts(self, feeds: Mapping[str, object]) -> list[Part]:
+        """Runs the model. There is one part, unless some operations fall back."""
+        parts = []
+
+        def record(build: Build, planned: _Planned, tensors: Tensors) -> bool:
+            inputs = _graph_inputs(planned.stage, tensors)
+            parts.append(Part(build(tensors)[0], planned.plan, inputs, planned.stage.fallbacks))
+            return planned.stage.following is not None
+
+        self._compute(self._conform(feeds), record)
+        return parts
+
+    def _compute(
+        self, tensors: Tensors, visit: Callable[[Build, _Planned, Tensors], bool] | None = None
+    ) -> Tensors:
+        """`visit` sees each stage before it runs, and says whether to go on."""
+        build: Build | None = self._recipe.build
+        token, depth = None, 0
+        while build:
+            key = (token, *map(self._key, tensors.items()))
+            planned = self._plans.get(key, partial(self._plan, build, tensors, depth))
+            if visit and not visit(build, planned, tensors):
+                break
+            stage = planned.stage
+            if stage.outputs:
+                results = planned.plan.run(*_graph_inputs(stage, tensors))
+                tensors.update(zip(stage.outputs, results, strict=True))
+            if stage.finish:
+                tensors = stage.finish(tensors)
+            build, token, depth = stage.following, planned.token, depth + 1
+        return tensors
+
+    def _key(self, entry: tuple[str, Any]) -> Hashable:
+        name, array = entry
+        if not isinstance(array, np.ndarray):
+            return name
+        decides = name in self._recipe.decisive and array.size <= MAX_DECISIVE_ELEMENTS
+        layout = array.flags.c_contiguous or array.strides
+        return name, array.shape, array.dtype, layout, decides and array.tobytes()
+
+    def _plan(self, build: Build, tensors: Tensors, depth: int) -> _Planned:
+        with self._planning:
+            self._plans.resize(max(self._plans.capacity, _SHAPES_KEPT_AT_LEAST * (depth + 1)))
+            graph, stage = build(tensors)
+            strides = [*map(_strides, _graph_inputs(stage, tensors))]
+            plan = Plan(graph, store=self._store, disabled=self._disabled, input_strides=strides)
+            return _Planned(stage, plan, object())
+
+    def _by_name(self, inputs: Sequence[object], named: dict[str, object]) -> dict[str, object]:
+        names = [info.name for info in self._recipe.inputs]
+        if len(inputs) > len(names):
+            raise ArgumentError(f"the model takes the inputs {names}, got {len(inputs)} arrays")
+        if twice := named.keys() & names[: len(inputs)]:
+            raise ArgumentError(f"input {min(twice)!r} came both in order and by name")
+        return dict(zip(names, inputs, strict=False)) | named
+
+    def _conform(self, feeds: Mapping[str, object]) -> Tensors:
+        if not isinstance(feeds, Mapping):
+            raise ArgumentTypeError(
+                f"input_feed must map names to arrays, got {type(feeds).__name__}"
+            )
+        for name in feeds:
+            if name not in self._accepted:
+                names = [info.name for info in self._recipe.inputs]
+                raise ArgumentError(f"the model has no input {name!r}; its inputs are {names}")
+        for info in self._recipe.inputs:
+            if info.name not in feeds:
+                raise ArgumentError(f"input {info.name!r} is missing; got {list(feeds)}")
+        tensors = {n: conform(info, feeds[n]) for n, info in self._accepted.items() if n in feeds}
+        self._last_shapes = {name: getattr(array, "shape", ()) for name, array in tensors.items()}
+        return tensors
+
+    def _output_names(self, asked: Sequence[str] | None) -> Sequence[str]:
+        names = [info.name for info in self._recipe.outputs]
+        if asked is None:
+            return names
+        if isinstance(asked, str) or not isinstance(asked, Iterable):
+            raise ArgumentTypeError(f"output_names must be a list of names or None, got {asked!r}")
+        asked = list(asked)
+        for name in asked:
+            if name not in names:
+                raise ArgumentError(f"the model has no output {name!r}; its outputs are {names}")
+        return asked or names
+
+    def _blank_feeds(self) -> dict[str, object]:
+        feeds: dict[str, object] = {}
+        for info in self._recipe.inputs:
+            # An open batch is no reason to refuse.
+            declared: list[Any] = [n if isinstance(n, int) else 1 for n in info.shape[:1]]
+            shape: Any = self._last_shapes.get(info.name, (*declared, *info.shape[1:]))
+            is_known = info.has_rank or info.name in self._last_shapes
+            if not (is_known and info.dtype is not None and all(type(n) is int for n in shape)):
+                raise ArgumentError(
+                    f"explain needs an example of input {info.name!r}, whose shape {info.shape} "
+                    "is open: pass one, or run the model first"
+                )
+            feeds[info.name] = np.zeros(shape, info.dtype)
+        return feeds
+
+
+def _graph_inputs(stage: Stage, tensors: Tensors) -> list[Array]:
+    return [as_float32(name, tensors[name]) for name in stage.inputs]
+
+
+def _strides(array: Array) -> Shape:
+    if array.flags.c_contiguous:
+        return dense_strides(array.shape)
+    return tuple(stride // array.itemsize for stride in array.strides)

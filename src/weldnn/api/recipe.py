@@ -1,0 +1,58 @@
+"""What a front end gives to `Model`: the inputs and outputs, and a way to build graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from weldnn.api.signature import TensorInfo
+from weldnn.graph.ir import Graph
+
+Tensors = dict[str, Any]
+"""Arrays by name. ONNX has sequences and maps too, which only fallbacks look into."""
+
+Build = Callable[[Mapping[str, Any]], tuple[Graph, "Stage"]]
+"""It may depend on the tensors' names, shapes and types, and on the elements of decisive ones."""
+
+MAX_DECISIVE_ELEMENTS = 256
+
+
+@dataclass(frozen=True)
+class Stage:
+    """What surrounds one graph. A model is one stage, unless part of it has no kernels."""
+
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    finish: Callable[[Tensors], Tensors] | None = None
+    """Runs after the graph, and returns the tensors that are still needed."""
+    fallbacks: Sequence[str] = ()
+    """A line for each operation that `finish` computes."""
+    following: Build | None = None
+    nbytes: int = 0
+
+
+@dataclass(frozen=True)
+class Recipe:
+    inputs: Sequence[TensorInfo]
+    outputs: Sequence[TensorInfo]
+    build: Build
+    overridable: Sequence[TensorInfo] = ()
+    """Inputs that have a default."""
+    decisive: frozenset[str] = frozenset()
+    """The small tensors whose elements shape a graph, such as the sizes of a reshape."""
+
+
+def graph_recipe(
+    inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo], build: Callable[..., Graph]
+) -> Recipe:
+    """For a model that is the one graph `build(*input_shapes)`. It pickles if `build` does."""
+    stage = Stage([info.name for info in inputs], [info.name for info in outputs])
+    return Recipe(inputs, outputs, partial(_build_whole, build, stage))
+
+
+def _build_whole(
+    build: Callable[..., Graph], stage: Stage, tensors: Mapping[str, Any]
+) -> tuple[Graph, Stage]:
+    return build(*(tensors[name].shape for name in stage.inputs)), stage

@@ -1,0 +1,60 @@
+"""A model's inputs and outputs, and the check of what a caller feeds it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from weldnn.core.arrays import Array, as_array, as_float32, check_size
+from weldnn.core.errors import ArgumentError, ArgumentTypeError
+from weldnn.runtime.regions import FLOAT32
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """An input or output of a model, with the fields of ONNX Runtime's `NodeArg`."""
+
+    name: str
+    shape: list[int | str | None]
+    """A size that is left open is a name or None."""
+    type: str = "tensor(float)"
+    dtype: np.dtype[Any] | None = FLOAT32
+    """None for what is no tensor, such as a sequence."""
+    has_rank: bool = True
+    """Otherwise `shape` is empty, and says nothing."""
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.has_rank and all(isinstance(size, int) for size in self.shape)
+
+
+def conform(info: TensorInfo, value: object) -> Any:
+    """`value` as an array of the declared type, once it is found to have the declared shape."""
+    if info.dtype is None:
+        return value
+    name = f"input {info.name!r}"
+    array = as_float32(name, value) if info.dtype == FLOAT32 else _cast(name, value, info.dtype)
+    if info.has_rank:
+        if array.ndim != len(info.shape):
+            raise ArgumentError(
+                f"{name} must have {len(info.shape)} axes, as in {info.shape}, "
+                f"got shape {array.shape}"
+            )
+        for due, size in zip(info.shape, array.shape, strict=True):
+            if due != size and isinstance(due, int):
+                raise ArgumentError(f"{name} must have shape {info.shape}, got {array.shape}")
+    check_size(name, array.shape)
+    return array
+
+
+def _cast(name: str, value: object, dtype: np.dtype[Any]) -> Array:
+    """Floats may be rounded. Any other type must hold the elements exactly."""
+    if dtype.kind in "Oc" or (isinstance(value, np.ndarray) and value.dtype == dtype):
+        return np.asarray(value, dtype)
+    array = as_array(name, value)
+    check_size(name, array.shape)
+    if dtype.kind not in "biu":
+        return array.astype(dtype)
+    if (array.size and array.dtype.kind not in "biu") or (array.astype(dtype) != array).any():
+        raise ArgumentTypeError(f"{name} must hold {dtype} values, got dtype {array.dtype}")
+    return array.astype(dtype)

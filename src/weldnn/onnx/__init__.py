@@ -1,0 +1,40 @@
+"""The ONNX front end. The onnx package is imported only once a model is loaded."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterable
+from os import PathLike
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+from weldnn.api.model import Model
+from weldnn.graph.options import disabled_set
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+__all__ = ["load"]
+
+
+def load(
+    model: str | PathLike[str] | bytes | BinaryIO | ModelProto,
+    *,
+    strict: bool = False,
+    disable: str | Iterable[str] = (),
+    providers: object = None,
+) -> Model:
+    """Read an ONNX model from a path, from bytes or a binary file, or from a `ModelProto`.
+
+    Operators without a kernel run through `onnx.reference`, with one warning; `strict` refuses
+    them. `disable` names optimizations to turn off. ONNX Runtime's `providers` is ignored.
+    """
+    from weldnn.onnx.stages import make_recipe
+
+    disabled = disabled_set(disable)
+    return Model(make_recipe(model, strict), disabled)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "backend":
+        return importlib.import_module("weldnn.onnx.backend")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,146 @@
+"""Convolutions and pooling."""
+
+from weldnn.core.arrays import Shape
+from weldnn.core.errors import ModelError
+from weldnn.core.transposed import make_transposed_window
+from weldnn.core.window import Padding, Window, make_window
+from weldnn.graph.ir import Value
+from weldnn.graph.ops.conv import Conv
+from weldnn.graph.ops.conv_backward import ConvTranspose
+from weldnn.graph.ops.pool import make_pool
+from weldnn.onnx.operators.registry import Declined, Ints, Scope, translates
+
+_MOST_SPATIAL_AXES = 3
+
+
+@translates("Conv")
+def conv(
+    g: Scope,
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Value:
+    window = _window(x, _kernel(x, weight, kernel_shape), auto_pad, dilations, pads, strides)
+    return g.add(Conv(window, group), x, weight, bias)
+
+
+@translates("ConvTranspose")
+def conv_transpose(
+    g: Scope,
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    output_padding: Ints = None,
+    output_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Value:
+    kernel, size = _kernel(x, weight, kernel_shape), _image_size(x)
+    padding = _padding(auto_pad, pads, len(size))
+    is_implied = bool(output_shape) or padding == "same"
+    window = make_transposed_window(
+        size,
+        kernel,
+        strides or 1,
+        0 if is_implied else padding,
+        dilations or 1,
+        output_padding or 0,
+    )
+    if is_implied:
+        scaled = [
+            min(n * s, full) for n, s, full in zip(size, window.stride, window.size, strict=True)
+        ]
+        window = _cropped(window, output_shape or scaled, odd_cell_after=auto_pad == "SAME_UPPER")
+    return g.add(ConvTranspose(window, group), x, weight, bias)
+
+
+def _cropped(window: Window, wanted: list[int], *, odd_cell_after: bool) -> Window:
+    size = tuple(wanted[-window.rank :])
+    if len(wanted) not in {window.rank, window.rank + 2} or min(size) < 1:
+        raise ModelError(f"output_shape must be {window.rank} positive sizes, got {wanted}")
+    totals = [full - n for full, n in zip(window.size, size, strict=True)]
+    before = tuple(max(total + (not odd_cell_after), 0) // 2 for total in totals)
+    after = tuple(a + total - b for a, total, b in zip(window.after, totals, before, strict=True))
+    return window._replace(size=size, before=before, after=after)
+
+
+@translates("MaxPool", "AveragePool")
+def pool(
+    g: Scope,
+    x: Value,
+    *,
+    kernel_shape: list[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Ints = None,
+    pads: Ints = None,
+    storage_order: int = 0,
+    strides: Ints = None,
+) -> Value:
+    window = _window(x, tuple(kernel_shape), auto_pad, dilations, pads, strides)
+    op = make_pool(
+        window,
+        average=g.operation.type == "AveragePool",
+        ceil_mode=bool(ceil_mode),
+        count_padding=bool(count_include_pad),
+    )
+    return g.add(op, x)
+
+
+@translates("GlobalMaxPool", "GlobalAveragePool")
+def global_pool(g: Scope, x: Value) -> Value:
+    size = _image_size(x)
+    average = g.operation.type == "GlobalAveragePool"
+    return g.add(make_pool(make_window(size, size), average=average), x)
+
+
+def _image_size(x: Value) -> Shape:
+    if len(x.shape) < 3:
+        raise ModelError(f"the input must be (batch, channels, *spatial), got shape {x.shape}")
+    if len(x.shape) > 2 + _MOST_SPATIAL_AXES:
+        raise Declined(f"no kernel for {len(x.shape) - 2} spatial axes")
+    return x.shape[2:]
+
+
+def _kernel(x: Value, weight: Value, kernel_shape: Ints) -> Shape:
+    if len(weight.shape) != len(x.shape):
+        raise ModelError(f"the weight {weight.shape} must have the rank of the input {x.shape}")
+    if kernel_shape and tuple(kernel_shape) != weight.shape[2:]:
+        raise ModelError(f"kernel_shape {kernel_shape} contradicts the weight {weight.shape}")
+    return weight.shape[2:]
+
+
+def _window(
+    x: Value, kernel: Shape, auto_pad: str, dilations: Ints, pads: Ints, strides: Ints
+) -> Window:
+    size = _image_size(x)
+    padding = _padding(auto_pad, pads, len(size))
+    window = make_window(size, kernel, strides or 1, padding, dilations or 1)
+    if auto_pad == "SAME_LOWER":
+        return window._replace(before=window.after, after=window.before)
+    return window
+
+
+def _padding(auto_pad: str, pads: Ints, rank: int) -> Padding:
+    if auto_pad in {"SAME_UPPER", "SAME_LOWER"}:
+        return "same"
+    if auto_pad not in {"NOTSET", "VALID", ""}:
+        raise ModelError(f"auto_pad must be NOTSET, VALID, SAME_UPPER or SAME_LOWER: {auto_pad!r}")
+    if auto_pad == "VALID" or not pads:
+        return 0
+    if len(pads) != 2 * rank:
+        raise ModelError(f"pads must be {2 * rank} numbers for {rank} spatial axes, got {pads}")
+    return list(zip(pads[:rank], pads[rank:], strict=True))
