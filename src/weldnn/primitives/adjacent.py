@@ -12,3 +12,14 @@ def with_adjacent_channels(image: Region, steps: list[Step], target: Target) -> 
     copy = temporary(image.shape)
     steps += reorder_steps(image, copy, target)
     return copy
+
+
+def as_rows(image: Region, steps: list[Step], target: Target) -> Region:
+    """(pixels, channels) with adjacent channels: a view, or else a copy as above."""
+    shape = (image.size // image.shape[-1], image.shape[-1])
+    rows = image.reshape(*shape)
+    if rows and rows.has_adjacent_last_axis:
+        return rows
+    copy = temporary(image.shape)
+    steps += reorder_steps(image, copy, target)
+    return copy.restrided(shape, (shape[1], 1))

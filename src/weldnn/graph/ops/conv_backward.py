@@ -11,11 +11,14 @@ from weldnn.core.conv import ConvProblem, describe_conv
 from weldnn.core.errors import ArgumentError
 from weldnn.core.transposed import describe_transposed
 from weldnn.core.window import Window
-from weldnn.graph.ir import Node, Op
-from weldnn.graph.lowering import Lowering
+from weldnn.graph.ir import Node, Op, Value
+from weldnn.graph.lowering import Lowering, channels_last
 from weldnn.primitives.data_gradient import DataGradient
+from weldnn.primitives.row_sums import row_sum_steps
 from weldnn.primitives.verbose import log_primitive
+from weldnn.primitives.weight_gradient import choose_weight_gradient
 from weldnn.reference.gradients import bias_gradient, conv_transpose, conv_weight_gradient
+from weldnn.runtime import Region
 
 
 @dataclass(frozen=True)
@@ -96,7 +99,13 @@ class WeightGradient(Op):
         return [conv_weight_gradient(dy, x, self.window, self.groups)]
 
     def lower(self, plan: Lowering, node: Node) -> None:
-        raise NotImplementedError
+        dy, x = node.operands
+        problem = self.problem(dy.shape, x.shape)
+        schedule = choose_weight_gradient(problem, plan.target, _algorithm(plan))
+        log_primitive(problem, schedule.name)
+        images = plan.read_image(dy), plan.read(x).move_axis(1, -1)
+        steps = schedule.steps(*images, _write_anyhow(plan, node.output))
+        plan.emit(node, schedule.name, steps, flops=problem.flops)
 
 
 @dataclass(frozen=True)
@@ -116,8 +125,19 @@ class BiasGradient(Op):
         return [bias_gradient(dy)]
 
     def lower(self, plan: Lowering, node: Node) -> None:
-        raise NotImplementedError
+        dy = plan.read_image(node.operands[0])
+        steps = row_sum_steps(dy, plan.write(node.output, [0]), plan.target)
+        plan.emit(node, self.label, steps, flops=dy.size)
 
 
 def _algorithm(plan: Lowering) -> str:
     return "direct" if "winograd" in plan.disabled else "auto"
+
+
+def _write_anyhow(plan: Lowering, value: Value) -> Region:
+    """The value's home whatever its strides, and without one a channels-last place."""
+    order = channels_last(len(value.shape))
+    if value not in plan.homes:
+        return plan.write(value, order)
+    plan.bind(value, plan.homes[value](order))
+    return plan.read(value)

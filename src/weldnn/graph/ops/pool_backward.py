@@ -12,6 +12,7 @@ from weldnn.core.window import Window
 from weldnn.graph.ir import Node, Op
 from weldnn.graph.lowering import Lowering
 from weldnn.graph.ops.pool import Pool
+from weldnn.primitives.pool_gradient import choosing_pool_step, pool_gradient_step
 from weldnn.reference.gradients import average_pool_gradient, max_pool_choices, max_pool_gradient
 from weldnn.reference.pool import max_pool
 from weldnn.runtime.regions import FLOAT32
@@ -37,7 +38,10 @@ class MaxPoolWithChoices(Op):
         return max_pool(x, self.window), max_pool_choices(x, self.window)
 
     def lower(self, plan: Lowering, node: Node) -> None:
-        raise NotImplementedError
+        src = plan.read_image(node.operands[0])
+        dst, choices = map(plan.write_image, node.outputs)
+        step = choosing_pool_step(src, dst, choices, self.window, plan.target)
+        plan.emit(node, self.label, [step], flops=dst.size * self.window.taps)
 
 
 @dataclass(frozen=True)
@@ -65,4 +69,7 @@ class PoolGradient(Op):
         return [max_pool_gradient(dy, choices, self.window)]
 
     def lower(self, plan: Lowering, node: Node) -> None:
-        raise NotImplementedError
+        dy, *choices = map(plan.read_image, node.operands)
+        dx = plan.write_image(node.output)
+        step = pool_gradient_step(dy, self.counted or choices[0], dx, self.window, plan.target)
+        plan.emit(node, self.label, [step], flops=dy.size * self.window.taps)

@@ -1,0 +1,103 @@
+"""The graph's gradient operations against their definitions, on every instruction set."""
+
+import numpy as np
+import pytest
+from support import assert_close, guarded, signed, small_integers
+from test_conv_properties import CHANNELS, random_problem
+
+from weldnn.core.window import make_window
+from weldnn.graph.ir import Graph, Value, make_node
+from weldnn.graph.ops.conv_backward import BiasGradient, ConvTranspose, WeightGradient
+from weldnn.graph.ops.pool import make_pool
+from weldnn.graph.ops.pool_backward import MaxPoolWithChoices, PoolGradient
+from weldnn.graph.plan import Plan
+
+
+def run_both(rng, op, *arrays):
+    """Pairs of actual and expected results, with every float tensor in a random layout."""
+
+    def order(tensor):
+        rank = len(tensor.shape)
+        is_last = tensor.dtype != np.float32 or (rank > 1 and rng.random() < 0.5)
+        return (0, *range(2, rank), 1) if is_last else tuple(range(rank))
+
+    def placed(array):
+        axes = order(array)
+        copy = guarded(array.transpose(axes), at_end=rng.random() < 0.5)
+        return copy.transpose(np.argsort(axes))
+
+    inputs = [Value(array.shape, dtype=array.dtype) for array in arrays]
+    node, given = make_node(op, *inputs), [*map(placed, arrays)]
+    plan = Plan(
+        Graph(inputs, [node], list(node.outputs)),
+        disabled=frozenset({"winograd"}),
+        input_strides=[tuple(s // array.itemsize for s in array.strides) for array in given],
+        output_orders=[*map(order, node.outputs)],
+    )
+    return list(zip(plan.run(*given), op.evaluate(*arrays), strict=True))
+
+
+def check_exactly(rng, op, *arrays):
+    pairs = run_both(rng, op, *arrays)
+    for actual, expected in pairs:
+        np.testing.assert_array_equal(actual, expected, err_msg=f"{op} on {arrays[0].shape}")
+    return [actual for actual, _ in pairs]
+
+
+@pytest.mark.parametrize("kind", CHANNELS)
+def test_convolution_gradients_are_exact_on_small_integers(target, kind):
+    rng = np.random.default_rng([target.lanes, len(kind), 1])
+    for _ in range(3):
+        x_shape, weight_shape, options = random_problem(rng, kind)
+        groups = options.pop("groups")
+        window = make_window(x_shape[2:], weight_shape[2:], **options)
+        x, weight = small_integers(rng, *x_shape), small_integers(rng, *weight_shape)
+        dy = small_integers(rng, len(x), len(weight), *window.output)
+        check_exactly(rng, WeightGradient(window, groups), dy, x)
+        check_exactly(rng, ConvTranspose(window, groups), dy, weight)
+        check_exactly(rng, BiasGradient(), dy)
+
+
+@pytest.mark.parametrize(
+    ("batch", "inputs", "outputs"), [(1, 1, 1), (0, 5, 3), (16, 300, 530), (2500, 33, 10)]
+)
+def test_dense_gradients(target, batch, inputs, outputs):
+    rng, window = np.random.default_rng(batch), make_window((), ())
+    x, dy = small_integers(rng, batch, inputs), small_integers(rng, batch, outputs)
+    check_exactly(rng, WeightGradient(window), dy, x)
+    check_exactly(rng, ConvTranspose(window), dy, small_integers(rng, outputs, inputs))
+    check_exactly(rng, BiasGradient(), dy)
+
+
+def random_pool_input(rng):
+    rank = rng.choice([1, 2, 2, 3])
+    kernel, stride, dilation = (rng.integers(1, most + 1, rank) for most in (3, 3, 2))
+    size = ((kernel - 1) * dilation + rng.integers(1, 9, rank)).tolist()
+    window = make_window(size, kernel, stride, rng.integers(0, 3, (rank, 2)), dilation)
+    return window, (2, int(rng.choice([3, 8, 17, 24, 70])), *size)
+
+
+def test_max_pool_gradient_follows_first_maxima_and_nans(target):
+    rng = np.random.default_rng(target.lanes)
+    for _ in range(4):
+        window, shape = random_pool_input(rng)
+        window = make_pool(window, average=False, ceil_mode=rng.random() < 0.5).window
+        x = rng.choice(np.float32([-np.inf, -np.inf, -1, 0, 0, 1, 2, 2, np.nan]), shape)
+        y, choices = check_exactly(rng, MaxPoolWithChoices(window), x)
+        check_exactly(rng, PoolGradient(window), small_integers(rng, *y.shape), choices)
+
+
+def test_max_pool_gradient_with_more_taps_than_a_byte_counts():
+    rng, window = np.random.default_rng(0), make_window((20, 19), 17, 2)
+    y, choices = check_exactly(rng, MaxPoolWithChoices(window), signed(rng, 2, 24, 20, 19))
+    assert choices.max() > 255
+    check_exactly(rng, PoolGradient(window), small_integers(rng, *y.shape), choices)
+
+
+def test_average_pool_gradient(target):
+    rng = np.random.default_rng(target.lanes)
+    for ceil_mode, count_padding in np.ndindex(2, 2):
+        window, shape = random_pool_input(rng)
+        pool = make_pool(window, average=True, ceil_mode=ceil_mode, count_padding=count_padding)
+        dy = signed(rng, *shape[:2], *pool.window.output)
+        assert_close(*run_both(rng, PoolGradient(pool.window, pool.counted), dy)[0])
