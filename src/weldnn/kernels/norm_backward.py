@@ -13,16 +13,8 @@ from weldnn.core.activation import Activation
 from weldnn.jit import F32, F64, Index, Kernel, Value, View, fma
 from weldnn.kernels.norm_forward import inverse_deviation, store_columns
 from weldnn.kernels.norm_mask import Mask, gate
-from weldnn.kernels.norm_sweep import (
-    Cut,
-    Form,
-    Spot,
-    add_up,
-    channel_vectors,
-    elements,
-    items,
-    sum_by_channel,
-)
+from weldnn.kernels.norm_sweep import Cut, Form, Spot, channel_vectors, elements, items
+from weldnn.kernels.norm_totals import add_up, sum_by_channel
 from weldnn.runtime import kernel
 
 
@@ -32,6 +24,7 @@ def take_sums(
     dy: View,
     x: View,
     mask: Mask[View] | None,
+    gated: View | None,
     mean: View,
     sums: View,
     cut: Cut,
@@ -39,7 +32,7 @@ def take_sums(
     form: Form,
     activation: Activation | None,
 ) -> None:
-    """`sums` is [part, 2, channel]: Σ g and Σ g d."""
+    """`sums` is [part, 2, channel]: Σ g and Σ g d. `gated` gets g, and may be `dy`."""
 
     def products(spots: list[Spot], center: Value) -> Sequence[Value]:
         gradients, moment = [], None
@@ -47,6 +40,8 @@ def take_sums(
             g, d = _gradient(spot, dy, mask, activation), spot.trim(spot.load(x) - center)
             moment = g * d if moment is None else fma(g, d, moment)
             gradients.append(g)
+            if gated is not None:
+                spot.store(gated, g, streams=0)
         assert moment is not None
         return add_up(gradients).to(F64), moment.to(F64)
 

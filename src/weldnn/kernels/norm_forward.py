@@ -7,17 +7,8 @@ from weldnn.jit import F32, F64, Index, Kernel, Value, View, constant, fma, maxi
 from weldnn.jit.vectors import first_lanes
 from weldnn.kernels.activation import activate
 from weldnn.kernels.norm_mask import Mask, write_mask
-from weldnn.kernels.norm_sweep import (
-    Cut,
-    Form,
-    Item,
-    Spot,
-    add_up,
-    channel_vectors,
-    elements,
-    items,
-    sum_by_channel,
-)
+from weldnn.kernels.norm_sweep import Cut, Form, Item, Spot, channel_vectors, elements, items
+from weldnn.kernels.norm_totals import add_up, sum_by_channel
 from weldnn.runtime import kernel
 
 

@@ -1,26 +1,24 @@
-"""The two walks that every batch-norm kernel makes: element by element, and summing by channel.
+"""How batch-norm kernels walk through a tensor.
 
 A tensor is seen as [group, row, column], with adjacent columns. There are two forms:
 
-- Each column is a channel, and there is one group. This is channels-last, with any row pitch.
+- Each column is a channel, and a work item has one group. This is channels-last, with any pitch.
 - The columns cycle through the `period` channels of their group. This is NCHW with a period of 1,
   the blocked layouts with 8 or 16, and dense channels-last with very few channels.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from weldnn.core.target import CACHE_LINE
-from weldnn.jit import F64, Index, Kernel, Value, View, constant, minimum, select, shuffle
+from weldnn.jit import Index, Kernel, Value, View, minimum, select, shuffle
 from weldnn.jit.vectors import first_lanes
 
 DEPTH = 8
 """Vectors that are summed in registers before they join the float64 totals."""
-SLOTS = 1024
-"""Lanes of totals that a work item has, which bounds its channels."""
-_LINE = CACHE_LINE // 4
-_LEAD = 1024  # a page, since the hardware's own prefetching stops at the end of each
+LINE = CACHE_LINE // 4
+LEAD = 1024  # a page, since the hardware's own prefetching stops at the end of each
 
 _Block = list[tuple[Index, int]]
 """The column of each vector in one turn of a loop, and its lanes in use."""
@@ -52,7 +50,7 @@ class Form(NamedTuple):
         self, group: Index, row: Index, block: "_Block", index: int, ahead: tuple[int, Index]
     ) -> "Spot":
         """One vector of a block. Only one vector in each cache line prefetches."""
-        leads = index * self.width % _LINE == 0
+        leads = index * self.width % LINE == 0
         return Spot(group, row, *block[index], self.width, ahead if leads else None)
 
 
@@ -108,15 +106,6 @@ class Item(NamedTuple):
     part: Index
 
 
-class Totals(NamedTuple):
-    """Two sums for `used` channels from `channel` on, about `center`. All are float64."""
-
-    channel: Index
-    used: int
-    center: Value
-    sums: Sequence[Value]
-
-
 def items(
     k: Kernel, shape: Sequence[Index], cut: Cut, form: Form, *, backwards: bool = False
 ) -> Iterator[Item]:
@@ -127,7 +116,7 @@ def items(
             row = rows - 1 - row
         axes = zip((group, row, column), cut, shape, strict=True)
         bounds = [(i * size, minimum((i + 1) * size, n)) for i, size, n in axes]
-        yield Item(bounds[0], bounds[1], bounds[2], column * rows + row if form.period else row)
+        yield Item(bounds[0], bounds[1], bounds[2], (column if form.period else group) * rows + row)
 
 
 def elements(
@@ -136,83 +125,17 @@ def elements(
     """Each vector of an item, with the entries for its channels from every one of `tables`."""
     for row in k.loop(*item.rows):
         for group in k.loop(*item.groups):
-            cycles = [_cycle(table[group * form.period], form) for table in tables if form.period]
-            for block in _blocks(k, item, form):
+            cycles = [cycle_of(table[group * form.period], form) for table in tables if form.period]
+            for block in blocks(k, item, form):
                 for i, (column, count) in enumerate(block):
                     if form.period:
                         entries = [cycle[i % len(cycle)] for cycle in cycles]
                     else:
                         entries = [table[column].load(count, lanes=form.width) for table in tables]
                     yield (
-                        form.spot(group, row, block, i, (1, 0) if form.period else (0, _LEAD)),
+                        form.spot(group, row, block, i, (1, 0) if form.period else (0, LEAD)),
                         entries,
                     )
-
-
-Terms = Callable[[list[Spot], Value], Sequence[Value]]
-"""From some vectors of the same channels, and their centers, to two float64 vectors to add up."""
-
-
-def sum_by_channel(
-    k: Kernel, item: Item, form: Form, centers: Callable[[Index], View], terms: Terms
-) -> Iterator[Totals]:
-    """`centers(group)` holds a value for each channel of the group, which `terms` is handed."""
-    totals = k.local(2, SLOTS, element=F64)
-    first, last = item.groups if form.period else item.columns
-    for slot in k.loop(0, (last - first) * (form.span if form.period else 1), form.width):
-        for i in range(2):
-            totals[i, slot].store(constant(0, F64.times(form.width)))
-
-    def add(slot: Index, spots: list[Spot], center: Value) -> None:
-        for i, term in enumerate(terms(spots, center)):
-            totals[i, slot].store(totals[i, slot].load(lanes=form.width) + term)
-
-    walk = _sum_cycles if form.period else _sum_columns
-    yield from walk(k, item, form, centers, add, totals)
-
-
-_Add = Callable[[Index, list[Spot], Value], None]
-
-
-def _sum_cycles(
-    k: Kernel, item: Item, form: Form, centers: Callable[[Index], View], add: _Add, totals: View
-) -> Iterator[Totals]:
-    for row in k.loop(*item.rows):
-        for group in k.loop(*item.groups):
-            cycle, slot = _cycle(centers(group), form), (group - item.groups[0]) * form.span
-            for block in _blocks(k, item, form):
-                spots = [form.spot(group, row, block, i, (1, 0)) for i in range(len(block))]
-                for phase, center in enumerate(cycle[: len(spots)]):
-                    add(slot + phase * form.width, spots[phase :: len(cycle)], center)
-    for group in k.loop(*item.groups):
-        for channel in k.loop(form.period):
-            lanes = totals[:, (group - item.groups[0]) * form.span + channel :]
-            repeats = range(0, form.span, form.period)
-            sums = [add_up([lanes[i, j].scalar() for j in repeats]) for i in range(2)]
-            center = centers(group)[channel].scalar().to(F64)
-            yield Totals(group * form.period + channel, 1, center, sums)
-
-
-def _sum_columns(
-    k: Kernel, item: Item, form: Form, centers: Callable[[Index], View], add: _Add, totals: View
-) -> Iterator[Totals]:
-    top, bottom = item.rows
-    middle = bottom - (bottom - top) % DEPTH
-    for start, stop, depth in (top, middle, DEPTH), (middle, bottom, 1):
-        for row in k.loop(start, stop, depth):
-            for block in _blocks(k, item, form):
-                for j, (column, count) in enumerate(block):
-                    spots = [
-                        form.spot(0, row + i, block, j, _next_rows(form, i, column))
-                        for i in range(depth)
-                    ]
-                    center = centers(0)[column].load(count, lanes=form.width)
-                    add(column - item.columns[0], spots, center)
-    for block in _blocks(k, item, form):
-        for column, count in block:
-            sums = [totals[i, column - item.columns[0]].load(lanes=form.width) for i in range(2)]
-            center = centers(0)[column].load(count, lanes=form.width)
-            yield Totals(column, count, center.to(F64), sums)
 
 
 def channel_vectors(
@@ -226,13 +149,7 @@ def channel_vectors(
             yield channel, count, minimum(count, channels - channel)
 
 
-def add_up(values: Sequence[Value]) -> Value:
-    """The sum, by halves, which keeps both the error and the chain of additions short."""
-    half = len(values) // 2
-    return add_up(values[:half]) + add_up(values[half:]) if half else values[0]
-
-
-def _blocks(k: Kernel, item: Item, form: Form) -> Iterator[_Block]:
+def blocks(k: Kernel, item: Item, form: Form) -> Iterator[_Block]:
     """The blocks of one row. A last, short one is a second copy of the loop's body."""
 
     def vectors(start: Index, size: int) -> _Block:
@@ -247,17 +164,7 @@ def _blocks(k: Kernel, item: Item, form: Form) -> Iterator[_Block]:
             yield vectors(whole, form.rest)
 
 
-def _next_rows(form: Form, row: int, column: Index) -> tuple[int, Index]:
-    """What to prefetch from one of `DEPTH` rows that are read side by side.
-
-    That order is slow from memory, so dense rows fetch the next ones in the order they lie in.
-    """
-    if not form.dense:
-        return DEPTH, 0
-    return DEPTH - row, (DEPTH - 1) * column + row * max(form.width, _LINE) + _LEAD // 2
-
-
-def _cycle(entries: View, form: Form) -> list[Value]:
+def cycle_of(entries: View, form: Form) -> list[Value]:
     """A group's entries, repeated over the vectors of one span."""
     if form.period == 1:
         return [entries.scalar().splat(form.width)]

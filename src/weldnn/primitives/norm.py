@@ -14,7 +14,9 @@ from weldnn.jit.host import active_target
 from weldnn.kernels.norm_mask import Mask, move_tails
 from weldnn.primitives.cache import cached
 from weldnn.primitives.layouts import Placement, Staging, Stored
-from weldnn.primitives.norm_steps import Sweep, backward_steps, forward_steps, outgrows_cache
+from weldnn.primitives.norm_backward import backward_steps
+from weldnn.primitives.norm_forward import forward_steps
+from weldnn.primitives.norm_sweep import Sweep, outgrows_cache
 from weldnn.primitives.verbose import log_primitive
 from weldnn.runtime import Program, Region, Step, external, temporary
 from weldnn.runtime.memory import address_of

@@ -1,0 +1,123 @@
+"""The pieces of a training batch norm's gradient."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from weldnn.core.activation import Activation
+from weldnn.core.arrays import Array, Shape
+from weldnn.graph.ir import Node
+from weldnn.graph.lowering import Lowering
+from weldnn.graph.ops.sweep import Images, SweepOp, Work, check_shapes, read_vectors
+from weldnn.primitives.norm_backward import (
+    gradient_coefficients_step,
+    gradient_step,
+    mask_step,
+    sums_step,
+)
+from weldnn.primitives.norm_sweep import Sweep
+from weldnn.reference import norm
+from weldnn.runtime import Step
+
+
+@dataclass(frozen=True)
+class Gate(SweepOp):
+    """The gradient of an activation's input. Inputs: dy and the mask."""
+
+    activation: Activation
+
+    def shapes(self, dy: Shape, mask: Shape) -> Sequence[Shape]:
+        return [dy]
+
+    def evaluate(self, dy: Array, mask: Array) -> Sequence[Array]:
+        return [norm.gate(dy, mask, self.activation)]
+
+    def work(self, plan: Lowering, node: Node, whole: Sweep, parts: int) -> Work:
+        def step(sweep: Sweep, images: Images, own: slice) -> Step:
+            dy, mask, dx = (images[value] for value in (*node.operands, node.output))
+            return mask_step(sweep, dy, sweep.fold_mask(mask), dx, self.activation)
+
+        return Work([], step, [])
+
+
+@dataclass(frozen=True)
+class NormSums(SweepOp):
+    """The gradients of scale and shift. Inputs: dy, x, mean, variance.
+
+    With an activation it is a `Gate` too, whose mask and result come last.
+    """
+
+    epsilon: float
+    activation: Activation | None = None
+
+    @property
+    def label(self) -> str:
+        return "norm sums"
+
+    def shapes(self, dy: Shape, x: Shape, *others: Shape) -> Sequence[Shape]:
+        check_shapes(x, vectors=others[:2], images=[dy])
+        return [x[1:2], x[1:2], x][: 3 if self.activation else 2]
+
+    def evaluate(self, dy: Array, x: Array, *others: Array) -> Sequence[Array]:
+        mean, variance = others[:2]
+        dy = norm.gate(dy, others[2], self.activation) if self.activation else dy
+        sums = norm.batch_norm_backward(dy, x, None, mean, variance, self.epsilon, True)[1:]
+        return [*sums, dy] if self.activation else sums
+
+    def work(self, plan: Lowering, node: Node, whole: Sweep, parts: int) -> Work:
+        mean, variance = read_vectors(plan, node.inputs[2:4])
+        dscale, dshift = (plan.write(value, [0]) for value in node.outputs[:2])
+        sums = whole.new_partials(2, parts)
+
+        def step(sweep: Sweep, images: Images, own: slice) -> Step:
+            dy, x = (images[value] for value in node.operands[:2])
+            return sums_step(
+                sweep,
+                dy,
+                x,
+                mean,
+                sums[own],
+                activation=self.activation,
+                mask=self.activation and sweep.fold_mask(images[node.operands[4]]),
+                gated=self.activation and images[node.outputs[2]],
+            )
+
+        merge = gradient_coefficients_step(
+            whole, sums, mean, variance, None, dscale, dshift, None, self.epsilon
+        )
+        return Work([], step, [merge])
+
+
+@dataclass(frozen=True)
+class NormGradient(SweepOp):
+    """The gradient of x. Inputs: dy, x, scale, mean, variance, dscale, dshift.
+
+    Scale may be None. For frozen statistics, x, dscale and dshift are None.
+    """
+
+    epsilon: float
+
+    @property
+    def label(self) -> str:
+        return "norm gradient"
+
+    def shapes(self, dy: Shape, x: Shape | None, *vectors: Shape | None) -> Sequence[Shape]:
+        check_shapes(dy, vectors=vectors, images=[x])
+        return [dy]
+
+    def evaluate(self, dy: Array, x: Array | None, *vectors: Any) -> Sequence[Array]:
+        scale, mean, variance, dscale, dshift = vectors
+        x, sums = (dy, None) if x is None else (x, (dscale, dshift))
+        return [norm.data_gradient(dy, x, scale, mean, variance, self.epsilon, sums)]
+
+    def work(self, plan: Lowering, node: Node, whole: Sweep, parts: int) -> Work:
+        dy, x, table = node.operands[0], node.inputs[1], whole.new_table()
+        scale, mean, variance, dscale, dshift = read_vectors(plan, node.inputs[2:])
+
+        def step(sweep: Sweep, images: Images, own: slice) -> Step:
+            return gradient_step(sweep, images[dy], x and images[x], images[node.output], table)
+
+        fill = gradient_coefficients_step(
+            whole, None, mean, variance, scale, dscale, dshift, table, self.epsilon
+        )
+        return Work([fill], step, [])

@@ -1,0 +1,81 @@
+"""Operations that treat each pixel alike, and run on whole images or on bands of them."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from weldnn.core.arrays import Shape
+from weldnn.core.errors import ArgumentError
+from weldnn.graph.ir import Node, Op, Value
+from weldnn.graph.lowering import Lowering
+from weldnn.primitives.norm_sweep import Sweep
+from weldnn.runtime import Region, Step
+from weldnn.runtime.regions import FLOAT32
+
+Images = Mapping[Value, Region]
+"""The same pixels of some values, channels-last."""
+
+
+class Work(NamedTuple):
+    """What an operation does first, to each lot of pixels, and last."""
+
+    before: list[Step]
+    step: Callable[[Sweep, Images, slice], Step]
+    """The slice says which of the partial sums are this lot's."""
+    after: list[Step]
+
+
+class SweepOp(Op):
+    """Its values are images of one shape, their masks, and vectors with an entry a channel."""
+
+    @abstractmethod
+    def work(self, plan: Lowering, node: Node, whole: Sweep, parts: int) -> Work: ...
+
+    def lower(self, plan: Lowering, node: Node) -> None:
+        sweep = sweep_of(plan, node)
+        images = {value: read_pixels(plan, value) for value in images_among(node.operands)}
+        images |= {value: write_pixels(plan, value) for value in images_among(node.outputs)}
+        before, step, after = self.work(plan, node, sweep, sweep.parts)
+        plan.emit(node, self.label, [*before, step(sweep, images, slice(None)), *after])
+
+
+def sweep_of(plan: Lowering, node: Node) -> Sweep:
+    batch, channels, *size = node.operands[0].shape
+    return Sweep.over_pixels(batch * math.prod(size), channels, plan.target)
+
+
+def images_among(values: Sequence[Value]) -> list[Value]:
+    return [value for value in values if len(value.shape) > 1]
+
+
+def pixel_shape(value: Value) -> Shape:
+    """The shape with the channels last, where a mask has them already."""
+    batch, channels, *size = value.shape
+    return (batch, *size, channels) if value.dtype == FLOAT32 else value.shape
+
+
+def read_pixels(plan: Lowering, value: Value) -> Region:
+    if value.dtype == FLOAT32:
+        return plan.read_image(value)
+    return plan.read_as(value, range(len(value.shape)))
+
+
+def write_pixels(plan: Lowering, value: Value) -> Region:
+    if value.dtype == FLOAT32:
+        return plan.write_image(value)
+    return plan.write(value, range(len(value.shape)))
+
+
+def read_vectors(plan: Lowering, values: Sequence[Value | None]) -> list[Any]:
+    return [value and plan.read_as(value, [0]) for value in values]
+
+
+def check_shapes(
+    x: Shape, *, vectors: Sequence[Shape | None] = (), images: Sequence[Shape | None] = ()
+) -> None:
+    if len(x) < 2:
+        raise ArgumentError(f"x must have a batch and a channel axis, got shape {x}")
+    for shapes, expected in (vectors, x[1:2]), (images, x):
+        if wrong := set(shapes) - {None, expected}:
+            raise ArgumentError(f"beside x of shape {x}, expected {expected}, got {wrong.pop()}")
