@@ -1,6 +1,5 @@
 """Batch normalization forward as steps, whole or piece by piece."""
 
-
 from weldnn.core.activation import Activation
 from weldnn.kernels.norm_forward import find_coefficients, normalize, take_moments
 from weldnn.kernels.norm_mask import Mask

@@ -68,19 +68,19 @@ def data_gradient(
 def activation_mask(x: Array, activation: Activation) -> Array:
     """A bit for each input of the activation, set where it passes the gradient whole.
 
-    The channels come last, eight to a byte.
+    Eight channels share a byte.
     """
     low, high = passing_range(activation)
     blocked = (x <= low) if high is None else (x <= low) | (x >= high)
-    return np.packbits(~np.moveaxis(blocked, 1, -1), axis=-1, bitorder="little")
+    return np.packbits(~blocked, axis=1, bitorder="little")
 
 
 def gate(dy: Array, mask: Array, activation: Activation) -> Array:
     """The gradient of the activation's input."""
-    passes = np.unpackbits(mask, axis=-1, count=dy.shape[1], bitorder="little")
+    passes = np.unpackbits(mask, axis=1, count=dy.shape[1], bitorder="little")
     dy = np.asarray(dy, np.float64)
     otherwise = dy * activation.parameters[0] if activation.name == "leaky_relu" else 0.0
-    return np.where(np.moveaxis(passes, -1, 1), dy, otherwise)
+    return np.where(passes, dy, otherwise)
 
 
 def _other_axes(x: Array) -> tuple[int, ...]:

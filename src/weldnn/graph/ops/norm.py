@@ -1,6 +1,6 @@
 """Batch normalization for training, in pieces that can each join a neighbour.
 
-A mask is uint8, of shape (batch, *spatial, channels / 8).
+A mask is uint8, of shape (batch, channels / 8, *spatial).
 """
 
 from collections.abc import Sequence
@@ -67,7 +67,7 @@ class Normalize(SweepOp):
         check_shapes(x, vectors=others[:4], images=others[4:])
         if self.activation and self.activation.name not in MASKED_ACTIVATIONS:
             raise ArgumentError(f"{self.activation} leaves no mask")
-        return [x, (x[0], *x[2:], ceil_div(x[1], 8))] if self.activation else [x]
+        return [x, (x[0], ceil_div(x[1], 8), *x[2:])] if self.activation else [x]
 
     def dtypes(self, outputs: int) -> Sequence[np.dtype[Any]]:
         return (FLOAT32, np.dtype(np.uint8))[:outputs]
@@ -98,7 +98,7 @@ class Normalize(SweepOp):
                 table,
                 add=add and images[add],
                 activation=self.activation,
-                mask=self.activation and sweep.fold_mask(images[node.outputs[1]]),
+                mask=sweep.fold_mask(images[node.outputs[1]]) if self.activation else None,
             )
 
         fill = coefficients_step(whole, None, mean, variance, scale, shift, table, self.epsilon)

@@ -78,8 +78,8 @@ class NormSums(SweepOp):
                 mean,
                 sums[own],
                 activation=self.activation,
-                mask=self.activation and sweep.fold_mask(images[node.operands[4]]),
-                gated=self.activation and images[node.outputs[2]],
+                mask=sweep.fold_mask(images[node.operands[4]]) if self.activation else None,
+                gated=images[node.outputs[2]] if self.activation else None,
             )
 
         merge = gradient_coefficients_step(

@@ -11,7 +11,6 @@ from weldnn.graph.ir import Node, Op, Value
 from weldnn.graph.lowering import Lowering
 from weldnn.primitives.norm_sweep import Sweep
 from weldnn.runtime import Region, Step
-from weldnn.runtime.regions import FLOAT32
 
 Images = Mapping[Value, Region]
 """The same pixels of some values, channels-last."""
@@ -34,8 +33,8 @@ class SweepOp(Op):
 
     def lower(self, plan: Lowering, node: Node) -> None:
         sweep = sweep_of(plan, node)
-        images = {value: read_pixels(plan, value) for value in images_among(node.operands)}
-        images |= {value: write_pixels(plan, value) for value in images_among(node.outputs)}
+        images = {value: plan.read_image(value) for value in images_among(node.operands)}
+        images |= {value: plan.write_image(value) for value in images_among(node.outputs)}
         before, step, after = self.work(plan, node, sweep, sweep.parts)
         plan.emit(node, self.label, [*before, step(sweep, images, slice(None)), *after])
 
@@ -47,24 +46,6 @@ def sweep_of(plan: Lowering, node: Node) -> Sweep:
 
 def images_among(values: Sequence[Value]) -> list[Value]:
     return [value for value in values if len(value.shape) > 1]
-
-
-def pixel_shape(value: Value) -> Shape:
-    """The shape with the channels last, where a mask has them already."""
-    batch, channels, *size = value.shape
-    return (batch, *size, channels) if value.dtype == FLOAT32 else value.shape
-
-
-def read_pixels(plan: Lowering, value: Value) -> Region:
-    if value.dtype == FLOAT32:
-        return plan.read_image(value)
-    return plan.read_as(value, range(len(value.shape)))
-
-
-def write_pixels(plan: Lowering, value: Value) -> Region:
-    if value.dtype == FLOAT32:
-        return plan.write_image(value)
-    return plan.write(value, range(len(value.shape)))
 
 
 def read_vectors(plan: Lowering, values: Sequence[Value | None]) -> list[Any]:
