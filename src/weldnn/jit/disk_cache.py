@@ -59,6 +59,11 @@ def prune(limit: int = BYTES_LIMIT) -> None:
             path.unlink(missing_ok=True)
 
 
+def entry_sizes() -> list[int]:
+    """Raises one of `UNUSABLE` if the cache is passed over."""
+    return [path.stat().st_size for path in _private_folder().iterdir()]
+
+
 @cache
 def digest_of(file: str | None) -> str:
     return hashlib.sha256(Path(file).read_bytes()).hexdigest() if file else ""

@@ -1,0 +1,316 @@
+"""What a server does to a model. test_server.py runs each scenario in a new process."""
+
+import atexit
+import multiprocessing
+import os
+import pickle
+import pwd
+import signal
+import sys
+import threading
+import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+from onnx.reference import ReferenceEvaluator
+
+import weldnn
+from tests.small_classifier import classifier
+from tests.support import assert_close, signed
+from weldnn.core import machine
+from weldnn.jit import compiler, disk_cache
+from weldnn.runtime import Program, external, kernel
+
+FORK = multiprocessing.get_context("fork")
+PATIENCE = 120  # seconds; only a hang comes near it, even under emulation
+SCENARIOS = {}
+
+
+def scenario(function):
+    SCENARIOS[function.__name__] = function
+
+
+def image(side):
+    return signed(np.random.default_rng(side), 1, 3, side, side + 1)
+
+
+def serve(model, side=24):
+    """One request, checked against ONNX's own definitions."""
+    features = model(image(side))[0]
+    (expected,) = ReferenceEvaluator(classifier()).run(["features"], {"image": image(side)})
+    assert_close(features, expected, 1e-4)
+    return features
+
+
+def compile_something_new(model, side):
+    before = compiler._loaded.misses
+    serve(model, side)
+    x, weight = np.ones((1, 5, 9, 40)), np.ones((7, 5, 2, 3))
+    assert (weldnn.conv(x, weight, stride=(1, 3), activation="relu6") == 6).all()
+    assert compiler._loaded.misses > before
+
+
+def thread_ids():
+    return {task.name for task in Path("/proc/self/task").iterdir()}
+
+
+def start_workers(model):
+    """Returns the ids of the threads that a first run starts."""
+    before = thread_ids()
+    model(image(24))
+    return thread_ids() - before
+
+
+def in_forked_child(function, *arguments):
+    child = FORK.Process(target=function, args=arguments, daemon=True)
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # about threads
+        child.start()
+    child.join(PATIENCE)
+    child.kill()
+    assert child.exitcode == 0
+
+
+@contextmanager
+def meanwhile(work):
+    """Another thread calls `work(0)`, `work(1)` and so on."""
+    stop = threading.Event()
+
+    def repeat():
+        for turn in count():
+            work(turn)
+            if stop.is_set():
+                return
+
+    with ThreadPoolExecutor(1) as thread:
+        repeating = thread.submit(repeat)
+        try:
+            yield
+        finally:
+            stop.set()
+        repeating.result()
+
+
+def new_kernel(turn):
+    weldnn.conv(np.ones((1, 8 + turn, 3, 3)), np.ones((8 + turn, 8 + turn, 1, 1)))
+
+
+@scenario
+def many_threads_share_a_model_from_its_first_run():
+    model, sides = weldnn.load(classifier()), [24, 24, 24, 9, 17, 30] * 20
+    with ThreadPoolExecutor(6) as callers, meanwhile(lambda n: weldnn.set_num_threads(1 + n % 3)):
+        answers = [*callers.map(lambda side: model(image(side))[0], sides)]
+    alone = {side: serve(weldnn.load(classifier()), side) for side in set(sides)}
+    assert all(map(np.array_equal, answers, map(alone.get, sides)))
+
+
+@scenario
+def fork_after_a_run():
+    model = weldnn.load(classifier())
+    answer = serve(model)
+    kept = answer.copy()
+
+    def child():
+        assert len(start_workers(model)) == 1
+        assert np.array_equal(serve(model), kept)
+        answer.fill(0)
+        compile_something_new(model, 13)
+
+    in_forked_child(child)
+    assert np.array_equal(answer, kept)
+    assert np.array_equal(serve(model), kept)
+
+
+@scenario
+def fork_while_another_thread_runs():
+    model, x = weldnn.load(classifier()), image(200)
+    model(x), serve(model)
+    with meanwhile(lambda _: model(x)):
+        for _ in range(5):
+            in_forked_child(serve, model)
+
+
+@scenario
+def fork_while_another_thread_plans():
+    model = weldnn.load(classifier())
+    serve(model)
+    with meanwhile(lambda turn: model(image(30 + turn % 300))):
+        for _ in range(5):
+            in_forked_child(serve, model, 13)
+
+
+@scenario
+def fork_while_another_thread_compiles():
+    model = weldnn.load(classifier())
+    serve(model)
+    with meanwhile(new_kernel):
+        for _ in range(3):
+            in_forked_child(compile_something_new, model, 13)
+
+
+@scenario
+def a_forked_child_counts_its_own_cores():
+    del os.environ["WELDNN_NUM_THREADS"]
+    model = weldnn.load(classifier())
+    serve(model)
+
+    def pinned_child(threads):
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        assert len(start_workers(model)) == threads - 1
+
+    in_forked_child(pinned_child, 1)
+    weldnn.set_num_threads(3)
+    in_forked_child(pinned_child, 3)
+
+
+@scenario
+def spawn_with_a_pickled_model():
+    model, layer = weldnn.load(classifier()), weldnn.Conv(image(3), activation="elu")
+    answers = serve(model), layer(image(9))
+    assert np.array_equal(serve(pickle.loads(pickle.dumps(model))), answers[0])
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        assert np.array_equal(process.submit(model, image(24)).result()[0], answers[0])
+        assert np.array_equal(process.submit(layer, image(9)).result(), answers[1])
+
+
+@scenario
+def threads_follow_the_cgroup_quota():
+    del os.environ["WELDNN_NUM_THREADS"]
+    root = Path("root")
+    files = {"proc/self/cgroup": "0::/web\n", "sys/fs/cgroup/web/cpu.max": "250000 100000\n"}
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True)
+        (root / name).write_text(text)
+    machine.cpu_quota = partial(machine.cpu_quota, root)
+    os.sched_getaffinity = lambda _: set(range(64))
+    model = weldnn.load(classifier())
+    assert len(start_workers(model)) == 2
+    assert weldnn.get_num_threads() == 3
+    serve(model)
+
+
+@kernel
+def count_up(k, counts, times):
+    for (item,) in k.work(counts.shape[0]):
+        for _ in k.loop(times):
+            counts[item].store(counts[item].scalar() * 0.5 + 1.0)
+
+
+@scenario
+def ctrl_c_ends_a_long_run_and_spoils_nothing():
+    model, counts, region = weldnn.load(classifier()), np.zeros(2, np.float32), external([2])
+    answer = serve(model)
+    hours = Program([count_up(region, 10**7).over(2)] * 200_000, [region])
+
+    def press_once_it_runs():
+        while not counts.any():
+            time.sleep(0.01)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    threading.Thread(target=press_once_it_runs).start()
+    try:
+        hours.run(counts)
+    except KeyboardInterrupt:
+        with ThreadPoolExecutor(1) as other:  # no lock stays with this thread
+            assert np.array_equal(other.submit(serve, model).result(), answer)
+    else:
+        raise AssertionError("the run ended by itself")
+
+
+@scenario
+def workers_leave_signals_to_the_program():
+    (worker,) = start_workers(weldnn.load(classifier()))
+    status = Path(f"/proc/self/task/{worker}/status").read_text()
+    blocked = int(status.partition("SigBlk:")[2].split()[0], 16)
+    assert all(blocked >> (number - 1) & 1 for number in (signal.SIGINT, signal.SIGTERM))
+    assert not signal.pthread_sigmask(signal.SIG_BLOCK, []) & {signal.SIGINT, signal.SIGTERM}
+
+
+@scenario
+def an_idle_model_uses_no_cpu():
+    model = weldnn.load(classifier())
+    (worker,) = start_workers(model)
+
+    def activity():
+        """Its state, and how often it left a core. A spinning thread is running, or ready to."""
+        lines = Path(f"/proc/self/task/{worker}/status").read_text().splitlines()
+        return [line for line in lines if "State" in line or "ctxt_switches" in line]
+
+    def rests():
+        before, spent = activity(), time.process_time()
+        time.sleep(0.3)
+        is_asleep = "sleeping" in before[0] and activity() == before
+        return is_asleep and time.process_time() - spent < 0.03
+
+    assert any(rests() for _ in range(20))
+    serve(model)
+
+
+@scenario
+def several_processes_fill_one_disk_cache():
+    os.environ["WELDNN_CACHE_DIR"] = "shared"
+    together = FORK.Barrier(3)
+
+    def fill():
+        together.wait()
+        serve(weldnn.load(classifier()))
+
+    children = [FORK.Process(target=fill, daemon=True) for _ in range(together.parties)]
+    for action in ("start", "join"):
+        for child in children:
+            getattr(child, action)()
+    assert [child.exitcode for child in children] == [0, 0, 0]
+    assert all(disk_cache.read(entry.name) for entry in disk_cache.folder().iterdir())
+    compiler._optimized = None  # nothing is left to compile
+    serve(weldnn.load(classifier()))
+
+
+@scenario
+def a_user_without_a_home_folder():
+    for name in ("WELDNN_CACHE_DIR", "XDG_CACHE_HOME", "HOME"):
+        os.environ.pop(name, None)
+    pwd.getpwuid = {}.__getitem__
+    serve(weldnn.load(classifier()))
+    assert not [*Path().iterdir()]
+
+
+def _leave_a_daemon_thread(work):
+    busy = threading.Event()
+
+    def repeat():
+        for turn in count():
+            work(turn)
+            busy.set()
+
+    threading.Thread(target=repeat, daemon=True).start()
+    busy.wait()
+
+
+@scenario
+def exit_while_a_daemon_thread_runs():
+    model, x = weldnn.load(classifier()), image(100)
+    _leave_a_daemon_thread(lambda _: model(x))
+
+
+@scenario
+def exit_while_a_daemon_thread_compiles():
+    os.environ["WELDNN_CACHE_DIR"] = "empty"
+    _leave_a_daemon_thread(new_kernel)
+
+
+@scenario
+def an_exit_handler_may_still_use_a_model():
+    model = weldnn.load(classifier())
+    serve(model)
+    atexit._run_exitfuncs()  # as for a handler that was registered before weldnn's
+    assert not start_workers(model)
+    compile_something_new(model, 13)
+
+
+if __name__ == "__main__":
+    SCENARIOS[sys.argv[1]]()
