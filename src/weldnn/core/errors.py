@@ -1,5 +1,7 @@
 """The errors that weldnn raises on purpose."""
 
+from collections.abc import Collection
+
 
 class WeldnnError(Exception):
     """The base of every error below."""
@@ -15,3 +17,8 @@ class ArgumentTypeError(WeldnnError, TypeError):
 
 class ModelError(WeldnnError, ValueError):
     """A model is damaged, contradicts itself or needs something that weldnn lacks."""
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ArgumentError(f"{name} must be one of {', '.join(choices)}; got {value!r}")

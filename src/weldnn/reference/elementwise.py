@@ -1,5 +1,6 @@
 """Elementwise formulas, with NumPy's broadcasting."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -21,6 +22,17 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "abs": np.abs,
     "sqrt": np.sqrt,
     "exp": np.exp,
+    "expm1": np.expm1,
+    "log": np.log,
+    "power": np.power,
+    "softplus": lambda x: np.logaddexp(x, 0),
+    "erf": np.vectorize(math.erf, [np.float64]),
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "round": np.rint,
+    "sign": np.sign,
+    "prelu": lambda x, slope: np.where(x < 0, x * slope, x),
+    "where_positive": lambda test, a, b: np.asarray(np.where(test <= 0, b, a)),
 }
 
 

@@ -48,9 +48,9 @@ class Elementwise(ImageOp):
 
     def lower(self, plan: Lowering, node: Node) -> None:
         shape = node.output.shape
-        order = _leading_order(plan, node)
+        order = leading_order(plan, node.operands, shape)
         dst = plan.write(node.output, order)
-        operands = [_aligned(plan, value, shape, order) for value in node.operands]
+        operands = [aligned(plan, value, shape, order) for value in node.operands]
         steps = elementwise_steps(self.expression, operands, dst)
         plan.emit(node, f"elementwise {self.label}", steps, flops=dst.size)
 
@@ -66,7 +66,7 @@ class Elementwise(ImageOp):
         shape, main = node.output.shape, self.main_input(node)
         order = channels_last(len(shape))
         sides = {
-            value: _aligned(plan, value, shape, order).broadcast_to(shape).transpose(*order)
+            value: aligned(plan, value, shape, order).broadcast_to(shape).transpose(*order)
             for value in node.operands
             if value is not main
         }
@@ -79,10 +79,9 @@ class Elementwise(ImageOp):
         return Stage(f"elementwise {self.label}", window, shape[1], math.prod(shape), steps)
 
 
-def _leading_order(plan: Lowering, node: Node) -> Shape:
+def leading_order(plan: Lowering, operands: Sequence[Value], shape: Shape) -> Shape:
     """That of the largest computed operand. The caller's arrays give way to inner tensors."""
-    shape = node.output.shape
-    regions = [plan.read(value) for value in node.operands if value.data is None]
+    regions = [plan.read(value) for value in operands if value.data is None]
     if not regions:
         return tuple(range(len(shape)))
     lead = max(regions, key=lambda region: (region.size, region.buffer.home is Home.TEMPORARY))
@@ -90,7 +89,7 @@ def _leading_order(plan: Lowering, node: Node) -> Shape:
     return tuple(sorted(order, key=lambda axis: shape[axis] > 1))
 
 
-def _aligned(plan: Lowering, value: Value, shape: Shape, order: Shape) -> Region:
+def aligned(plan: Lowering, value: Value, shape: Shape, order: Shape) -> Region:
     """The operand as vectors can read it: a transposition is far quicker than gathering."""
     skipped = len(shape) - len(value.shape)
     if value.data is None and (

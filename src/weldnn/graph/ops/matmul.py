@@ -1,0 +1,42 @@
+"""Batched matrix products. A product with one constant matrix is better made a dense layer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from weldnn.core.arrays import Array, Shape
+from weldnn.core.errors import ArgumentError
+from weldnn.graph.ir import Node, Op
+from weldnn.graph.lowering import Lowering
+from weldnn.graph.ops.movement import broadcast_shape
+from weldnn.primitives.elementwise import elementwise_steps
+from weldnn.primitives.matmul import matmul_step, panel_steps, panels_shape
+
+
+@dataclass(frozen=True)
+class MatMul(Op):
+    """Of the last two axes. The others broadcast."""
+
+    def shapes(self, a: Shape, b: Shape) -> Sequence[Shape]:
+        if min(len(a), len(b)) < 2 or a[-1] != b[-2]:
+            raise ArgumentError(f"b must have as many rows as a has columns, got {a} and {b}")
+        return [(*broadcast_shape(a[:-2], b[:-2]), a[-2], b[-1])]
+
+    def evaluate(self, a: Array, b: Array) -> Sequence[Array]:
+        with np.errstate(invalid="ignore"):
+            return [a.astype(np.float64) @ b.astype(np.float64)]
+
+    def lower(self, plan: Lowering, node: Node) -> None:
+        (a, b), target = node.operands, plan.target
+        dst = plan.write(node.output, range(len(node.output.shape)))
+        if a.shape[-1] == 0:
+            plan.emit(node, self.label, elementwise_steps(0.0, [], dst))
+            return
+        left = plan.read(a)
+        left = left if left.has_adjacent_last_axis else plan.read_as(a, range(left.rank))
+        packing = partial(panel_steps, target=target)
+        panels = plan.prepare(self, [b], panels_shape(b.shape, target), packing)
+        steps = [matmul_step(left, panels, dst, target)]
+        plan.emit(node, self.label, steps, flops=2 * dst.size * a.shape[-1])

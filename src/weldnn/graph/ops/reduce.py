@@ -1,0 +1,66 @@
+"""Reductions over any axes, which include global pooling."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from weldnn.core.arrays import Array, Shape
+from weldnn.core.errors import ArgumentError, check_choice
+from weldnn.core.expression import Expression, Operand
+from weldnn.graph.ir import Node, Op
+from weldnn.graph.lowering import Lowering
+from weldnn.graph.ops.elementwise import aligned, leading_order
+from weldnn.graph.ops.movement import broadcast_shape
+from weldnn.primitives.reduce import reduce_steps
+from weldnn.reference.elementwise import evaluate
+
+_FUNCTIONS: dict[str, Callable[..., Array]] = {
+    "sum": np.sum,
+    "mean": np.sum,
+    "prod": np.prod,
+    "max": partial(np.max, initial=-np.inf),
+    "min": partial(np.min, initial=np.inf),
+}
+_ITSELF = Operand(0)
+
+
+@dataclass(frozen=True)
+class Reduce(Op):
+    """Reduces a formula of inputs that broadcast together. The axes stay, with size 1."""
+
+    function: str
+    axes: Shape
+    expression: Expression = _ITSELF
+
+    @property
+    def label(self) -> str:
+        formula = "" if self.expression == _ITSELF else f" of {self.expression}"
+        return f"reduce {self.function}{formula}"
+
+    def shapes(self, *operands: Shape) -> Sequence[Shape]:
+        check_choice("function", self.function, _FUNCTIONS)
+        shape = broadcast_shape(*operands)
+        if len(set(self.axes).intersection(range(len(shape)))) != len(self.axes):
+            raise ArgumentError(f"axes must be distinct axes of shape {shape}, got {self.axes}")
+        return [tuple(1 if axis in self.axes else size for axis, size in enumerate(shape))]
+
+    def evaluate(self, *operands: Array) -> Sequence[Array]:
+        terms = evaluate(self.expression, operands)
+        count = math.prod(terms.shape[axis] for axis in self.axes)
+        with np.errstate(all="ignore"):
+            result = _FUNCTIONS[self.function](terms, self.axes, keepdims=True)
+            return [np.asarray(result / count if self.function == "mean" else result)]
+
+    def lower(self, plan: Lowering, node: Node) -> None:
+        shape = broadcast_shape(*(value.shape for value in node.operands))
+        order = leading_order(plan, node.operands, shape)
+        operands = [
+            aligned(plan, value, shape, order).broadcast_to(shape).transpose(*order)
+            for value in node.operands
+        ]
+        dst = plan.write(node.output, sorted(order, key=lambda a: node.output.shape[a] > 1))
+        steps = reduce_steps(self.function, self.expression, operands, dst.transpose(*order))
+        plan.emit(node, self.label, steps, flops=math.prod(shape))

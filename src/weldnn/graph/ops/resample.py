@@ -1,0 +1,149 @@
+"""Resizing, padding with an image's own cells, and gathering by fixed indices."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from weldnn.core.arrays import Array, Shape
+from weldnn.core.errors import ArgumentError, check_choice
+from weldnn.core.sampling import COORDINATES, ROUNDINGS, Stretch, Taps, blended_taps, nearest_taps
+from weldnn.graph.ir import Node, Op
+from weldnn.graph.lowering import Lowering
+from weldnn.graph.ops.movement import Pad, order_like
+from weldnn.primitives.resample import resample_steps
+from weldnn.reference.resample import resample
+
+MAX_RESAMPLED = 2**24
+"""The most cells along an axis that is resampled, since each has an entry in a table."""
+
+
+class Resampling(Op):
+    @abstractmethod
+    def taps(self, x: Shape) -> list[Taps | None]:
+        """For each axis, or None if it stays as it is. The result is not empty."""
+
+    def evaluate(self, x: Array) -> Sequence[Array]:
+        (shape,) = self.shapes(x.shape)
+        return [np.empty(shape) if 0 in shape else resample(x, self.taps(x.shape))]
+
+    def lower(self, plan: Lowering, node: Node) -> None:
+        (x,), y = node.operands, node.output
+        taps = self.taps(x.shape)
+        if not any(taps):
+            plan.bind(y, plan.read(x))
+            return
+        order = order_like(plan.read(x))
+        if y in plan.homes and math.prod(y.shape) > math.prod(x.shape):
+            order = order_like(plan.homes[y](order))  # so that the smaller side is reordered
+        src, dst = plan.read_as(x, order).transpose(*order), plan.write(y, order).transpose(*order)
+        steps = resample_steps(src, dst, [taps[axis] for axis in order])
+        plan.own_bytes += sum(12 * axis.indices.size for axis in taps if axis)
+        plan.emit(node, self.label, steps, flops=dst.size)
+
+    def _checked(self, x: Shape, y: Shape) -> Sequence[Shape]:
+        if 0 in x and 0 not in y:
+            raise ArgumentError(f"x must have cells to fill shape {y} with, got shape {x}")
+        if max(y, default=0) > MAX_RESAMPLED:
+            raise ArgumentError(
+                f"{self.label} makes up to {MAX_RESAMPLED:,} cells an axis, got {y}"
+            )
+        return [y]
+
+
+@dataclass(frozen=True)
+class Resize(Resampling):
+    """`shape` is the whole result's. `scales`, one an axis, replace the ratios of the sizes."""
+
+    shape: Shape
+    mode: str = "nearest"
+    coordinates: str = "asymmetric"
+    rounding: str = "floor"
+    scales: tuple[float, ...] | None = None
+    cubic_a: float = -0.75
+    exclude_outside: bool = False
+
+    @property
+    def label(self) -> str:
+        return f"resize {self.mode}"
+
+    def shapes(self, x: Shape) -> Sequence[Shape]:
+        check_choice("mode", self.mode, ("nearest", "linear", "cubic"))
+        check_choice("coordinates", self.coordinates, COORDINATES)
+        check_choice("rounding", self.rounding, ROUNDINGS)
+        if len(self.shape) != len(x) or min(self.shape, default=0) < 0:
+            raise ArgumentError(f"shape must be {len(x)} sizes from 0 up, got {self.shape}")
+        if self.scales is not None and (
+            len(self.scales) != len(x) or not all(0 < s < math.inf for s in self.scales)
+        ):
+            raise ArgumentError(f"scales must be {len(x)} positive numbers, got {self.scales}")
+        return self._checked(x, self.shape)
+
+    def taps(self, x: Shape) -> list[Taps | None]:
+        return [*map(self._taps, map(Stretch, x, self.shape, self.scales or [None] * len(x)))]
+
+    def whole_factors(self, x: Shape) -> Shape | None:
+        """How many times each axis repeats each of its cells, if that is all that this does."""
+        if self.mode != "nearest" or 0 in self.shape:
+            return None
+        factors = tuple(count // size for count, size in zip(self.shape, x, strict=True))
+        repeats = all(
+            not taps or np.array_equal(taps.indices[:, 0], np.arange(size).repeat(factor))
+            for taps, size, factor in zip(self.taps(x), x, factors, strict=True)
+        )
+        return factors if repeats else None
+
+    def _taps(self, axis: Stretch) -> Taps | None:
+        if axis.size == axis.new_size and axis.scale in {None, 1}:
+            return None
+        if self.mode == "nearest":
+            return nearest_taps(axis, self.coordinates, self.rounding)
+        cubic_a = self.cubic_a if self.mode == "cubic" else None
+        return blended_taps(axis, self.coordinates, cubic_a, exclude_outside=self.exclude_outside)
+
+
+@dataclass(frozen=True)
+class Extend(Resampling):
+    """Pads with the tensor's own cells. The modes are NumPy's."""
+
+    before: Shape
+    after: Shape
+    mode: str
+
+    @property
+    def label(self) -> str:
+        return f"pad {self.mode}"
+
+    def shapes(self, x: Shape) -> Sequence[Shape]:
+        check_choice("mode", self.mode, ("reflect", "edge", "wrap", "symmetric"))
+        return self._checked(x, *Pad(self.before, self.after).shapes(x))
+
+    def taps(self, x: Shape) -> list[Taps | None]:
+        mode: Any = self.mode
+        return [
+            Taps(np.pad(np.arange(size), sides, mode)[:, None]) if any(sides) else None
+            for size, *sides in zip(x, self.before, self.after, strict=True)
+        ]
+
+
+@dataclass(frozen=True)
+class Take(Resampling):
+    """Picks cells along an axis. Negative indices count from its end."""
+
+    axis: int
+    indices: Shape
+
+    def shapes(self, x: Shape) -> Sequence[Shape]:
+        if not 0 <= self.axis < len(x):
+            raise ArgumentError(f"axis must be one of the {len(x)} that x has, got {self.axis}")
+        size = x[self.axis]
+        if outside := [index for index in self.indices if not -size <= index < size]:
+            raise ArgumentError(f"indices must lie within {size} cells, got {outside[0]}")
+        return self._checked(x, (*x[: self.axis], len(self.indices), *x[self.axis + 1 :]))
+
+    def taps(self, x: Shape) -> list[Taps | None]:
+        taps = Taps(np.array(self.indices)[:, None] % x[self.axis])
+        return [taps if axis == self.axis else None for axis in range(len(x))]

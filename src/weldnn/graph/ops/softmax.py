@@ -1,0 +1,51 @@
+"""Softmax and its logarithm, along one axis."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from weldnn.core.arrays import Array, Shape
+from weldnn.core.errors import ArgumentError
+from weldnn.graph.ir import Node, Op
+from weldnn.graph.lowering import Lowering
+from weldnn.graph.ops.movement import order_like
+from weldnn.primitives.softmax import softmax_step
+
+
+@dataclass(frozen=True)
+class Softmax(Op):
+    axis: int
+    log: bool = False
+
+    @property
+    def label(self) -> str:
+        return "log softmax" if self.log else "softmax"
+
+    def shapes(self, x: Shape) -> Sequence[Shape]:
+        if not 0 <= self.axis < len(x):
+            raise ArgumentError(f"axis must be one of the {len(x)} that x has, got {self.axis}")
+        return [x]
+
+    def evaluate(self, x: Array) -> Sequence[Array]:
+        with np.errstate(invalid="ignore"):
+            shifted = x.astype(np.float64) - x.max(self.axis, keepdims=True, initial=-np.inf)
+        total = np.exp(shifted).sum(self.axis, keepdims=True)
+        with np.errstate(divide="ignore"):
+            return [shifted - np.log(total) if self.log else np.exp(shifted) / total]
+
+    def lower(self, plan: Lowering, node: Node) -> None:
+        (x,) = node.operands
+        order = order_like(plan.read(x))
+        if order[-1] == self.axis and x.shape[self.axis] <= plan.target.lanes // 2:
+            # Rows this short would leave most lanes idle. Turning them into columns costs less.
+            order = tuple(sorted(order, key=lambda a: a != self.axis and x.shape[a] > 1))
+        src, dst = plan.read_as(x, order), plan.write(node.output, order)
+        step = softmax_step(
+            src.transpose(*order),
+            dst.transpose(*order),
+            order.index(self.axis),
+            plan.target,
+            logarithm=self.log,
+        )
+        plan.emit(node, self.label, [step], flops=dst.size)

@@ -1,0 +1,62 @@
+"""Softmax and its logarithm. Each item stays in cache for its three passes."""
+
+import math
+from collections.abc import Callable, Iterable
+
+from weldnn.jit import F32, F64, Index, Kernel, View, constant, minimum, reduce_lanes
+from weldnn.jit.functions import exp, larger
+from weldnn.jit.special import log
+from weldnn.kernels.reduce import padded
+from weldnn.runtime import kernel
+
+_Vectors = Callable[[], Iterable[tuple[View, View, Index]]]
+
+
+@kernel
+def softmax_rows(k: Kernel, src: View, dst: View, *, logarithm: bool) -> None:
+    """An item is a row, along the last axis."""
+    for index in k.work(*dst.shape[:-1]):
+        _softmax_row(k, src[index], dst[index], logarithm)
+
+
+@kernel
+def softmax_columns(k: Kernel, src: View, dst: View, *, logarithm: bool) -> None:
+    """An item is a vector of columns, along the last axis but one."""
+    *outer, _, width = dst.shape
+    for *index, block in k.work(*outer, (width + k.lanes - 1) // k.lanes):
+        first = block * k.lanes
+        for _, count in k.vectors(minimum(width - first, k.lanes)):
+            _softmax_columns(k, src[*index, :, first:], dst[*index, :, first:], count, logarithm)
+
+
+def _softmax_row(k: Kernel, src: View, dst: View, logarithm: bool) -> None:
+    def vectors() -> Iterable[tuple[View, View, Index]]:
+        return ((src[i], dst[i], count) for i, count in k.vectors(dst.shape[0]))
+
+    _softmax(k, vectors, logarithm, across_lanes=True)
+
+
+def _softmax_columns(k: Kernel, src: View, dst: View, count: Index, logarithm: bool) -> None:
+    def vectors() -> Iterable[tuple[View, View, Index]]:
+        return ((src[i], dst[i], count) for i in k.loop(dst.shape[0]))
+
+    _softmax(k, vectors, logarithm, across_lanes=False)
+
+
+def _softmax(k: Kernel, vectors: _Vectors, logarithm: bool, *, across_lanes: bool) -> None:
+    highest, total = k.var(constant(-math.inf, F32.times(k.lanes))), k.var(k.zeros(F64))
+    for source, _, count in vectors():
+        highest.value = larger(padded(source.load(count), count, -math.inf), highest.value)
+    peak = reduce_lanes(highest.value, larger) if across_lanes else highest.value
+    for source, target, count in vectors():
+        weights = exp(source.load(count) - peak)
+        total.value += padded(weights, count, 0.0).to(F64)
+        if not logarithm:
+            target.store(weights, count)
+    whole = (reduce_lanes(total.value) if across_lanes else total.value).to(F32)
+    factor = log(whole) if logarithm else 1.0 / whole
+    for source, target, count in vectors():
+        if logarithm:
+            target.store(source.load(count) - peak - factor, count)
+        else:
+            target.store(target.load(count) * factor, count)
