@@ -1,7 +1,9 @@
 """A CPU engine for convolutional networks that generates its kernels at run time."""
 
+from weldnn.api.builder import GraphBuilder
 from weldnn.api.conv import Conv, conv
 from weldnn.api.framework import *  # noqa: F403
+from weldnn.api.graph_core import GraphTensor
 from weldnn.api.model import Model
 from weldnn.core.activation import Activation
 from weldnn.core.errors import ArgumentError, ArgumentTypeError, ModelError, WeldnnError
@@ -13,6 +15,8 @@ __all__ = [
     "ArgumentError",
     "ArgumentTypeError",
     "Conv",
+    "GraphBuilder",
+    "GraphTensor",
     "Model",
     "ModelError",
     "WeldnnError",
