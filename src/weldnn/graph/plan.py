@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from weldnn.core.arrays import Array, Shape
-from weldnn.graph.ir import Graph, Value
+from weldnn.graph.ir import Graph, Node, Value
 from weldnn.graph.lowering import Entry, Lowering
 from weldnn.graph.ops.movement import house_concatenated_inputs
 from weldnn.graph.passes.pipeline import optimize
@@ -42,8 +42,12 @@ class Plan:
             _external(value, strides_in_order(value.shape, order))
             for value, order in zip(graph.outputs, orders, strict=True)
         ]
-        _lower(graph, lowering, inputs, outputs)
-        self.program = Program(lowering.steps, [*inputs, *outputs])
+        if "concat_in_place" not in disabled:
+            house_concatenated_inputs(graph, lowering)
+        for value, region in zip(graph.inputs, inputs, strict=True):
+            lowering.bind(value, region)
+        externals = self._lower(graph, lowering, inputs, outputs)
+        self.program = Program(lowering.steps, externals)
         """It takes the inputs and then the outputs."""
         self.entries: list[Entry] = lowering.entries
         self.nbytes = (
@@ -76,26 +80,33 @@ class Plan:
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         return "\n".join([*lines, f"arena: {self.program.arena_bytes / 2**20:.1f} MiB"])
 
-    def _new_outputs(self) -> list[Array]:
-        return [empty(shape, dtype).transpose(axes) for shape, dtype, axes in self._output_forms]
+    def _lower(
+        self, graph: Graph, lowering: Lowering, inputs: list[Region], outputs: list[Region]
+    ) -> list[Region]:
+        """Emit every step, and return the regions that each run must bring."""
+        lower_nodes(lowering, graph.nodes, list(zip(graph.outputs, outputs, strict=True)))
+        return [*inputs, *outputs]
+
+    def _new_outputs(self, which: slice = slice(None)) -> list[Array]:
+        forms = self._output_forms[which]
+        return [empty(shape, dtype).transpose(axes) for shape, dtype, axes in forms]
 
 
-def _external(value: Value, strides: Shape) -> Region:
-    return external(value.shape, value.dtype).restrided(value.shape, strides)
-
-
-def _lower(graph: Graph, lowering: Lowering, inputs: list[Region], outputs: list[Region]) -> None:
-    if "concat_in_place" not in lowering.disabled:
-        house_concatenated_inputs(graph, lowering)
-    for value, region in zip(graph.inputs, inputs, strict=True):
-        lowering.bind(value, region)
-    for value, region in zip(graph.outputs, outputs, strict=True):
+def lower_nodes(
+    lowering: Lowering, nodes: Sequence[Node], results: Sequence[tuple[Value, Region]] = ()
+) -> None:
+    """Emit steps that leave each of `results` in its region, without a copy where they can."""
+    for value, region in results:
         lowering.homes[value] = lambda _, region=region: region  # type: ignore[misc]
-    for node in graph.nodes:
+    for node in nodes:
         if all(0 in value.shape for value in node.outputs):
             for value in node.outputs:
                 lowering.bind(value, temporary(value.shape, value.dtype))
         else:
             node.op.lower(lowering, node)
-    for value, region in zip(graph.outputs, outputs, strict=True):
+    for value, region in results:
         lowering.copy(value, lowering.read(value), region)
+
+
+def _external(value: Value, strides: Shape) -> Region:
+    return external(value.shape, value.dtype).restrided(value.shape, strides)

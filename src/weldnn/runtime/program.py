@@ -44,7 +44,7 @@ class Program:
         places = self._place(uses, externals)
         self._words = _Encoder(self._code, places).encode(steps)
         self._first_record = address_of(self._words)
-        self._end_of_records = self._first_record + len(steps) * _RECORD_BYTES
+        self._all_steps = range(len(steps))
         self._is_parallel = any(step.items > step.grain for step in steps)
         self._pack_call = struct.Struct(f"{len(executor.Call()) + 2 + len(externals)}q").pack
         self._execute = _native_executor()[0]
@@ -57,27 +57,49 @@ class Program:
     def run(self, *arrays: Array) -> None:
         self.run_at([*map(address_of, arrays)])
 
-    def run_at(self, addresses: Sequence[int], timestamps: int = 0) -> None:
-        """Run on memory given by the address of each external's first element."""
+    def run_at(
+        self,
+        addresses: Sequence[int],
+        timestamps: int = 0,
+        *,
+        steps: range | None = None,
+        arena: int = 0,
+    ) -> None:
+        """Run on memory given by the address of each external's first element.
+
+        To run in parts, name some of the `steps` each time, and bring the same `arena`: the
+        address of `arena_bytes`, aligned to a cache line.
+        """
+        steps = self._all_steps if steps is None else steps
         if self._is_parallel and pool.threads > 1:
             with pool.lock:
                 workers = pool.workers()
-                self._run(workers.address, workers.threads, addresses, timestamps)
+                self._run(workers.address, workers.threads, addresses, timestamps, steps, arena)
         else:
-            self._run(0, 1, addresses, timestamps)
+            self._run(0, 1, addresses, timestamps, steps, arena)
 
     def time_steps(self, *arrays: Array) -> Array:
         """Run once, and return the seconds that each step took."""
-        elapsed = np.zeros((self._end_of_records - self._first_record) // _RECORD_BYTES, np.int64)
+        elapsed = np.zeros(len(self._all_steps), np.int64)
         self.run_at([*map(address_of, arrays)], elapsed.ctypes.data)
         return elapsed * 1e-9
 
-    def _run(self, workers: int, threads: int, addresses: Sequence[int], timestamps: int) -> None:
-        nbytes = self.arena_bytes + threads * self._scratch_bytes
+    def _run(
+        self,
+        workers: int,
+        threads: int,
+        addresses: Sequence[int],
+        timestamps: int,
+        steps: range,
+        arena: int,
+    ) -> None:
+        own_arena = 0 if arena else self.arena_bytes
+        nbytes = own_arena + threads * self._scratch_bytes
         workspace = Lease(nbytes) if nbytes else None
-        arena = workspace.address if workspace else 0
-        scratch = (arena + self.arena_bytes, self._scratch_bytes)
-        record, end = self._first_record, self._end_of_records
+        start = workspace.address if workspace else 0
+        scratch, arena = (start + own_arena, self._scratch_bytes), arena or start
+        record = self._first_record + steps.start * _RECORD_BYTES
+        end = self._first_record + steps.stop * _RECORD_BYTES
         while record < end:
             done = (record - self._first_record) // _RECORD_BYTES
             clock = timestamps and timestamps + 8 * done
@@ -95,6 +117,11 @@ class Program:
             **{b: (_ABSOLUTE_SLOT, address_of(array)) for b, array in self._constants.items()},
             **{r.buffer: (slot, 0) for slot, r in enumerate(externals, _FIRST_EXTERNAL_SLOT)},
         }
+
+
+def buffers_of(steps: Iterable[Step]) -> dict[Buffer, None]:
+    """All that these steps read or write, in the order of first use."""
+    return {buffer: None for step in steps for leaf in step.leaves() for _, buffer in leaf.buffers}
 
 
 class _Encoder:
@@ -150,11 +177,10 @@ def _with_progress(sources: Iterable[Source], total: int) -> Iterator[Source]:
     started, left = time.monotonic(), iter(sources)
     for done, source in enumerate(left, 1):
         yield source
-        if time.monotonic() - started > _PROGRESS_DELAY:
+        if time.monotonic() - started > _PROGRESS_DELAY and sys.stderr and sys.stderr.isatty():
             from tqdm import tqdm
 
-            options = {"unit": "kernel", "leave": False, "disable": None}
-            yield from tqdm(left, "Compiling", total, initial=done, **options)
+            yield from tqdm(left, "Compiling", total, initial=done, unit="kernel", leave=False)
 
 
 @cache

@@ -1,0 +1,56 @@
+"""Reverse-mode differentiation of a graph. The rule for each operation is in `pullbacks`."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from weldnn.graph.ir import Graph, Node, Value, make_node
+from weldnn.graph.ops.norm import Statistics
+from weldnn.graph.ops.pool import Pool
+from weldnn.graph.ops.pool_backward import MaxPoolWithChoices
+from weldnn.graph.passes.tidy import drop_unused
+from weldnn.graph.pullbacks import Tape, pull_back
+
+
+class Joint(NamedTuple):
+    graph: Graph
+    """From the inputs and the outputs' gradients, to the outputs and the inputs' gradients."""
+    sources: dict[int, frozenset[int]]
+    """For each output that takes a gradient, the wanted inputs that it depends on."""
+    reached: list[int]
+    """The inputs that get a gradient."""
+
+
+def differentiate(forward: Graph, wanted: Collection[int]) -> Joint:
+    """Raises NoGradientError if an operation on the way from a wanted input has no rule."""
+    depends = {forward.inputs[i]: frozenset([i]) for i in wanted}
+    nodes = []
+    for node in forward.nodes:
+        found = [depends[value] for value in node.operands if value in depends]
+        # What flows through batch statistics is part of the rule for the norm that uses them.
+        if found and not isinstance(node.op, Statistics):
+            depends[node.output] = found[0].union(*found[1:])
+            node = _keeping_choices(node)
+        nodes.append(node)
+    sources = {i: depends[value] for i, value in enumerate(forward.outputs) if value in depends}
+    tape = Tape(Graph([*forward.inputs], [*nodes], [*forward.outputs]), depends.keys())
+    for i in sources:
+        tape.graph.inputs.append(Value(forward.outputs[i].shape, forward.outputs[i].name))
+        tape.accumulate(forward.outputs[i], tape.graph.inputs[-1])
+    for node in reversed(nodes):
+        if dy := tape.take(node.output):
+            tape.name = node.name
+            gradients = pull_back(node.op, node, dy, tape)
+            for value, gradient in zip(node.inputs, gradients, strict=False):
+                if value and gradient:
+                    tape.accumulate(value, gradient)
+    results = {i: dx for i in sorted(wanted) if (dx := tape.take(forward.inputs[i]))}
+    tape.graph.outputs += results.values()
+    return Joint(drop_unused(tape.graph), sources, list(results))
+
+
+def _keeping_choices(node: Node) -> Node:
+    if not isinstance(node.op, Pool) or node.op.counted:
+        return node
+    choosing = make_node(MaxPoolWithChoices(node.op.window), *node.inputs, name=node.name)
+    choosing.outputs = (node.output, choosing.outputs[1])
+    return choosing

@@ -1,0 +1,12 @@
+"""weldnn in PyTorch: the backend of `torch.compile(module, backend="weldnn")`."""
+
+import torch._dynamo
+
+from weldnn.torch.backend import compile_graph
+from weldnn.torch.report import Explanation, explain
+
+__all__ = ["Explanation", "explain"]
+
+# An installed weldnn is found by its entry point. One that is only on the path has none.
+if "weldnn" not in torch._dynamo.list_backends():
+    torch._dynamo.register_backend(compile_graph, "weldnn")

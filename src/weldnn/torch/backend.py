@@ -1,0 +1,158 @@
+"""The backend: cuts Dynamo's graph at what must run as written, and compiles each stretch between.
+
+A stretch is traced when it is called, for the shapes and the modes of that call.
+"""
+
+import operator
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._ops import HigherOrderOperator
+
+from weldnn.core.lru import LruCache
+from weldnn.torch.options import Options, parse_options
+from weldnn.torch.report import fallback, record_fallbacks
+from weldnn.torch.specialization import Specialization
+
+_MOST_SHAPES, _MOST_BYTES = 64, 256 * 2**20
+_MOST_FLOATS = 4
+_CUTS_GRADIENTS = {"detach", "_get_data_attr"}
+_HAS_FUNCTIONAL_TWIN = {
+    *("add_", "sub_", "mul_", "div_", "clamp_", "clip_", "sigmoid_", "tanh_"),
+    *("relu_", "leaky_relu_", "elu_", "hardtanh_"),
+}
+
+
+def compile_graph(
+    graph: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """What `torch.compile(..., backend="weldnn")` calls. Every `mode` gives the same kernels."""
+    return _cut(graph, parse_options(options or {}), _why_as_written)
+
+
+class Stretch(torch.nn.Module):
+    """Consecutive nodes of Dynamo's graph that AOTAutograd can make functional."""
+
+    def __init__(self, written: fx.GraphModule, options: Options) -> None:
+        super().__init__()
+        self._written, self._options = written, options
+        self._specializations = LruCache(_MOST_SHAPES, _MOST_BYTES)
+        self._floats: set[Hashable] = set()
+        self._around_floats: Callable[..., Any] | None = None
+
+    def forward(self, *arguments: Any) -> Any:
+        if self._around_floats:
+            return self._around_floats(*arguments)
+        key = (_modes(), *map(_form, arguments))
+        return self._specializations.get(key, lambda: self._specialize(arguments))(*arguments)
+
+    def _specialize(self, arguments: Sequence[Any]) -> Specialization:
+        self._floats.add(tuple(entry for entry in arguments if isinstance(entry, float)))
+        if len(self._floats) > _MOST_FLOATS:  # a schedule, which would be traced without end
+            self._around_floats = _cut(self._written, self._options, _why_not_constant)
+        return Specialization(self._written, arguments, self._options)
+
+
+def _modes() -> Hashable:
+    return (
+        torch.is_grad_enabled(),
+        torch.is_autocast_enabled("cpu"),
+        torch._C._are_functorch_transforms_active(),
+        torch.autograd.forward_ad._current_level,
+    )
+
+
+def _form(x: Any) -> tuple[Any, ...]:
+    """All that a trace depends on. Native code trusts it, so Dynamo's guards are not relied on."""
+    if isinstance(x, Tensor):
+        strides = x.layout is torch.strided and x.stride()
+        return type(x), x.shape, strides, x.dtype, x.is_cpu or x.device, x.requires_grad, x.is_neg()
+    return tuple(map(_form, x)) if isinstance(x, tuple | list) else (type(x), x)
+
+
+def _why_as_written(node: fx.Node) -> str | None:
+    """Why a node cannot be part of a forward trace, if it cannot."""
+    name = getattr(node.target, "__name__", str(node.target)).partition(".")[0]
+    if node.target is operator.getitem and _is_sequence(node.args[0]):
+        return _why_as_written(node.all_input_nodes[0])
+    if node.op == "call_module" or isinstance(node.target, HigherOrderOperator):
+        return "it holds code of its own"
+    if node.meta.get("example_value") is None:
+        return "it is called for its effect"
+    if name == "item" or "unbacked_bindings" in node.meta:
+        return "a number or a shape depends on its data"
+    if name in _CUTS_GRADIENTS:
+        return "it cuts off gradients"
+    is_in_place = name.endswith("_") and not name.endswith("__")
+    if "out" in node.kwargs or (is_in_place and name not in _HAS_FUNCTIONAL_TWIN):
+        return "it writes in place"
+    return None
+
+
+def _why_not_constant(node: fx.Node) -> str | None:
+    examples = (source.meta.get("example_value") for source in node.all_input_nodes)
+    varies = any(isinstance(example, float | torch.SymFloat) for example in examples)
+    return "one of its numbers keeps changing" if varies else None
+
+
+def _is_sequence(node: Any) -> Any:
+    return isinstance(node, fx.Node) and isinstance(node.meta.get("example_value"), tuple | list)
+
+
+def _cut(
+    module: fx.GraphModule, options: Options, why: Callable[[fx.Node], str | None]
+) -> Callable[..., Any]:
+    graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+    attributes = {
+        node.target: operator.attrgetter(node.target)(module)
+        for node in module.graph.nodes
+        if node.op in {"get_attr", "call_module"}
+    }
+    *nodes, output = module.graph.nodes
+    given = [node for node in nodes if node.op in {"placeholder", "get_attr"}]
+    copies.update((node, graph.node_copy(node)) for node in given)
+    reasons = {node: why(node) for node in nodes if node not in copies}
+    for is_traced, run in groupby(reasons, lambda node: not reasons[node]):
+        if not is_traced:
+            for node in run:
+                copies[node] = graph.node_copy(node, copies.__getitem__)
+            continue
+        written, inputs, outputs = _extract(dict.fromkeys(run))
+        attributes[name := f"weldnn_stretch_{len(attributes)}"] = Stretch(written, options)
+        call = graph.call_module(name, tuple(copies[node] for node in inputs))
+        for i, node in enumerate(outputs):
+            copies[node] = graph.call_function(operator.getitem, (call, i))
+    graph.node_copy(output, copies.__getitem__)
+    forward = fx.GraphModule(attributes, graph).forward
+    fallbacks = [
+        fallback(node, reason)
+        for node, reason in reasons.items()
+        if reason and node.target is not operator.getitem
+    ]
+
+    def run_graph(*arguments: Any) -> Any:
+        record_fallbacks(fallbacks)
+        return forward(*arguments)
+
+    return run_graph
+
+
+def _extract(nodes: dict[fx.Node, None]) -> tuple[fx.GraphModule, list[fx.Node], list[fx.Node]]:
+    """These nodes as a module, with what they read from others and what others read of them."""
+    graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+    inputs = [*{x: None for node in nodes for x in node.all_input_nodes if x not in nodes}]
+    outputs = [node for node in nodes if any(user not in nodes for user in node.users)]
+    for node in inputs:
+        copies[node] = graph.placeholder(node.name)
+        copies[node].meta["example_value"] = node.meta.get("example_value")
+    for node in nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output(tuple(copies[node] for node in outputs))
+    return fx.GraphModule({}, graph), inputs, outputs

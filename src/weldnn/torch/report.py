@@ -1,0 +1,91 @@
+"""What compiled modules ran on weldnn's kernels, and what they left to PyTorch."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
+
+from torch import fx
+
+from weldnn.graph.plan import Plan
+
+_NAMES_SHOWN = 3
+
+
+class Fallback(NamedTuple):
+    """An operator that ran in PyTorch."""
+
+    operator: str
+    module: str
+    """The path of the module that called it, such as `layer1.0.bn1`."""
+    reason: str
+
+
+class Explanation:
+    """`str` gives every kernel with what was fused into it, and then the fallbacks."""
+
+    def __init__(self) -> None:
+        self.fallbacks: list[Fallback] = []
+        self._plans: dict[Plan, None] = {}
+
+    @property
+    def kernels(self) -> list[tuple[str, str]]:
+        """Each module's path with a kernel that ran for it. Gradients' kernels are included."""
+        return [(entry.name, entry.kernel) for plan in self._plans for entry in plan.entries]
+
+    def __str__(self) -> str:
+        groups = defaultdict(list)
+        for operator, module, reason in self.fallbacks:
+            groups[operator, reason].append(module)
+        lines = [
+            f"  {len(modules)} × {operator}{_listed(modules)}: {reason}"
+            for (operator, reason), modules in groups.items()
+        ]
+        parts = [f"On weldnn:\n{plan.explain()}" for plan in self._plans]
+        parts += ["\n".join(["In PyTorch:", *lines])] if lines else []
+        return "\n\n".join(parts) or "Nothing that the weldnn backend compiled was called."
+
+
+_current: ContextVar[Explanation | None] = ContextVar("explanation", default=None)
+
+
+@contextmanager
+def explain() -> Iterator[Explanation]:
+    """Record what the calls of compiled modules in this block do."""
+    explanation = Explanation()
+    token = _current.set(explanation)
+    try:
+        yield explanation
+    finally:
+        _current.reset(token)
+
+
+def record_plan(plan: Plan) -> None:
+    if explanation := _current.get():
+        explanation._plans[plan] = None
+
+
+def record_fallbacks(fallbacks: Iterable[Fallback]) -> None:
+    if explanation := _current.get():
+        explanation.fallbacks += fallbacks
+
+
+def fallback(node: fx.Node, reason: str) -> Fallback:
+    name = node.target if hasattr(node.target, "overloadpacket") else None
+    return Fallback(str(name or getattr(node.target, "__name__", node.target)), path(node), reason)
+
+
+def path(node: fx.Node) -> str:
+    """Dynamo writes `L['self'].layer1[0]._modules['bn1']` for `layer1.0.bn1`, among other ways."""
+    callers = [*node.meta.get("nn_module_stack", {}).values()]
+    source = callers[-1][0] if callers else ""
+    words = re.findall(r"\w+", source.partition("]")[2])
+    return ".".join(word for word in words if word not in {"_modules", "_orig_mod"})
+
+
+def _listed(modules: list[str]) -> str:
+    names = [*dict.fromkeys(filter(None, modules))]
+    shown = names[:_NAMES_SHOWN] + ["..."] * (len(names) > _NAMES_SHOWN)
+    return f" in {', '.join(shown)}" if names else ""

@@ -1,0 +1,143 @@
+"""Runs one of weldnn's graphs on tensors, in place of the operators that it stands for."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from weldnn.core.arrays import Array, Shape
+from weldnn.core.errors import WeldnnError
+from weldnn.core.lru import LruCache
+from weldnn.graph.ir import Graph
+from weldnn.graph.steady import Prepared, SteadyPlan
+from weldnn.graph.training import TrainingPlan, order_of
+from weldnn.torch.options import Options
+from weldnn.torch.report import record_plan
+
+_MOST_PLANS, _MOST_PLAN_BYTES = 8, 64 * 2**20
+_MOST_PACKINGS, _MOST_PACKED_BYTES = 8, 2**30
+
+# Modules of one class share Dynamo's graphs, so packed weights hang on a weight and die with it.
+_packed: Any = WeakTensorKeyDictionary()
+
+
+class Segment(torch.nn.Module):
+    """`weights` are the inputs that seldom change. `made` are those that PyTorch computes on the
+    way, whose form is not known for sure until they arrive."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        weights: Sequence[int],
+        made: Sequence[int],
+        output_strides: Sequence[Shape],
+        options: Options,
+    ) -> None:
+        super().__init__()
+        self._graph, self._weights, self._made, self._options = graph, weights, made, options
+        self._output_strides = output_strides
+        self._plans = LruCache(_MOST_PLANS, _MOST_PLAN_BYTES)
+
+    def forward(self, *inputs: Tensor) -> Sequence[Tensor]:
+        key = tuple(_form(inputs[i]) for i in self._made)
+        plan = self._plans.get(key, lambda: self._plan(inputs))
+        record_plan(plan)
+        if isinstance(plan, TrainingPlan):
+            return _Differentiable.apply(plan, self._output_strides, *inputs)  # type: ignore[no-any-return, no-untyped-call]
+        addresses = _addresses(inputs)
+        prepared = self._prepared(plan, inputs, addresses)
+        outputs = plan.run_at(addresses, prepared, check=not self._options.freeze)
+        return [*map(_as_tensor, outputs, self._output_strides)]
+
+    def _plan(self, inputs: Sequence[Tensor]) -> SteadyPlan | TrainingPlan:
+        for x, value in zip(inputs, self._graph.inputs, strict=True):
+            if (x.shape, x.dtype, x.is_cpu) != (value.shape, torch.float32, True):
+                raise WeldnnError(
+                    f"{value.name or 'a tensor'} was traced as float32 of shape {value.shape}, "
+                    f"but came as {x.dtype} of shape {tuple(x.shape)} on {x.device}"
+                )
+        options: dict[str, Any] = {
+            "disabled": self._options.disabled,
+            "input_strides": [x.stride() for x in inputs],
+            "output_orders": [*map(order_of, self._output_strides)],
+        }
+        wanted = [i for i, x in enumerate(inputs) if x.requires_grad]
+        if wanted and torch.is_grad_enabled():
+            return TrainingPlan(self._graph, wanted, **options)
+        return SteadyPlan(self._graph, self._weights, **options)
+
+    def _prepared(
+        self, plan: SteadyPlan, inputs: Sequence[Tensor], addresses: Sequence[int]
+    ) -> Prepared:
+        if not self._weights:
+            return plan.new_prepared()
+        anchor = inputs[self._weights[-1]]
+        if anchor not in _packed:
+            _packed[anchor] = LruCache(_MOST_PACKINGS, _MOST_PACKED_BYTES)
+        # Without a check of their contents, only the addresses tell two sets of weights apart.
+        where = self._options.freeze and tuple(addresses[i] for i in self._weights)
+        prepared: Prepared = _packed[anchor].get((plan, where), plan.new_prepared)
+        return prepared
+
+
+class _Differentiable(torch.autograd.Function):
+    """The arena is a saved tensor, so autograd frees it, and checkpointing can drop it."""
+
+    @staticmethod
+    def forward(ctx: Any, plan: TrainingPlan, strides: Sequence[Shape], *inputs: Tensor) -> Any:
+        arrays, arena = plan.forward(_addresses(inputs))
+        outputs = tuple(map(_as_tensor, arrays, strides))
+        saved = [inputs[i] for i in plan.saved]
+        ctx.plan, ctx.inputs, ctx.saved_strides = plan, len(inputs), [x.stride() for x in saved]
+        ctx.forms = [(outputs[i].shape, strides[i]) for i in plan.sources]
+        ctx.save_for_backward(torch.from_numpy(arena), *saved)
+        ctx.mark_non_differentiable(*(y for i, y in enumerate(outputs) if i not in plan.sources))
+        ctx.set_materialize_grads(False)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *dys: Tensor | None) -> Any:
+        if torch.is_grad_enabled():
+            raise WeldnnError("the weldnn backend has no second derivatives: drop create_graph")
+        plan: TrainingPlan = ctx.plan
+        arena, *saved = ctx.saved_tensors
+        if torch._C._autograd._get_current_graph_task_keep_graph():
+            arena = arena.clone()
+        saved = [*map(_with_strides, saved, ctx.saved_strides)]
+        given = [
+            _with_strides(torch.zeros(shape, dtype=torch.float32) if dy is None else dy, strides)
+            for dy, (shape, strides) in zip((dys[i] for i in plan.sources), ctx.forms, strict=True)
+        ]
+        arrays = plan.backward(_addresses(saved), _addresses(given), arena.data_ptr())
+        # As in eager mode, what feeds only outputs that were not used gets None and not zeros.
+        reached = set().union(*(inputs for i, inputs in plan.sources.items() if dys[i] is not None))
+        gradients = {i: dx for i, dx in zip(plan.reached, arrays, strict=True) if i in reached}
+        return (
+            None,
+            None,
+            *(
+                torch.from_numpy(gradients[i]) if i in gradients else None
+                for i in range(ctx.inputs)
+            ),
+        )
+
+
+def _addresses(tensors: Sequence[Tensor]) -> list[int]:
+    return [*map(Tensor.data_ptr, tensors)]
+
+
+def _form(x: Tensor) -> Hashable:
+    return x.shape, x.stride(), x.dtype, x.is_cpu, x.requires_grad
+
+
+def _as_tensor(array: Array, strides: Shape) -> Tensor:
+    """The strides can differ from the array's only along axes of size 1."""
+    tensor = torch.from_numpy(array)
+    return tensor if tensor.stride() == strides else tensor.as_strided_(array.shape, strides)
+
+
+def _with_strides(x: Tensor, strides: Shape) -> Tensor:
+    x = x.to_dense().resolve_neg()
+    return x if x.stride() == strides else x.new_empty_strided(x.shape, strides).copy_(x)

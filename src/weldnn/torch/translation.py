@@ -1,0 +1,87 @@
+"""Builds weldnn's graph from ATen nodes, and tells which nodes it cannot take."""
+
+import operator
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from weldnn.core.errors import WeldnnError
+from weldnn.graph.autodiff import differentiate
+from weldnn.graph.ir import Graph, Value
+from weldnn.graph.training import fuse_norms
+from weldnn.torch.operators import TRANSLATORS, UnsupportedError
+from weldnn.torch.report import path
+
+
+class Translation:
+    """`views` are translated when they are read. Any other node that was not added is an input."""
+
+    def __init__(self, views: Collection[fx.Node] = ()) -> None:
+        self.graph = Graph()
+        self.inputs: list[fx.Node] = []
+        self._views = views
+        self._values: dict[fx.Node, Any] = {}
+
+    def value(self, node: fx.Node) -> Any:
+        if node in self._values:
+            return self._values[node]
+        if node in self._views:
+            return self.add(node)
+        self.inputs.append(node)
+        self._values[node] = Value(tuple(node.meta["val"].shape), path(node))
+        self.graph.inputs.append(self._values[node])
+        return self._values[node]
+
+    def add(self, node: fx.Node) -> Any:
+        args: Any = fx.map_arg(node.args, self.value)
+        kwargs: Any = fx.map_arg(node.kwargs, self.value)
+        first = len(self.graph.nodes)
+        if node.target is operator.getitem:
+            self._values[node] = operator.getitem(*args)
+        else:
+            self._values[node] = TRANSLATORS[str(node.target)](self.graph, *args, **kwargs)
+        for added in self.graph.nodes[first:]:
+            added.name = added.output.name = path(node)
+        return self._values[node]
+
+
+def is_view(node: fx.Node) -> bool:
+    return str(node.target) in TRANSLATORS and bool(getattr(node.target, "is_view", False))
+
+
+def why_unsupported(node: fx.Node, active: Collection[fx.Node]) -> str | None:
+    """Tries the node on its own. The `active` nodes require gradients."""
+    if str(node.target) not in TRANSLATORS:
+        return "weldnn lacks this operator"
+    if node.target is torch.ops.aten.clamp.default and node in active:
+        return "weldnn's clip passes no gradient at its bounds"
+    used = [*node.users] if isinstance(node.meta["val"], tuple | list) else [node]
+    for operand in (*node.all_input_nodes, *used[:1]):
+        if reason := _why_not_float32(operand.meta.get("val")):
+            return reason
+    trial = Translation()
+    try:
+        for part in dict.fromkeys([node, *used]):
+            trial.add(part)
+        trial.graph.outputs += map(trial.value, used)
+        if None in trial.graph.outputs:
+            raise UnsupportedError("one of its side results is used")
+        if wanted := [i for i, source in enumerate(trial.inputs) if source in active]:
+            differentiate(fuse_norms(trial.graph, frozenset()), wanted)
+    except WeldnnError as error:
+        return str(error)
+    shapes = [tuple(part.meta["val"].shape) for part in used]
+    agrees = shapes == [value.shape for value in trial.graph.outputs]
+    return None if agrees else "weldnn would give it another shape"
+
+
+def _why_not_float32(x: object) -> str | None:
+    if not isinstance(x, Tensor) or x.layout != torch.strided:
+        return "an operand is not a dense tensor"
+    if not x.is_cpu:
+        return f"its device is {x.device.type}"
+    if x.dtype != torch.float32:
+        return f"its dtype is {str(x.dtype).removeprefix('torch.')}"
+    return None if x.numel() else "a tensor is empty"
