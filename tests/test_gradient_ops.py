@@ -13,7 +13,7 @@ from weldnn.graph.ops.pool_backward import MaxPoolWithChoices, PoolGradient
 from weldnn.graph.plan import Plan
 
 
-def run_both(rng, op, *arrays):
+def run_both(rng, op, *arrays, disabled=("winograd",)):
     """Pairs of actual and expected results, with every float tensor in a random layout."""
 
     def order(tensor):
@@ -30,7 +30,7 @@ def run_both(rng, op, *arrays):
     node, given = make_node(op, *inputs), [*map(placed, arrays)]
     plan = Plan(
         Graph(inputs, [node], list(node.outputs)),
-        disabled=frozenset({"winograd"}),
+        disabled=frozenset(disabled),
         input_strides=[tuple(s // array.itemsize for s in array.strides) for array in given],
         output_orders=[*map(order, node.outputs)],
     )
@@ -101,3 +101,13 @@ def test_average_pool_gradient(target):
         pool = make_pool(window, average=True, ceil_mode=ceil_mode, count_padding=count_padding)
         dy = signed(rng, *shape[:2], *pool.window.output)
         assert_close(*run_both(rng, PoolGradient(pool.window, pool.counted), dy)[0])
+
+
+@pytest.mark.parametrize("kernel", [(3, 3), (1, 3), (5, 5), (3,)])
+def test_winograd_weight_gradient(target, kernel):
+    rng = np.random.default_rng([target.lanes, *kernel])
+    inputs, outputs = rng.choice([48, 72, 130], 2).tolist()
+    size = rng.integers(20, 45, len(kernel)).tolist() if len(kernel) > 1 else [700]
+    window = make_window(size, kernel, padding=rng.integers(0, 4, (len(kernel), 2)))
+    x, dy = signed(rng, 3, inputs, *size) + 1, signed(rng, 3, outputs, *window.output)
+    assert_close(*run_both(rng, WeightGradient(window), dy, x, disabled=())[0])

@@ -17,29 +17,32 @@ def sum_narrow_gradient(
     dy: View,
     x: View,
     dst: View,
-    share_pixels: Value,
     sliding: Sliding,
     positions: tuple[Value, ...],
     table: View,
+    lead: tuple[Value, Value],
     *,
     kernel_size: tuple[int, ...],
+    fresh_taps: tuple[int, ...],
     tile_taps: int,
     groups: Groups,
 ) -> None:
     """An item is one share of the pixels, which it takes a short run at a time.
 
-    dy:    [pixel, output]
+    dy:    [share, pixel in share, output]
     x:     [image, *spatial, channel]
     dst:   [share, tap, input in group, output]
     table: [pixel in run, tap], addresses
+    lead:  how far ahead to prefetch: dy in pixels, and the `fresh_taps` of x in elements
     """
     taps, run = math.prod(kernel_size), table.shape[0]
-    table, (pixels, outputs) = table.with_rows_of(taps), dy.shape
-    for (share,) in k.work(dst.shape[0]):
+    table, (shares, share_pixels, outputs) = table.with_rows_of(taps), dy.shape
+    pixels = math.prod(positions[1:], start=positions[0])
+    for (share,) in k.work(shares):
         start = share * share_pixels
         stop = minimum(start + share_pixels, pixels)
         for first in k.loop(start, stop, run, never_empty=True):
-            row = k.var(0)
+            row, gradients = k.var(0), dy[share, first - start :]
             for image, *position in k.grid(positions, first, minimum(first + run, stop)):
                 origin = sliding.origin(position)
                 for tap, cell, inside in cells(k, x[image], origin, kernel_size, sliding.dilation):
@@ -54,7 +57,11 @@ def sum_narrow_gradient(
                     for member in range(groups.inputs):
                         acc = k.tile(tile_taps, 1)
                         for p in k.loop(row.value, never_empty=True):
-                            gradient = dy[first + p, c].load(used)
+                            gradient = gradients[p, c].load(used)
+                            gradients[p + lead[0], c].prefetch(level=2)
+                            for tap in fresh_taps:
+                                later = table[p, tap].follow()[lead[1] + group * groups.inputs]
+                                later.prefetch(level=2)
                             for t in range(tile_taps):
                                 cell = table[p, part * tile_taps + t].follow()
                                 inputs = cell[group * groups.inputs].load(count * groups.inputs)

@@ -4,15 +4,32 @@ A row of the result is an output channel, and a column is one input channel unde
 inputs of a chunk of pixels are copied side by side first, so the product meets no window.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from functools import reduce
 from operator import and_
+from typing import NamedTuple
 
 from weldnn.jit import Index, Kernel, Value, View, maximum, minimum
 from weldnn.jit.kernel import unravel
-from weldnn.kernels.outer_products import Block, Lookahead, SumBlocking, SumTiling
+from weldnn.kernels.lookahead import Lookahead
+from weldnn.kernels.outer_products import (
+    Block,
+    SumBlocking,
+    SumTiling,
+    chunks,
+    copy_padded,
+    side_by_side,
+)
 from weldnn.kernels.windows import Sliding
 from weldnn.runtime import kernel
+
+
+class Windows(NamedTuple):
+    """The batch counts as a spatial axis."""
+
+    sliding: Sliding
+    kernel_size: tuple[Index, ...]
+    positions: tuple[Index, ...]
 
 
 @kernel
@@ -22,13 +39,10 @@ def sum_weight_gradient(
     x: View,
     dst: View,
     blocking: SumBlocking,
-    blocks: tuple[Value, Value],
     patches: View,
     sums: View,
-    paces: tuple[tuple[Value, Value], tuple[Value, Value]],
-    sliding: Sliding | None,
-    kernel_size: tuple[Value, ...],
-    positions: tuple[Value, ...],
+    lines: View,
+    windows: Windows | None,
     *,
     tiling: SumTiling,
 ) -> None:
@@ -39,57 +53,58 @@ def sum_weight_gradient(
     dst:     [share, group, output, column]
     patches: [pixel in chunk, column in block]
     sums:    [output in block, column in block]
+    lines:   the table of a `Lookahead`
     """
-    shares, groups, _, columns = dst.shape
-    for share, group, *place in k.work(shares, groups, *blocks):
-        block = Block(blocking, tiling, place[0], place[1], columns)
-        start = share * blocking.share
-        stop = minimum(start + blocking.share, dy.shape[0])
-        for first in k.loop(start, stop, blocking.chunk, never_empty=True):
-            end = minimum(first + blocking.chunk, stop)
-            ahead = [Lookahead(dy[end, group, block.top :], *paces[0])]
-            if sliding:
-                image = x[*(slice(None),) * len(positions), group]
-                _gather(k, image, patches, block, (first, end), sliding, kernel_size, positions)
-            else:
-                ahead.append(Lookahead(x[end, group, block.left :], *paces[1]))
-                for pixel in k.loop(first, end, never_empty=True):
-                    _copy(k, x[pixel, group, block.left :], patches[pixel - first], block.columns)
-            factors = dy[first:, group, block.top :]
-            block.add_products(k, factors, patches, sums, end - first, first.equals(start), ahead)
-        for row in k.loop(block.rows):
-            target = dst[share, group, block.top + row, block.left :]
-            for c, count in k.vectors(block.columns):
-                target[c].store(sums[row, c].load(), count)
+    shares, groups, outputs, columns = dst.shape
+    for share, group, down, across in k.work(shares, groups, *blocking.blocks):
+        block = Block(k, blocking, tiling, (down, across), (outputs, columns))
+        factors, target = dy[:, group, block.top :], dst[share, group, block.top :, block.left :]
+        inputs = _Inputs(k, x[*[slice(None)] * (len(x.shape) - 2), group], block, windows)
+        for chunk in chunks(k, blocking, share, dy.shape[0]):
+            for source, count, pixel, column in inputs.runs(chunk.start, chunk.stop):
+                copy_padded(k, source, patches[pixel, column:], count)
+            ahead = Lookahead(k, lines)
+            for is_last in k.branch(chunk.is_last):
+                if is_last:
+                    for row in k.loop(block.rows):
+                        ahead.note(target[row], block.columns)
+                else:
+                    for source, count, _, _ in inputs.runs(chunk.stop, chunk.next_stop):
+                        ahead.note(source, count)
+                    for pixel in k.loop(chunk.stop, chunk.next_stop):
+                        ahead.note(factors[pixel], block.rows)
+            ahead.spread(block.tiles * chunk.terms)
+            rows = side_by_side(factors[chunk.start :])
+            block.add_products(rows, patches, sums, chunk.terms, chunk.is_first, ahead)
+        block.store(sums, target)
 
 
-def _gather(
-    k: Kernel,
-    image: View,
-    patches: View,
-    block: Block,
-    pixels: tuple[Value, Value],
-    sliding: Sliding,
-    kernel_size: Sequence[Index],
-    positions: Sequence[Index],
-) -> None:
-    """Copy the block's columns of the windows at a range of pixels."""
-    channels, right = image.shape[-1], block.left + block.columns
-    for number in k.loop(block.left // channels, (right + channels - 1) // channels):
-        left = maximum(number * channels, block.left)
-        count = minimum((number + 1) * channels, right) - left
-        taps = zip(unravel(number, kernel_size), sliding.dilation, sliding.before, strict=True)
-        shifted = sliding._replace(before=tuple(before - tap * d for tap, d, before in taps))
-        row = k.var(0)
-        for position in k.grid(positions, *pixels):
-            at = shifted.origin(position)
-            inside = reduce(and_, map(Value.within, at, image.shape))
-            source = View.at(sliding.address(image[*at, left - number * channels], inside))
-            _copy(k, source, patches[row.value, left - block.left :], count)
-            row.value += 1
+class _Inputs(NamedTuple):
+    """The inputs that a block's columns stand for."""
 
+    k: Kernel
+    x: View
+    block: Block
+    windows: Windows | None
 
-def _copy(k: Kernel, source: View, target: View, length: Index) -> None:
-    """Zeros follow, up to the end of a vector."""
-    for c, count in k.vectors(length):
-        target[c].store(source[c].load(count))
+    def runs(self, start: Value, stop: Index) -> Iterator[tuple[View, Index, Value, Index]]:
+        """For a range of pixels: adjacent inputs, their count, and their pixel and column."""
+        k, x, block, windows = self
+        if not windows:
+            for pixel in k.loop(start, stop, never_empty=True):
+                yield x[pixel, block.left :], block.columns, pixel - start, 0
+            return
+        sliding, kernel_size, positions = windows
+        channels, right = x.shape[-1], block.left + block.columns
+        for number in k.loop(block.left // channels, (right + channels - 1) // channels):
+            left = maximum(number * channels, block.left)
+            count = minimum((number + 1) * channels, right) - left
+            taps = zip(unravel(number, kernel_size), sliding.dilation, sliding.before, strict=True)
+            shifted = sliding._replace(before=tuple(before - tap * d for tap, d, before in taps))
+            row = k.var(0)
+            for position in k.grid(positions, start, stop):
+                at = shifted.origin(position)
+                inside = reduce(and_, map(Value.within, at, x.shape))
+                source = View.at(sliding.address(x[*at, left - number * channels], inside))
+                yield source, count, row.value, left - block.left
+                row.value += 1

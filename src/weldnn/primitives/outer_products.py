@@ -4,18 +4,23 @@ Shares of the terms fix the order of the sums, so only the problem decides them.
 """
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import NamedTuple
+
+import numpy as np
 
 from weldnn.core.integers import ceil_div, even_share, round_up
 from weldnn.core.target import CACHE_LINE, Target
-from weldnn.kernels.outer_products import SumBlocking, SumTiling
+from weldnn.kernels.lookahead import Lookahead
+from weldnn.kernels.outer_products import SumBlocking, SumTiling, block_top
 from weldnn.primitives.reorder import reorder_steps
 from weldnn.primitives.row_sums import row_sum_steps
 from weldnn.primitives.schedule import choose_tile, viewed
 from weldnn.runtime import Region, Step, scratch, temporary
 
+TUNE: dict[str, int] = {}
 _LINE = CACHE_LINE // 4
-_MOST_CHUNKS = 128
+MOST_CHUNKS = 128
 """In a share. Their sums are added in float32, where a longer chain could drift too far."""
 _ENOUGH_ITEMS = 32
 
@@ -34,42 +39,43 @@ class Cut(NamedTuple):
     shares: int
     share: int
     chunk: int
-    tiles: int
-    tall_tiles: int
-    block_tiles: int
-    block_columns: int
     blocks: tuple[int, int]
+    block_rows: int
+    """In the largest block."""
+    block_columns: int
 
     @property
     def blocking(self) -> SumBlocking:
-        return SumBlocking(*(getattr(self, field) for field in SumBlocking._fields))
+        return SumBlocking(self.blocks, self.block_columns, self.share, self.chunk)
 
     @property
-    def block_rows(self) -> int:
-        return self.block_tiles * self.tiling.height
-
-    @property
-    def tile_name(self) -> str:
-        return f"{self.tiling.height}×{self.tiling.panels.width}"
+    def items(self) -> int:
+        return self.shares * self.blocks[0] * self.blocks[1]
 
 
 def cut_sum(terms: int, rows: int, columns: int, groups: int, most: Limits, target: Target) -> Cut:
     """For `groups` sums of `terms` outer products, each `rows` by `columns`."""
+    most = Limits(*(int(TUNE.get(name) or value) for name, value in most._asdict().items()))
     tile = choose_tile(columns, target)
     panels = tile.panels(round_up(columns, target.lanes), target.lanes)
-    tiles = ceil_div(rows, tile.pixels)
-    height = ceil_div(rows, tiles)
-    tall_tiles = rows - tiles * (height - 1)
-    block_tiles = even_share(tiles, ceil_div(most.rows, height))
     block_panels = even_share(ceil_div(columns, panels.width), ceil_div(most.columns, panels.width))
     block_columns = block_panels * panels.width
-    blocks = ceil_div(tiles, block_tiles), ceil_div(columns, block_columns)
+    down, across = ceil_div(rows, most.rows), ceil_div(columns, block_columns)
+    tops = [min(block_top(number, down, rows, target.lanes), rows) for number in range(down + 1)]
+    sizes = {bottom - top for top, bottom in pairwise(tops)}
+    height = next(
+        height
+        for height in range(min(tile.pixels, *sizes), 0, -1)
+        if all(ceil_div(size, height) * (height - 1) < size for size in sizes)
+    )
+    tiling = SumTiling(height, any(size % height for size in sizes), panels)
 
-    wanted = min(ceil_div(_ENOUGH_ITEMS, groups * blocks[0] * blocks[1]), terms // most.share)
-    share = equal_share(terms, max(wanted, ceil_div(terms, _MOST_CHUNKS * most.chunk)))
-    tiling = SumTiling(height, tall_tiles < tiles, panels)
+    wanted = min(
+        ceil_div(TUNE.get("items", _ENOUGH_ITEMS), groups * down * across), terms // most.share
+    )
+    share = equal_share(terms, max(wanted, ceil_div(terms, MOST_CHUNKS * most.chunk)))
     shares, chunk = ceil_div(terms, share), even_share(share, most.chunk)
-    return Cut(tiling, shares, share, chunk, tiles, tall_tiles, block_tiles, block_columns, blocks)
+    return Cut(tiling, shares, share, chunk, (down, across), max(sizes), block_columns)
 
 
 def equal_share(terms: int, shares: int) -> int:
@@ -77,11 +83,24 @@ def equal_share(terms: int, shares: int) -> int:
     return ceil_div(terms, 1 << (max(shares, 1) - 1).bit_length())
 
 
+def in_shares(rows: Region, share: int) -> Region:
+    """(shares, share, ...). The last share may be short, which the kernel has to know."""
+    return rows.split_axis(0, ceil_div(rows.shape[0], share), share)
+
+
+def lookahead_table(cut: Cut, pixels: int, *, runs: int = 0, taps: int = 1) -> Region:
+    """Room to note a chunk's pixels, each in so many runs, or else the block of the result."""
+    down, across = (ceil_div(size, _LINE) for size in (cut.block_rows, cut.block_columns))
+    lines = max(pixels * (down + across + runs), cut.block_rows * taps * across)
+    return scratch((lines + Lookahead.SPARE,), np.int64)
+
+
 def spread_scratch(*shape: int) -> Region:
     """Scratch whose strides are odd numbers of cache lines, so that they meet all cache sets."""
     strides, span = [1], shape[-1]
     for size in shape[-2::-1]:
-        strides.insert(0, (ceil_div(span, _LINE) | 1) * _LINE)
+        lines = ceil_div(span, _LINE)
+        strides.insert(0, (lines | (lines > 4)) * _LINE)
         span = size * strides[0]
     return scratch((span,)).restrided(shape, strides)
 
