@@ -10,6 +10,8 @@ from weldnn.core.errors import ArgumentError, ArgumentTypeError, ModelError, Wel
 from weldnn.onnx import load
 from weldnn.runtime.pool import get_num_threads, set_num_threads
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Activation",
     "ArgumentError",

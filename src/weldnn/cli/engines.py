@@ -1,8 +1,7 @@
 """weldnn and its peers behind one interface, each set up for its best float32 latency."""
 
-import importlib
 import importlib.util
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,18 +10,24 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from weldnn.cli.race import Call, Entrant
+from weldnn.onnx import load
+from weldnn.runtime.pool import set_num_threads
 
 Feeds = Mapping[str, NDArray[Any]]
 Engine = Callable[[Feeds], list[NDArray[Any]]]
 
 PEERS = ("onnxruntime", "openvino")
 NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1"}
+# PyTorch is much faster once glibc stops handing freed pages back to the system.
+TUNED_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(64 << 30)}
+
+LAYER_TOLERANCE = 2e-5
+NETWORK_TOLERANCE = 1e-4
 
 
-def _weldnn(path: Path, threads: int) -> Engine:
-    weldnn = importlib.import_module("weldnn")
-    weldnn.set_num_threads(threads)
-    return partial(weldnn.load(path).run, None)
+def _weldnn(path: Path, threads: int, disable: Sequence[str] = ()) -> Engine:
+    set_num_threads(threads)
+    return partial(load(path, disable=disable).run, None)
 
 
 def _onnxruntime(path: Path, threads: int) -> Engine:
@@ -51,21 +56,27 @@ def _openvino(path: Path, threads: int) -> Engine:
     return lambda feeds: list(request.infer(feeds, share_inputs=True, share_outputs=True).values())
 
 
-LOADERS = {"weldnn": _weldnn, "onnxruntime": _onnxruntime, "openvino": _openvino}
+LOADERS: dict[str, Callable[..., Engine]] = {
+    "weldnn": _weldnn,
+    "onnxruntime": _onnxruntime,
+    "openvino": _openvino,
+}
 
 
 def installed_peers() -> list[str]:
     return [peer for peer in PEERS if importlib.util.find_spec(peer)]
 
 
-def model_entrant(engine: str, path: Path, feeds: Feeds, threads: int, name: str = "") -> Entrant:
+def model_entrant(
+    engine: str, path: Path, feeds: Feeds, threads: int, name: str = "", **settings: object
+) -> Entrant:
     """An entrant that runs an ONNX file on `feeds` and returns the list of its outputs."""
-    prepare = partial(_prepare, engine, path, feeds, threads)
+    prepare = partial(_prepare, partial(LOADERS[engine], path, threads, **settings), feeds)
     return Entrant(name or engine, prepare, NO_TELEMETRY)
 
 
-def _prepare(engine: str, path: Path, feeds: Feeds, threads: int) -> Call:
-    return partial(LOADERS[engine](path, threads), dict(feeds))
+def _prepare(load_engine: Callable[[], Engine], feeds: Feeds) -> Call:
+    return partial(load_engine(), dict(feeds))
 
 
 def relative_error(found: ArrayLike, expected: ArrayLike) -> float:

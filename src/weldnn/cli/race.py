@@ -6,6 +6,7 @@ engines take turns, so that a drifting clock or a noisy neighbour falls on all o
 
 import multiprocessing
 import os
+import signal
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -38,23 +39,35 @@ class Finish:
     output: Any
 
 
+class StartError(Exception):
+    """An entrant could not be prepared, or failed in its first call."""
+
+    def __init__(self, entrant: str, cause: BaseException) -> None:
+        super().__init__(f"{entrant} cannot run this: {cause}")
+        self.entrant = entrant
+
+
 def race(entrants: Sequence[Entrant], rounds: int = 7, turn: float = 0.2) -> dict[str, Finish]:
     """Gives each entrant `rounds` turns of about `turn` seconds."""
     with ExitStack() as stack:
         lanes = {e.name: stack.enter_context(own_process(e.environment)) for e in entrants}
         starts = {e.name: lanes[e.name].submit(_prepare, e.prepare) for e in entrants}
-        outputs = {name: start.result() for name, start in starts.items()}
+        for name, start in starts.items():
+            if error := start.exception():
+                raise StartError(name, error) from error
         medians: dict[str, list[float]] = {name: [] for name in lanes}
         for _ in range(rounds):
             for name, lane in lanes.items():
                 medians[name].append(lane.submit(_take_turn, turn).result())
-    return {name: Finish(statistics.median(medians[name]), outputs[name]) for name in lanes}
+    return {name: Finish(statistics.median(medians[name]), starts[name].result()) for name in lanes}
 
 
 @contextmanager
 def own_process(environment: Mapping[str, str]) -> Iterator[ProcessPoolExecutor]:
     """A new interpreter that starts with these variables set, as allocators and OpenMP need."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+    spawn = multiprocessing.get_context("spawn")
+    # Ctrl-C then ends it at once, and without a traceback of its own.
+    with ProcessPoolExecutor(1, spawn, signal.signal, (signal.SIGINT, signal.SIG_DFL)) as process:
         before = dict(os.environ)
         os.environ.update(environment)
         try:

@@ -1,0 +1,111 @@
+"""Turns the inputs named on a command line into a model's feeds."""
+
+import re
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from weldnn.api.signature import TensorInfo
+from weldnn.cli.images import open_image, to_tensor
+from weldnn.core.arrays import Array, check_size
+from weldnn.core.errors import ArgumentError
+
+_SHAPE = re.compile(r"\d+([x×,]\d+)*")
+_COLOURS = (1, 3)
+
+
+def read_feeds(wanted: Sequence[TensorInfo], words: Sequence[str], pixels: str) -> dict[str, Array]:
+    """A word is `NAME=SOURCE`, or the next input's source.
+
+    A source is an .npy, .npz or image file, or a shape to fill with seeded noise.
+    """
+    specs, feeds = {spec.name: spec for spec in wanted}, dict[str, Array]()
+    named = [_split_name(word, specs) for word in words]
+    for name, source in sorted(named, key=lambda pair: pair[0] is None):
+        free = name or next((other for other in specs if other not in feeds), None)
+        if free is None:
+            raise ArgumentError(f"no input is left for {source}: the model takes {[*specs]}")
+        found = _read(source, specs[free], pixels)
+        if not isinstance(found, dict):
+            found = {free: found}
+        elif len(found) == 1 and (name or not found.keys() & specs):
+            found = dict(zip([free], found.values(), strict=True))
+        elif name:
+            raise ArgumentError(f"{source} must hold one array for {name}, but has {[*found]}")
+        if twice := found.keys() & feeds:
+            raise ArgumentError(f"the input {min(twice)} is given twice")
+        feeds |= found
+    return feeds
+
+
+def with_noise(wanted: Sequence[TensorInfo], feeds: Mapping[str, Array]) -> dict[str, Array]:
+    """Fills the inputs that are missing, at batch 1, provided the model fixes their other sizes."""
+    filled = dict(feeds)
+    for spec in wanted:
+        if spec.name not in feeds:
+            shape = [_fixed(size) for size in spec.shape]
+            if None in shape[1:] or not spec.has_rank:
+                example = "x".join(str(size or (224 if i else 1)) for i, size in enumerate(shape))
+                raise ArgumentError(
+                    f"the input {spec.name} has the open shape {spec.shape}: "
+                    f"give a file or a shape, such as {spec.name}={example or '1x3x224x224'}"
+                )
+            filled[spec.name] = _noise(spec, [1 if size is None else size for size in shape])
+    return filled
+
+
+def _split_name(word: str, specs: Mapping[str, TensorInfo]) -> tuple[str | None, str]:
+    if "=" not in word or Path(word).exists():
+        return None, word
+    for name in specs:
+        if word.startswith(f"{name}="):
+            return name, word.removeprefix(f"{name}=")
+    raise ArgumentError(f"{word} is no file, and names none of the model's inputs {[*specs]}")
+
+
+def _read(source: str, spec: TensorInfo, pixels: str) -> Array | dict[str, Array]:
+    path = Path(source).expanduser()
+    if _SHAPE.fullmatch(source) and not path.exists():
+        return _noise(spec, [*map(int, re.findall(r"\d+", source))])
+    if path.suffix.lower() not in {".npy", ".npz"}:
+        return _image_for(spec, path, pixels)
+    try:
+        with path.open("rb") as file:
+            loaded = np.load(file)
+            return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
+    except (EOFError, ValueError, zipfile.BadZipFile) as error:
+        raise ArgumentError(f"{path} is damaged, or is not a NumPy file of numbers") from error
+
+
+def _image_for(spec: TensorInfo, path: Path, pixels: str) -> Array:
+    image, shape = open_image(path), [_fixed(size) for size in spec.shape]
+    if len(shape) == 4 and (shape[1] in _COLOURS or shape[3] in _COLOURS):
+        axis = 1 if shape[1] in _COLOURS else 3
+        channels, (_, height, width) = shape.pop(axis), shape
+        size = width or image.width, height or image.height
+        tensor = np.moveaxis(to_tensor(image, size, channels or 3, pixels), 1, axis)
+        return np.ascontiguousarray(tensor, _dtype(spec))
+    raise ArgumentError(f"{path} is an image, but the input {spec.name} has shape {spec.shape}")
+
+
+def _noise(spec: TensorInfo, shape: Sequence[int]) -> Array:
+    check_size(spec.name, shape)
+    random, dtype = np.random.default_rng([*spec.name.encode()]), _dtype(spec)
+    if dtype.kind == "f":
+        return np.asarray(random.standard_normal(tuple(shape), np.float32), dtype)
+    if dtype == np.uint8:
+        return random.integers(256, size=tuple(shape), dtype=np.uint8)
+    raise ArgumentError(f"the input {spec.name} is a {spec.type}, which only a file can give")
+
+
+def _fixed(size: object) -> int | None:
+    return size if isinstance(size, int) and size >= 0 else None
+
+
+def _dtype(spec: TensorInfo) -> np.dtype[Any]:
+    if spec.dtype is None:
+        raise ArgumentError(f"the input {spec.name} is a {spec.type}, which no file can give")
+    return spec.dtype

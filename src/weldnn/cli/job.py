@@ -1,0 +1,40 @@
+"""A model or a problem, as the command line names it."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from weldnn.api.model import Model
+from weldnn.cli.inputs import read_feeds, with_noise
+from weldnn.cli.problems import Replay, find_replay
+from weldnn.core.arrays import Array
+from weldnn.core.errors import ArgumentError
+from weldnn.onnx import load
+
+
+@dataclass(frozen=True)
+class Job:
+    subject: str
+    inputs: Sequence[str]
+    pixels: str
+    disable: Sequence[str]
+    strict: bool
+
+    @property
+    def path(self) -> Path:
+        return Path(self.subject)
+
+    def replay(self) -> Replay | None:
+        """A problem string may come unquoted, and so in several words."""
+        words = [self.subject, *self.inputs]
+        return None if os.path.isfile(self.subject) else find_replay(" ".join(words))  # noqa: PTH113
+
+    def load(self, *, noise: bool = True) -> tuple[Model, dict[str, Array]]:
+        """With `noise`, that fills the inputs which were not given."""
+        model = load(self.path, strict=self.strict, disable=self.disable)
+        wanted = model.get_inputs()
+        feeds = read_feeds(wanted, self.inputs, self.pixels)
+        if not noise and (missing := [info.name for info in wanted if info.name not in feeds]):
+            raise ArgumentError(f"give a file or a shape for each input; missing are {missing}")
+        return model, with_noise(wanted, feeds)

@@ -1,0 +1,84 @@
+"""The options that commands share, and how every command ends."""
+
+import signal
+import sys
+import warnings
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import click
+
+from weldnn.cli.report import Report, printable
+from weldnn.core.errors import WeldnnError
+from weldnn.graph.options import OPTIMIZATIONS
+from weldnn.runtime.pool import MAX_THREADS, set_num_threads
+
+FILE = click.Path(dir_okay=False, path_type=Path)
+DIFFERS, BAD_INPUT, INTERRUPTED = 1, 2, 128 + signal.SIGINT
+
+_Command = Callable[..., Any]
+_INPUTS_HELP = """
+
+An INPUT is an .npy, .npz or image file, or a shape such as 1x3x224x224 to fill with seeded noise.
+Inputs come in the model's order, or as NAME=INPUT."""
+
+
+def model_options(subject: str) -> Callable[[_Command], _Command]:
+    """The fields of a `Job`."""
+    options = [
+        click.argument("subject", metavar=subject),
+        click.argument("inputs", nargs=-1, metavar="[INPUT]..."),
+        click.option(
+            "--pixels",
+            default="imagenet",
+            type=click.Choice(["imagenet", "unit", "signed", "raw"]),
+            help="Scale images by ImageNet's statistics, to 0..1, to -1..1, or not at all.",
+        ),
+        click.option(
+            "--disable",
+            multiple=True,
+            type=click.Choice(OPTIMIZATIONS),
+            metavar="NAME",
+            help=f"Turn an optimization off; repeatable. One of {', '.join(OPTIMIZATIONS)}.",
+        ),
+        click.option("--strict", is_flag=True, help="Refuse operators that have no kernel."),
+    ]
+
+    def decorate(command: _Command) -> _Command:
+        command.__doc__ = f"{command.__doc__}{_INPUTS_HELP}"
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+def reporting(command: Callable[..., Report]) -> _Command:
+    """Prints the command's report, or one line for its error, and sets the exit code."""
+
+    @click.option("--threads", type=click.IntRange(1, MAX_THREADS), help="[default: all cores]")
+    @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+    @wraps(command)
+    def report(threads: int | None, as_json: bool, **arguments: Any) -> None:
+        try:
+            with warnings.catch_warnings():
+                warnings.showwarning = lambda message, *_, **__: _say("Warning", message)
+                if threads:
+                    set_num_threads(threads)
+                result = command(**arguments)
+        except (WeldnnError, OSError, MemoryError) as error:
+            _say("Error", error)
+            sys.exit(BAD_INPUT)
+        except KeyboardInterrupt:
+            sys.exit(INTERRUPTED)
+        click.echo(result.as_json() if as_json else "\n".join(map(printable, result.lines)))
+        if not result.passed:
+            sys.exit(DIFFERS)
+
+    return report
+
+
+def _say(kind: str, message: object) -> None:
+    click.echo(f"{kind}: {printable(' '.join(str(message).split()))}", err=True)

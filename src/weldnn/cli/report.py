@@ -1,0 +1,33 @@
+"""What a command has to say, for people and for programs."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+
+class Report(NamedTuple):
+    text: str
+    data: Mapping[str, object]
+    passed: bool = True
+
+    @property
+    def lines(self) -> list[str]:
+        return self.text.split("\n")
+
+    def as_json(self) -> str:
+        return json.dumps(_finite(self.data), indent=2)
+
+
+def printable(line: str) -> str:
+    """Spells out control characters, so that no name in a model can steer the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)
+
+
+def _finite(value: object) -> object:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, Mapping):
+        return {key: _finite(entry) for key, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return [*map(_finite, value)]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
