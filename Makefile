@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench conformance clean
+.PHONY: demo test lint test-arm test-install bench figures chart conformance clean
 
 demo: .venv/installed
 	$(BIN)/weldnn demo
@@ -16,9 +16,27 @@ lint: .venv/installed-test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# For example: make bench ARGS="networks --networks resnet18 --threads 1"
+# The kernels and the thread pool on emulated AArch64. Needs Debian's or Ubuntu's qemu-user.
+ARM_TESTS := runtime disk_cache server activations reorder conv conv_properties batch_norm
+test-arm: .venv-arm/installed
+	PYTHONPATH=src .venv-arm/python -m pytest --numprocesses auto -k "not avx512 and not generic" \
+		$(ARM_TESTS:%=tests/test_%.py)
+
+# The committed tree, installed from a wheel and from a git URL, runs the demo without a compiler.
+test-install:
+	PYTHON=$(PYTHON) scripts/check-install
+
+# For example: make bench ARGS="inference --networks resnet18 --threads 1"
 bench: .venv/installed-bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Measures every figure about inference, and draws the README's chart from them.
+figures: .venv/installed-bench
+	$(BIN)/python -m benchmarks full --json docs/figures.json
+	$(MAKE) chart
+
+chart: .venv/installed-plot
+	$(BIN)/python -m benchmarks.harness.chart docs/figures.json docs/speed.svg
 
 # TensorFlow is large and pins its own dependencies, so it gets an environment of its own.
 conformance: .venv-conformance/installed
@@ -34,6 +52,10 @@ clean:
 
 .venv/installed-%: .venv/installed
 	$(BIN)/pip install --quiet --no-compile --editable ".[$*]"
+	touch $@
+
+.venv-arm/installed: scripts/make-arm-python
+	PYTHON=$(PYTHON) $< $(@D) llvmlite numpy onnx platformdirs tqdm hypothesis pytest pytest-xdist
 	touch $@
 
 .venv-conformance/installed: pyproject.toml

@@ -2,20 +2,30 @@ import importlib
 import json
 import os
 import pkgutil
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import click
 from tqdm import tqdm
 
 from benchmarks.harness import Options, machine
+from benchmarks.networks import HEADLINE
 from weldnn.cli.engines import LOADERS, NO_TELEMETRY
-from weldnn.cli.table import format_table
+from weldnn.cli.options import FILE
+from weldnn.cli.race import StartError
+from weldnn.cli.table import Row, format_table
 
 SUITES = [
     module.name
     for module in pkgutil.iter_modules([str(Path(__file__).parent)])
     if not module.ispkg and not module.name.startswith("_")
+]
+# The inference suite under other options.
+VARIANTS = {"one_thread": {"threads": 1}, "batch_16": {"batch": 16}, "avx2": {"avx2": True}}
+FULL = [
+    *["inference", *VARIANTS, "thread_scaling", "startup"],
+    *["large_image", "denormals", "tiny_call", "image_sizes"],
 ]
 
 
@@ -24,7 +34,7 @@ def _names(_context: click.Context, _option: click.Parameter, text: str) -> tupl
 
 
 @click.command(context_settings={"show_default": True})
-@click.argument("suites", nargs=-1, type=click.Choice(SUITES))
+@click.argument("tables", nargs=-1, type=click.Choice([*SUITES, *VARIANTS, "full"]))
 @click.option("--networks", default="", callback=_names, help="Such as resnet18,unet.")
 @click.option("--engines", default=",".join(LOADERS), callback=_names)
 @click.option("--threads", type=click.IntRange(1), help="[default: all cores]")
@@ -32,21 +42,42 @@ def _names(_context: click.Context, _option: click.Parameter, text: str) -> tupl
 @click.option("--avx2", is_flag=True, help="Hold every engine to AVX2.")
 @click.option("--rounds", default=Options.rounds, type=click.IntRange(1), help="Turns for each.")
 @click.option("--turn", default=Options.turn, help="Seconds in a turn.")
-@click.option("--json", "report", type=click.File("w"), help="Also write the figures here.")
-def main(suites: tuple[str, ...], report: TextIO | None, **given: Any) -> None:
-    """Race weldnn against its peers. The default suite is `inference`."""
+@click.option("--json", "report", type=FILE, help="Add the tables to this file, or replace them.")
+def main(tables: tuple[str, ...], report: Path | None, **given: Any) -> None:
+    """Race weldnn against its peers. The default is `inference`.
+
+    `full` stands for every table about inference.
+    """
     os.environ.update(NO_TELEMETRY)
     options = Options(**{name: value for name, value in given.items() if value is not None})
     facts = machine.describe(options)
     click.echo(", ".join(f"{name}: {value}" for name, value in facts.items()))
-    tables = {}
-    for name in suites or ["inference"]:
-        suite = importlib.import_module(f"benchmarks.{name}")
-        tables[name] = list(tqdm(suite.run(options), name, leave=False, disable=None, unit="row"))
-        title = str(suite.__doc__).splitlines()[0]
-        click.echo(f"\n{title}\n{format_table(tables[name])}")
-    if report:
-        json.dump({"machine": facts, "suites": tables}, report, indent=2)
+    figures = json.loads(report.read_text())["suites"] if report and report.exists() else {}
+    names = [name for word in tables for name in (FULL if word == "full" else [word])]
+    failed = []
+    for name in names or ["inference"]:
+        try:
+            figures[name] = _measure(name, options)
+        except (
+            click.ClickException,
+            StartError,
+        ) as error:  # the other tables are still worth having
+            click.echo(f"\n{name}: {error}", err=True)
+            figures.pop(name, None)
+            failed.append(name)
+        if report:
+            report.write_text(json.dumps({"machine": facts, "suites": figures}, indent=2) + "\n")
+    if failed:
+        raise click.ClickException(f"no figures for {', '.join(failed)}")
+
+
+def _measure(name: str, options: Options) -> list[Row]:
+    suite = importlib.import_module(f"benchmarks.{'inference' if name in VARIANTS else name}")
+    if name in VARIANTS:
+        options = replace(options, networks=options.networks or HEADLINE, **VARIANTS[name])
+    rows = list(tqdm(suite.run(options), name, leave=False, disable=None, unit="row"))
+    click.echo(f"\n{name}. {str(suite.__doc__).splitlines()[0]}\n{format_table(rows)}")
+    return rows
 
 
 if __name__ == "__main__":

@@ -7,16 +7,26 @@ from dataclasses import dataclass, field
 import click
 from numpy.typing import ArrayLike
 
-from weldnn.cli.engines import LOADERS, relative_error
+from weldnn.cli.engines import (
+    LAYER_TOLERANCE,
+    LOADERS,
+    NETWORK_TOLERANCE,
+    TUNED_MALLOC,
+    relative_error,
+)
 from weldnn.cli.race import Entrant, Finish, race
 
-__all__ = ["TUNED_MALLOC", "Entrant", "Finish", "Options", "checked_error", "compare"]
+__all__ = [
+    "LAYER_TOLERANCE",
+    "NETWORK_TOLERANCE",
+    "TUNED_MALLOC",
+    "Entrant",
+    "Finish",
+    "Options",
+    "checked_error",
+    "compare",
+]
 
-LAYER_TOLERANCE = 2e-5
-NETWORK_TOLERANCE = 1e-4
-
-# PyTorch is much faster once glibc stops handing freed pages back to the system.
-TUNED_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(64 << 30)}
 HELD_TO_AVX2 = {"WELDNN_ISA": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
 
 

@@ -43,7 +43,7 @@ def main(figures: TextIO, picture: str) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, ncols=len(ENGINES), loc="upper right")
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "weldnn"}):
-        figure.savefig(picture)
+        figure.savefig(picture, metadata={"Date": None})  # the same figures give the same file
 
 
 if __name__ == "__main__":
