@@ -10,7 +10,11 @@ from weldnn.graph.ir import Graph, Value, make_node
 from weldnn.graph.ops.conv_backward import BiasGradient, ConvTranspose, WeightGradient
 from weldnn.graph.ops.pool import make_pool
 from weldnn.graph.ops.pool_backward import MaxPoolWithChoices, PoolGradient
+from weldnn.graph.ops.resample import Extend, Resize, Take
+from weldnn.graph.ops.resample_backward import ResampleGradient
 from weldnn.graph.plan import Plan
+from weldnn.primitives.weight_gradient import choose_weight_gradient
+from weldnn.runtime import Program, constant, fuse, temporary
 
 
 def run_both(rng, op, *arrays, disabled=("winograd",)):
@@ -111,3 +115,44 @@ def test_winograd_weight_gradient(target, kernel):
     window = make_window(size, kernel, padding=rng.integers(0, 4, (len(kernel), 2)))
     x, dy = signed(rng, 3, inputs, *size) + 1, signed(rng, 3, outputs, *window.output)
     assert_close(*run_both(rng, WeightGradient(window), dy, x, disabled=())[0])
+
+
+@pytest.mark.parametrize(("groups", "kernel", "stride"), [(1, 1, 1), (1, 3, 2), (24, 3, 2)])
+def test_weight_gradient_band_by_band(target, groups, kernel, stride):
+    rng, window = np.random.default_rng(0), make_window((9, 7), kernel, stride, kernel // 2)
+    x, dy = small_integers(rng, 3, 24, 9, 7), small_integers(rng, 3, 24, *window.output)
+    op = WeightGradient(window, groups)
+    schedule = choose_weight_gradient(op.problem(dy.shape, x.shape), target, "direct")
+    (expected,), sums = op.evaluate(dy, x), temporary((3, *schedule.sums_shape))
+    x, dy = (constant(guarded(np.moveaxis(array, 1, -1))) for array in (x, dy))
+    actual, steps = np.empty(expected.shape, np.float32), []
+    for rows in (range(2), range(2, window.output[0])):
+        inputs, band = window.band(rows)
+        images = dy[:, rows.start : rows.stop], x[:, inputs.start : inputs.stop]
+        steps.append(schedule.band_step(band, *images, sums, first=not steps))
+    Program([fuse([steps], 3), *schedule.finish_steps(sums, constant(actual))]).run()
+    np.testing.assert_array_equal(actual, expected)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        Resize((2, 17, 10, 12)),
+        Resize((2, 17, 3, 2)),
+        Resize((2, 17, 5, 6)),
+        Resize((2, 17, 0, 6)),
+        Resize((2, 17, 160, 7), "linear", "half_pixel"),
+        Resize((2, 9, 8, 4), "cubic", "align_corners"),
+        Extend((0, 0, 2, 1), (0, 0, 0, 3), "reflect"),
+        Take(3, (0, -1, 0)),
+    ],
+    ids=lambda op: op.label,
+)
+def test_resampling_gradient_is_the_transpose(target, forward):
+    rng = np.random.default_rng(target.lanes)
+    x = signed(rng, 2, 17, 5, 6)
+    (y,) = forward.evaluate(x.astype(np.float64))
+    dy = signed(rng, *y.shape)
+    ((actual, expected),) = run_both(rng, ResampleGradient(forward, x.shape), dy)
+    assert_close(actual, expected)
+    assert np.vdot(expected, x.astype(np.float64)) == pytest.approx(np.vdot(dy, y))

@@ -17,6 +17,7 @@ def sum_narrow_gradient(
     dy: View,
     x: View,
     dst: View,
+    adds: Value,
     sliding: Sliding,
     positions: tuple[Value, ...],
     table: View,
@@ -28,6 +29,8 @@ def sum_narrow_gradient(
     groups: Groups,
 ) -> None:
     """An item is one share of the pixels, which it takes a short run at a time.
+
+    Unless it `adds`, it overwrites `dst`.
 
     dy:    [share, pixel in share, output]
     x:     [image, *spatial, channel]
@@ -68,7 +71,7 @@ def sum_narrow_gradient(
                                 own = _own_input(inputs, groups, member)
                                 acc[t, 0] = fma(own, gradient, acc[t, 0])
                         sums = dst[share, part * tile_taps :, member, c:].rows(tile_taps)
-                        with k.when(first > start):
+                        with k.when((first > start) | (adds > 0)):
                             for t, earlier in enumerate(sums):
                                 acc[t, 0] += earlier.load(used)
                         for t, target in enumerate(sums):

@@ -108,10 +108,12 @@ class Block:
                         for p, v in acc:
                             targets[p][v * k.lanes].store(acc[p, v])
 
-    def store(self, sums: View, target: View) -> None:
-        for row in self._k.loop(self.rows, never_empty=True):
-            for c, count in self._k.vectors(self.columns):
-                target[row, c].store(sums[row, c].load(), count)
+    def store(self, sums: View, target: View, adds: Value | bool = False) -> None:
+        for adding in self._k.branch(adds):
+            for row in self._k.loop(self.rows, never_empty=True):
+                for c, count in self._k.vectors(self.columns):
+                    total, place = sums[row, c].load(), target[row, c]
+                    place.store(total + place.load(count) if adding else total, count)
 
 
 def side_by_side(factors: View) -> Callable[[Index, int], list[View]]:

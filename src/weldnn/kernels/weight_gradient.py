@@ -38,7 +38,9 @@ def sum_weight_gradient(
     dy: View,
     x: View,
     dst: View,
+    adds: Value,
     blocking: SumBlocking,
+    pixels: Value,
     patches: View,
     sums: View,
     lines: View,
@@ -46,10 +48,10 @@ def sum_weight_gradient(
     *,
     tiling: SumTiling,
 ) -> None:
-    """An item is (share, group, *block).
+    """An item is (share, group, *block). Unless it `adds`, it overwrites `dst`.
 
-    dy:      [pixel, group, output]
-    x:       [image, *spatial, group, channel], or [pixel, group, channel] if no window slides
+    dy:      [share, pixel in share, group, output]
+    x:       [image, *spatial, group, channel], or like dy if no window slides
     dst:     [share, group, output, column]
     patches: [pixel in chunk, column in block]
     sums:    [output in block, column in block]
@@ -58,9 +60,16 @@ def sum_weight_gradient(
     shares, groups, outputs, columns = dst.shape
     for share, group, down, across in k.work(shares, groups, *blocking.blocks):
         block = Block(k, blocking, tiling, (down, across), (outputs, columns))
-        factors, target = dy[:, group, block.top :], dst[share, group, block.top :, block.left :]
-        inputs = _Inputs(k, x[*[slice(None)] * (len(x.shape) - 2), group], block, windows)
-        for chunk in chunks(k, blocking, share, dy.shape[0]):
+        first = share * blocking.share  # from here on, pixels are numbered through all shares
+        factors = dy[share, -first:, group, block.top :]
+        image = (
+            x[*[slice(None)] * (len(x.shape) - 2), group] if windows else x[share, -first:, group]
+        )
+        inputs, target = (
+            _Inputs(k, image, block, windows),
+            dst[share, group, block.top :, block.left :],
+        )
+        for chunk in chunks(k, blocking, share, pixels):
             for source, count, pixel, column in inputs.runs(chunk.start, chunk.stop):
                 copy_padded(k, source, patches[pixel, column:], count)
             ahead = Lookahead(k, lines)
@@ -76,7 +85,7 @@ def sum_weight_gradient(
             ahead.spread(block.tiles * chunk.terms)
             rows = side_by_side(factors[chunk.start :])
             block.add_products(rows, patches, sums, chunk.terms, chunk.is_first, ahead)
-        block.store(sums, target)
+        block.store(sums, target, adds > 0)
 
 
 class _Inputs(NamedTuple):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from weldnn.core.arrays import Shape
 from weldnn.core.conv import ConvProblem
 from weldnn.core.integers import ceil_div
 from weldnn.core.target import Target
@@ -14,8 +15,15 @@ from weldnn.kernels.depthwise import Groups
 from weldnn.kernels.depthwise_gradient import sum_narrow_gradient
 from weldnn.kernels.windows import Sliding
 from weldnn.primitives.adjacent import as_rows, with_adjacent_channels
-from weldnn.primitives.outer_products import MOST_CHUNKS, equal_share, in_shares, summed_shares
-from weldnn.primitives.schedule import padding_run
+from weldnn.primitives.outer_products import (
+    MOST_CHUNKS,
+    add_shares,
+    by_tap,
+    equal_share,
+    in_shares,
+    summed_shares,
+)
+from weldnn.primitives.schedule import padding_run, viewed
 from weldnn.runtime import Region, Step, scratch
 
 _RUN = 16  # pixels whose windows are looked up at once
@@ -29,6 +37,10 @@ class NarrowGradient(NamedTuple):
     groups: Groups
     target: Target
 
+    @property
+    def sums_shape(self) -> Shape:
+        return self.problem.window.taps, self.problem.group_inputs, self.problem.out_channels
+
     def steps(self, dy: Region, x: Region, dst: Region) -> list[Step]:
         _, problem, _, target = self
         window, pixels = problem.window, problem.pixels
@@ -36,12 +48,20 @@ class NarrowGradient(NamedTuple):
         dy, x = as_rows(dy, steps, target), with_adjacent_channels(x, steps, target)
         wanted = min(pixels // _LEAST_SHARE, _ENOUGH_SHARES)
         share = equal_share(pixels, max(wanted, ceil_div(pixels, MOST_CHUNKS * _RUN)))
-        make_step = partial(self._step, window, in_shares(dy, share), x)
-        shape = (window.taps, problem.group_inputs, problem.out_channels)
-        by_tap = dst.transpose(*range(2, dst.rank), 1, 0)
-        return steps + summed_shares(make_step, ceil_div(pixels, share), shape, by_tap, target)
+        make_step = partial(self._step, window, in_shares(dy, share), x, first=True)
+        shares = ceil_div(pixels, share)
+        return steps + summed_shares(make_step, shares, self.sums_shape, by_tap(dst), target)
 
-    def _step(self, window: Window, dy: Region, x: Region, sums: Region) -> Step:
+    def band_step(
+        self, window: Window, dy: Region, x: Region, sums: Region, *, first: bool
+    ) -> Step:
+        rows = viewed(dy, dy.shape[0], math.prod(window.output), dy.shape[-1])
+        return self._step(window, rows, x, sums, first=first)
+
+    def finish_steps(self, sums: Region, dst: Region) -> list[Step]:
+        return add_shares(sums, by_tap(dst), self.target)
+
+    def _step(self, window: Window, dy: Region, x: Region, sums: Region, *, first: bool) -> Step:
         shares, share, _ = dy.shape
         row = math.prod(window.output[1:])
         lead = ceil_div(_RUN, row)
@@ -49,6 +69,7 @@ class NarrowGradient(NamedTuple):
             dy,
             x,
             sums,
+            int(not first),
             Sliding.of(window, padding_run(self.problem.in_channels)),
             (x.shape[0], *window.output),
             scratch((_RUN, window.taps), np.int64),

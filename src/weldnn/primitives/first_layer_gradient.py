@@ -12,6 +12,7 @@ from weldnn.kernels.first_layer_gradient import sum_first_layer_gradient
 from weldnn.primitives.adjacent import with_adjacent_channels
 from weldnn.primitives.outer_products import (
     Limits,
+    by_tap,
     cut_sum,
     lookahead_table,
     spread_scratch,
@@ -60,8 +61,8 @@ class FirstLayerGradient(NamedTuple):
             )
             return step.over(cut.items, cycles=self.problem.flops / cut.items / self.target.lanes)
 
-        shape, by_tap = (len(offsets), outputs), dst.transpose(*range(2, dst.rank), 1, 0)
-        return steps + summed_shares(make_step, cut.shares, shape, by_tap, self.target)
+        shape = (len(offsets), outputs)
+        return steps + summed_shares(make_step, cut.shares, shape, by_tap(dst), self.target)
 
     def _padded(self, x: Region, steps: list[Step]) -> Region:
         """In the image's own layout, which makes it a plain copy."""

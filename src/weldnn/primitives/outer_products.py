@@ -88,6 +88,11 @@ def in_shares(rows: Region, share: int) -> Region:
     return rows.split_axis(0, ceil_div(rows.shape[0], share), share)
 
 
+def by_tap(weight: Region) -> Region:
+    """(*kernel, in / groups, out)."""
+    return weight.transpose(*range(2, weight.rank), 1, 0)
+
+
 def lookahead_table(cut: Cut, pixels: int, *, runs: int = 0, taps: int = 1) -> Region:
     """Room to note a chunk's pixels, each in so many runs, or else the block of the result."""
     down, across = (ceil_div(size, _LINE) for size in (cut.block_rows, cut.block_columns))
@@ -119,11 +124,17 @@ def summed_shares(
     view = dst.reshape(*shape)
     if shares == 1 and view and view.has_adjacent_last_axis:
         return [make_step(view.new_axis(0))]
-    parts = temporary((shares, dst.size))
-    steps, total = [make_step(viewed(parts, shares, *shape))], parts[0]
-    if shares > 1:
+    sums = temporary((shares, *shape))
+    return [make_step(sums), *add_shares(sums, dst, target)]
+
+
+def add_shares(sums: Region, dst: Region, target: Target) -> list[Step]:
+    """`sums` is dense, and each entry along its first axis has the elements of `dst` in order."""
+    rows, steps = viewed(sums, sums.shape[0], dst.size), []
+    total = rows[0]
+    if sums.shape[0] > 1:
         if flat := dst.reshape(dst.size):
-            return steps + row_sum_steps(parts, flat, target)
+            return row_sum_steps(rows, flat, target)
         total = temporary((dst.size,))
-        steps += row_sum_steps(parts, total, target)
+        steps = row_sum_steps(rows, total, target)
     return steps + reorder_steps(viewed(total, *dst.shape), dst, target)

@@ -1,11 +1,12 @@
-"""The gradients of convolution and pooling, over channels-first arrays."""
+"""The gradients of convolution, pooling and resampling, over channels-first arrays."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from weldnn.core.activation import Activation
 from weldnn.core.arrays import Array, Shape
+from weldnn.core.sampling import Taps
 from weldnn.core.window import Window
 from weldnn.reference.activation import activate
 from weldnn.reference.conv import taps
@@ -81,6 +82,18 @@ def average_pool_gradient(dy: Array, window: Window, counted: Window) -> Array:
     counts = sum(cells for _, cells in taps(np.ones((1, 1, *counted.size)), counted))
     shares = dy / np.maximum(counts, 1)
     return spread(window, dy.shape[:2], lambda _: shares)
+
+
+def resample_gradient(dy: Array, shape: Shape, axes: Sequence[Taps | None]) -> Array:
+    """The transpose of `resample`, for an input of this shape."""
+    for axis, table in enumerate(axes):
+        if table:
+            shares = np.moveaxis(dy, axis, -1)[..., None].astype(np.float64)
+            shares = shares if table.weights is None else shares * table.weights
+            total = np.zeros((shape[axis], *shares.shape[:-2]))
+            np.add.at(total, table.indices, np.moveaxis(shares, (-2, -1), (0, 1)))
+            dy = np.moveaxis(total, 0, axis)
+    return dy
 
 
 def _by_group(images: Array, groups: int) -> Array:
