@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from weldnn.api.recipe import MAX_DECISIVE_ELEMENTS, Build, Recipe, Stage, Tensors
+from weldnn.api.recipe import Build, Recipe, Stage, Tensors, is_decisive
 from weldnn.api.signature import TensorInfo, conform
 from weldnn.core.arrays import Array, Shape, as_float32
 from weldnn.core.errors import ArgumentError, ArgumentTypeError
@@ -148,7 +148,7 @@ class Model:
         name, array = entry
         if not isinstance(array, np.ndarray):
             return name
-        decides = name in self._recipe.decisive and array.size <= MAX_DECISIVE_ELEMENTS
+        decides = is_decisive(self._recipe.decisive, name, array)
         layout = array.flags.c_contiguous or array.strides
         return name, array.shape, array.dtype, layout, decides and array.tobytes()
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from weldnn.api.signature import TensorInfo
 from weldnn.graph.ir import Graph
 
@@ -16,7 +18,7 @@ Tensors = dict[str, Any]
 Build = Callable[[Mapping[str, Any]], tuple[Graph, "Stage"]]
 """It may depend on the tensors' names, shapes and types, and on the elements of decisive ones."""
 
-MAX_DECISIVE_ELEMENTS = 256
+_MOST_DECISIVE_ELEMENTS = 256
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,12 @@ class Recipe:
     """Inputs that have a default."""
     decisive: frozenset[str] = frozenset()
     """The small tensors whose elements shape a graph, such as the sizes of a reshape."""
+
+
+def is_decisive(names: frozenset[str], name: str, tensor: object) -> bool:
+    return (
+        name in names and isinstance(tensor, np.ndarray) and tensor.size <= _MOST_DECISIVE_ELEMENTS
+    )
 
 
 def graph_recipe(

@@ -8,6 +8,7 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from weldnn.api.model import Model
+from weldnn.api.recipe import Recipe
 from weldnn.graph.options import disabled_set
 
 if TYPE_CHECKING:
@@ -28,10 +29,15 @@ def load(
     Operators without a kernel run through `onnx.reference`, with one warning; `strict` refuses
     them. `disable` names optimizations to turn off. ONNX Runtime's `providers` is ignored.
     """
-    from weldnn.onnx.stages import make_recipe
+    from weldnn.onnx.reader import read_network
+    from weldnn.onnx.stages import Stager
 
-    disabled = disabled_set(disable)
-    return Model(make_recipe(model, strict), disabled)
+    disabled, network = disabled_set(disable), read_network(model)
+    stager = Stager(network, strict)
+    recipe = Recipe(
+        network.inputs, network.outputs, stager.first_stage, network.overridable, stager.decisive
+    )
+    return Model(recipe, disabled)
 
 
 def __getattr__(name: str) -> Any:

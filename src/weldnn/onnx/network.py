@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from weldnn.api.signature import TensorInfo
-from weldnn.core.errors import ModelError, WeldnnError
+from weldnn.core.errors import ModelError
 
 
 @dataclass(eq=False, slots=True)
@@ -25,12 +27,13 @@ class Operation:
     """The inputs that are present, and what the node's subgraphs take from around them."""
     encoded: bytes
     """The NodeProto, for `onnx.reference`."""
+    branches: tuple[list[Operation], ...] = ()
+    """What takes the place of an If, for false and for true. Their own names are unique."""
+    used_outputs: int = 0
+    """How many outputs there are up to the last that anything reads."""
 
     def __str__(self) -> str:
         return f"node {self.name!r} ({self.type})"
-
-    def error(self, cause: Exception) -> ModelError:
-        return ModelError(f"{self}: {one_line(cause)}")
 
 
 @dataclass
@@ -41,21 +44,30 @@ class Network:
     constants: dict[str, Any]
     inputs: list[TensorInfo]
     outputs: list[TensorInfo]
-    overridable: list[TensorInfo] = field(default_factory=list)
+    overridable: list[TensorInfo]
 
 
-def one_line(error: BaseException) -> str:
-    text = " ".join(str(error).split())[:400]
-    return text if text and isinstance(error, ValueError) else f"{type(error).__name__}: {text}"
+Dtypes = dict[str, np.dtype[Any]]
+
+
+def with_branches(operations: Iterable[Operation]) -> Iterator[Operation]:
+    """Every operation, each after those of its branches."""
+    for operation in operations:
+        for branch in operation.branches:
+            yield from with_branches(branch)
+        yield operation
 
 
 @contextmanager
 def blaming(subject: object) -> Iterator[None]:
-    """The onnx package answers a damaged model with errors of every type."""
+    """The onnx package answers a damaged model with errors of every type, and of many lines."""
     try:
         yield
     except (MemoryError, Warning):
         raise
     except Exception as error:
-        cause = error if isinstance(error, WeldnnError) else error.__cause__ or error
-        raise ModelError(f"{subject}: {one_line(cause)}") from error
+        cause: BaseException = error
+        while cause.__cause__ and not isinstance(cause, ModelError):
+            cause = cause.__cause__
+        text = " ".join(str(cause).partition("==> Context")[0].split())[:400]
+        raise ModelError(f"{subject}: {text or type(cause).__name__}") from error

@@ -1,75 +1,134 @@
 """Divides a network into stages: a graph of kernels, then what falls back, and so on to the end."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from weldnn.api.recipe import Recipe, Stage, Tensors
+import numpy as np
+
+from weldnn.api.recipe import Stage, Tensors, is_decisive
+from weldnn.core.errors import ModelError
 from weldnn.graph.ir import Graph
+from weldnn.onnx.dtypes import infer_dtypes
 from weldnn.onnx.fallback import Evaluator
-from weldnn.onnx.network import Network, Operation
-from weldnn.onnx.operators.registry import TRANSLATIONS
-from weldnn.onnx.reader import read_network
-from weldnn.onnx.translator import Translator
+from weldnn.onnx.network import Network, Operation, with_branches
+from weldnn.onnx.survey import find_decisive, find_fallbacks, find_objections
+from weldnn.onnx.translator import Context, Translator
 
-
-def make_recipe(source: object, strict: bool) -> Recipe:
-    network = read_network(source)
-    return Recipe(network.inputs, network.outputs, Stager(network).first_stage)
+_BYTES_PER_NAME = 100  # about what a stage's lists and dicts take
 
 
 class Stager:
-    def __init__(self, network: Network) -> None:
-        self._network, self._evaluator = network, Evaluator(network.opsets)
+    """Does at load all that does not depend on the inputs, and the rest for each new plan."""
+
+    def __init__(self, network: Network, strict: bool) -> None:
+        dtypes = infer_dtypes(network)
+        objections = find_objections(network.operations, dtypes)
+        evaluator = Evaluator(network.opsets, dtypes)
+        self._context = Context(network.opsets.get("", 0), dtypes, evaluator, objections)
+        self._strict, self._has_warned = strict, False
         self._outputs = [info.name for info in network.outputs]
-        self._objections = {
-            operation: reason
-            for operation in network.operations
-            if (reason := _objection(operation))
-        }
+        self._defaults = frozenset(info.name for info in network.overridable)
+        self._unfolded = (network.operations, network.constants) if self._defaults else None
+        self._operations, self._constants = self._fold(network)
+        self.decisive = find_decisive(network.operations, objections)
+        fallbacks = find_fallbacks(self._operations, objections, self._constants, self.decisive)
+        self._report(fallbacks)
+        for operation in fallbacks:
+            evaluator.implementation(operation)
+
+    def _fold(self, network: Network) -> tuple[list[Operation], Tensors]:
+        """The operations that are not of constants alone, and the constants that they need."""
+        known = dict(network.constants)
+        operations = Translator(self._context, known, {}, {}).fold(network.operations)
+        read = {name for operation in with_branches(operations) for name in operation.reads}
+        read.update(self._outputs)
+        return operations, {name: known[name] for name in known if name in read}
+
+    def _report(self, fallbacks: Mapping[Operation, str]) -> None:
+        if fallbacks and self._strict:
+            operation, reason = next(iter(fallbacks.items()))
+            raise ModelError(f"{operation}: {reason}, and strict=True refuses onnx.reference")
+        if fallbacks and not self._has_warned:
+            self._has_warned = True
+            types = ", ".join(sorted({operation.type for operation in fallbacks}))
+            warnings.warn(
+                f"weldnn runs some nodes through onnx.reference, which is slow: {types}. "
+                "model.explain() says which and why.",
+                stacklevel=4,
+            )
 
     def first_stage(self, given: Mapping[str, Any]) -> tuple[Graph, Stage]:
-        return self._stage(self._network.operations, self._network.constants, given)
+        if self._unfolded and not self._defaults.isdisjoint(given):
+            operations, constants = self._unfolded
+            return self._stage(
+                operations, {n: constants[n] for n in constants.keys() - given}, given
+            )
+        return self._stage(self._operations, self._constants, given)
 
     def _stage(
         self, operations: Sequence[Operation], known: Mapping[str, Any], given: Mapping[str, Any]
     ) -> tuple[Graph, Stage]:
-        opset = self._network.opsets.get("", 0)
-        translator = Translator(opset, self._evaluator, self._objections, dict(known), given)
+        decisive = {
+            name: array.copy()
+            for name, array in given.items()
+            if is_decisive(self.decisive, name, array)
+        }
+        translator = Translator(self._context, {**known, **decisive}, given, self._constants)
         translator.translate(operations)
         graph, fallbacks, waiting = translator.scope.graph, translator.fallbacks, translator.waiting
-        kept = dict.fromkeys([*self._outputs, *(name for op in waiting for name in op.reads)])
+        self._report(fallbacks)
+        kept = dict.fromkeys(self._outputs)
+        kept |= dict.fromkeys(name for op in with_branches(waiting) for name in op.reads)
         read = kept | dict.fromkeys(name for operation in fallbacks for name in operation.reads)
         outputs = [name for name in read if name in translator.computed]
         graph.outputs = [translator.computed[name] for name in outputs]
         constants = {name: translator.known[name] for name in read if name in translator.known}
+        own = [array for name, array in constants.items() if name not in self._constants]
+        dtypes = self._context.dtypes
+        finish = _Finish(
+            self._context.evaluator,
+            [name for name in outputs if dtypes.get(name) == np.float16],
+            list(fallbacks),
+            constants,
+            list(kept),
+            None if waiting else frozenset(outputs),
+        )
         return graph, Stage(
             [value.name for value in graph.inputs],
             outputs,
-            partial(self._finish, list(fallbacks), constants, list(kept), not waiting),
+            finish,
             [f"fallback: {op} runs through onnx.reference: {why}" for op, why in fallbacks.items()],
             partial(self._stage, waiting, constants) if waiting else None,
+            _BYTES_PER_NAME * len(read) + sum(getattr(array, "nbytes", 0) for array in own),
         )
 
-    def _finish(
-        self,
-        fallbacks: list[Operation],
-        constants: Tensors,
-        kept: list[str],
-        is_last: bool,
-        tensors: Tensors,
-    ) -> Tensors:
-        scope = constants | tensors
-        for operation in fallbacks:
-            tensors |= (results := self._evaluator.run(operation, scope))
-            scope |= results
-        if is_last:
-            return {n: tensors[n] if n in tensors else deepcopy(constants[n]) for n in kept}
-        return {name: tensors[name] for name in kept if name in tensors}
+
+@dataclass(frozen=True)
+class _Finish:
+    evaluator: Evaluator
+    narrowed: list[str]
+    """The graph's outputs that are to be float16."""
+    fallbacks: list[Operation]
+    constants: Tensors
+    kept: list[str]
+    fresh: frozenset[str] | None
+    """In the last stage, the results that need no copy. Others may view inputs or constants."""
+
+    def __call__(self, tensors: Tensors) -> Tensors:
+        for name in self.narrowed:
+            with np.errstate(over="ignore"):
+                tensors[name] = tensors[name].astype(np.float16)
+        scope = self.constants | tensors
+        for operation in self.fallbacks:
+            scope |= self.evaluator.run(operation, scope)
+        if self.fresh is None:
+            return {n: scope[n] for n in self.kept if n in scope and n not in self.constants}
+        return {n: scope[n] if n in self.fresh else _own_copy(scope[n]) for n in self.kept}
 
 
-def _objection(operation: Operation) -> str | None:
-    if operation.domain or operation.type not in TRANSLATIONS:
-        return "no kernel for this operator"
-    return TRANSLATIONS[operation.type].objection(operation)
+def _own_copy(result: Any) -> Any:
+    return result.copy("C") if isinstance(result, np.ndarray) else deepcopy(result)

@@ -11,6 +11,7 @@ from onnx import AttributeProto, SparseTensorProto, TensorProto, TypeProto, Valu
 from weldnn.api.signature import TensorInfo
 from weldnn.core.arrays import Array, Shape, check_size
 from weldnn.core.errors import ModelError
+from weldnn.onnx.growth import check_growth
 from weldnn.onnx.network import blaming
 
 
@@ -25,9 +26,16 @@ def read_tensor(tensor: TensorProto, folder: Path | None) -> Array:
             raise ModelError(f"its data is missing or does not fill the shape {shape}") from None
 
 
+def embed(tensor: TensorProto, folder: Path | None) -> None:
+    """Bring a tensor's external data, if it has any, into the message."""
+    if tensor.data_location == TensorProto.EXTERNAL:
+        tensor.CopyFrom(onnx.numpy_helper.from_array(read_tensor(tensor, folder), tensor.name))
+
+
 def read_sparse(tensor: SparseTensorProto, folder: Path | None) -> Array:
     values, indices = read_tensor(tensor.values, folder), read_tensor(tensor.indices, folder)
     with blaming(f"sparse tensor {tensor.values.name!r}"):
+        check_growth(tensor.dims)
         dense = np.zeros(_checked_shape(tensor.dims), values.dtype)
         flat = indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)
         dense.flat[flat] = values

@@ -1,43 +1,75 @@
 """Builds the graph of one stage: everything that kernels can compute from the tensors at hand."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from weldnn.core.errors import WeldnnError
-from weldnn.graph.ir import Value, constant_value
+from weldnn.core.arrays import Array, as_float32
+from weldnn.core.errors import ModelError, WeldnnError
+from weldnn.graph.ir import Value
 from weldnn.onnx.fallback import Evaluator
-from weldnn.onnx.network import Operation
-from weldnn.onnx.operators.registry import TRANSLATIONS, Declined, Need, Scope
+from weldnn.onnx.growth import check_growth
+from weldnn.onnx.network import Dtypes, Operation, blaming
+from weldnn.onnx.operators.registry import TRANSLATIONS, Declined, Need, Scope, shared_constant
+from weldnn.onnx.survey import NEVER_FOLDED
 from weldnn.runtime.regions import FLOAT32
 
 
+@dataclass
+class Context:
+    """What all the translations of one model share."""
+
+    opset: int
+    dtypes: Dtypes
+    evaluator: Evaluator
+    objections: dict[Operation, str]
+    weights: dict[str, Value] = field(default_factory=dict)
+    """The model's own constants, as far as kernels have read them."""
+
+
 class _NotYet(Exception):
-    """An operation needs the elements of a tensor that this stage has yet to compute."""
+    """An operation needs a tensor that only a later stage has."""
 
 
 class Translator:
-    """A tensor is `known` while planning, `given` when the stage starts, or computed by it."""
+    """A tensor is `known` while planning, `given` when the stage starts, or `computed` by it.
+
+    `permanent` names the known tensors that are the same in every plan.
+    """
 
     def __init__(
         self,
-        opset: int,
-        evaluator: Evaluator,
-        objections: Mapping[Operation, str],
+        context: Context,
         known: dict[str, Any],
         given: Mapping[str, Any],
+        permanent: Mapping[str, Any],
     ) -> None:
-        self.scope, self.known = Scope(opset), known
-        self.values: dict[str, Value] = {}
+        self.scope, self.known = Scope(context.opset), known
         self.computed: dict[str, Value] = {}
         self.fallbacks: dict[Operation, str] = {}
         """What runs after the graph, each with the reason."""
         self.waiting: list[Operation] = []
         """What is left to later stages."""
-        self._evaluator, self._objections, self._given = evaluator, objections, given
-        self._after_graph: set[str] = set()
         self._later: set[str] = set()
+        self._context, self._given, self._permanent = context, given, permanent
+        self._values: dict[str, Value] = {}
+        self._after_graph: set[str] = set()
+
+    def fold(self, operations: Iterable[Operation], kept: Iterable[str] = ()) -> list[Operation]:
+        """Make known what depends on constants alone, but `kept`. Returns the other operations."""
+        remaining, kept = [], frozenset(kept)
+        for operation in operations:
+            if operation.branches:
+                # Either branch may yet write the outputs.
+                branches = (self.fold(branch, operation.outputs) for branch in operation.branches)
+                remaining.append(replace(operation, branches=tuple(branches)))
+            elif self._is_foldable(operation) and kept.isdisjoint(operation.outputs):
+                self.known.update(self._fold(operation))
+            else:
+                remaining.append(operation)
+        return remaining
 
     def translate(self, operations: Iterable[Operation]) -> None:
         for operation in operations:
@@ -45,54 +77,105 @@ class Translator:
                 self._translate(operation)
             except Declined as reason:
                 self.fallbacks[operation] = str(reason)
-                self._after_graph.update(operation.outputs)
+                self._after_graph.update(filter(None, operation.outputs))
             except _NotYet:
                 self.waiting.append(operation)
-                self._later.update(operation.outputs)
+                self._later.update(filter(None, operation.outputs))
 
     def _translate(self, operation: Operation) -> None:
-        if not self._later.isdisjoint(operation.reads):
+        if operation.branches:
+            self._choose_branch(operation)
+        elif not self._later.isdisjoint(operation.reads):
             raise _NotYet
-        if all(name in self.known for name in operation.reads):
-            self.known.update(self._evaluator.run(operation, self.known))
-            return
-        if operation in self._objections:
-            raise Declined(self._objections[operation])
-        if not self._after_graph.isdisjoint(operation.reads):
+        elif self._is_foldable(operation):
+            self.known.update(self._fold(operation))
+        elif operation in self._context.objections:
+            raise Declined(self._context.objections[operation])
+        elif not self._after_graph.isdisjoint(operation.reads):
             raise _NotYet
-        translation = TRANSLATIONS[operation.type]
-        self.scope.operation = operation
+        else:
+            for name, result in self._apply(operation, self.scope).items():
+                (self.computed if isinstance(result, Value) else self.known)[name] = result
+
+    def _choose_branch(self, operation: Operation) -> None:
+        name = operation.inputs[0]
+        if name not in self.known and name not in self._given:
+            raise _NotYet
+        condition = self.known.get(name)
+        if not isinstance(condition, np.ndarray) or condition.size != 1:
+            raise ModelError(f"{operation}: its condition {name!r} must be one element")
+        self.translate(operation.branches[bool(condition.item())])
+
+    def _is_foldable(self, operation: Operation) -> bool:
+        is_known = all(map(self.known.__contains__, operation.reads))
+        return is_known and operation.type not in NEVER_FOLDED
+
+    def _fold(self, operation: Operation) -> dict[str, Any]:
+        """By the graph's definitions where they apply, so that constants behave as inputs do."""
+        if operation not in self._context.objections:
+            scope = Scope(self._context.opset)
+            try:
+                results = self._apply(operation, scope)
+            except Declined:
+                pass
+            else:
+                with blaming(operation):
+                    return self._evaluate(scope, results)
+        return self._context.evaluator.run(operation, self.known)
+
+    def _evaluate(self, scope: Scope, results: dict[str, Any]) -> dict[str, Any]:
+        values = {name: value for name, value in results.items() if isinstance(value, Value)}
+        scope.graph.outputs = list(values.values())
+        for value in scope.graph.producers():
+            check_growth(value.shape)
+        with np.errstate(all="ignore"):
+            arrays, dtypes = scope.graph.evaluate(), self._context.dtypes
+            return results | {
+                name: np.asarray(arrays[value], dtypes.get(name, FLOAT32))
+                for name, value in values.items()
+            }
+
+    def _apply(self, operation: Operation, scope: Scope) -> dict[str, Any]:
+        translation, nodes = TRANSLATIONS[operation.type], scope.graph.nodes
+        scope.operation, first_node = operation, len(nodes)
         try:
             inputs = [
                 self._input(name, translation.need(i)) if name else None
                 for i, name in enumerate(operation.inputs)
             ]
-            results = translation.function(self.scope, *inputs, **operation.attributes)
+            results = translation.function(scope, *inputs, **operation.attributes)
         except WeldnnError as error:
-            raise operation.error(error) from None
-        results = results if isinstance(results, list) else [results]
-        if any(operation.outputs[len(results) :]):
-            raise Declined("no kernel for its optional outputs")
-        for name, result in zip(operation.outputs, results, strict=False):
-            (self.computed if isinstance(result, Value) else self.known)[name] = result
+            raise ModelError(f"{operation}: {error}") from None
+        for node in nodes[first_node:]:
+            node.name = node.output.name = operation.name
+        listed = results if isinstance(results, list) else [results]
+        return {name: r for name, r in zip(operation.outputs, listed, strict=False) if name}
 
     def _input(self, name: str, need: Need) -> Any:
-        if need is Need.VALUE:
-            return self.computed.get(name) or self.values.get(name) or self._new_value(name)
-        if name in self.known:
-            return self.known[name].ravel().tolist() if need is Need.NUMBERS else self.known[name]
-        if need is Need.NUMBERS and name in self.computed:
-            raise _NotYet
-        raise Declined(f"no kernel where {name!r} varies")
-
-    def _new_value(self, name: str) -> Value:
+        value = self.computed.get(name)
+        if value is not None:
+            if need is Need.NUMBERS:
+                raise _NotYet
+            if need is not Need.CONSTANT:
+                return value
+        if need in {Need.NUMBERS, Need.CONSTANT} and name not in self.known:
+            raise Declined(f"no kernel where {name!r} varies")
         array = self.known[name] if name in self.known else self._given[name]
-        if not isinstance(array, np.ndarray) or array.dtype != FLOAT32:
-            raise Declined(f"no kernel for {getattr(array, 'dtype', 'sequences')}")
-        if name in self.known:
-            value = constant_value(array, name)
-        else:
-            value = Value(array.shape, name)
-            self.scope.graph.inputs.append(value)
-        self.values[name] = value
-        return value
+        if not isinstance(array, np.ndarray):
+            raise Declined("no kernel for what is no tensor")
+        if not need.takes(array.dtype):
+            raise Declined(f"no kernel for {array.dtype}")
+        if need is Need.NUMBERS:
+            return array.ravel().tolist()
+        return self._value(name, array) if need in {Need.VALUE, Need.CONVERTED} else array
+
+    def _value(self, name: str, array: Array) -> Value:
+        if name not in self.known:
+            if name not in self._values:
+                self._values[name] = Value(array.shape, name)
+                self.scope.graph.inputs.append(self._values[name])
+            return self._values[name]
+        values = self._context.weights if self._permanent.get(name) is array else self._values
+        if name not in values:
+            values[name] = shared_constant(as_float32(name, array), name)
+        return values[name]

@@ -1,5 +1,5 @@
 """Translations of ONNX's operators into the graph's. Importing a module registers its own."""
 
-from weldnn.onnx.operators import layers, movement, pointwise, windows
+from weldnn.onnx.operators import layers, movement, pointwise, reductions, sampling, shapes, windows
 
-__all__ = ["layers", "movement", "pointwise", "windows"]
+__all__ = ["layers", "movement", "pointwise", "reductions", "sampling", "shapes", "windows"]

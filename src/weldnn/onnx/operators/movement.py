@@ -1,49 +1,148 @@
-"""Operators that only rearrange elements."""
+"""Operators that rearrange elements."""
 
-import math
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
 
+from weldnn.core.errors import ModelError
+from weldnn.core.integers import ceil_div
+from weldnn.graph.compose import depth_to_space, space_to_depth
 from weldnn.graph.ir import Value
-from weldnn.graph.ops.movement import Concat, Expand, Reshape
-from weldnn.onnx.operators.registry import Declined, Floats, Ints, Scope, axis_of, translates
+from weldnn.graph.ops.movement import Concat, Expand, Pad, Slice, Transpose, broadcast_shape
+from weldnn.graph.ops.resample import MAX_RESAMPLED, Extend, Take
+from weldnn.onnx.operators.registry import (
+    Constant,
+    Declined,
+    Floats,
+    Ints,
+    Scope,
+    axes_of,
+    axis_of,
+    translates,
+)
 
 
-@translates("Identity")
-def identity(g: Scope, x: Value) -> Value:
-    return x
-
-
-@translates("Flatten")
-def flatten(g: Scope, x: Value, *, axis: int = 1) -> Value:
-    axis = axis if axis == len(x.shape) else axis_of(axis, len(x.shape))
-    return g.add(Reshape((math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))), x)
+@translates("Transpose")
+def transpose(g: Scope, x: Value, *, perm: Ints = None) -> Value:
+    return g.add(Transpose(tuple(perm or reversed(range(len(x.shape))))), x)
 
 
 @translates("Concat")
 def concat(g: Scope, *parts: Value, axis: int) -> Value:
-    return g.add(Concat(axis_of(axis, len(parts[0].shape))), *parts)
+    axis = axis_of(axis, len(parts[0].shape))
+    return g.add(Concat(axis), *parts) if len(parts) > 1 else parts[0]
 
 
-@translates(
-    "Resize",
-    mode=["nearest"],
-    nearest_mode=["floor"],
-    coordinate_transformation_mode=["asymmetric"],
-)
-def resize(
+@translates("Split")
+def split_up(
+    g: Scope, x: Value, split: Ints = None, *, axis: int = 0, num_outputs: int | None = None
+) -> list[Value]:
+    axis, count = axis_of(axis, len(x.shape)), len(g.operation.outputs)
+    size = x.shape[axis]
+    if not split:
+        each = ceil_div(size, count)
+        split = [each] * (count - 1) + [size - each * (count - 1) if num_outputs else each]
+    if (
+        len(split) != count
+        or sum(split) != size
+        or min(split) < 0
+        or num_outputs not in {None, count}
+    ):
+        raise ModelError(f"{size} cells cannot be split into {count} outputs of sizes {split}")
+    spans = pairwise(accumulate(split, initial=0))
+    return [_narrow(g, x, {axis: range(*span)}) for span in spans]
+
+
+@translates("Slice")
+def slice_of(
+    g: Scope, x: Value, starts: Ints, ends: Ints, axes: Ints = None, steps: Ints = None
+) -> Value:
+    starts, ends = starts or [], ends or []
+    axes = axes_of(axes or [*range(len(starts))], len(x.shape))
+    steps = steps or [1] * len(starts)
+    if not len(starts) == len(ends) == len(axes) == len(steps) or 0 in steps:
+        raise ModelError(
+            f"starts {starts}, ends {ends}, axes {axes} and steps {steps} must be equally many, "
+            "with no step 0"
+        )
+    cells = {}
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        size = x.shape[axis]
+        # Unlike Python, ONNX moves a start from before the first cell onto it when going backward.
+        cells[axis] = range(size)[max(start, -size) : end : step]
+    return _narrow(g, x, cells)
+
+
+def _narrow(g: Scope, x: Value, cells: dict[int, range]) -> Value:
+    def bounds(run: range) -> tuple[int, int | None, int]:
+        if len(run) <= 1:  # its step may be any int64, which would overflow as a stride
+            return (run.start, run.start + 1, 1) if run else (0, 0, 1)
+        return run.start, run.stop if run.stop >= 0 else None, run.step
+
+    runs = [cells.get(axis, range(size)) for axis, size in enumerate(x.shape)]
+    if runs == [*map(range, x.shape)]:
+        return x
+    return g.add(Slice(tuple(map(bounds, runs))), x)
+
+
+@translates("Gather")
+def gather(g: Scope, x: Value, indices: Constant, *, axis: int = 0) -> Value:
+    axis = axis_of(axis, len(x.shape))
+    if indices.size > MAX_RESAMPLED:
+        raise Declined(f"no kernel for more than {MAX_RESAMPLED:,} indices")
+    size, picks = x.shape[axis], indices.ravel().tolist()
+    if len(picks) == 1 and -size <= picks[0] < size:
+        y = _narrow(g, x, {axis: range(picks[0] % size, picks[0] % size + 1)})
+    else:
+        y = g.add(Take(axis, tuple(picks)), x)
+    return g.reshape(y, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+
+
+@translates("Expand")
+def expand(g: Scope, x: Value, shape: Ints) -> Value:
+    whole = broadcast_shape(x.shape, tuple(shape or ()))
+    return x if whole == x.shape else g.add(Expand(whole), x)
+
+
+@translates("Tile")
+def tile(g: Scope, x: Value, repeats: Ints) -> Value:
+    repeats = repeats or []
+    if len(repeats) != len(x.shape) or min(repeats, default=0) < 0:
+        raise ModelError(f"repeats must be {len(x.shape)} numbers from 0 up, got {repeats}")
+    pairs = list(zip(repeats, x.shape, strict=True))
+    x = g.reshape(x, (n for _, size in pairs for n in (1, size)))
+    x = g.add(Expand(tuple(n for pair in pairs for n in pair)), x)
+    return g.reshape(x, (times * size for times, size in pairs))
+
+
+@translates("Pad", mode=["constant", "reflect", "edge", "wrap"])
+def pad(
     g: Scope,
     x: Value,
-    roi: Floats = None,
-    scales: Floats = None,
-    sizes: Ints = None,
+    pads: Ints,
+    constant_value: Floats = None,
+    axes: Ints = None,
     *,
-    mode: str = "",
-    nearest_mode: str = "",
-    coordinate_transformation_mode: str = "",
-    cubic_coeff_a: float = 0,
+    mode: str = "constant",
+    value: float = 0.0,
 ) -> Value:
-    if not scales or any(scale % 1 for scale in scales):
-        raise Declined("no kernel for scales that are not whole")
-    pairs = [(n, int(scale)) for n, scale in zip(x.shape, scales, strict=True)]
-    x = g.add(Reshape(tuple(size for n, _ in pairs for size in (n, 1))), x)
-    x = g.add(Expand(tuple(size for pair in pairs for size in pair)), x)
-    return g.add(Reshape(tuple(n * scale for n, scale in pairs)), x)
+    rank, pads = len(x.shape), pads or []
+    padded: Sequence[int] = range(rank) if axes is None else axes_of(axes, rank)
+    if len(pads) != 2 * len(padded):
+        raise ModelError(f"pads must be {2 * len(padded)} numbers, got {pads}")
+    before, after, kept = [0] * rank, [0] * rank, {}
+    for axis, first, last in zip(padded, pads, pads[len(padded) :], strict=False):
+        kept[axis] = range(max(-first, 0), x.shape[axis] + min(last, 0))
+        if kept[axis].start > kept[axis].stop:
+            raise ModelError(f"pads {pads} crop more than there is of shape {x.shape}")
+        before[axis], after[axis] = max(first, 0), max(last, 0)
+    x, sides = _narrow(g, x, kept), (tuple(before), tuple(after))
+    if not any(before + after):
+        return x
+    fill = constant_value[0] if constant_value else value
+    return g.add(Pad(*sides, fill) if mode == "constant" else Extend(*sides, mode), x)
+
+
+@translates("DepthToSpace", "SpaceToDepth")
+def move_blocks(g: Scope, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    move = depth_to_space if g.operation.type == "DepthToSpace" else space_to_depth
+    return move(g.graph, x, blocksize, mode)

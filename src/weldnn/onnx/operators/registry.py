@@ -5,10 +5,11 @@ attribute that a later opset made an input, such as `axes`, arrives as the same 
 """
 
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Annotated, Any, TypeVar, get_args
+from typing import Annotated, Any, TypeVar, get_args, get_origin
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from weldnn.core.activation import Activation
 from weldnn.core.arrays import Array
 from weldnn.core.errors import ModelError
 from weldnn.core.expression import Expression
+from weldnn.graph.compose import reshape
 from weldnn.graph.ir import Graph, Op, Value, constant_value
 from weldnn.graph.ops.elementwise import Elementwise
 from weldnn.onnx.network import Operation
@@ -25,7 +27,9 @@ class Need(Enum):
     """What a parameter needs of its input."""
 
     VALUE = auto()
-    """A float32 tensor. This is the default."""
+    """A tensor of float32, or of float16, which kernels compute in float32. This is the default."""
+    CONVERTED = auto()
+    """A tensor of any real type, as float32."""
     NUMBERS = auto()
     """Its elements, as a flat list. If they vary, each set of them gets a plan."""
     CONSTANT = auto()
@@ -33,9 +37,15 @@ class Need(Enum):
     FORM = auto()
     """Only the shape and type."""
 
+    def takes(self, dtype: np.dtype[Any]) -> bool:
+        if self is Need.VALUE:
+            return dtype.type in {np.float32, np.float16}
+        return self is Need.FORM or dtype.kind in "biuf"
+
 
 Ints = Annotated[list[int] | None, Need.NUMBERS]
 Floats = Annotated[list[float] | None, Need.NUMBERS]
+Converted = Annotated[Value, Need.CONVERTED]
 Constant = Annotated[Array, Need.CONSTANT]
 Form = Annotated[Value, Need.FORM]
 
@@ -53,7 +63,7 @@ class Scope:
         self.graph, self.opset = Graph(), opset
 
     def add(self, op: Op, *inputs: Value | None) -> Value:
-        return self.graph.add(op, *inputs, name=self.operation.name)
+        return self.graph.add(op, *inputs)
 
     def apply(self, function: str | Activation, *operands: Value) -> Value:
         return self.add(Elementwise.of(function, len(operands)), *operands)
@@ -61,8 +71,22 @@ class Scope:
     def formula(self, expression: Expression, *operands: Value) -> Value:
         return self.add(Elementwise(expression), *operands)
 
+    def reshape(self, x: Value, shape: Iterable[int]) -> Value:
+        return reshape(self.graph, x, *shape)
+
     def number(self, number: float) -> Value:
-        return constant_value(np.array(number, np.float32))
+        return shared_constant(np.array(number, np.float32))
+
+
+_MOST_SHARED_ELEMENTS = 4096
+_small_constants: WeakValueDictionary[Hashable, Array] = WeakValueDictionary()
+
+
+def shared_constant(data: Array, name: str = "") -> Value:
+    """Equal small constants become one array, so that plans share the weights packed with them."""
+    if data.size <= _MOST_SHARED_ELEMENTS:
+        data = _small_constants.setdefault((data.shape, data.tobytes()), data)
+    return constant_value(data, name)
 
 
 @dataclass(frozen=True)
@@ -72,15 +96,17 @@ class Translation:
     """The last also stands for any further inputs."""
     keywords: frozenset[str]
     choices: dict[str, Collection[Any]]
+    returns_list: bool
 
     def need(self, position: int) -> Need:
         return self.needs[min(position, len(self.needs) - 1)]
 
     def objection(self, operation: Operation) -> str | None:
-        """Why the attributes alone rule this translation out."""
+        """Why the attributes or the outputs rule this translation out."""
+        if operation.used_outputs > 1 and not self.returns_list:
+            return "no kernel for its second output"
         for name, value in operation.attributes.items():
-            is_known = name in self.keywords or name in self.choices
-            if not is_known or value not in self.choices.get(name, [value]):
+            if name not in self.keywords or value not in self.choices.get(name, [value]):
                 return f"no kernel for {name}={value!r}"
         return None
 
@@ -93,10 +119,13 @@ def translates(*types: str, **choices: Collection[Any]) -> Callable[[_Function],
     """Register a translation. `choices` gives the values of an attribute that have a kernel."""
 
     def register(function: _Function) -> _Function:
-        _, *parameters = inspect.signature(function).parameters.values()
+        signature = inspect.signature(function)
+        _, *parameters = signature.parameters.values()
         needs = tuple(_need(p.annotation) for p in parameters if p.kind is not p.KEYWORD_ONLY)
         keywords = frozenset(parameter.name for parameter in parameters)
-        TRANSLATIONS.update(dict.fromkeys(types, Translation(function, needs, keywords, choices)))
+        returns_list = get_origin(signature.return_annotation) is list
+        translation = Translation(function, needs, keywords, choices, returns_list)
+        TRANSLATIONS.update(dict.fromkeys(types, translation))
         return function
 
     return register

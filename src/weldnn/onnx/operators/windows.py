@@ -3,7 +3,7 @@
 from weldnn.core.arrays import Shape
 from weldnn.core.errors import ModelError
 from weldnn.core.transposed import make_transposed_window
-from weldnn.core.window import Padding, Window, make_window
+from weldnn.core.window import MAX_GEOMETRY, Padding, Window, make_window
 from weldnn.graph.ir import Value
 from weldnn.graph.ops.conv import Conv
 from weldnn.graph.ops.conv_backward import ConvTranspose
@@ -28,6 +28,7 @@ def conv(
     strides: Ints = None,
 ) -> Value:
     window = _window(x, _kernel(x, weight, kernel_shape), auto_pad, dilations, pads, strides)
+    _check_fit(window)
     return g.add(Conv(window, group), x, weight, bias)
 
 
@@ -91,20 +92,17 @@ def pool(
     strides: Ints = None,
 ) -> Value:
     window = _window(x, tuple(kernel_shape), auto_pad, dilations, pads, strides)
+    sides = zip(window.before + window.after, window.reach * 2, strict=True)
+    if any(side >= reach for side, reach in sides):
+        raise ModelError(f"pads {pads} must be smaller than the kernel {kernel_shape}")
     op = make_pool(
         window,
         average=g.operation.type == "AveragePool",
         ceil_mode=bool(ceil_mode),
         count_padding=bool(count_include_pad),
     )
+    _check_fit(op.window)
     return g.add(op, x)
-
-
-@translates("GlobalMaxPool", "GlobalAveragePool")
-def global_pool(g: Scope, x: Value) -> Value:
-    size = _image_size(x)
-    average = g.operation.type == "GlobalAveragePool"
-    return g.add(make_pool(make_window(size, size), average=average), x)
 
 
 def _image_size(x: Value) -> Shape:
@@ -126,12 +124,21 @@ def _kernel(x: Value, weight: Value, kernel_shape: Ints) -> Shape:
 def _window(
     x: Value, kernel: Shape, auto_pad: str, dilations: Ints, pads: Ints, strides: Ints
 ) -> Window:
+    """It may overhang the input, which a pool in ceiling mode allows."""
     size = _image_size(x)
     padding = _padding(auto_pad, pads, len(size))
-    window = make_window(size, kernel, strides or 1, padding, dilations or 1)
+    roomy = size if padding == "same" else (MAX_GEOMETRY,) * len(size)
+    window = make_window(roomy, kernel, strides or 1, padding, dilations or 1)
     if auto_pad == "SAME_LOWER":
         return window._replace(before=window.after, after=window.before)
-    return window
+    return Window(size, *window[1:])
+
+
+def _check_fit(window: Window) -> None:
+    if min(window.output) < 1:
+        raise ModelError(
+            f"the kernel spans {window.reach}, more than the input of size {window.size}"
+        )
 
 
 def _padding(auto_pad: str, pads: Ints, rank: int) -> Padding:
