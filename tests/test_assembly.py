@@ -29,6 +29,7 @@ PROBLEMS = {
     "few outputs": ("conv x=1x144x28x28 weight=24x144x1x1 bias", "direct"),
     "first layer": ("conv x=1x3x64x64 weight=64x3x7x7 stride=2 padding=3 bias", "direct"),
     "Winograd": ("conv x=1x64x56x56 weight=64x64x3x3 padding=1", "winograd_f4"),
+    "few tiles": ("conv x=1x512x7x7 weight=512x512x3x3 padding=1", "winograd_f4"),
     "depthwise": ("conv x=1x64x32x32 weight=64x1x5x5 groups=64 padding=2 bias", "direct"),
 }
 
@@ -43,7 +44,7 @@ def multiplying_loops(problem, schedule, target):
         temporary((1, *problem.window.output, problem.out_channels)),
     )
     sources = [leaf.source for step in schedule.steps(problem, operands) for leaf in step.leaves()]
-    (source,) = [s for s in sources if "function convolve" in repr(s)]
+    (source,) = [s for s in sources if re.search("function (convolve|multiply)", repr(s))]
     blocks = re.findall(r"(?ms)^(\.LBB\w+):(.*?)(?=^\.LBB|\Z)", assembly(source, target))
     loops = [re.match(rf"(.*){re.escape(label)}\b", body, re.DOTALL) for label, body in blocks]
     bodies = [loop[1].splitlines() for loop in loops if loop]

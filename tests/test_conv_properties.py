@@ -83,24 +83,46 @@ def test_every_epilogue_on_signed_data(target, name):
     assert_close(*run_both(rng, make, *problem, Activation(name), "auto"))
 
 
-@pytest.mark.parametrize("algorithm", ["winograd_f4", "winograd_f2"])
+WINOGRAD_FILTERS = [
+    ((3, 3), 1),
+    ((3, 3), 1),
+    ((3, 3), 2),
+    ((3, 3), (2, 1)),
+    ((1, 7), 1),
+    ((3, 1), 1),
+    ((5, 5), 1),
+    ((4, 2), 1),
+    ((3,), 1),
+]
+
+
+@pytest.mark.parametrize("algorithm", ["winograd_f4", "winograd_f2", "winograd"])
 def test_winograd(target, algorithm):
     rng = np.random.default_rng([target.lanes, ord(algorithm[-1])])
-    kernels = [(3, 3), (3, 3), (3, 3), (1, 3), (3,), (5, 5) if algorithm[-1] == "4" else (3, 1)]
-    for kernel in kernels:
+    for kernel, stride in WINOGRAD_FILTERS:
         inputs, outputs = rng.choice([3, 16, 21, 72, 130]), rng.choice([1, 16, 24, 37, 96])
-        x_shape = (rng.integers(1, 4), inputs, *rng.integers(9, 45, len(kernel)))
+        x_shape = (rng.integers(1, 4), inputs, *rng.integers(13, 45, len(kernel)))
         options = {
+            "stride": stride,
             "padding": rng.integers(0, 4, (len(kernel), 2)).tolist(),
-            "dilation": rng.choice([1, 1, 2], len(kernel)).tolist(),
+            "dilation": rng.choice([1, 1, 2 if stride == 1 else 1], len(kernel)).tolist(),
         }
         problem = (tuple(map(int, x_shape)), (int(outputs), int(inputs), *kernel), options)
         assert_close(*run_both(rng, signed, *problem, Activation("leaky_relu"), algorithm))
 
 
+@pytest.mark.parametrize("x_shape", [(1, 70, 7, 7), (1, 33, 8, 7), (2, 64, 4, 8), (1, 512, 3, 11)])
+def test_winograd_on_maps_of_a_few_tiles(target, x_shape):
+    rng = np.random.default_rng(x_shape)
+    problem = (x_shape, (200, x_shape[1], 3, 3), {"padding": 1, "dilation": 1})
+    assert_close(*run_both(rng, signed, *problem, Activation("relu"), "winograd_f4"))
+
+
+@pytest.mark.parametrize("algorithm", ["winograd_f4", "winograd"])
+@pytest.mark.parametrize(("kernel", "stride"), [((3, 3), 1), ((3, 3), 2), ((5, 5), 1), ((7, 1), 1)])
 @pytest.mark.parametrize("offset", [0, 1])
-def test_winograd_stays_accurate_over_many_channels(offset):
+def test_winograd_stays_accurate_over_many_channels(offset, kernel, stride, algorithm):
     rng = np.random.default_rng(offset)
-    x, weight = signed(rng, 1, 2048, 12, 12) + offset, signed(rng, 32, 2048, 3, 3)
-    expected = reference(x, weight, None, make_window((12, 12), 3, padding=1))
-    assert_close(weldnn.conv(x, weight, padding=1, algorithm="winograd_f4"), expected)
+    x, weight = signed(rng, 1, 2048, 15, 15) + offset, signed(rng, 32, 2048, *kernel)
+    expected = reference(x, weight, None, make_window((15, 15), kernel, stride, padding=1))
+    assert_close(weldnn.conv(x, weight, stride=stride, padding=1, algorithm=algorithm), expected)

@@ -21,6 +21,8 @@ class Target(NamedTuple):
     l3: int = 16 * 1024 * KIB
     cores: int = 2
     """How finely to cut work. Nothing that changes a result's bits may depend on it."""
+    fma_rate: int = 2
+    """Vector multiply-adds that a core starts in a cycle."""
 
     @property
     def is_x86(self) -> bool:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from typing import Any
 
 import llvmlite.binding as llvm
 
@@ -16,6 +17,8 @@ _NEEDS = {
     "avx512": _LEVEL_3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"},
     "avx2": _LEVEL_3,
 }
+_HALF_WIDTH = {"znver1": "avx2", "znver4": "avx512"}
+"""Processors that pass these vectors through their units in two halves."""
 _overrides: list[Target] = []
 
 
@@ -30,8 +33,10 @@ def host_targets() -> dict[str, Target]:
         names = ["neon"]
     sizes, default = cache_sizes(), TARGETS["generic"]
     l1, l2, l3 = sizes.get(1, default.l1), sizes.get(2, default.l2), sizes.get(3, default.l3)
+    host: dict[str, Any] = {"triple": triple, "l1": l1, "l2": l2, "l3": l3, "cores": usable_cores()}
+    halved = _HALF_WIDTH.get(llvm.get_host_cpu_name())
     return {
-        name: TARGETS[name]._replace(triple=triple, l1=l1, l2=l2, l3=l3, cores=usable_cores())
+        name: TARGETS[name]._replace(**host, fma_rate=1 if name == halved else 2)
         for name in [*names, "generic"]
     }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from typing import final
 
@@ -79,9 +80,10 @@ class View:
         """The same shape and strides at another address."""
         return replace(self, pointer=View.at(address).pointer)
 
-    def with_rows_of(self, width: int) -> View:
-        """Say that the last two axes are dense rows this wide, so that offsets become constants."""
-        return replace(self, strides=(*self.strides[:-2], width, 1))
+    def with_rows_of(self, *sizes: int) -> View:
+        """Say that the last axes are dense and of these sizes, so that offsets become constants."""
+        strides = [math.prod(sizes[axis:]) for axis in range(len(sizes) + 1)]
+        return replace(self, strides=(*self.strides[: -len(strides)], *strides))
 
     def of(self, element: Type) -> View:
         """The same address, as a run of another type."""

@@ -78,14 +78,15 @@ def transform_inputs(
     tall, wide = axes
     _, height, width, channels = src.shape
     block_tiles = dst.shape[3]
-    half = k.local(tall.size, wide.size, CHANNELS_AT_ONCE)
+    half = k.local(tall.size, wide.span, CHANNELS_AT_ONCE)
     for number, image, top, left in tiles.between(k, k.begin, k.end, axes):
         block, member = unravel(number, (0, block_tiles))
-        ys = [(top - before[0] + i * tiles.dilation[0]) >> zoom for i in range(tall.size)]
+        top, left = top * tall.stride - before[0], left * wide.stride - before[1]
+        ys = [(top + i * tiles.dilation[0]) >> zoom for i in range(tall.span)]
         for first in k.loop(0, channels, CHANNELS_AT_ONCE):
             run = minimum(channels - first, CHANNELS_AT_ONCE)
-            for j in k.loop(wide.size):
-                x = (left - before[1] + j * tiles.dilation[1]) >> zoom
+            for j in k.loop(wide.span):
+                x = (left + j * tiles.dilation[1]) >> zoom
                 column = [
                     either(y.within(height) & x.within(width), src[image, y, x, first:], zeros)
                     for y in ys
@@ -96,7 +97,7 @@ def transform_inputs(
                         half[i, j, c].store(value)
             for i in k.loop(tall.size):
                 for c, count in k.vectors(run, rest=last_lanes):
-                    values = [half[i, j, c].load() for j in range(wide.size)]
+                    values = [half[i, j, c].load() for j in range(wide.span)]
                     for j, value in enumerate(transform(wide.input_matrix, values)):
                         dst[block, i, j, member, first + c].store(value, count)
 

@@ -16,8 +16,8 @@ from weldnn.core.window import Window
 from weldnn.primitives.elementwise import elementwise_steps
 from weldnn.runtime import Region, Step, fuse, scratch
 
-TUNE: dict[str, float] = {}
 _LEAST_BAND_PIXELS = 48  # fewer would starve the tiles
+_LEAST_SEGMENT_ROWS = 32
 
 
 class Band(NamedTuple):
@@ -59,7 +59,9 @@ def chain_steps(stages: Sequence[Stage], src: Region, dst: Region, target: Targe
         scratch((count, *stage.row_shape)).new_axis(0, batch)
         for stage, count in zip(stages[:-1], _rows_held(stages, band_rows), strict=True)
     ]
-    segments = _split(range(height), ceil_div(int(TUNE.get("segments", 2)) * target.cores, batch))
+    # A second segment for each core lets a quick one help a slow one, at the price of a seam.
+    items = target.cores * (2 if batch * height >= 2 * target.cores * _LEAST_SEGMENT_ROWS else 1)
+    segments = _split(range(height), ceil_div(items, batch))
     bands = [_segment_steps(stages, src, buffers, dst, rows, band_rows) for rows in segments]
     return [fuse(bands, batch)]
 
@@ -107,7 +109,7 @@ def _band_rows(stages: Sequence[Stage], target: Target) -> int:
     row_bytes = [4 * math.prod(stage.row_shape) for stage in stages[:-1]]
     while rows < height:
         held = zip(_rows_held(stages, rows + 1), row_bytes, strict=True)
-        if sum(count * size for count, size in held) > target.l2 * TUNE.get("l2", 0.5):
+        if sum(count * size for count, size in held) > target.l2 / 2:
             break
         rows += 1
     return rows

@@ -16,11 +16,11 @@ from weldnn.primitives.winograd import Winograd, schedule_winograd
 from weldnn.runtime import Region, Step, temporary
 
 _WINOGRAD_TILES = {
-    "auto": [(6, 6), (6, 4), (4, 4)],
+    "auto": [4, 3, 2],
     "direct": [],
-    "winograd": [(6, 6), (6, 4), (4, 4)],
-    "winograd_f4": [(6, 6)],
-    "winograd_f2": [(4, 4)],
+    "winograd": [4, 3, 2],
+    "winograd_f4": [4],
+    "winograd_f2": [2],
 }
 ALGORITHMS = tuple(_WINOGRAD_TILES)
 _WORTHWHILE = 0.9  # Winograd is less exact, so it has to win clearly
@@ -83,5 +83,7 @@ def conv_steps(
 
 def _direct_cycles(problem: ConvProblem, target: Target) -> float:
     vectors = problem.groups * ceil_div(problem.group_outputs, target.lanes)
-    multiplying = problem.pixels * problem.window.taps * problem.group_inputs * vectors / 2
-    return max(multiplying, math.prod(problem.weight_shape) * 4 / COLD_BYTES_PER_CYCLE)
+    multiplying = problem.pixels * problem.window.taps * problem.group_inputs * vectors
+    return max(
+        multiplying / target.fma_rate, math.prod(problem.weight_shape) * 4 / COLD_BYTES_PER_CYCLE
+    )

@@ -90,7 +90,7 @@ def product_step(
     block_tiles = tiles if one_block else _block_tiles(operands, tiles, height, target)
 
     turn_bytes = unroll * width * 4
-    prefetches = ceil_div(turn_bytes, CACHE_LINE * min(block_tiles, 2) * 1)
+    prefetches = ceil_div(turn_bytes, CACHE_LINE * min(block_tiles, 2))
     prefetch_step = min(ceil_div(turn_bytes, prefetches * block_tiles), CACHE_LINE)
     tall_tiles = pixels - tiles * (height - 1)
     blocks = ceil_div(tiles, block_tiles)
@@ -117,7 +117,8 @@ def _block_tiles(operands: ConvOperands, tiles: int, height: int, target: Target
     """A block's inputs stay in cache while all the weights go by.
 
     Weights that fit L2 are cheap to read again, so blocks are small and outputs are written
-    almost in order. Otherwise blocks are as large as L2 allows.
+    almost in order. Otherwise blocks are as large as L2 allows. Each core keeps to pixels of its
+    own, which it wrote in the step before, unless the weights far outweigh them.
     """
     *_, groups, panels, taps, depth, width = operands.packed.shape
     weight_bytes = groups * panels * taps * depth * width * 4
@@ -125,7 +126,9 @@ def _block_tiles(operands: ConvOperands, tiles: int, height: int, target: Target
     budget = target.l1 // 2 if weight_bytes <= target.l2 // 4 else target.l2 // 2
     most = min(max(budget // tile_bytes, 4), _MOST_BLOCK_TILES)
     blocks = ceil_div(tiles, most)
-    return ceil_div(tiles, round_up(blocks, target.cores) if blocks > target.cores else blocks)
+    uneven = groups * panels % target.cores and groups * panels < 8 * target.cores
+    by_pixels = blocks > target.cores or uneven or weight_bytes < 2 * tiles * tile_bytes
+    return ceil_div(tiles, round_up(blocks, target.cores) if by_pixels else blocks)
 
 
 def _is_pointwise(window: Window) -> bool:

@@ -94,7 +94,7 @@ class _Recycler:
 
     def _trim(self) -> None:
         allowed = min(IDLE_BYTES_LIMIT, self._peak * _SLACK + 4 * HUGE_PAGE - self._in_use)
-        while self._idle_bytes > allowed:
+        while self._idle and self._idle_bytes > allowed:
             self._idle_bytes -= self._idle.pop(0).nbytes
 
 

@@ -1,4 +1,4 @@
-"""Joins neighbouring layers into chains where the tensor between them would overflow L2."""
+"""Joins neighbouring layers into chains so that the tensor between them stays in one core's L2."""
 
 import math
 
@@ -8,7 +8,8 @@ from weldnn.graph.lowering import Lowering
 from weldnn.graph.ops.chain import Chain, ImageOp, image_op
 from weldnn.graph.ops.elementwise import Elementwise
 
-TUNE: dict[str, float] = {}
+_WORTH_A_CHAIN, _WORTH_A_SEAM = 0.1, 0.5
+"""The share of all cores' L2 that a tensor must fill."""
 
 
 def form_chains(graph: Graph, plan: Lowering) -> Graph:
@@ -23,10 +24,10 @@ def form_chains(graph: Graph, plan: Lowering) -> Graph:
     chains = {node: [node] for node in graph.nodes}
     for first, second in sorted(joints, key=lambda joint: -math.prod(joint[0].output.shape)):
         links = chains[first] + chains[second]
-        overflows = 4 * math.prod(
-            first.output.shape
-        ) > plan.target.l2 * plan.target.cores * TUNE.get("least", 0.5)
-        if overflows and _pays([windows[link] for link in links[1:]]):
+        share = 4 * math.prod(first.output.shape) / (plan.target.l2 * plan.target.cores)
+        adds_seam = any(_overlaps(windows[link]) for link in chains[second])
+        worthwhile = share > (_WORTH_A_SEAM if adds_seam else _WORTH_A_CHAIN)
+        if worthwhile and _has_cheap_seams([windows[link] for link in links[1:]]):
             chains.update(dict.fromkeys(links, links))
     ends = [links for node, links in chains.items() if node is links[-1]]
     return graph.with_nodes([links[0] if len(links) == 1 else _joined(links) for links in ends])
@@ -43,12 +44,14 @@ def _band_window(plan: Lowering, node: Node) -> Window | None:
     return None if is_thin else window
 
 
-def _pays(readers: list[Window]) -> bool:
+def _overlaps(window: Window) -> bool:
+    return window.reach[0] > window.stride[0]
+
+
+def _has_cheap_seams(readers: list[Window]) -> bool:
     """Where segments meet, the rows under overlapping windows are computed twice."""
-    overlapping = [window for window in readers if window.reach[0] > window.stride[0]]
-    return len(overlapping) <= TUNE.get("halos", 1) and all(
-        w.size[0] >= 4 * w.reach[0] for w in overlapping
-    )
+    overlapping = [*filter(_overlaps, readers)]
+    return len(overlapping) <= 1 and all(w.size[0] >= 4 * w.reach[0] for w in overlapping)
 
 
 def _joined(links: list[Node]) -> Node:
