@@ -13,7 +13,6 @@ from weldnn.graph import compose
 from weldnn.graph.ir import constant_value
 
 rng = np.random.default_rng(0)
-LAST = [(0, 2, 3, 1)]
 
 
 def by_torch(function, *arguments, **options):
@@ -50,7 +49,7 @@ def test_matmul_follows_numpy(left, right):
 def test_a_constant_right_side_is_a_dense_layer():
     weight = constant_value(signed(rng, 8, 20))
     plan = check(lambda graph, x: compose.matmul(graph, x, weight), signed(rng, 2, 3, 8))
-    assert kernels(plan)[0].startswith("dense")
+    assert [name.split(",")[0] for name in kernels(plan)] == ["dense"]
 
 
 @pytest.mark.parametrize("layout", [np.asarray, channels_last])

@@ -8,7 +8,7 @@ import numpy as np
 from weldnn.core.arrays import Array, Shape
 from weldnn.graph.ir import Graph, Node, Value
 from weldnn.graph.lowering import Entry, Lowering
-from weldnn.graph.ops.movement import house_concatenated_inputs
+from weldnn.graph.ops.movement import house_concatenated_inputs, house_viewed_results
 from weldnn.graph.passes.pipeline import optimize
 from weldnn.graph.store import Store
 from weldnn.jit.host import active_target
@@ -84,7 +84,9 @@ class Plan:
         self, graph: Graph, lowering: Lowering, inputs: list[Region], outputs: list[Region]
     ) -> list[Region]:
         """Emit every step, and return the regions that each run must bring."""
-        lower_nodes(lowering, graph.nodes, list(zip(graph.outputs, outputs, strict=True)))
+        results = list(zip(graph.outputs, outputs, strict=True))
+        house_viewed_results(graph, lowering, results)
+        lower_nodes(lowering, graph.nodes, results)
         return [*inputs, *outputs]
 
     def _new_outputs(self, which: slice = slice(None)) -> list[Array]:

@@ -1,7 +1,7 @@
 """Operations that only rearrange elements. Most are views, and cost no step."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise
@@ -11,7 +11,7 @@ import numpy as np
 from weldnn.core.arrays import Array, Shape
 from weldnn.core.errors import ArgumentError
 from weldnn.graph.ir import Graph, Node, Op, Value
-from weldnn.graph.lowering import Lowering
+from weldnn.graph.lowering import Lowering, channels_last
 from weldnn.primitives.elementwise import elementwise_steps
 from weldnn.primitives.reorder import reorder_steps
 from weldnn.runtime import Region
@@ -31,15 +31,28 @@ class Reshape(Op):
 
     def lower(self, plan: Lowering, node: Node) -> None:
         (x,) = node.operands
-        view = plan.read(x).reshape(*self.shape)
-        view = view or plan.read_as(x, range(len(x.shape)), dense=True).reshape(*self.shape)
-        assert view
-        plan.bind(node.output, view)
+        src, y = plan.read(x), node.output
+        if view := src.reshape(*self.shape):
+            plan.bind(y, view)
+            return
+        # A copy is due, as after a shuffle of channels or pixels. Images go on to convolutions.
+        rank, dst = len(y.shape), None
+        if rank > 3 and y.shape[1] >= plan.target.lanes // 2:
+            order = channels_last(rank)
+            order = order_like(plan.homes[y](order)) if y in plan.homes else order
+            dst = plan.write(y, order).reshape(*x.shape)
+        dst = dst or plan.write(y, range(rank), dense=True).reshape(*x.shape)
+        assert dst
+        plan.copy(y, src, dst)
 
 
 @dataclass(frozen=True)
 class Transpose(Op):
     axes: Shape
+
+    @property
+    def inverse(self) -> "Transpose":
+        return Transpose(tuple(map(self.axes.index, range(len(self.axes)))))
 
     def shapes(self, x: Shape) -> Sequence[Shape]:
         if sorted(self.axes) != list(range(len(x))):
@@ -152,6 +165,25 @@ def house_concatenated_inputs(graph: Graph, plan: Lowering) -> None:
         if isinstance(node.op, Concat):
             for part, span in node.op.spans(node):
                 plan.homes.setdefault(part, partial(home, node.output, node.op.axis, span))
+
+
+def house_viewed_results(
+    graph: Graph, plan: Lowering, results: Iterable[tuple[Value, Region]]
+) -> None:
+    """Where a result is a view of another value, have that one written into the result's place."""
+    producers = graph.producers()
+    for value, region in results:
+        while (view := producers.get(value)) and isinstance(view.op, Reshape | Transpose):
+            (value,), op = view.operands, view.op
+            place = (
+                region.transpose(*op.inverse.axes)
+                if isinstance(op, Transpose)
+                else region.reshape(*value.shape)
+            )
+            if place is None:
+                break
+            region = place
+            plan.homes.setdefault(value, partial(lambda place, _: place, place))
 
 
 def order_like(region: Region) -> Shape:

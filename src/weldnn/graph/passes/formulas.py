@@ -1,12 +1,26 @@
 """Turns what is left of pointwise work into as few passes over memory as possible."""
 
+from collections import defaultdict
 from dataclasses import replace
 
-from weldnn.core.expression import Expression, Operand, interpret, substitute
+from weldnn.core.expression import Apply, Expression, Operand, interpret, substitute
 from weldnn.graph.ir import Graph, Node, Value
 from weldnn.graph.ops.elementwise import NORMALIZE, BatchNorm, Elementwise, per_channel
+from weldnn.graph.ops.movement import broadcast_shape
+from weldnn.graph.ops.reduce import Reduce
 
 _MOST_TERMS = 24  # bounds both the registers that a formula needs and its compile time
+_X = Operand(0)
+_SQUARE, _ROOT = Apply("multiply", (_X, _X)), Apply("sqrt", (_X,))
+_POWERS: dict[float | None, Expression] = {
+    -1: Apply("divide", (1.0, _X)),
+    -0.5: Apply("divide", (1.0, _ROOT)),
+    0.5: _ROOT,
+    1: _X,
+    2: _SQUARE,
+    3: Apply("multiply", (_SQUARE, _X)),
+    4: Apply("multiply", (_SQUARE, _SQUARE)),
+}
 
 
 def spell_out_norms(graph: Graph) -> Graph:
@@ -22,29 +36,71 @@ def spell_out_norms(graph: Graph) -> Graph:
     return result
 
 
+def simplify_powers(graph: Graph) -> Graph:
+    """A general power takes a logarithm and an exponential, and is less exact."""
+
+    def simplified(node: Node) -> Node:
+        if isinstance(node.op, Elementwise) and node.op.function == "power":
+            x, exponent = node.operands
+            if x.shape == node.output.shape and (formula := _POWERS.get(uniform_number(exponent))):
+                return replace(node, op=Elementwise(formula), inputs=(x,))
+        return node
+
+    return graph.with_nodes([*map(simplified, graph.nodes)])
+
+
+def uniform_number(value: Value) -> float | None:
+    """The one number that a constant is made of."""
+    if value.data is None or not value.data.size:
+        return None
+    first = float(value.data.flat[0])
+    return first if first == value.data.flat[-1] and (value.data == first).all() else None
+
+
 def merge_formulas(graph: Graph) -> Graph:
-    """Inline each formula into its only reader, unless broadcasting would repeat its work."""
-    uses, nodes = graph.use_counts(), []
+    """Inline formulas into the formulas and reductions that read them.
+
+    One with several readers is then computed several times, so it has to be cheap.
+    """
+    readers: dict[Value, set[Node]] = defaultdict(set)
+    for node in graph.nodes:
+        for value in node.operands:
+            readers[value].add(node)
+    outputs, nodes = set(graph.outputs), []
     formulas: dict[Value, Node] = {}
     for node in graph.nodes:
-        if isinstance(node.op, Elementwise):
-            for value in node.operands:
-                if value in formulas and uses[value] == 1 and value.shape == node.output.shape:
-                    node = _inlined(formulas[value], node)
-            formulas[node.output] = node
+        for value in dict.fromkeys(node.operands):
+            node = _inlined(formulas[value], node) if value in formulas else node
         nodes.append(node)
+        if isinstance(node.op, Elementwise) and (y := node.output) not in outputs:
+            may_repeat = len(readers[y]) == 1 or _is_cheap(node)
+            if may_repeat and all(_reads_each_once(reader, y) for reader in readers[y]):
+                formulas[y] = node
     return graph.with_nodes(nodes)
+
+
+def _reads_each_once(reader: Node, value: Value) -> bool:
+    """Where a value is broadcast, inlining would repeat its work."""
+    if not isinstance(reader.op, Elementwise | Reduce):
+        return False
+    return value.shape == broadcast_shape(*(operand.shape for operand in reader.operands))
+
+
+def _is_cheap(node: Node) -> bool:
+    """One instruction on one large tensor, as in the `x - mean` of a norm that is spelled out."""
+    assert isinstance(node.op, Elementwise)
+    large = [value for value in node.operands if value.shape == node.output.shape]
+    return node.op.function in {"add", "subtract", "multiply"} and len(large) == 1
 
 
 def _inlined(inner: Node, outer: Node) -> Node:
     assert isinstance(inner.op, Elementwise)
-    assert isinstance(outer.op, Elementwise)
+    assert isinstance(outer.op, Elementwise | Reduce)
     values = [v for v in dict.fromkeys(inner.operands + outer.operands) if v is not inner.output]
     terms: dict[Value, Expression] = {value: Operand(i) for i, value in enumerate(values)}
     terms[inner.output] = substitute(inner.op.expression, [terms[v] for v in inner.operands])
     merged = substitute(outer.op.expression, [terms[v] for v in outer.operands])
     if interpret(merged, [1] * len(values), lambda _: 1, lambda _, *n: 1 + sum(n)) > _MOST_TERMS:
         return outer
-    return replace(
-        outer, op=Elementwise(merged), inputs=tuple(values), fused=(*inner.fused, *outer.fused)
-    )
+    op, fused = replace(outer.op, expression=merged), (*inner.fused, *outer.fused)
+    return replace(outer, op=op, inputs=tuple(values), fused=fused)

@@ -2,14 +2,19 @@
 
 from weldnn.graph.ir import Graph
 from weldnn.graph.lowering import Lowering
+from weldnn.graph.passes.activations import recognize_activations
 from weldnn.graph.passes.chains import form_chains
 from weldnn.graph.passes.epilogues import fuse_epilogues
-from weldnn.graph.passes.formulas import merge_formulas, spell_out_norms
+from weldnn.graph.passes.formulas import merge_formulas, simplify_powers, spell_out_norms
 from weldnn.graph.passes.tidy import drop_unused, fold_constants
+from weldnn.graph.passes.views import move_views
 
 
 def optimize(graph: Graph, plan: Lowering) -> Graph:
     graph = fold_constants(drop_unused(graph), plan)
+    graph = drop_unused(fold_constants(move_views(simplify_powers(graph)), plan))
+    if "fuse_activation" not in plan.disabled:
+        graph = drop_unused(recognize_activations(graph))
     graph = drop_unused(fuse_epilogues(graph, plan.disabled))
     graph = fold_constants(spell_out_norms(graph), plan)
     if "fuse_elementwise" not in plan.disabled:

@@ -1,0 +1,103 @@
+"""Recognizes activations that a model spells out, so that a convolution can take them in."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+from weldnn.core.activation import Activation
+from weldnn.core.expression import interpret
+from weldnn.graph.ir import Graph, Node, Value
+from weldnn.graph.ops.elementwise import Elementwise
+from weldnn.graph.passes.algebra import (
+    Form,
+    NoNormalForm,
+    X,
+    apply,
+    as_form,
+    clip,
+    clipped_x,
+    erf,
+    is_close,
+    sigmoid,
+    tanh,
+)
+from weldnn.graph.passes.formulas import uniform_number
+
+_MOST_NODES = 12
+_FIXED_FORMS = {
+    "relu": clip(X, 0, math.inf),
+    "relu6": clip(X, 0, 6),
+    "sigmoid": sigmoid(X),
+    "tanh": tanh(X),
+    "silu": X * sigmoid(X),
+    "hard_swish": X * clip(X + 3, 0, 6) * (1 / 6),
+    "gelu": X * 0.5 * (erf(X * math.sqrt(0.5)) + 1),
+    "gelu_tanh": X * 0.5 * (tanh((X + X * X * X * 0.044715) * math.sqrt(2 / math.pi)) + 1),
+}
+_POSITIVE_PART, _NEGATIVE_PART = clipped_x(0, math.inf), clipped_x(-math.inf, 0)
+
+
+def recognize_activations(graph: Graph) -> Graph:
+    """The longest spelling wins. Its inner nodes stay behind, unused."""
+    uses, nodes = graph.use_counts(), []
+    formulas = {node.output: node for node in graph.nodes if isinstance(node.op, Elementwise)}
+    places = {node.output: place for place, node in enumerate(graph.nodes)}
+    for node in graph.nodes:
+        spellings = _spellings(node, formulas, uses, places) if node.output in formulas else ()
+        for x, inner in spellings:
+            if x.shape == node.output.shape and (activation := _activation(x, inner)):
+                node = replace(node, op=Elementwise.of(activation), inputs=(x,))
+        nodes.append(node)
+    return graph.with_nodes(nodes)
+
+
+def _spellings(
+    last: Node, formulas: dict[Value, Node], uses: Counter[Value], places: dict[Value, int]
+) -> Iterator[tuple[Value, list[Node]]]:
+    """Ever larger sets of nodes with one variable, of which only `last` is read outside."""
+    nodes, reads = [last], Counter(_variables(last))
+    while reads and len(nodes) <= _MOST_NODES:
+        latest = max(reads, key=lambda value: places.get(value, -1))
+        if len(reads) == 1:
+            yield latest, nodes
+        if latest not in formulas or reads.pop(latest) < uses[latest]:
+            return
+        nodes = [formulas[latest], *nodes]
+        reads.update(_variables(nodes[0]))
+
+
+def _variables(node: Node) -> list[Value]:
+    return [value for value in node.operands if uniform_number(value) is None]
+
+
+def _activation(x: Value, nodes: list[Node]) -> Activation | None:
+    """What these nodes compute, unless they are just one activation already."""
+    forms = {x: X}
+    with suppress(NoNormalForm):
+        for node in nodes:
+            assert isinstance(node.op, Elementwise)
+            if len(nodes) == 1 and isinstance(node.op.function, Activation):
+                return None
+            operands = [forms.get(v) or as_form(uniform_number(v) or 0.0) for v in node.operands]
+            forms[node.output] = interpret(node.op.expression, operands, as_form, apply)
+        return _named(forms[nodes[-1].output])
+    return None
+
+
+def _named(form: Form) -> Activation | None:
+    for name, fixed in _FIXED_FORMS.items():
+        if is_close(form.terms, fixed.terms):
+            return Activation(name)
+    if form.ramp:
+        slope, offset, low, high = form.ramp
+        if is_close(slope, 1) and offset == 0 and (low, high) != (-math.inf, math.inf):
+            return Activation("clip", low, high)
+        if is_close(tuple(sorted([slope * low, slope * high])), (-offset, 1 - offset)):
+            return Activation("hard_sigmoid", slope, offset)
+        return None
+    both, above, below = map(form.coefficient, (X, _POSITIVE_PART, _NEGATIVE_PART))
+    bent = X * both + _POSITIVE_PART * above + _NEGATIVE_PART * below
+    is_leaky = form == bent and is_close(both + above, 1)
+    return Activation("leaky_relu", both + below) if is_leaky else None

@@ -1,0 +1,187 @@
+"""Each rewrite of a graph happens where it may, keeps the results, and has its switch."""
+
+import math
+
+import numpy as np
+import pytest
+from support import assert_close, signed
+
+import weldnn
+from weldnn import Activation
+from weldnn.graph.options import OPTIMIZATIONS
+from weldnn.jit.host import active_target, using_target
+
+rng = np.random.default_rng(0)
+X = signed(rng, 1, 16, 9, 10) * 3
+POINTWISE, SQUARE = signed(rng, 16, 16, 1, 1) / 4, signed(rng, 16, 16, 3, 3) / 12
+VECTOR = signed(rng, 16)
+COLUMN = VECTOR[:, None, None]
+
+
+def steps_of(build, x=X, disable=()):
+    """The plan's entries but for reorders at its ends, once its results are found right."""
+    g = weldnn.GraphBuilder()
+    y = build(g, g.input("x", x.shape))
+    model = g.compile(y, disable=disable)
+    assert_close(model(x), g.evaluate(y, x))
+    entries = model._parts({"x": x})[0].plan.entries
+    first, last = (entries[end].kernel == "reorder" for end in (0, -1))
+    return entries[first : len(entries) - last]
+
+
+def fused(build, **options):
+    return [entry.fused for entry in steps_of(build, **options)]
+
+
+def norm(g, x):
+    return g.batch_norm(x, VECTOR, VECTOR[::-1], -VECTOR, abs(VECTOR))
+
+
+def clip(g, x, low, high):
+    return g.activation(x, Activation("clip", low, high))
+
+
+def tanh_gelu(g, x, cube):
+    return 0.5 * x * (1 + g.activation(math.sqrt(2 / math.pi) * (x + 0.044715 * cube), "tanh"))
+
+
+SPELLINGS = [
+    ("silu", lambda g, x: x * g.activation(x, "sigmoid")),
+    ("silu", lambda g, x: g.activation(x * 1, "sigmoid") * x),
+    ("hard_swish", lambda g, x: x * clip(g, x + 3, 0, 6) / 6),
+    ("hard_swish", lambda g, x: g.activation(3 + x, "relu6") * 0.166667 * x),
+    ("hard_swish", lambda g, x: x / 6 * (clip(g, x, -3, 3) + np.full((16, 1, 1), 3))),
+    ("hard_swish", lambda g, x: x * g.activation(x, "hard_sigmoid")),
+    ("hard_sigmoid(0.166667, 0.5)", lambda g, x: g.activation(x + 3, "relu6") / 6),
+    ("hard_sigmoid(-0.2, 0.5)", lambda g, x: clip(g, 0.5 - x * 0.2, 0, 1)),
+    ("gelu", lambda g, x: x * (g.elementwise("erf", x / math.sqrt(2)) + 1) * 0.5),
+    ("gelu", lambda g, x: x * 0.5 + 0.5 * x * g.elementwise("erf", x * math.sqrt(0.5))),
+    ("gelu_tanh", lambda g, x: tanh_gelu(g, x, x**3)),
+    ("gelu_tanh", lambda g, x: tanh_gelu(g, x, x * x * x)),
+    ("relu", lambda g, x: g.elementwise("maximum", 0, x)),
+    ("relu6", lambda g, x: g.elementwise("minimum", g.activation(x, "relu"), 6)),
+    ("clip(-1, 2)", lambda g, x: g.elementwise("maximum", g.elementwise("minimum", x, 2), -1)),
+    ("leaky_relu(0.1)", lambda g, x: g.elementwise("maximum", x, x * 0.1)),
+    ("leaky_relu(0.1)", lambda g, x: g.elementwise("maximum", 0.1 * x, x)),
+    ("leaky_relu(0.25)", lambda g, x: g.elementwise("prelu", x, np.full((16, 1, 1), 0.25))),
+    ("leaky_relu(0.5)", lambda g, x: g.activation(x, "relu") - 0.5 * g.activation(-x, "relu")),
+]
+
+
+@pytest.mark.parametrize(("name", "spell"), SPELLINGS)
+def test_spelled_out_activations_join_the_convolution(name, spell):
+    def build(g, x):
+        return spell(g, g.conv(x, POINTWISE) * 2 + COLUMN)
+
+    assert fused(build) == [("multiply", "add", name)]
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [
+        lambda g, x: x * clip(g, x + 3, 0, 6) / 6.001,
+        lambda g, x: x * clip(g, x + 3, 0, 7) / 6,
+        lambda g, x: x * g.activation(x * 1.702, "sigmoid"),
+        lambda g, x: x * g.activation(x + COLUMN, "sigmoid"),
+        lambda g, x: x * g.activation(x, "sigmoid") * np.ones((2, 1, 1, 1)),
+        lambda g, x: g.elementwise("maximum", x, x * 2),
+        lambda g, x: g.elementwise("prelu", x, COLUMN),
+        lambda g, x: clip(g, clip(g, x, 2, 3), 0, 1),
+        lambda g, x: clip(g, x, 3, 1) + x * 0,
+    ],
+)
+def test_near_misses_keep_their_meaning(spell):
+    assert len(steps_of(lambda g, x: spell(g, g.conv(x, POINTWISE)))) == 2
+
+
+SWITCHES = {
+    "fold_norm": lambda g, x: norm(g, g.conv(x, POINTWISE)) / COLUMN - 2,
+    "fuse_pad": lambda g, x: g.conv(g.pad(g.conv(x, POINTWISE), 1), SQUARE),
+    "fuse_add": lambda g, x: g.conv(y := g.conv(x, POINTWISE), POINTWISE) + y,
+    "fuse_activation": lambda g, x: (y := g.conv(x, POINTWISE)) * g.activation(y, "sigmoid"),
+    "fuse_elementwise": lambda g, x: g.reduce(g.elementwise("abs", norm(g, x)) * x, "sum", 1),
+    "concat_in_place": lambda g, x: g.max_pool(g.concat([g.conv(x, POINTWISE) for _ in "ab"]), 2),
+}
+
+
+@pytest.mark.parametrize("switch", SWITCHES)
+def test_each_switch_undoes_its_fusion_alone(switch):
+    build, others = SWITCHES[switch], set(OPTIMIZATIONS) - {switch}
+    count = len(steps_of(build))
+    assert count == {"fuse_pad": 2, "fuse_add": 2, "concat_in_place": 3}.get(switch, 1)
+    assert len(steps_of(build, disable=switch)) > count
+    assert len(steps_of(build, disable=others)) == count
+
+
+def test_the_winograd_switch():
+    x, weight = signed(rng, 1, 64, 32, 32), signed(rng, 64, 64, 3, 3)
+    for disable, expected in [((), True), ("winograd", False)]:
+        (step,) = steps_of(lambda g, x: g.conv(x, weight, padding=1), x, disable)
+        assert ("winograd" in step.kernel.lower()) == expected
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_chains_form_where_tensors_overflow_the_cache(target, batch):
+    x, depthwise = signed(rng, batch, 16, 45, 20), signed(rng, 16, 1, 3, 3)
+
+    def build(g, x):
+        y = g.elementwise("prelu", g.conv(x, POINTWISE), COLUMN)
+        return g.conv(g.conv(y, depthwise, stride=2, padding=1, groups=16), POINTWISE)
+
+    with using_target(active_target()._replace(l2=4096)):
+        assert len(steps_of(build, x)) == 1
+        assert len(steps_of(build, x, "chains")) == 4
+
+
+def test_transposes_around_channels_last_layers_cost_nothing():
+    def layer(g, x, weight):
+        return g.transpose(g.conv(g.transpose(x, (0, 3, 1, 2)), weight), (0, 2, 3, 1)) + VECTOR
+
+    g = weldnn.GraphBuilder()
+    image = np.ascontiguousarray(X.transpose(0, 2, 3, 1))
+    y = g.activation(layer(g, g.input("x", image.shape), POINTWISE), "relu")
+    z = layer(g, y, POINTWISE) + y
+    z = z * g.activation(z, "sigmoid")
+    model = g.compile(z)
+    assert_close(model(image), g.evaluate(z, image))
+    entries = model._parts({"x": image})[0].plan.entries
+    assert [entry.fused for entry in entries] == [("add", "relu"), ("add", "add", "silu")]
+
+
+def test_dense_layers_over_images_take_in_what_follows():
+    def build(g, x):
+        y = g.conv(x, POINTWISE)
+        z = g.activation(g.transpose(y, (0, 2, 3, 1)) @ POINTWISE[..., 0, 0] + VECTOR, "gelu")
+        return y + g.transpose(g.dense(z, POINTWISE[..., 0, 0]) * VECTOR, (0, 3, 1, 2))
+
+    assert fused(build) == [(), ("add", "gelu"), ("multiply", "add")]
+
+
+def test_a_spelled_out_layer_norm_writes_one_large_tensor():
+    def build(g, x):
+        centred = x - g.reduce(x, "mean", -1, keepdims=True)
+        variance = g.reduce(centred**2, "mean", -1, keepdims=True)
+        return centred / (variance + 1e-5) ** 0.5 * VECTOR[:10] + 1
+
+    assert [entry.shape for entry in steps_of(build)].count(X.shape) == 1
+
+
+def test_group_norm_spelled_as_instance_norm_stays_channels_last():
+    def build(g, x):
+        grouped = g.reshape(g.conv(x, POINTWISE), (1, 4, -1))
+        normalized = g.reshape(g.group_norm(grouped, 4, VECTOR[:4], VECTOR[4:8]), X.shape)
+        return g.conv(g.activation(normalized * COLUMN + COLUMN, "silu"), POINTWISE)
+
+    layouts = [entry.layout for entry in steps_of(build) if math.prod(entry.shape) == X.size]
+    assert layouts == ["channels-last"] * 3
+
+
+def test_shuffles_between_convolutions_take_one_copy():
+    def channels(g, x):
+        return g.reshape(g.transpose(g.reshape(x, (1, 2, 8, 9, 10)), (0, 2, 1, 3, 4)), X.shape)
+
+    def pixels(g, x):
+        return g.pixel_shuffle(g.conv(x, POINTWISE.repeat(4, axis=0)), 2)
+
+    assert len(steps_of(lambda g, x: g.conv(channels(g, g.conv(x, POINTWISE)), POINTWISE))) == 3
+    assert len(steps_of(lambda g, x: g.conv(pixels(g, x), POINTWISE))) == 3
