@@ -4,9 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import onnx
 
-from weldnn.onnx.growth import check_result
 from weldnn.onnx.network import Dtypes, Operation, blaming
 
 
@@ -22,19 +20,17 @@ class Evaluator:
 
     def implementation(self, operation: Operation) -> Any:
         if operation not in self._implementations:
-            from onnx.reference import ReferenceEvaluator  # slow to import, and often not needed
+            from weldnn.onnx.repairs import Implementation  # slow to import, and often not needed
 
             with blaming(operation):
-                graph = onnx.GraphProto(node=[onnx.NodeProto.FromString(operation.encoded)])
-                self._implementations[operation] = ReferenceEvaluator(graph, opsets=self._opsets)
+                self._implementations[operation] = Implementation(operation, self._opsets)
         return self._implementations[operation]
 
     def run(self, operation: Operation, tensors: Mapping[str, Any]) -> dict[str, Any]:
         implementation = self.implementation(operation)
         names = [name for name in operation.outputs[: operation.used_outputs] if name]
         with blaming(operation), np.errstate(all="ignore"):
-            check_result(operation, [tensors[name] if name else None for name in operation.inputs])
-            results = implementation.run(names, {name: tensors[name] for name in operation.reads})
+            results = implementation.run(names, tensors)
             return {n: self._typed(n, result) for n, result in zip(names, results, strict=True)}
 
     def _typed(self, name: str, result: Any) -> Any:

@@ -17,6 +17,7 @@ from weldnn.onnx.operators.reductions import reduce_as
 from weldnn.onnx.operators.registry import Ints, Scope, axes_of, axis_of, translates
 
 _SQUARE = Apply("multiply", (Operand(0), Operand(0)))
+_FIRST_OPSET_WITH_BATCHED_GEMM = 29
 _FIRST_OPSET_WITH_GROUP_NORM_BY_CHANNEL = 21
 
 
@@ -37,9 +38,11 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    if len(a.shape) != 2 or len(b.shape) != 2:
+    rank = len(a.shape)
+    if len(b.shape) != 2 or (rank != 2 and g.opset < _FIRST_OPSET_WITH_BATCHED_GEMM):
         raise ModelError(f"A and B must be matrices, got shapes {a.shape} and {b.shape}")
-    a = g.add(Transpose((1, 0)), a) if transA else a
+    if transA and rank > 1:
+        a = g.add(Transpose((*range(rank - 2), rank - 1, rank - 2)), a)
     if transB and b.data is not None and b.data.size:
         y = compose.dense(g.graph, a, b)
     else:
