@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 from support import assert_close, guarded, signed, small_integers
-from test_conv_properties import CHANNELS, random_problem
 
 from weldnn.core.window import make_window
 from weldnn.graph.ir import Graph, Value, make_node
@@ -17,7 +16,7 @@ from weldnn.primitives.weight_gradient import choose_weight_gradient
 from weldnn.runtime import Program, constant, fuse, temporary
 
 
-def run_both(rng, op, *arrays, disabled=("winograd",)):
+def run_both(rng, op, *arrays):
     """Pairs of actual and expected results, with every float tensor in a random layout."""
 
     def order(tensor):
@@ -34,7 +33,6 @@ def run_both(rng, op, *arrays, disabled=("winograd",)):
     node, given = make_node(op, *inputs), [*map(placed, arrays)]
     plan = Plan(
         Graph(inputs, [node], list(node.outputs)),
-        disabled=frozenset(disabled),
         input_strides=[tuple(s // array.itemsize for s in array.strides) for array in given],
         output_orders=[*map(order, node.outputs)],
     )
@@ -46,20 +44,6 @@ def check_exactly(rng, op, *arrays):
     for actual, expected in pairs:
         np.testing.assert_array_equal(actual, expected, err_msg=f"{op} on {arrays[0].shape}")
     return [actual for actual, _ in pairs]
-
-
-@pytest.mark.parametrize("kind", CHANNELS)
-def test_convolution_gradients_are_exact_on_small_integers(target, kind):
-    rng = np.random.default_rng([target.lanes, len(kind), 1])
-    for _ in range(3):
-        x_shape, weight_shape, options = random_problem(rng, kind)
-        groups = options.pop("groups")
-        window = make_window(x_shape[2:], weight_shape[2:], **options)
-        x, weight = small_integers(rng, *x_shape), small_integers(rng, *weight_shape)
-        dy = small_integers(rng, len(x), len(weight), *window.output)
-        check_exactly(rng, WeightGradient(window, groups), dy, x)
-        check_exactly(rng, ConvTranspose(window, groups), dy, weight)
-        check_exactly(rng, BiasGradient(), dy)
 
 
 @pytest.mark.parametrize(
@@ -105,16 +89,6 @@ def test_average_pool_gradient(target):
         pool = make_pool(window, average=True, ceil_mode=ceil_mode, count_padding=count_padding)
         dy = signed(rng, *shape[:2], *pool.window.output)
         assert_close(*run_both(rng, PoolGradient(pool.window, pool.counted), dy)[0])
-
-
-@pytest.mark.parametrize("kernel", [(3, 3), (1, 3), (5, 5), (3,)])
-def test_winograd_weight_gradient(target, kernel):
-    rng = np.random.default_rng([target.lanes, *kernel])
-    inputs, outputs = rng.choice([48, 72, 130], 2).tolist()
-    size = rng.integers(20, 45, len(kernel)).tolist() if len(kernel) > 1 else [700]
-    window = make_window(size, kernel, padding=rng.integers(0, 4, (len(kernel), 2)))
-    x, dy = signed(rng, 3, inputs, *size) + 1, signed(rng, 3, outputs, *window.output)
-    assert_close(*run_both(rng, WeightGradient(window), dy, x, disabled=())[0])
 
 
 @pytest.mark.parametrize(("groups", "kernel", "stride"), [(1, 1, 1), (1, 3, 2), (24, 3, 2)])

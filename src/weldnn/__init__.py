@@ -1,7 +1,9 @@
 """A CPU engine for convolutional networks that generates its kernels at run time."""
 
 from weldnn.api.builder import GraphBuilder
-from weldnn.api.conv import Conv, conv
+from weldnn.api.conv import conv, conv_transpose
+from weldnn.api.conv_backward import ConvGradients, conv_backward
+from weldnn.api.conv_layer import Conv
 from weldnn.api.framework import *  # noqa: F403
 from weldnn.api.graph_core import GraphTensor
 from weldnn.api.model import Model
@@ -17,12 +19,15 @@ __all__ = [
     "ArgumentError",
     "ArgumentTypeError",
     "Conv",
+    "ConvGradients",
     "GraphBuilder",
     "GraphTensor",
     "Model",
     "ModelError",
     "WeldnnError",
     "conv",
+    "conv_backward",
+    "conv_transpose",
     "get_num_threads",
     "load",
     "set_num_threads",

@@ -51,6 +51,10 @@ class ConvProblem(NamedTuple):
         return 2 * self.pixels * math.prod(self.weight_shape)
 
     def __str__(self) -> str:
+        return self.named("conv")
+
+    def named(self, kind: str) -> str:
+        """The problem string of this convolution's transpose or gradient has another first word."""
         window, activation = self.window, self.activation
         pairs = [f"{b}:{a}" for b, a in zip(window.before, window.after, strict=True)]
         fields = {
@@ -64,7 +68,7 @@ class ConvProblem(NamedTuple):
             and [":".join([activation.name, *map(repr, activation.parameters)])],
         }
         words = [f"{key}={'x'.join(map(str, value))}" for key, value in fields.items() if value]
-        return " ".join(["conv", *words, *["bias"] * self.has_bias, *["add"] * self.has_add])
+        return " ".join([kind, *words, *["bias"] * self.has_bias, *["add"] * self.has_add])
 
 
 def parse_conv(text: str) -> ConvProblem:

@@ -36,7 +36,7 @@ def make_transposed_window(
     if isinstance(pairs, str):
         totals = [reach - s for reach, s in zip(window.reach, window.stride, strict=True)]
         pairs = tuple((max(total, 0) // 2, total - max(total, 0) // 2) for total in totals)
-    extras = _output_padding(output_padding, rank)
+    extras = spell_out_output_padding(output_padding, rank)
     before = tuple(pair[0] for pair in pairs)
     after = tuple(pair[1] - extra for pair, extra in zip(pairs, extras, strict=True))
     axes = zip(size, window.stride, window.reach, before, after, strict=True)
@@ -48,7 +48,7 @@ def make_transposed_window(
     return window._replace(size=result, before=before, after=after)
 
 
-def _output_padding(value: Any, rank: int) -> Shape:
+def spell_out_output_padding(value: Any, rank: int) -> Shape:
     entries = list(value) if hasattr(value, "__len__") else [value] * rank
     if len(entries) != rank:
         raise ArgumentError(f"output_padding must be one number or {rank} of them, got {value!r}")

@@ -43,7 +43,7 @@ def pool_with_choices(
             table[real.value, TAP].store(tap)
             real.value += inside.to(I64)
         first_tap = select(real.value > 0, table[0, TAP].scalar(), 0).to(I32).splat(k.lanes)
-        for pieces in _vector_runs(k, dst.shape[-1], last_channels):
+        for pieces in vector_runs(k, dst.shape[-1], last_channels):
             maxima = [k.var(constant(-math.inf).splat(k.lanes)) for _ in pieces]
             chosen = [k.var(first_tap) for _ in pieces]
             for entry in k.loop(real.value):
@@ -78,7 +78,7 @@ def gather_pool_gradient(
     table = table.with_rows_of(3)
     for image, *position in k.work(*dx.shape[:-1]):
         found, padded = k.var(0), [at + b for at, b in zip(position, before, strict=True)]
-        for window, tap in _covering(k, padded, dy.shape[1:-1], axes):
+        for window, tap in covering(k, padded, dy.shape[1:-1], axes):
             entry = table[found.value]
             entry[CELL].store(dy[image, *window].address)
             if choices:
@@ -88,7 +88,7 @@ def gather_pool_gradient(
                 along = (count[at].scalar() for count, at in zip(counts, window, strict=True))
                 entry[DIVISOR].store(math.prod(along, start=constant(1)))
             found.value += 1
-        for pieces in _vector_runs(k, dx.shape[-1], last_channels):
+        for pieces in vector_runs(k, dx.shape[-1], last_channels):
             totals = [k.var(k.zeros()) for _ in pieces]
             for number in k.loop(found.value):
                 entry = table[number]
@@ -104,7 +104,7 @@ def gather_pool_gradient(
                 dx[image, *position, c].store(total.value, count)
 
 
-def _covering(
+def covering(
     k: Kernel,
     cell: Sequence[Value],
     windows: Sequence[Index],
@@ -122,10 +122,10 @@ def _covering(
         offset = cell[0] - window * stride
         with k.when((offset % dilation).equals(0)):
             tap = number * taps + offset // dilation
-            yield from _covering(k, cell[1:], windows[1:], axes[1:], (*position, window), tap)
+            yield from covering(k, cell[1:], windows[1:], axes[1:], (*position, window), tap)
 
 
-def _vector_runs(k: Kernel, channels: Index, last: int) -> Iterator[list[tuple[Index, int]]]:
+def vector_runs(k: Kernel, channels: Index, last: int) -> Iterator[list[tuple[Index, int]]]:
     """Cover the channels a few vectors at a time, each as (first channel, lanes in use)."""
     for first, count in k.vectors(channels, VECTORS * k.lanes, rest=last):
         assert isinstance(count, int)

@@ -20,6 +20,9 @@ from weldnn.runtime import Region, Step
 WINOGRAD_TILES = {
     "auto": [(6, 6), (6, 4), (4, 4)],
     "direct": [],
+    "winograd": [(6, 6), (6, 4), (4, 4)],
+    "winograd_f4": [(6, 6)],
+    "winograd_f2": [(4, 4)],
 }
 _WORTHWHILE = 0.9  # Winograd is less exact, so it has to win clearly
 _LEAST_WINOGRAD_CYCLES = 50_000

@@ -13,8 +13,8 @@ from weldnn.core.transposed import describe_transposed
 from weldnn.core.window import Window
 from weldnn.graph.ir import Node, Op, Value
 from weldnn.graph.lowering import Lowering, channels_last
-from weldnn.primitives.data_gradient import DataGradient
 from weldnn.primitives.row_sums import row_sum_steps
+from weldnn.primitives.transposed import choose_data_gradient
 from weldnn.primitives.verbose import log_primitive
 from weldnn.primitives.weight_gradient import choose_weight_gradient
 from weldnn.reference.gradients import bias_gradient, conv_transpose, conv_weight_gradient
@@ -63,8 +63,8 @@ class ConvTranspose(Op):
         assert x
         assert weight
         problem = self.problem(x.shape, weight.shape, bias and bias.shape, add and add.shape)
-        schedule = DataGradient(problem, plan.target, _algorithm(plan))
-        log_primitive(problem, schedule.name)
+        schedule = choose_data_gradient(problem, plan.target, _algorithm(plan))
+        log_primitive(problem.named("conv_transpose"), schedule.name)
         packed = [plan.prepare(p, (weight, gain), p.shape, p.steps) for p in schedule.packings]
         src, offsets = plan.read_image(x), bias and plan.read_as(bias, [0])
         addend = add and plan.read(add).broadcast_to(node.output.shape).move_axis(1, -1)
@@ -102,7 +102,7 @@ class WeightGradient(Op):
         dy, x = node.operands
         problem = self.problem(dy.shape, x.shape)
         schedule = choose_weight_gradient(problem, plan.target, _algorithm(plan))
-        log_primitive(problem, schedule.name)
+        log_primitive(problem.named("conv_backward_weight"), schedule.name)
         images = plan.read_image(dy), plan.read(x).move_axis(1, -1)
         steps = schedule.steps(*images, _write_anyhow(plan, node.output))
         plan.emit(node, schedule.name, steps, flops=problem.flops)

@@ -1,0 +1,111 @@
+"""Gradients and transposed convolution against the reference, on every instruction set."""
+
+import numpy as np
+import pytest
+from support import assert_close, guarded, signed, small_integers
+from test_conv_properties import CHANNELS, random_problem
+
+import weldnn
+from weldnn.core.activation import Activation
+from weldnn.core.transposed import make_transposed_window
+from weldnn.core.window import make_window
+from weldnn.reference.gradients import bias_gradient, conv_transpose, conv_weight_gradient
+
+
+def window_of(x, weight, groups=1, **geometry):
+    return make_window(x.shape[2:], weight.shape[2:], **geometry)
+
+
+def random_arrays(rng, make, x_shape, weight_shape, options):
+    x, weight = make(rng, *x_shape), make(rng, *weight_shape)
+    return make(rng, len(x), len(weight), *window_of(x, weight, **options).output), x, weight
+
+
+def run_both(rng, dy, x, weight, options, algorithm):
+    """Each gradient from a random layout between guard pages, with the reference's."""
+    window, groups = window_of(x, weight, **options), options.get("groups", 1)
+    expected = (
+        conv_transpose(dy, weight, None, window, groups),
+        conv_weight_gradient(dy, x, window, groups),
+        bias_gradient(dy),
+    )
+    axis, at_end = [1, -1][rng.integers(2)], rng.random() < 0.7
+    images = (guarded(np.moveaxis(image, 1, axis), at_end=at_end) for image in (dy, x))
+    dx, *others = weldnn.conv_backward(
+        *images, guarded(weight, at_end=at_end), channel_axis=axis, algorithm=algorithm, **options
+    )
+    return zip((np.moveaxis(dx, axis, 1), *others), expected, strict=True)
+
+
+@pytest.mark.parametrize("kind", CHANNELS)
+def test_direct_gradients_are_exact_on_small_integers(target, kind):
+    rng = np.random.default_rng([target.lanes, len(kind), 1])
+    for _ in range(3):
+        *shapes, options = random_problem(rng, kind)
+        arrays = random_arrays(rng, small_integers, *shapes, options)
+        for actual, expected in run_both(rng, *arrays, options, "direct"):
+            np.testing.assert_array_equal(actual, expected, err_msg=f"{shapes} {options}")
+
+
+@pytest.mark.parametrize("algorithm", ["winograd_f4", "winograd_f2"])
+def test_winograd_gradients(target, algorithm, monkeypatch, capsys):
+    monkeypatch.setenv("WELDNN_VERBOSE", "1")
+    rng = np.random.default_rng([target.lanes, ord(algorithm[-1])])
+    for kernel in [(3, 3), (3,), (5, 5) if algorithm[-1] == "4" else (3, 1)]:
+        inputs, outputs = rng.choice([3, 21, 72, 130]), rng.choice([1, 24, 37, 140])
+        x_shape = (rng.integers(1, 4), inputs, *rng.integers(9, 45, len(kernel)))
+        options = {"padding": rng.integers(0, 4, (len(kernel), 2)).tolist()}
+        arrays = random_arrays(rng, signed, x_shape, (outputs, inputs, *kernel), options)
+        for actual, expected in run_both(rng, *arrays, options, algorithm):
+            assert_close(actual, expected)
+        assert capsys.readouterr().err.count("Winograd") == 2
+
+
+@pytest.mark.parametrize("kind", CHANNELS)
+def test_transposed_convolution_is_exact_on_small_integers(target, kind):
+    rng = np.random.default_rng([target.lanes, len(kind), 2])
+    for _ in range(2):
+        (batch, _, *size), weight_shape, options = random_problem(rng, kind)
+        groups, size = options.pop("groups"), tuple(n // 3 + 9 for n in size)
+        options["output_padding"] = rng.integers(0, 3, len(size)).tolist()
+        window = make_transposed_window(size, weight_shape[2:], **options)
+        x = small_integers(rng, batch, weight_shape[0], *size)
+        weight, channels = small_integers(rng, *weight_shape), weight_shape[1] * groups
+        bias, add = small_integers(rng, channels), small_integers(rng, channels, *window.size)
+        clip = Activation("clip", -20, 30)
+        expected = conv_transpose(x, weight, bias, window, groups, add, clip)
+        axis = [1, -1][rng.integers(2)]
+        x, add, out = (guarded(np.moveaxis(a, 1, axis)) for a in (x, add[None], expected))
+        out = guarded(np.full(out.shape, np.nan, np.float32))
+        options |= {"groups": groups, "channel_axis": axis, "algorithm": "direct", "out": out}
+        weldnn.conv_transpose(
+            x, guarded(weight), guarded(bias), add=add, activation=clip, **options
+        )
+        np.testing.assert_array_equal(np.moveaxis(out, axis, 1), expected, err_msg=str(window))
+
+
+# For each kernel: x, weight, options. Their sums are cut into several shares, chunks and blocks.
+LARGE = {
+    "1×1": ((64, 16, 56, 56), (8, 16, 1, 1), {}),
+    "blocks": ((4, 270, 24, 24), (530, 270, 1, 1), {}),
+    "direct": ((32, 16, 56, 56), (8, 16, 3, 3), {"stride": 3}),
+    "first layer": ((16, 3, 150, 150), (8, 3, 3, 3), {"padding": 1}),
+    "depthwise": ((32, 8, 80, 80), (8, 1, 3, 3), {"groups": 8, "padding": 1}),
+    "Winograd": ((32, 32, 40, 40), (32, 32, 3, 3), {"padding": 1}),
+}
+
+
+@pytest.mark.parametrize("kind", LARGE)
+@pytest.mark.parametrize("spread", [0, 1])
+def test_long_sums_are_accurate_and_the_same_on_any_threads(kind, spread, set_threads):
+    """Terms that are all alike make rounding errors add up instead of cancelling."""
+    rng, options = np.random.default_rng(0), LARGE[kind][2]
+    dy, x, weight = random_arrays(rng, signed, *LARGE[kind])
+    dy, x = dy * spread + np.float32(0.1), x * spread + np.float32(0.7)
+    for actual, expected in run_both(rng, dy, x, weight, options, "auto"):
+        assert_close(actual, expected)
+    results = []
+    for threads in (1, 2, 3):
+        set_threads(threads)
+        results.append([g.tobytes() for g in weldnn.conv_backward(dy, x, weight, **options)])
+    assert results[0] == results[1] == results[2]
