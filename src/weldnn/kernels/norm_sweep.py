@@ -15,8 +15,9 @@ from weldnn.core.target import CACHE_LINE
 from weldnn.jit import Index, Kernel, Value, View, minimum, select, shuffle
 from weldnn.jit.vectors import first_lanes
 
-DEPTH = 8
-"""Vectors that are summed in registers before they join the float64 totals."""
+DEPTH = 4
+"""Rows of channels that go side by side. More would fight over the ways of one L1 set."""
+_CYCLE_VECTORS = 8  # summed in registers before they join the float64 totals
 LINE = CACHE_LINE // 4
 LEAD = 1024  # a page, since the hardware's own prefetching stops at the end of each
 
@@ -44,7 +45,8 @@ class Form(NamedTuple):
     @property
     def block(self) -> int:
         """Columns in one turn of the innermost loop."""
-        return DEPTH * self.width // self.span * self.span if self.period else 2 * self.width
+        cycles = _CYCLE_VECTORS * self.width // self.span
+        return cycles * self.span if self.period else 2 * self.width
 
     def spot(
         self, group: Index, row: Index, block: "_Block", index: int, ahead: tuple[int, Index]
