@@ -45,6 +45,15 @@ def take_moments(k: Kernel, x: View, moments: View, cut: Cut, *, form: Form) -> 
 
 
 @kernel
+def merge_moments(k: Kernel, moments: View, merged: View, bundle: int) -> None:
+    """Make one part of many, for a later merge with the parts of other processes."""
+    for c, count, _ in channel_vectors(k, merged.shape[1], merged.shape[1], bundle):
+        n, mean, variance = _merge(k, moments[:, :, c:], count)
+        for i, moment in enumerate((n, mean, variance * n)):
+            merged[i, c].store(moment, count)
+
+
+@kernel
 def find_coefficients(
     k: Kernel,
     moments: View | None,
@@ -64,7 +73,7 @@ def find_coefficients(
         if moments is None:
             exact, spread = mean[c].load(real).to(F64), variance[c].load(real).to(F64)
         else:
-            exact, spread = _merge(k, moments[:, :, c:], real)
+            _, exact, spread = _merge(k, moments[:, :, c:], real)
             mean[c].store(exact.to(F32), real)
             variance[c].store(spread.to(F32), real)
         gain = inverse_deviation(spread, epsilon)
@@ -115,8 +124,8 @@ def store_columns(table: View, rows: Sequence[Value], count: Value, real: Value)
         table[i].store(select(first_lanes(real, row.type.lanes), row.to(F32), 0.0), count)
 
 
-def _merge(k: Kernel, moments: View, count: Value) -> tuple[Value, Value]:
-    """The mean and the biased variance of all parts together."""
+def _merge(k: Kernel, moments: View, count: Value) -> tuple[Value, Value, Value]:
+    """The count, the mean and the biased variance of all parts together."""
     center = moments[0, 1].load(count)
     total, s1, s2 = (k.var(k.zeros(F64)) for _ in range(3))
     for part in k.loop(moments.shape[0]):
@@ -126,4 +135,4 @@ def _merge(k: Kernel, moments: View, count: Value) -> tuple[Value, Value]:
         s1.value += n * distance
         s2.value += fma(n * distance, distance, squares)
     drift = s1.value / total.value
-    return center + drift, maximum(s2.value / total.value - drift * drift, 0.0)
+    return total.value, center + drift, maximum(s2.value / total.value - drift * drift, 0.0)

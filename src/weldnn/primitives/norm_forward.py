@@ -1,7 +1,7 @@
 """Batch normalization forward as steps, whole or piece by piece."""
 
 from weldnn.core.activation import Activation
-from weldnn.kernels.norm_forward import find_coefficients, normalize, take_moments
+from weldnn.kernels.norm_forward import find_coefficients, merge_moments, normalize, take_moments
 from weldnn.kernels.norm_mask import Mask
 from weldnn.primitives.norm_sweep import Sweep
 from weldnn.runtime import Region, Step
@@ -36,6 +36,10 @@ def forward_steps(
 
 def moments_step(sweep: Sweep, x: Region, moments: Region) -> Step:
     return sweep.per_item(take_moments(sweep.fold(x), moments, sweep.cut, form=sweep.form_of(x)))
+
+
+def merge_step(sweep: Sweep, moments: Region, merged: Region) -> Step:
+    return sweep.per_bundle(merge_moments(moments, merged, sweep.bundle), moments)
 
 
 def coefficients_step(

@@ -4,8 +4,9 @@ import torch._dynamo
 
 from weldnn.torch.backend import compile_graph
 from weldnn.torch.report import Explanation, explain
+from weldnn.torch.sync_norm import SyncBatchNorm
 
-__all__ = ["Explanation", "explain"]
+__all__ = ["Explanation", "SyncBatchNorm", "explain"]
 
 # An installed weldnn is found by its entry point. One that is only on the path has none.
 if "weldnn" not in torch._dynamo.list_backends():
