@@ -14,6 +14,8 @@ OPTIMIZATIONS = (
     "fuse_producers",
     "concat_in_place",
     "chains",
+    "fuse_training",
+    "recompute",
 )
 
 

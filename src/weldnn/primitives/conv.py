@@ -61,7 +61,11 @@ def reads_as_it_lies(schedule: Schedule, src: Region) -> bool:
 
 
 def conv_steps(
-    problem: ConvProblem, schedule: Schedule, operands: ConvOperands, target: Target
+    problem: ConvProblem,
+    schedule: Schedule,
+    operands: ConvOperands,
+    target: Target,
+    rounds: int = 1,
 ) -> list[Step]:
     """The steps for images with any strides at all: those that the kernel cannot use are copied."""
     src, packed, bias, add, dst = operands
@@ -77,7 +81,7 @@ def conv_steps(
     src = src if reads_as_it_lies(schedule, src) else dense(src)
     bias, add = (r if r is None or r.has_adjacent_last_axis else dense(r) for r in (bias, add))
     result = dst if dst.has_adjacent_last_axis else temporary(dst.shape)
-    steps += schedule.steps(problem, ConvOperands(src, packed, bias, add, result))
+    steps += schedule.steps(problem, ConvOperands(src, packed, bias, add, result), rounds)
     return steps if result is dst else steps + reorder_steps(result, dst, target)
 
 

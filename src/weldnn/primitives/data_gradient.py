@@ -14,6 +14,8 @@ from weldnn.core.window import Window
 from weldnn.kernels.unreached import finish_zero_sums
 from weldnn.primitives.adjacent import with_adjacent_channels
 from weldnn.primitives.conv import choose_schedule, conv_steps
+from weldnn.primitives.depthwise import Narrow
+from weldnn.primitives.direct import Direct
 from weldnn.primitives.reorder import reorder_steps
 from weldnn.primitives.schedule import ConvOperands, Packing, Schedule, viewed
 from weldnn.runtime import Region, Step, temporary
@@ -60,6 +62,11 @@ class DataGradient:
         self.name = f"transposed {' and '.join(names)}" + f", {count} phases" * (count != 1)
 
     @property
+    def runs_by_rows(self) -> bool:
+        """Whether its steps take `rounds`, and copy no channels-last image."""
+        return all(isinstance(piece.schedule, Direct | Narrow) for piece in self._pieces)
+
+    @property
     def packings(self) -> list[PhasePacking]:
         return [
             PhasePacking(
@@ -75,10 +82,11 @@ class DataGradient:
         bias: Region | None,
         add: Region | None,
         dst: Region,
+        rounds: int = 1,
     ) -> list[Step]:
         """Images are (batch, *spatial, channels) with any strides, and `add` may be `dst`.
 
-        `packed` has an array for each of `packings`.
+        `packed` has an array for each of `packings`. `rounds` is as for a `Schedule`.
         """
         if not dst.size:
             return []
@@ -90,7 +98,7 @@ class DataGradient:
             cells = (slice(None), *(_as_slice(phase.cells) for phase in chosen))
             sources = src[:, *(_as_slice(phase.sources) for phase in chosen)]
             operands = ConvOperands(sources, weights, bias, add and add[cells], result[cells])
-            steps += conv_steps(problem, schedule, operands, self._target)
+            steps += conv_steps(problem, schedule, operands, self._target, rounds)
         steps += self._finish_unreached(bias, add, result)
         return steps if result is dst else steps + reorder_steps(result, dst, self._target)
 

@@ -62,12 +62,17 @@ class Normalize(SweepOp):
     activation: Activation | None = None
     frozen: bool = False
     """Whether the gradient takes mean and variance for constants, not for `Statistics` of x."""
+    leaves_mask: bool = True
+
+    @property
+    def masked(self) -> Activation | None:
+        return self.activation if self.leaves_mask else None
 
     def shapes(self, x: Shape, *others: Shape | None) -> Sequence[Shape]:
         check_shapes(x, vectors=others[:4], images=others[4:])
         if self.activation and self.activation.name not in MASKED_ACTIVATIONS:
             raise ArgumentError(f"{self.activation} leaves no mask")
-        return [x, (x[0], ceil_div(x[1], 8), *x[2:])] if self.activation else [x]
+        return [x, (x[0], ceil_div(x[1], 8), *x[2:])] if self.masked else [x]
 
     def dtypes(self, outputs: int) -> Sequence[np.dtype[Any]]:
         return (FLOAT32, np.dtype(np.uint8))[:outputs]
@@ -82,9 +87,8 @@ class Normalize(SweepOp):
         add: Array | None = None,
     ) -> Sequence[Array]:
         y = norm.batch_norm(x, scale, shift, mean, variance, self.epsilon, add)
-        if not self.activation:
-            return [y]
-        return [activate(y, self.activation), norm.activation_mask(y, self.activation)]
+        masks = [norm.activation_mask(y, self.masked)] if self.masked else []
+        return [activate(y, self.activation), *masks]
 
     def work(self, plan: Lowering, node: Node, whole: Sweep, parts: int) -> Work:
         x, add, table = node.operands[0], (*node.inputs, None)[5], whole.new_table()
@@ -98,7 +102,7 @@ class Normalize(SweepOp):
                 table,
                 add=add and images[add],
                 activation=self.activation,
-                mask=sweep.fold_mask(images[node.outputs[1]]) if self.activation else None,
+                mask=sweep.fold_mask(images[node.outputs[1]]) if self.masked else None,
             )
 
         fill = coefficients_step(whole, None, mean, variance, scale, shift, table, self.epsilon)

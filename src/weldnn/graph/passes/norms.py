@@ -1,17 +1,23 @@
-"""Merges into each training batch norm the sum and the activation after it."""
+"""Rewrites around training batch norms, which spare trips to memory and what is kept there."""
 
 from dataclasses import replace
 
 from weldnn.core.activation import Activation
 from weldnn.core.norm import MASKED_ACTIVATIONS
 from weldnn.graph.ir import Graph, Node, Value, make_node
+from weldnn.graph.ops.conv import Conv
+from weldnn.graph.ops.conv_backward import WeightGradient
 from weldnn.graph.ops.elementwise import Elementwise
 from weldnn.graph.ops.norm import Normalize
+from weldnn.graph.ops.norm_backward import Gate, NormSums
 from weldnn.graph.passes.tidy import drop_unused
 
 
 def fuse_norm_epilogues(graph: Graph, disabled: frozenset[str] = frozenset()) -> Graph:
-    """Run this before differentiating, so that the gradient needs a mask and not the result."""
+    """Merge into each norm the sum and the activation after it.
+
+    Run this before differentiating, so that the gradient needs a mask and not the result.
+    """
     uses, nodes = graph.use_counts(), []
     norms: dict[Value, Node] = {}
     for node in graph.nodes:
@@ -25,6 +31,46 @@ def fuse_norm_epilogues(graph: Graph, disabled: frozenset[str] = frozenset()) ->
             norms[node.output] = node
         nodes.append(node)
     return drop_unused(graph.with_nodes(nodes))
+
+
+def gate_while_summing(graph: Graph) -> Graph:
+    """Let the sums of a norm's gradient do the work of the gate just before them."""
+    nodes: list[Node] = []
+    for node in graph.nodes:
+        if nodes and isinstance(gate := nodes[-1].op, Gate) and isinstance(node.op, NormSums):
+            (dy, mask), (gated,) = nodes[-1].inputs, nodes[-1].outputs
+            if node.inputs[0] is gated and not node.op.activation:
+                op, inputs = replace(node.op, activation=gate.activation), node.inputs[1:]
+                nodes[-1] = Node(
+                    op, (dy, *inputs, mask), (*node.outputs, gated), node.name, ("gate",)
+                )
+                continue
+        nodes.append(node)
+    return graph.with_nodes(nodes)
+
+
+def recompute_norms(graph: Graph) -> Graph:
+    """Normalize a weight gradient's input again, since the norm's own input is kept anyway.
+
+    A norm with an addend is left alone, because that would have to be kept in its place.
+    """
+    producers, nodes = graph.producers(), []
+    kept = {*graph.outputs}
+    for node in graph.nodes:
+        if not isinstance(node.op, Conv | WeightGradient | Normalize):
+            kept.update(node.operands)
+    again: dict[Value, Value] = {}
+    for node in graph.nodes:
+        if isinstance(node.op, WeightGradient) and (x := node.operands[1]) not in kept:
+            norm = producers.get(x)
+            if norm and isinstance(norm.op, Normalize) and not any(norm.inputs[5:]):
+                if x not in again:
+                    op = replace(norm.op, leaves_mask=False)
+                    nodes.append(make_node(op, *norm.inputs, name=norm.name))
+                    again[x] = nodes[-1].output
+                node = replace(node, inputs=(node.inputs[0], again[x]))
+        nodes.append(node)
+    return graph.with_nodes(nodes)
 
 
 def _absorb(norm: Node, node: Node, disabled: frozenset[str]) -> Node | None:

@@ -6,6 +6,8 @@ from weldnn.graph.passes.activations import recognize_activations
 from weldnn.graph.passes.chains import form_chains
 from weldnn.graph.passes.epilogues import fuse_epilogues
 from weldnn.graph.passes.formulas import merge_formulas, simplify_powers, spell_out_norms
+from weldnn.graph.passes.norms import gate_while_summing, recompute_norms
+from weldnn.graph.passes.slicing import form_sliced_groups
 from weldnn.graph.passes.tidy import drop_unused, fold_constants
 from weldnn.graph.passes.views import move_views
 
@@ -19,6 +21,10 @@ def optimize(graph: Graph, plan: Lowering) -> Graph:
     graph = fold_constants(spell_out_norms(graph), plan)
     if "fuse_elementwise" not in plan.disabled:
         graph = drop_unused(merge_formulas(graph))
+    if "recompute" not in plan.disabled:
+        graph = recompute_norms(graph)
+    if "fuse_training" not in plan.disabled:
+        graph = form_sliced_groups(gate_while_summing(graph), plan)
     if "chains" not in plan.disabled:
         graph = form_chains(graph, plan)
     return graph

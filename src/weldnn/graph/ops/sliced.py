@@ -1,0 +1,109 @@
+"""Runs an operation that has a window together with the pointwise work around it.
+
+A work item takes a slice of one image through all of them, so what they hand on stays in L2.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from weldnn.core.arrays import Array, Shape
+from weldnn.core.integers import ceil_div
+from weldnn.core.window import Window
+from weldnn.graph.ir import Graph, Node, Op, Value
+from weldnn.graph.lowering import Lowering
+from weldnn.graph.ops.sliced_work import Turn, sliced_work
+from weldnn.primitives.slices import Slice, covering, slices_of_inputs, slices_of_outputs
+from weldnn.runtime import Region, Step, fuse, scratch
+
+TUNE: dict[str, float] = {}
+_LEAST_PIXELS = 48  # fewer would starve the tiles
+
+
+@dataclass(frozen=True, eq=False)
+class Sliced(Op):
+    members: Graph
+    leading: int
+    """So many members come before the window. They repeat the rows that two slices read."""
+    window: Window
+    backward: bool
+    """Whether data flow from the window's output to its input."""
+
+    def shapes(self, *inputs: Shape) -> Sequence[Shape]:
+        return [value.shape for value in self.members.outputs]
+
+    def evaluate(self, *inputs: Array) -> Sequence[Array]:
+        known = self.members.evaluate(*inputs)
+        return [known[value] for value in self.members.outputs]
+
+    def lower(self, plan: Lowering, node: Node) -> None:
+        members, slices = self.members.nodes, self._slices(plan)
+        sides = [(s.outputs, s.inputs) if self.backward else (s.inputs, s.outputs) for s in slices]
+        height = (self.window.output if self.backward else self.window.size)[0]
+        early, late = covering([read for read, _ in sides], height), [own for _, own in sides]
+        spans = [early if i < self.leading else late for i in range(len(members))]
+        works = [sliced_work(plan, member, len(slices)) for member in members]
+        places = _Places(plan, members, spans, node.outputs)
+        bands: list[list[Step]] = []
+        for number, part in enumerate(slices):
+            places.number = number
+            turns = [Turn(part, rows[number], number, places.image) for rows in spans]
+            bands.append([s for w, turn in zip(works, turns, strict=True) for s in w.steps(turn)])
+        steps = [
+            *(step for work in works for step in work.before),
+            fuse(bands, members[0].operands[0].shape[0]),
+            *(step for work in works for step in work.after),
+        ]
+        name = " → ".join(work.name for work in works)
+        plan.emit(node, name, steps, flops=sum(work.flops for work in works))
+
+    def _slices(self, plan: Lowering) -> list[Slice]:
+        """As tall as leaves room in L2. The number of cores has no say: it would change sums."""
+        height, *row = self.window.size if self.backward else self.window.output
+        images = {v for m in self.members.nodes for v in (*m.operands, *m.outputs)}
+        sizes = {self.window.size, self.window.output}
+        nbytes = sum(
+            math.prod(v.shape[1:]) * v.dtype.itemsize for v in images if v.shape[2:] in sizes
+        )
+        fitting = int(height * plan.target.l2 * TUNE.get("l2", 0.75) / nbytes)
+        overlap = max(self.window.reach[0] - self.window.stride[0], 0)
+        rows = max(
+            fitting,
+            ceil_div(int(TUNE.get("pixels", _LEAST_PIXELS)), math.prod(row)),
+            int(TUNE.get("halo", 4)) * overlap,
+        )
+        return (slices_of_inputs if self.backward else slices_of_outputs)(self.window, rows)
+
+
+class _Places:
+    """An image that only members read lives in scratch, one slice at a time."""
+
+    def __init__(
+        self,
+        plan: Lowering,
+        members: Sequence[Node],
+        spans: Sequence[Sequence[range]],
+        results: Sequence[Value],
+    ) -> None:
+        self.number = 0
+        """The slice in hand."""
+        self._plan = plan
+        self._private: dict[Value, tuple[Region, Sequence[range]]] = {}
+        self._written: dict[Value, Region] = {}
+        self._results = set(results)
+        for member, rows in zip(members, spans, strict=True):
+            for value in member.outputs:
+                if value not in self._results and len(value.shape) > 2:
+                    batch, channels, _, *row = value.shape
+                    buffer = scratch((max(map(len, rows)), *row, channels), value.dtype)
+                    self._private[value] = buffer.new_axis(0, batch), rows
+
+    def image(self, value: Value, rows: range) -> Region:
+        if value in self._private:
+            buffer, spans = self._private[value]
+            top = spans[self.number].start
+            return buffer[:, rows.start - top : rows.stop - top]
+        if value in self._results and value not in self._written:
+            self._written[value] = self._plan.write_image(value)
+        whole = self._written.get(value) or self._plan.read_image(value)
+        return whole[:, rows.start : rows.stop]

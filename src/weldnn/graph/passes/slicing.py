@@ -1,0 +1,121 @@
+"""Joins the pointwise work of training to the convolutions and pools beside it.
+
+A pointwise node waits until another needs its result, and then leads that one's group. Whatever
+can use the result of a window at once follows it in the same group.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from weldnn.graph.ir import Graph, Node, Value
+from weldnn.graph.lowering import Lowering
+from weldnn.graph.ops.conv_backward import ConvTranspose, WeightGradient
+from weldnn.graph.ops.elementwise import Elementwise
+from weldnn.graph.ops.pool_backward import PoolGradient
+from weldnn.graph.ops.sliced import TUNE, Sliced
+from weldnn.graph.ops.sliced_work import sliced_window
+from weldnn.graph.ops.sweep import SweepOp, images_among
+
+
+def form_sliced_groups(graph: Graph, plan: Lowering) -> Graph:
+    if not any(isinstance(node.op, SweepOp | WeightGradient) for node in graph.nodes):
+        return graph
+    order = _Order(graph, plan)
+    for node in graph.nodes:
+        order.visit(node)
+    return graph.with_nodes(order.nodes)
+
+
+class _Order:
+    def __init__(self, graph: Graph, plan: Lowering) -> None:
+        self.nodes: list[Node] = []
+        self._plan, self._results, self._producers = plan, set(graph.outputs), graph.producers()
+        self._readers: dict[Value, list[Node]] = defaultdict(list)
+        for node in graph.nodes:
+            for value in node.operands:
+                self._readers[value].append(node)
+        self._placed: set[Node] = set()
+        # An input counts once it has been read: a gradient is not there during the forward pass.
+        self._known = {value for value in self._readers if value.data is not None}
+        self._waiting: set[Node] = set()
+
+    def visit(self, node: Node) -> None:
+        self._known.update(value for value in node.operands if value not in self._producers)
+        if node in self._placed:
+            return
+        if self._is_map(node) and self._results.isdisjoint(node.outputs):
+            self._waiting.add(node)
+        elif not self._place_group(node):
+            self._place_each([*self._needed(node.operands), node])
+
+    def _place_group(self, core: Node) -> bool:
+        window = sliced_window(self._plan, core)
+        if not window or not self._is_large(core):
+            return False
+        source, *others = core.operands
+        self._place_each(self._needed(others))
+        leading = self._needed([source])
+        members = [*leading, core, *self._followers(core, leading)]
+        backward = isinstance(core.op, ConvTranspose | PoolGradient)
+        if len(members) == 1 or not (backward or any(isinstance(m.op, SweepOp) for m in members)):
+            return False
+        made = [value for member in members for value in member.outputs]
+        inputs = [*{v: None for member in members for v in member.operands if v not in made}]
+        outputs = [v for v in made if v in self._results or set(self._readers[v]) - set(members)]
+        outputs.sort(key=lambda value: -len(value.shape))
+        op = Sliced(Graph(inputs, members, outputs), len(leading), window, backward)
+        fused = tuple(label for member in members for label in member.fused)
+        self.nodes.append(Node(op, tuple(inputs), tuple(outputs), core.name, fused))
+        self._mark(members)
+        return True
+
+    def _followers(self, core: Node, leading: Sequence[Node]) -> list[Node]:
+        """The pointwise nodes that can run on the core's result as soon as a slice is there."""
+        followers: list[Node] = []
+        fresh = [core.output]
+        for value in fresh:
+            for node in self._readers[value]:
+                is_ready = all(v in self._known or v in fresh for v in node.operands)
+                if is_ready and self._is_pointwise(node) and node not in followers:
+                    followers.append(node)
+                    fresh += images_among(node.outputs)
+        return followers
+
+    def _needed(self, values: Iterable[Value]) -> list[Node]:
+        """The waiting nodes that these values come from, in an order that can be run."""
+        needed: dict[Node, None] = {}
+        stack = [(self._producers.get(value), False) for value in values]
+        while stack:
+            node, has_operands = stack.pop()
+            if node and has_operands:
+                needed[node] = None
+            elif node and node in self._waiting and node not in needed:
+                stack += [(node, True), *((self._producers.get(v), False) for v in node.operands)]
+        return list(needed)
+
+    def _place_each(self, nodes: Sequence[Node]) -> None:
+        self.nodes += nodes
+        self._mark(nodes)
+
+    def _mark(self, nodes: Sequence[Node]) -> None:
+        self._placed.update(nodes)
+        self._waiting.difference_update(nodes)
+        self._known.update(value for node in nodes for value in node.outputs)
+
+    def _is_pointwise(self, node: Node) -> bool:
+        shape = node.operands[0].shape if node.operands else ()
+        if len(shape) < 3 or 0 in shape:
+            return False
+        if isinstance(node.op, Elementwise):
+            is_thin = shape[1] < self._plan.target.lanes
+            return not is_thin and all(value.shape == shape for value in node.operands)
+        return isinstance(node.op, SweepOp)
+
+    def _is_map(self, node: Node) -> bool:
+        return self._is_pointwise(node) and len(node.output.shape) > 1
+
+    def _is_large(self, core: Node) -> bool:
+        """Smaller images stay in cache from one step to the next in any case."""
+        elements = max(math.prod(value.shape) for value in (core.operands[0], core.output))
+        return 4 * elements > TUNE.get("least", 2) * self._plan.target.l2

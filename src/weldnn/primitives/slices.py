@@ -1,0 +1,66 @@
+"""Cuts a window into slices of rows, each a smaller window that runs without the others.
+
+A slice owns rows on one side of the window. On the other it reads those that they touch, so
+neighbours overlap there.
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from weldnn.core.integers import ceil_div, round_up
+from weldnn.core.window import Window
+
+
+class Slice(NamedTuple):
+    inputs: range
+    outputs: range
+    window: Window
+    """Over just those rows."""
+
+
+def can_slice(window: Window) -> bool:
+    """Whether every slice meets real rows on both sides."""
+    if not window.rank or 0 in window.size:
+        return False
+    size, _, stride, _, before, after = (field[0] for field in window)
+    reach = window.reach[0]
+    return max(before, after) < reach <= size and (reach >= stride or not before)
+
+
+def slices_of_outputs(window: Window, rows: int) -> list[Slice]:
+    """Each output row is in one slice, of about so many."""
+    bands = _even_ranges(window.output[0], rows, 1)
+    return [Slice(window.band(band)[0], band, window.band(band)[1]) for band in bands]
+
+
+def slices_of_inputs(window: Window, rows: int) -> list[Slice]:
+    """Each input row is in one slice, of about so many. Their gradients add up to the whole."""
+    size, _, stride, _, before, _ = (field[0] for field in window)
+    reach, count = window.reach[0], window.output[0]
+    bands = _even_ranges(min(size, (count - 1) * stride - before + reach), rows, stride)
+    slices = []
+    for band in *bands[:-1], range(bands[-1].start, size):
+        first = max(ceil_div(band.start + before - reach + 1, stride), 0)
+        stop = min(ceil_div(band.stop + before, stride), count)
+        part = window._replace(
+            size=(len(band), *window.size[1:]),
+            before=(band.start + before - first * stride, *window.before[1:]),
+            after=(max((stop - 1) * stride - before + reach - band.stop, 0), *window.after[1:]),
+        )
+        slices.append(Slice(band, range(first, stop), part))
+    return slices
+
+
+def covering(bands: Sequence[range], size: int) -> list[range]:
+    """The bands, stretched over the rows that are in none."""
+    ends = [*(band.start for band in bands[1:]), size]
+    return [
+        range(band.start if number else 0, max(band.stop, end))
+        for number, (band, end) in enumerate(zip(bands, ends, strict=True))
+    ]
+
+
+def _even_ranges(size: int, rows: int, unit: int) -> list[range]:
+    step = round_up(ceil_div(size, ceil_div(size, rows)), unit)
+    return [range(start, stop) for start, stop in pairwise([*range(0, size, step), size])]
