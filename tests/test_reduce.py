@@ -82,3 +82,8 @@ def test_softmax_of_masked_and_nan_scores():
     assert y[0].tolist() == [0.5, 0.5] + [0] * 18
     assert np.isnan(y[1]).all()
     assert kernels(check(Softmax(1), x[:1])) == ["softmax"]
+
+
+def test_log_softmax_of_a_certain_class():
+    y = run(Softmax(0, log=True), np.float32([0, -18, -18]))
+    np.testing.assert_allclose(y[0], -2 * np.exp(-18), 1e-6)

@@ -66,7 +66,7 @@ def resize(graph: Graph, x: Value, size: Any, scale: Any, mode: str, align_corne
     if size is None:
         factors = [real_number("scale", entry) for entry in _per_axis("scale", scale, len(old))]
         size = [math.floor(n * factor) for n, factor in zip(old, factors, strict=True)]
-        scales = None if align_corners else (1.0, 1.0, *factors)
+        scales = (1.0, 1.0, *factors)
     new = [whole_number("size", entry, least=1) for entry in _per_axis("size", size, len(old))]
     blended = "align_corners" if align_corners else "half_pixel"
     coordinates = "pytorch_nearest" if mode == "nearest" else blended

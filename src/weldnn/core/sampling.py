@@ -43,7 +43,7 @@ def _half_pixel(cells: Array, axis: Stretch) -> Array:
 
 
 def _align_corners(cells: Array, axis: Stretch) -> Array:
-    return cells * (axis.size - 1) / (axis.length - 1) if axis.new_size > 1 else cells
+    return cells * (axis.size - 1) / (axis.new_size - 1) if axis.new_size > 1 else cells
 
 
 COORDINATES: dict[str, Callable[[Array, Stretch], Array]] = {

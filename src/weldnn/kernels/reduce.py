@@ -15,13 +15,25 @@ from weldnn.jit.vectors import first_lanes
 from weldnn.kernels.elementwise import compute, load_operands
 from weldnn.runtime import kernel
 
-VECTORS = 4  # independent chains, to hide the latency of each
+STRIP = 256
+_GROUP = 4
+"""Terms that are first added in pairs, in float32. That is exact if they are equal."""
 
 
 class Fold(NamedTuple):
     combine: Callable[[Value, Value], Value]
     identity: float
     element: Type
+
+    def start(self, k: Kernel) -> Variable:
+        return k.var(constant(self.identity, self.element.times(k.lanes)))
+
+    def include(self, total: Variable, terms: Sequence[Value]) -> None:
+        if self.combine is operator.mul:  # a few factors could overflow where the whole does not
+            terms = [term.to(self.element) for term in terms]
+        while len(terms) > 1:
+            terms = [*map(self.combine, terms[::2], terms[1::2])]
+        total.value = self.combine(total.value, terms[0].to(self.element))
 
 
 FOLDS = {
@@ -38,13 +50,25 @@ class Reduction(NamedTuple):
     repeats: tuple[bool, ...]
     """Marks the operands that are constant along the last axis."""
 
-    def start(self, k: Kernel) -> Variable:
-        fold = FOLDS[self.function]
-        return k.var(constant(fold.identity, fold.element.times(k.lanes)))
-
     def terms(self, k: Kernel, runs: Sequence[View], start: Index, count: Index) -> Value:
-        vectors = load_operands(k, runs, self.repeats, start, count)
-        return compute(k, self.expression, vectors).to(FOLDS[self.function].element)
+        return compute(k, self.expression, load_operands(k, runs, self.repeats, start, count))
+
+
+class Parts(NamedTuple):
+    """The last reduced axis is cut into pieces of `length`, and a part is `share` pieces."""
+
+    length: Index
+    share: Index
+
+    def pieces(
+        self, k: Kernel, reduced: Sequence[Index], part: Value
+    ) -> Iterable[tuple[list[Value], Value, Value]]:
+        """The index on the other reduced axes, and the bounds on the last."""
+        *others, size = reduced
+        grid = (*others, (size + self.length - 1) // self.length)
+        end = minimum((part + 1) * self.share, reduce(operator.mul, grid))
+        for *cell, piece in k.grid(grid, part * self.share, end):
+            yield cell, piece * self.length, minimum((piece + 1) * self.length, size)
 
 
 @kernel
@@ -52,28 +76,27 @@ def reduce_columns(
     k: Kernel,
     operands: tuple[View, ...],
     dst: View,
-    share: Value,
-    run: Value,
+    parts: Parts,
     divisor: Value | None,
     *,
     reduction: Reduction,
 ) -> None:
-    """An item is `run` columns of a part, which is `share` of the reduced cells.
+    """An item is `STRIP` columns of a part.
 
     operands: [*kept, *reduced, column]
     dst:      [*kept, part, column]
     """
-    *kept, parts, width = dst.shape
-    reduced, fold = operands[0].shape[len(kept) : -1], FOLDS[reduction.function]
-    for *index, part, block in k.work(*kept, parts, (width + run - 1) // run):
-        sources = [view[*index] for view in operands]
-        for group in _vector_groups(k, block * run, minimum((block + 1) * run, width)):
-            totals = [reduction.start(k) for _ in group]
-            for cell in _cells_of_part(k, reduced, part, share):
-                runs = [source[cell] for source in sources]
-                for total, vector in zip(totals, group, strict=True):
-                    total.value = fold.combine(total.value, reduction.terms(k, runs, *vector))
-            for total, (column, count) in zip(totals, group, strict=True):
+    *outer, width = dst.shape
+    reduced, fold = operands[0].shape[len(outer) - 1 : -1], FOLDS[reduction.function]
+    for *index, part, strip in k.work(*outer, (width + STRIP - 1) // STRIP):
+        for vectors in _vector_groups(k, strip * STRIP, minimum((strip + 1) * STRIP, width), 2):
+            totals = [fold.start(k) for _ in vectors]
+            for cell, start, stop in parts.pieces(k, reduced, part):
+                for rows in _row_groups(k, start, stop):
+                    runs = [[view[*index, *cell, row] for view in operands] for row in rows]
+                    for total, vector in zip(totals, vectors, strict=True):
+                        fold.include(total, [reduction.terms(k, run, *vector) for run in runs])
+            for total, (column, count) in zip(totals, vectors, strict=True):
                 dst[*index, part, column].store(_finish(total.value, divisor, dst), count)
 
 
@@ -82,29 +105,28 @@ def reduce_rows(
     k: Kernel,
     operands: tuple[View, ...],
     dst: View,
-    share: Value,
-    run: Value,
+    parts: Parts,
     divisor: Value | None,
     *,
     reduction: Reduction,
 ) -> None:
-    """An item is a part: `share` pieces of rows, each of up to `run` elements.
+    """An item is a part.
 
     operands: [*kept, *reduced], with rows along the last axis
     dst:      [*kept, part]
     """
-    *reduced, width = operands[0].shape[len(dst.shape) - 1 :]
-    fold, pieces = FOLDS[reduction.function], (width + run - 1) // run
+    reduced, fold = operands[0].shape[len(dst.shape) - 1 :], FOLDS[reduction.function]
     for *index, part in k.work(*dst.shape):
-        totals = [reduction.start(k) for _ in range(VECTORS)]
-        for *cell, piece in _cells_of_part(k, (*reduced, pieces), part, share):
+        total = fold.start(k)
+        for cell, start, stop in parts.pieces(k, reduced, part):
             runs = [view[*index, *cell] for view in operands]
-            for group in _vector_groups(k, piece * run, minimum((piece + 1) * run, width)):
-                for total, (start, count) in zip(totals, group, strict=False):
-                    terms = reduction.terms(k, runs, start, count)
-                    total.value = fold.combine(total.value, padded(terms, count, fold.identity))
-        vector = reduce(fold.combine, [total.value for total in totals])
-        dst[*index, part].store(_finish(reduce_lanes(vector, fold.combine), divisor, dst))
+            for vectors in _vector_groups(k, start, stop, _GROUP):
+                terms = [
+                    padded(reduction.terms(k, runs, first, count), count, fold.identity)
+                    for first, count in vectors
+                ]
+                fold.include(total, terms)
+        dst[*index, part].store(_finish(reduce_lanes(total.value, fold.combine), divisor, dst))
 
 
 def padded(vector: Value, count: Index, filler: float) -> Value:
@@ -114,19 +136,23 @@ def padded(vector: Value, count: Index, filler: float) -> Value:
     return select(first_lanes(count, vector.type.lanes), vector, filler)
 
 
-def _vector_groups(k: Kernel, start: Value, stop: Value) -> Iterable[list[tuple[Index, Index]]]:
-    """Cover a range with (offset, lanes in use): several vectors at a time, and then singly."""
-    border = stop - (stop - start) % (VECTORS * k.lanes)
-    for first in k.loop(start, border, VECTORS * k.lanes):
-        yield [(first + v * k.lanes, k.lanes) for v in range(VECTORS)]
+def _vector_groups(
+    k: Kernel, start: Value, stop: Value, size: int
+) -> Iterable[list[tuple[Index, Index]]]:
+    """Cover a range with (offset, lanes in use): `size` vectors at a time, and then singly."""
+    border = stop - (stop - start) % (size * k.lanes)
+    for first in k.loop(start, border, size * k.lanes):
+        yield [(first + v * k.lanes, k.lanes) for v in range(size)]
     for offset, count in k.vectors(stop - border):
         yield [(border + offset, count)]
 
 
-def _cells_of_part(
-    k: Kernel, extents: Sequence[Index], part: Value, share: Value
-) -> Iterable[tuple[Value, ...]]:
-    return k.grid(extents, part * share, minimum((part + 1) * share, reduce(operator.mul, extents)))
+def _row_groups(k: Kernel, start: Value, stop: Value) -> Iterable[list[Value]]:
+    border = stop - (stop - start) % _GROUP
+    for first in k.loop(start, border, _GROUP):
+        yield [first + row for row in range(_GROUP)]
+    for row in k.loop(border, stop):
+        yield [row]
 
 
 def _finish(total: Value, divisor: Value | None, dst: View) -> Value:

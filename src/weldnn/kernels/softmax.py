@@ -53,8 +53,10 @@ def _softmax(k: Kernel, vectors: _Vectors, logarithm: bool, *, across_lanes: boo
         total.value += padded(weights, count, 0.0).to(F64)
         if not logarithm:
             target.store(weights, count)
-    whole = (reduce_lanes(total.value) if across_lanes else total.value).to(F32)
-    factor = log(whole) if logarithm else 1.0 / whole
+    exact = reduce_lanes(total.value) if across_lanes else total.value
+    whole = exact.to(F32)
+    # What rounding takes from a sum near 1 is all of the best score's logarithm.
+    factor = log(whole) + (exact - whole.to(F64)).to(F32) / whole if logarithm else 1.0 / whole
     for source, target, count in vectors():
         if logarithm:
             target.store(source.load(count) - peak - factor, count)

@@ -7,13 +7,12 @@ import numpy as np
 
 from weldnn.core.expression import Expression, Operand
 from weldnn.core.integers import ceil_div, even_share
-from weldnn.kernels.reduce import FOLDS, Reduction, reduce_columns, reduce_rows
+from weldnn.kernels.reduce import FOLDS, STRIP, Parts, Reduction, reduce_columns, reduce_rows
 from weldnn.primitives.elementwise import elementwise_steps
 from weldnn.runtime import Region, Step, temporary
 from weldnn.runtime.regions import merge_axes
 
 _PART = 16384  # elements in an item, which stay in cache while it goes over them in strips
-_MOST_COLUMNS = 256
 _SHORT_ROW = 64
 
 
@@ -40,7 +39,7 @@ def _steps(
     reduced = [axis for axis in range(last) if not spread.strides[axis]]
     kept = [axis for axis in range(last) if spread.strides[axis]]
     dst = spread[tuple(slice(None if stride else 1) for stride in spread.strides)]
-    by_rows, cells, width = not spread.strides[-1], math.prod(shape[a] for a in reduced), shape[-1]
+    by_rows, width = not spread.strides[-1], shape[-1]
 
     if by_rows and reduced and width < _SHORT_ROW:
         # Short rows would leave lanes idle, so they are first summed side by side.
@@ -49,22 +48,23 @@ def _steps(
         return first + _steps(fold, Operand(0), [sums], dst, divisor)
 
     sources = [region.transpose(*kept, *reduced, last) for region in operands]
-    outer, run = [shape[axis] for axis in kept], min(width, _PART if by_rows else _MOST_COLUMNS)
-    cells *= ceil_div(width, run) if by_rows else 1
-    share = even_share(cells, _PART // run)
-    parts = ceil_div(cells, share)
+    outer, columns = [shape[axis] for axis in kept], 1 if by_rows else min(width, STRIP)
+    *others, size = (shape[axis] for axis in ([*reduced, last] if by_rows else reduced))
+    length = min(size, _PART // columns)
+    pieces = math.prod(others) * ceil_div(size, length)
+    share = even_share(pieces, _PART // (length * columns))
+    parts = ceil_div(pieces, share)
     dst = dst.restrided((*outer, 1, dst.shape[-1]), [*(dst.strides[a] for a in kept), 0, 1])
     sums = dst if parts == 1 else temporary((*outer, parts, dst.shape[-1]), _partial_type(fold))
     step = (reduce_rows if by_rows else reduce_columns)(
         sources,
         sums.move_axis(-1, 0)[0] if by_rows else sums,
-        share,
-        run,
+        Parts(length, share),
         divisor if parts == 1 else None,
         reduction=Reduction(fold, expression, tuple(not r.strides[-1] for r in sources)),
     )
-    items = math.prod(outer) * parts * (1 if by_rows else ceil_div(width, run))
-    step = step.over(items, cycles=20 + share * (2 + run / 4))
+    items = math.prod(outer) * parts * ceil_div(dst.shape[-1], STRIP)
+    step = step.over(items, cycles=20 + share * (10 + length * columns / 8))
     return [step] if parts == 1 else [step, *_steps(fold, Operand(0), [sums], dst, divisor)]
 
 
