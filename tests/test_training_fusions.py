@@ -98,6 +98,7 @@ def test_no_norm_of_an_inverted_residual_takes_a_pass_of_its_own():
     assert count(kernels, "→ statistics") == 7
     assert count(kernels, "normalize →", "depthwise", "statistics") == 2
     assert count(kernels, "norm gradient →", "transposed", "→ norm sums") == 6
+    assert count(kernels, "normalize → depthwise weight gradient → transposed") == 2
 
 
 def test_residual_blocks_and_their_stem():

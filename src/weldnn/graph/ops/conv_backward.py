@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -13,10 +14,11 @@ from weldnn.core.transposed import describe_transposed
 from weldnn.core.window import Window
 from weldnn.graph.ir import Node, Op, Value
 from weldnn.graph.lowering import Lowering, channels_last
+from weldnn.primitives.data_gradient import DataGradient
 from weldnn.primitives.row_sums import row_sum_steps
-from weldnn.primitives.transposed import choose_data_gradient
+from weldnn.primitives.transposed import StridedDepthwise, choose_data_gradient
 from weldnn.primitives.verbose import log_primitive
-from weldnn.primitives.weight_gradient import choose_weight_gradient
+from weldnn.primitives.weight_gradient import GradientSchedule, choose_weight_gradient
 from weldnn.reference.gradients import bias_gradient, conv_transpose, conv_weight_gradient
 from weldnn.runtime import Region
 
@@ -58,12 +60,17 @@ class ConvTranspose(Op):
             weight = (weight.T * factors.T.astype(np.float64)).T
         return [conv_transpose(x, weight, bias, self.window, self.groups, add, self.activation)]
 
+    def schedule(
+        self, plan: Lowering, node: Node
+    ) -> tuple[ConvProblem, DataGradient | StridedDepthwise]:
+        shapes: list[Any] = [value and value.shape for value in node.inputs[:4]]
+        problem = self.problem(*shapes)
+        return problem, choose_data_gradient(problem, plan.target, _algorithm(plan))
+
     def lower(self, plan: Lowering, node: Node) -> None:
         x, weight, bias, add, gain = (*node.inputs, None, None, None)[:5]
         assert x
-        assert weight
-        problem = self.problem(x.shape, weight.shape, bias and bias.shape, add and add.shape)
-        schedule = choose_data_gradient(problem, plan.target, _algorithm(plan))
+        problem, schedule = self.schedule(plan, node)
         log_primitive(problem.named("conv_transpose"), schedule.name)
         packed = [plan.prepare(p, (weight, gain), p.shape, p.steps) for p in schedule.packings]
         src, offsets = plan.read_image(x), bias and plan.read_as(bias, [0])
@@ -98,13 +105,16 @@ class WeightGradient(Op):
     def evaluate(self, dy: Array, x: Array) -> Sequence[Array]:
         return [conv_weight_gradient(dy, x, self.window, self.groups)]
 
+    def schedule(self, plan: Lowering, node: Node) -> tuple[ConvProblem, GradientSchedule]:
+        problem = self.problem(*(value.shape for value in node.operands))
+        return problem, choose_weight_gradient(problem, plan.target, _algorithm(plan))
+
     def lower(self, plan: Lowering, node: Node) -> None:
         dy, x = node.operands
-        problem = self.problem(dy.shape, x.shape)
-        schedule = choose_weight_gradient(problem, plan.target, _algorithm(plan))
+        problem, schedule = self.schedule(plan, node)
         log_primitive(problem.named("conv_backward_weight"), schedule.name)
         images = plan.read_image(dy), plan.read(x).move_axis(1, -1)
-        steps = schedule.steps(*images, _write_anyhow(plan, node.output))
+        steps = schedule.steps(*images, write_anyhow(plan, node.output))
         plan.emit(node, schedule.name, steps, flops=problem.flops)
 
 
@@ -134,7 +144,7 @@ def _algorithm(plan: Lowering) -> str:
     return "direct" if "winograd" in plan.disabled else "auto"
 
 
-def _write_anyhow(plan: Lowering, value: Value) -> Region:
+def write_anyhow(plan: Lowering, value: Value) -> Region:
     """The value's home whatever its strides, and without one a channels-last place."""
     order = channels_last(len(value.shape))
     if value not in plan.homes:

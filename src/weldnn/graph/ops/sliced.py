@@ -12,11 +12,13 @@ from weldnn.core.integers import ceil_div
 from weldnn.core.window import Window
 from weldnn.graph.ir import Graph, Node, Op, Value
 from weldnn.graph.lowering import Lowering
+from weldnn.graph.ops.conv_backward import WeightGradient
 from weldnn.graph.ops.sliced_work import Turn, sliced_work
 from weldnn.primitives.slices import Slice, covering, slices_of_inputs, slices_of_outputs
 from weldnn.runtime import Region, Step, fuse, scratch
 
 TUNE: dict[str, float] = {}
+_ENOUGH_ITEMS = 64
 _LEAST_PIXELS = 48  # fewer would starve the tiles
 
 
@@ -42,20 +44,29 @@ class Sliced(Op):
         height = (self.window.output if self.backward else self.window.size)[0]
         early, late = covering([read for read, _ in sides], height), [own for _, own in sides]
         spans = [early if i < self.leading else late for i in range(len(members))]
-        works = [sliced_work(plan, member, len(slices)) for member in members]
+        batch = members[0].operands[0].shape[0]
+        run = ceil_div(len(slices), self._items_in_image(len(slices), batch))
+        works = [sliced_work(plan, member, len(slices), run) for member in members]
         places = _Places(plan, members, spans, node.outputs)
-        bands: list[list[Step]] = []
+        bands: list[list[Step]] = [[] for _ in slices[::run]]
         for number, part in enumerate(slices):
             places.number = number
-            turns = [Turn(part, rows[number], number, places.image) for rows in spans]
-            bands.append([s for w, turn in zip(works, turns, strict=True) for s in w.steps(turn)])
+            for work, rows in zip(works, spans, strict=True):
+                bands[number // run] += work.steps(Turn(part, rows[number], number, places.image))
         steps = [
             *(step for work in works for step in work.before),
-            fuse(bands, members[0].operands[0].shape[0]),
+            fuse(bands, batch),
             *(step for work in works for step in work.after),
         ]
         name = " → ".join(work.name for work in works)
         plan.emit(node, name, steps, flops=sum(work.flops for work in works))
+
+    def _items_in_image(self, slices: int, batch: int) -> int:
+        """Each has sums of its own for a weight gradient, which must stay small beside images."""
+        for member in self.members.nodes:
+            if isinstance(member.op, WeightGradient):
+                return min(ceil_div(_ENOUGH_ITEMS, batch), max(image_to_weight(member) // 16, 1))
+        return slices
 
     def _slices(self, plan: Lowering) -> list[Slice]:
         """As tall as leaves room in L2. The number of cores has no say: it would change sums."""
@@ -73,6 +84,11 @@ class Sliced(Op):
             int(TUNE.get("halo", 4)) * overlap,
         )
         return (slices_of_inputs if self.backward else slices_of_outputs)(self.window, rows)
+
+
+def image_to_weight(node: Node) -> int:
+    """For a weight gradient, how many times its two operands of one image outweigh its result."""
+    return sum(math.prod(v.shape[1:]) for v in node.operands) // math.prod(node.output.shape)
 
 
 class _Places:

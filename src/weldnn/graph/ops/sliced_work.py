@@ -2,24 +2,25 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from weldnn.core.conv import ConvProblem
+from weldnn.core.integers import ceil_div
 from weldnn.core.window import Window
 from weldnn.graph.ir import Node, Value
 from weldnn.graph.lowering import Lowering
 from weldnn.graph.ops.conv import Conv
-from weldnn.graph.ops.conv_backward import ConvTranspose
+from weldnn.graph.ops.conv_backward import ConvTranspose, WeightGradient, write_anyhow
 from weldnn.graph.ops.elementwise import Elementwise
 from weldnn.graph.ops.pool_backward import MaxPoolWithChoices, PoolGradient
 from weldnn.graph.ops.sweep import SweepOp, images_among, sweep_of
 from weldnn.primitives.chain import Band
-from weldnn.primitives.data_gradient import DataGradient
 from weldnn.primitives.elementwise import elementwise_steps
 from weldnn.primitives.norm_sweep import Sweep
 from weldnn.primitives.pool_gradient import choosing_pool_step, pool_gradient_step
 from weldnn.primitives.slices import Slice, can_slice
-from weldnn.runtime import Region, Step
+from weldnn.primitives.transposed import choose_data_gradient
+from weldnn.primitives.weight_gradient import BandedGradient
+from weldnn.runtime import Region, Step, temporary
 
 
 class Turn(NamedTuple):
@@ -55,7 +56,7 @@ def sliced_window(plan: Lowering, node: Node) -> Window | None:
         case ConvTranspose():
             add = (*node.inputs, None, None)[3]
             adds_in_full = (add or node.output).shape == node.output.shape
-            fits = adds_in_full and _transposed(plan, op, node)[1].runs_by_rows
+            fits = adds_in_full and op.schedule(plan, node)[1].runs_by_rows
         case MaxPoolWithChoices() | PoolGradient(counted=None):
             fits = True
         case _:
@@ -63,7 +64,8 @@ def sliced_window(plan: Lowering, node: Node) -> Window | None:
     return op.window if fits and 0 not in node.output.shape and can_slice(op.window) else None
 
 
-def sliced_work(plan: Lowering, node: Node, slices: int) -> SlicedWork:
+def sliced_work(plan: Lowering, node: Node, slices: int, run: int) -> SlicedWork:
+    """A work item takes `run` slices of an image, one after the other."""
     match node.op:
         case SweepOp():
             return _sweep(plan, node.op, node, slices)
@@ -73,6 +75,8 @@ def sliced_work(plan: Lowering, node: Node, slices: int) -> SlicedWork:
             return _conv(plan, node.op, node)
         case ConvTranspose():
             return _data_gradient(plan, node.op, node)
+        case WeightGradient():
+            return _weight_gradient(plan, node.op, node, slices, run)
         case MaxPoolWithChoices() | PoolGradient():
             return _pool(plan, node.op, node)
     raise AssertionError(f"{node.op.label} cannot run on slices")
@@ -111,27 +115,39 @@ def _conv(plan: Lowering, op: Conv, node: Node) -> SlicedWork:
     return SlicedWork(stage.name, stage.flops, steps)
 
 
-def _transposed(plan: Lowering, op: ConvTranspose, node: Node) -> tuple[ConvProblem, DataGradient]:
-    shapes: list[Any] = [value and value.shape for value in node.inputs[:4]]
-    problem = op.problem(*shapes)
-    algorithm = "direct" if "winograd" in plan.disabled else "auto"
-    return problem, DataGradient(problem, plan.target, algorithm)
-
-
 def _data_gradient(plan: Lowering, op: ConvTranspose, node: Node) -> SlicedWork:
     dy, (_, weight, bias, add, gain) = node.operands[0], (*node.inputs, None, None, None)[:5]
-    (problem, whole), offsets = _transposed(plan, op, node), bias and plan.read_as(bias, [0])
+    (problem, whole), offsets = op.schedule(plan, node), bias and plan.read_as(bias, [0])
     pack = cache(
         lambda packing: plan.prepare(packing, (weight, gain), packing.shape, packing.steps)
     )
 
     def steps(turn: Turn) -> list[Step]:
-        part = DataGradient(problem._replace(window=turn.slice.window), plan.target, "direct")
+        sliced = problem._replace(window=turn.slice.window)
+        part = choose_data_gradient(sliced, plan.target, "direct")
         images = add and turn.input(add), turn.input(node.output)
         packed = [*map(pack, part.packings)]
         return part.steps(turn.output(dy), packed, offsets, *images, rounds=dy.shape[0])
 
     return SlicedWork(whole.name, problem.flops, steps)
+
+
+def _weight_gradient(
+    plan: Lowering, op: WeightGradient, node: Node, slices: int, run: int
+) -> SlicedWork:
+    (dy, x), (problem, schedule) = node.operands, op.schedule(plan, node)
+    assert isinstance(schedule, BandedGradient)
+    runs = ceil_div(slices, run)
+    sums = temporary((runs * problem.batch, *schedule.sums_shape))
+
+    def steps(turn: Turn) -> list[Step]:
+        number, place = divmod(turn.number, run)
+        own = sums.split_axis(0, runs, problem.batch)[number]
+        images = turn.output(dy), turn.input(x)
+        return [schedule.band_step(turn.slice.window, *images, own, first=not place)]
+
+    after = schedule.finish_steps(sums, write_anyhow(plan, node.output))
+    return SlicedWork(schedule.name, problem.flops, steps, after=tuple(after))
 
 
 def _pool(plan: Lowering, op: MaxPoolWithChoices | PoolGradient, node: Node) -> SlicedWork:

@@ -12,10 +12,12 @@ from weldnn.graph.ir import Graph, Node, Value
 from weldnn.graph.lowering import Lowering
 from weldnn.graph.ops.conv_backward import ConvTranspose, WeightGradient
 from weldnn.graph.ops.elementwise import Elementwise
+from weldnn.graph.ops.norm import Normalize
 from weldnn.graph.ops.pool_backward import PoolGradient
-from weldnn.graph.ops.sliced import TUNE, Sliced
+from weldnn.graph.ops.sliced import TUNE, Sliced, image_to_weight
 from weldnn.graph.ops.sliced_work import sliced_window
 from weldnn.graph.ops.sweep import SweepOp, images_among
+from weldnn.primitives.weight_gradient import BandedGradient
 
 
 def form_sliced_groups(graph: Graph, plan: Lowering) -> Graph:
@@ -56,21 +58,37 @@ class _Order:
         source, *others = core.operands
         self._place_each(self._needed(others))
         leading = self._needed([source])
-        members = [*leading, core, *self._followers(core, leading)]
+        members = [*leading, *self._weight_gradient(core), core, *self._followers(core)]
         backward = isinstance(core.op, ConvTranspose | PoolGradient)
         if len(members) == 1 or not (backward or any(isinstance(m.op, SweepOp) for m in members)):
             return False
         made = [value for member in members for value in member.outputs]
         inputs = [*{v: None for member in members for v in member.operands if v not in made}]
         outputs = [v for v in made if v in self._results or set(self._readers[v]) - set(members)]
-        outputs.sort(key=lambda value: -len(value.shape))
+        outputs.sort(key=lambda value: value.shape != core.output.shape)  # the first is shown
         op = Sliced(Graph(inputs, members, outputs), len(leading), window, backward)
         fused = tuple(label for member in members for label in member.fused)
         self.nodes.append(Node(op, tuple(inputs), tuple(outputs), core.name, fused))
         self._mark(members)
         return True
 
-    def _followers(self, core: Node, leading: Sequence[Node]) -> list[Node]:
+    def _weight_gradient(self, core: Node) -> list[Node]:
+        """The one beside a data gradient, after the norm that recomputes its input, if any."""
+        if not isinstance(core.op, ConvTranspose):
+            return []
+        dy, twin = core.operands[0], WeightGradient(core.op.window, core.op.groups)
+        node = next((n for n in self._readers[dy] if n.op == twin and n.inputs[0] is dy), None)
+        if not node or node in self._placed or image_to_weight(node) < TUNE.get("ratio", 4):
+            return []
+        if not isinstance(twin.schedule(self._plan, node)[1], BandedGradient):
+            return []
+        if (x := node.operands[1]) in self._known:
+            return [node]
+        norm = self._producers.get(x)
+        is_ready = norm and isinstance(norm.op, Normalize) and self._known.issuperset(norm.operands)
+        return [norm, node] if norm and is_ready else []
+
+    def _followers(self, core: Node) -> list[Node]:
         """The pointwise nodes that can run on the core's result as soon as a slice is there."""
         followers: list[Node] = []
         fresh = [core.output]
