@@ -5,11 +5,13 @@ runs over channels, so every cache line is touched once and only a few addresses
 """
 
 from collections.abc import Iterator
+from functools import reduce
 from typing import NamedTuple
 
 from weldnn.core.activation import Activation
 from weldnn.core.winograd import Minimal
 from weldnn.jit import Index, Kernel, Value, View, minimum
+from weldnn.jit.functions import larger
 from weldnn.jit.kernel import unravel
 from weldnn.kernels.epilogue import store_pixels
 from weldnn.kernels.linear import transform
@@ -109,6 +111,7 @@ def transform_outputs(
     bias: View | None,
     add: View | None,
     dst: View,
+    pooled: View | None,
     tiles: Tiles,
     *,
     axes: Axes,
@@ -119,6 +122,7 @@ def transform_outputs(
 
     products: [block, slice, row, column, tile in block, channel in slice]
     add, dst: [image, y, x, channel]
+    pooled:   [image, y / 2, x / 2, channel]
     """
     i: Index
     c: Index
@@ -155,6 +159,20 @@ def transform_outputs(
                             count,
                             activation,
                         )
+            if pooled:
+                tile = dst[image, top:, left:, first : first + run]
+                _pool(k, tile, pooled[image, top >> 1 :, left >> 1 :, first:], axes, last_lanes)
+
+
+def _pool(k: Kernel, tile: View, pooled: View, axes: Axes, last_lanes: int) -> None:
+    """The maxima of the 2×2 squares of a tile that was just written, and so is still in L1."""
+    tall, wide = axes
+    for y in k.loop(minimum(pooled.shape[0], tall.outputs // 2)):
+        for x in k.loop(minimum(pooled.shape[1], wide.outputs // 2)):
+            square = [tile[2 * y + i, 2 * x + j] for i in range(2) for j in range(2)]
+            for c, count in k.vectors(tile.shape[-1], rest=last_lanes):
+                largest = reduce(larger, [pixel[c].load(count) for pixel in square])
+                pooled[y, x, c].store(largest, count)
 
 
 @kernel

@@ -58,10 +58,21 @@ class Winograd(NamedTuple):
         assert rounds == 1, "blocks of tiles run on from one image to the next"
         return self.steps_from([Source(operands.src)], problem, operands)
 
+    def can_pool(self, problem: ConvProblem) -> bool:
+        """Whether a tile holds whole squares of 2×2 pixels."""
+        return max(problem.window.dilation) == 1 and not any(axis.outputs % 2 for axis in self.axes)
+
     def steps_from(
-        self, sources: Sequence[Source], problem: ConvProblem, operands: ConvOperands
+        self,
+        sources: Sequence[Source],
+        problem: ConvProblem,
+        operands: ConvOperands,
+        pooled: Region | None = None,
     ) -> list[Step]:
-        """As `steps`, for an input that is the concatenation of `sources`."""
+        """As `steps`, for an input that is the concatenation of `sources`.
+
+        `pooled` gets the maximum of every 2×2 square of the result.
+        """
         window = _planar(problem.window)
         grid = tile_grid(problem.batch, window, self.axes)
         tiles, count = Tiles(grid, (window.dilation[0], window.dilation[1])), math.prod(grid)
@@ -86,7 +97,7 @@ class Winograd(NamedTuple):
             )
             entering.append(step.over(blocks * block_tiles, cycles=channels * 12))
             first += channels
-        leaving = self._multiply_and_finish(inputs, tiles, problem, operands)
+        leaving = self._multiply_and_finish(inputs, tiles, problem, operands, pooled)
         return [fuse([[*entering, leaving]], blocks)] if by_block else [*entering, leaving]
 
     def _goes_by_block(self, tiles: int) -> bool:
@@ -102,7 +113,12 @@ class Winograd(NamedTuple):
         return tiles >= cores * hiding or (slices < 4 * cores and slices % cores > 0)
 
     def _multiply_and_finish(
-        self, inputs: Region, tiles: Tiles, problem: ConvProblem, operands: ConvOperands
+        self,
+        inputs: Region,
+        tiles: Tiles,
+        problem: ConvProblem,
+        operands: ConvOperands,
+        pooled: Region | None,
     ) -> Step:
         """An item is one slice of the output channels for one block."""
         _, packed, bias, add, dst = operands
@@ -115,6 +131,7 @@ class Winograd(NamedTuple):
             bias,
             add and _as_planar(add),
             _as_planar(dst),
+            pooled,
             tiles,
             axes=self.axes,
             last_lanes=problem.out_channels % self.target.lanes,

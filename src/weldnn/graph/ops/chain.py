@@ -28,8 +28,8 @@ class ImageOp(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class Chain(Op):
-    """A line of image operations, each the only reader of the one before."""
+class Group(Op):
+    """Several nodes that are lowered as one."""
 
     links: Graph
 
@@ -37,10 +37,22 @@ class Chain(Op):
         return [value.shape for value in self.links.outputs]
 
     def evaluate(self, *inputs: Array) -> Sequence[Array]:
-        return [self.links.evaluate(*inputs)[self.links.outputs[0]]]
+        known = self.links.evaluate(*inputs)
+        return [known[value] for value in self.links.outputs]
+
+
+class Chain(Group):
+    """A line of image operations, each the only reader of the one before."""
 
     def lower(self, plan: Lowering, node: Node) -> None:
         _lower_links(plan, node, self.links.nodes)
+
+
+def links_of(nodes: list[Node], outputs: list[Value]) -> Graph:
+    """These nodes as a graph, whose inputs are all that they read from outside."""
+    inner = {value for node in nodes for value in node.outputs}
+    inputs = {value: None for node in nodes for value in node.operands if value not in inner}
+    return Graph([*inputs], nodes, outputs)
 
 
 def image_op(node: Node) -> ImageOp:

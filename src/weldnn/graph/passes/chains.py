@@ -5,7 +5,7 @@ import math
 from weldnn.core.window import Window
 from weldnn.graph.ir import Graph, Node
 from weldnn.graph.lowering import Lowering
-from weldnn.graph.ops.chain import Chain, ImageOp, image_op
+from weldnn.graph.ops.chain import Chain, ImageOp, image_op, links_of
 from weldnn.graph.ops.elementwise import Elementwise
 
 _WORTH_A_CHAIN, _WORTH_A_SEAM = 0.1, 0.5
@@ -55,8 +55,6 @@ def _has_cheap_seams(readers: list[Window]) -> bool:
 
 
 def _joined(links: list[Node]) -> Node:
-    inner = {link.output for link in links}
-    inputs = [*{value: None for link in links for value in link.operands if value not in inner}]
-    op = Chain(Graph(inputs, links, [links[-1].output]))
+    line = links_of(links, [links[-1].output])
     fused = tuple(label for link in links for label in link.fused)
-    return Node(op, tuple(inputs), links[-1].outputs, links[0].name, fused)
+    return Node(Chain(line), tuple(line.inputs), links[-1].outputs, links[0].name, fused)

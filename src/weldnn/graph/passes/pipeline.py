@@ -10,6 +10,7 @@ from weldnn.graph.passes.norms import gate_while_summing, recompute_norms
 from weldnn.graph.passes.slicing import form_sliced_groups
 from weldnn.graph.passes.tidy import drop_unused, fold_constants
 from weldnn.graph.passes.views import move_views
+from weldnn.graph.passes.winograd_groups import group_around_winograd
 
 
 def optimize(graph: Graph, plan: Lowering) -> Graph:
@@ -25,6 +26,7 @@ def optimize(graph: Graph, plan: Lowering) -> Graph:
         graph = recompute_norms(graph)
     if "fuse_training" not in plan.disabled:
         graph = form_sliced_groups(gate_while_summing(graph), plan)
+    graph = group_around_winograd(graph, plan)
     if "chains" not in plan.disabled:
         graph = form_chains(graph, plan)
     return graph

@@ -1,0 +1,65 @@
+"""Lets Winograd's transforms absorb the upsampling before them and the pooling after them."""
+
+from collections import Counter
+
+from weldnn.core.arrays import Shape
+from weldnn.core.window import make_window
+from weldnn.graph.ir import Graph, Node, Value
+from weldnn.graph.lowering import Lowering
+from weldnn.graph.ops.chain import links_of
+from weldnn.graph.ops.conv import Conv
+from weldnn.graph.ops.movement import Concat
+from weldnn.graph.ops.pool import Pool
+from weldnn.graph.ops.resample import Resize
+from weldnn.graph.ops.winograd_group import WinogradGroup
+from weldnn.primitives.winograd import Winograd
+
+_ZOOMS: dict[Shape, int] = {(1, 1, 2**zoom, 2**zoom): zoom for zoom in range(1, 6)}
+
+
+def group_around_winograd(graph: Graph, plan: Lowering) -> Graph:
+    uses, producers = graph.use_counts(), graph.producers()
+    pools = {node.operands[0]: node for node in graph.nodes if _takes_maxima_of_four(node)}
+    groups: dict[Node, Node | None] = {}
+    for conv in graph.nodes:
+        if not (isinstance(conv.op, Conv) and conv.op.window.rank == 2):
+            continue
+        problem, schedule = conv.op.schedule(plan, conv)
+        if not isinstance(schedule, Winograd):
+            continue
+        x = conv.operands[0]
+        feeders, sources = _upsampled_sources(x, producers, uses)
+        if not any(zoom for _, zoom in sources) or "fuse_producers" in plan.disabled:
+            feeders, sources = [], [(x, 0)]
+        may_pool = "chains" not in plan.disabled and schedule.can_pool(problem)
+        pool = pools.get(conv.output) if may_pool else None
+        absorbed = [*feeders, *([pool] if pool else [])]
+        if absorbed:
+            outputs = [conv.output, *(pool.outputs if pool else ())]
+            links = links_of([*feeders, conv, *absorbed[len(feeders) :]], outputs)
+            op = WinogradGroup(links, conv, tuple(sources), pool.output if pool else None)
+            fused = (*conv.fused, *(node.op.label for node in absorbed))
+            groups.update(dict.fromkeys(absorbed))
+            groups[conv] = Node(op, tuple(links.inputs), tuple(outputs), conv.name, fused)
+    return graph.with_nodes([*filter(None, (groups.get(node, node) for node in graph.nodes))])
+
+
+def _upsampled_sources(
+    x: Value, producers: dict[Value, Node], uses: Counter[Value]
+) -> tuple[list[Node], list[tuple[Value, int]]]:
+    """The nodes that make `x` for one reader alone, and the images that they make it from."""
+    node = producers.get(x) if uses[x] == 1 else None
+    if node and isinstance(node.op, Resize):
+        (small,) = node.operands
+        if zoom := _ZOOMS.get(node.op.whole_factors(small.shape) or ()):
+            return [node], [(small, zoom)]
+    if node and node.op == Concat(1):
+        parts = [_upsampled_sources(part, producers, uses) for part in node.operands]
+        feeders = [feeder for nodes, _ in parts for feeder in nodes]
+        return [*feeders, node], [source for _, sources in parts for source in sources]
+    return [], [(x, 0)] if x.shape[1] else []
+
+
+def _takes_maxima_of_four(node: Node) -> bool:
+    size = node.operands[0].shape[2:] if isinstance(node.op, Pool) else ()
+    return len(size) == 2 and min(size) > 1 and node.op == Pool(make_window(size, 2, 2))
