@@ -15,22 +15,22 @@ from weldnn.primitives.schedule import COLD_BYTES_PER_CYCLE, ConvOperands, Decli
 from weldnn.primitives.winograd import Winograd, schedule_winograd
 from weldnn.runtime import Region, Step, temporary
 
-_WINOGRAD_TILES = {
+WINOGRAD_TILES = {
     "auto": [4, 3, 2],
     "direct": [],
     "winograd": [4, 3, 2],
     "winograd_f4": [4],
     "winograd_f2": [2],
 }
-ALGORITHMS = tuple(_WINOGRAD_TILES)
-_WORTHWHILE = 0.9  # Winograd is less exact, so it has to win clearly
-_LEAST_WINOGRAD_CYCLES = 50_000
+ALGORITHMS = tuple(WINOGRAD_TILES)
+WORTHWHILE = 0.9  # Winograd is less exact, so it has to win clearly
+LEAST_WINOGRAD_CYCLES = 50_000
 
 
 @lru_cache(maxsize=1024)
 def choose_schedule(problem: ConvProblem, target: Target, algorithm: str = "auto") -> Schedule:
     """The choice never depends on the number of cores, because it changes the result's bits."""
-    candidates = [schedule_winograd(problem, target, tile) for tile in _WINOGRAD_TILES[algorithm]]
+    candidates = [schedule_winograd(problem, target, tile) for tile in WINOGRAD_TILES[algorithm]]
     accepted = [candidate for candidate in candidates if isinstance(candidate, Winograd)]
     best = min(accepted, key=lambda candidate: candidate.cycles, default=None)
     if algorithm.startswith("winograd"):
@@ -42,11 +42,7 @@ def choose_schedule(problem: ConvProblem, target: Target, algorithm: str = "auto
         if not isinstance(schedule := specialist(problem, target), Declined):
             return schedule
     direct_cycles = _direct_cycles(problem, target)
-    if (
-        best
-        and direct_cycles > _LEAST_WINOGRAD_CYCLES
-        and best.cycles < _WORTHWHILE * direct_cycles
-    ):
+    if best and direct_cycles > LEAST_WINOGRAD_CYCLES and best.cycles < WORTHWHILE * direct_cycles:
         return best
     return schedule_direct(problem, target)
 

@@ -73,7 +73,7 @@ class Winograd(NamedTuple):
 
         `pooled` gets the maximum of every 2×2 square of the result.
         """
-        window = _planar(problem.window)
+        window = planar_window(problem.window)
         grid = tile_grid(problem.batch, window, self.axes)
         tiles, count = Tiles(grid, (window.dilation[0], window.dilation[1])), math.prod(grid)
         by_block = self._goes_by_block(count)
@@ -86,7 +86,7 @@ class Winograd(NamedTuple):
         for image, zoom in sources:
             channels = image.shape[-1]
             step = transform_inputs(
-                _as_planar(image),
+                planar_image(image),
                 inputs.narrow(-1, first, first + channels),
                 tiles,
                 window.before,
@@ -129,8 +129,8 @@ class Winograd(NamedTuple):
         finish = transform_outputs(
             products,
             bias,
-            add and _as_planar(add),
-            _as_planar(dst),
+            add and planar_image(add),
+            planar_image(dst),
             pooled,
             tiles,
             axes=self.axes,
@@ -145,7 +145,7 @@ def schedule_winograd(problem: ConvProblem, target: Target, outputs: int) -> Win
     """The quickest way with so many outputs along each axis of a tile."""
     if problem.window.rank not in {1, 2} or problem.groups > 1:
         return Declined("it takes one or two spatial axes, and one group")
-    window = _planar(problem.window)
+    window = planar_window(problem.window)
     if max(window.stride) > (2 if max(window.dilation) == 1 else 1):
         return Declined("it takes stride 1, or stride 2 without dilation")
     tall, wide = (
@@ -191,9 +191,9 @@ def tile_grid(batch: int, window: Window, axes: Axes) -> tuple[int, int, int]:
     return batch, down, across
 
 
-def _planar(window: Window) -> Window:
+def planar_window(window: Window) -> Window:
     return window if window.rank == 2 else window.with_leading_axis(1)
 
 
-def _as_planar(image: Region) -> Region:
+def planar_image(image: Region) -> Region:
     return image if image.rank == 4 else image.new_axis(1)
