@@ -1,6 +1,8 @@
 # Each target sets up the virtual environment it needs, so any of them works on a fresh clone.
 PYTHON ?= python3
 BIN := .venv/bin
+# Packages are installed without bytecode, so that only what is imported gets compiled, and once.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint test-arm test-install bench figures chart conformance clean
 

@@ -60,6 +60,7 @@ def _measure(options: Options, case: Export, folder: Path) -> dict[str, list[flo
         for start, (answer, cache) in starts.items():
             if round_ or "warm" in start:
                 environment = options.environment | {"WELDNN_CACHE_DIR": str(folder / cache)}
+                environment["PYTHONDONTWRITEBYTECODE"] = ""  # an installed package has bytecode
                 sample = _first_answer(answer, case, folder, environment)
                 samples.setdefault(start, []).extend([sample] if round_ else [])
     return {

@@ -175,7 +175,8 @@ def test_explain_follows_the_switches():
 def test_a_fallback_is_reported_or_refused():
     model = save_model("(float[2, 2] x) => (float y) { a = Relu(x) b = Det(a) y = Relu(b) }")
     assert "Det" in data("explain", model)["fallbacks"][0]
-    assert len(data("check", model)["results"]) == 2
+    (warning,) = command("check", model).stderr.splitlines()
+    assert warning.startswith("Warning: ")
     assert "Det" in command("explain", model, "--strict", code=2).stderr
 
 

@@ -34,11 +34,13 @@ def test_the_log_replays_as_itself(monkeypatch, capsys):
     monkeypatch.setenv("WELDNN_VERBOSE", "1")
     weldnn.primitive_cache.clear()
     x, weight = np.ones((2, 4, 7, 7)), np.ones((4, 4, 3, 3))
-    weldnn.conv(x, weight, np.ones(4), stride=2, activation=weldnn.Activation("elu", 0.5))
+    y = weldnn.conv(x, weight, np.ones(4), stride=2, activation=weldnn.Activation("elu", 0.5))
+    weldnn.conv_backward(y, x, weight, stride=2)
+    weldnn.conv_transpose(x, weight, stride=2, output_padding=1)
     r = weldnn.batch_norm(x, activation="relu")
     weldnn.batch_norm_backward(x, x, None, r.mean, r.variance, workspace=r.workspace)
     lines = capsys.readouterr().err.splitlines()
-    assert len({line.split()[1] for line in lines}) == 3
+    assert len({line.split()[1] for line in lines}) == 5
     for line in lines:
         weldnn.primitive_cache.clear()
         assert line in command("check", line).stderr.splitlines()

@@ -1,15 +1,18 @@
 """Draws a profile's steps under the machine's limits."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib.collections import PathCollection
 from matplotlib.figure import Figure
 
 from weldnn.cli.limits import Limits
 
 _AREA = 3000  # square points, shared among the steps by their time
+_KEY_AREA = 60
 
 
 def draw_roofline(
@@ -33,9 +36,12 @@ def draw_roofline(
     axes.set(xlabel="FLOP a byte", ylabel="GFLOP/s")
     axes.set_title(f"{title}: a disc's area is its step's time", parse_math=False)
     axes.grid(alpha=0.3)
-    axes.legend(loc="lower right")
+    for handle in axes.legend(loc="lower right").legend_handles:
+        if isinstance(handle, PathCollection):
+            handle.set_sizes([_KEY_AREA])
     figure.savefig(path, dpi=120)
 
 
 def _family(step: Mapping[str, Any]) -> str:
-    return str(step["kernel"]).split()[0]
+    kernel = str(step["kernel"])
+    return "chain" if "→" in kernel else re.split(r",| F\(|(?<=elementwise) ", kernel)[0]
