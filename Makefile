@@ -57,7 +57,8 @@ clean:
 	touch $@
 
 .venv-arm/installed: scripts/make-arm-python
-	PYTHON=$(PYTHON) $< $(@D) llvmlite numpy onnx platformdirs tqdm hypothesis pytest pytest-xdist
+	PYTHON=$(PYTHON) $< $(@D) llvmlite "ml_dtypes!=0.7.0" numpy onnx platformdirs tqdm \
+		hypothesis pytest pytest-xdist
 	touch $@
 
 .venv-conformance/installed: pyproject.toml

@@ -31,7 +31,7 @@ class ConvReplay:
         check_size("weight", self.problem.weight_shape)
 
     def __str__(self) -> str:
-        return self.kind + str(self.problem).removeprefix("conv")
+        return self.problem.named(self.kind)
 
     def images(self) -> dict[str, Array]:
         """What changes from call to call."""
