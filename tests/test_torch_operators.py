@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from eager import Of, check, fresh_compiler, unsettled  # noqa: F401
+from eager import Of, check, unsettled
+from eager import fresh_compiler as fresh_compiler
 from torch import nn
 from torch.nn import functional as F
 
@@ -110,11 +111,14 @@ def test_resizing(gradients):
             F.interpolate(y, scale_factor=1.7, mode="bilinear"),
             F.interpolate(y, scale_factor=1.7, mode="bilinear", recompute_scale_factor=True),
             F.interpolate(y, scale_factor=(0.5, 0.15), mode="bilinear"),
+            F.pad(y, (1, 2, 3, 0), mode="reflect"),
+            F.pad(y, (1, 2, 3, 0), mode="replicate"),
+            F.pixel_unshuffle(F.pixel_shuffle(y, 2).tanh(), 2).tanh(),
             F.interpolate(y, 16, mode="bicubic", align_corners=True),
         )
 
     explanation = check(Of(resize, conv()), torch.randn(2, 3, 9, 10), gradients=gradients)
-    assert gradients or not explanation.fallbacks
+    assert not explanation.fallbacks
 
 
 def test_factors_that_round_to_whole_numbers():

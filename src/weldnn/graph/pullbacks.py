@@ -8,7 +8,7 @@ import numpy as np
 
 from weldnn.core.errors import WeldnnError
 from weldnn.core.expression import Apply, Expression, Operand, interpret, substitute
-from weldnn.core.window import Window, make_window
+from weldnn.core.window import Window
 from weldnn.graph.derivatives import add, chain_rule, is_differentiable, multiply, subtract
 from weldnn.graph.ir import Graph, Node, Op, Value, constant_value
 from weldnn.graph.ops.conv import Conv
@@ -17,10 +17,11 @@ from weldnn.graph.ops.elementwise import Elementwise
 from weldnn.graph.ops.matmul import MatMul
 from weldnn.graph.ops.movement import Concat, Expand, Pad, Reshape, Slice, Transpose
 from weldnn.graph.ops.norm import Normalize, add_norm_gradients
-from weldnn.graph.ops.pool import Pool, make_pool
+from weldnn.graph.ops.pool import Pool
 from weldnn.graph.ops.pool_backward import MaxPoolWithChoices, PoolGradient
 from weldnn.graph.ops.reduce import Reduce
-from weldnn.graph.ops.resample import Resize
+from weldnn.graph.ops.resample import Resampling
+from weldnn.graph.ops.resample_backward import ResampleGradient
 from weldnn.graph.ops.softmax import Softmax
 
 Gradients = Sequence[Value | None]
@@ -171,13 +172,8 @@ def _softmax(op: Softmax, node: Node, dy: Value, tape: Tape) -> Gradients:
 
 
 @pull_back.register
-def _resize(op: Resize, node: Node, dy: Value, tape: Tape) -> Gradients:
-    shape = node.operands[0].shape
-    factors = op.whole_factors(shape)
-    if not factors or max(factors[:2]) > 1:
-        raise NoGradientError("only nearest resizing by whole factors has a gradient")
-    pool = make_pool(make_window(op.shape[2:], factors[2:], factors[2:]), average=True)
-    return [tape.formula(multiply(_A, float(math.prod(factors))), tape.emit(pool, dy))]
+def _resample(op: Resampling, node: Node, dy: Value, tape: Tape) -> Gradients:
+    return [tape.emit(ResampleGradient(op, node.operands[0].shape), dy)]
 
 
 @pull_back.register

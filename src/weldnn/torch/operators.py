@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from weldnn.core.activation import Activation
+from weldnn.core.arrays import Shape
 from weldnn.core.errors import WeldnnError
 from weldnn.core.expression import Apply, Operand
 from weldnn.core.transposed import make_transposed_window
@@ -22,7 +23,7 @@ from weldnn.graph.ops.movement import Concat, Expand, Pad, Reshape, Transpose
 from weldnn.graph.ops.norm import Normalize, Statistics
 from weldnn.graph.ops.pool import make_pool
 from weldnn.graph.ops.reduce import Reduce
-from weldnn.graph.ops.resample import Resize
+from weldnn.graph.ops.resample import Extend, Resize
 from weldnn.graph.ops.softmax import Softmax
 from weldnn.graph.pullbacks import slice_along
 
@@ -283,8 +284,16 @@ def _select(g: Graph, x: Value, dim: int, index: int) -> Value:
 
 
 def _pad(g: Graph, x: Value, pad: Ints, value: float = 0.0) -> Value:
+    return g.add(Pad(*_sides(x, pad), float(value)), x)
+
+
+def _extend(mode: str, g: Graph, x: Value, pad: Ints) -> Value:
+    return g.add(Extend(*_sides(x, pad), mode), x)
+
+
+def _sides(x: Value, pad: Ints) -> tuple[Shape, Shape]:
     cells = [*pad, *[0] * (2 * len(x.shape) - len(pad))]  # pairs, from the last axis
-    return g.add(Pad(tuple(cells[-2::-2]), tuple(cells[::-2]), float(value)), x)
+    return tuple(cells[-2::-2]), tuple(cells[::-2])
 
 
 _ACTIVATIONS = {
@@ -342,6 +351,10 @@ _ATEN: dict[str, Callable[..., Any]] = {
     "select.int": _select,
     "cat.default": lambda g, parts, dim=0: g.add(Concat(dim % len(parts[0].shape)), *parts),
     "constant_pad_nd.default": _pad,
+    **{f"reflection_pad{n}d.default": partial(_extend, "reflect") for n in (1, 2, 3)},
+    **{f"replication_pad{n}d.default": partial(_extend, "edge") for n in (1, 2, 3)},
+    "pixel_shuffle.default": partial(compose.depth_to_space, mode="CRD"),
+    "pixel_unshuffle.default": partial(compose.space_to_depth, mode="CRD"),
 }
 TRANSLATORS = {f"aten.{name}": translate for name, translate in _ATEN.items()}
 TRANSLATORS["weldnn.interpolate.default"] = _interpolate

@@ -1,0 +1,64 @@
+"""PyTorch modules under weldnn's backend, and under PyTorch's own engines at their best."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from benchmarks.harness import TUNED_MALLOC, Entrant, Options
+from benchmarks.networks import NETWORKS, build
+
+ENGINES = ("weldnn", "eager", "inductor")
+TRAINED = ("resnet18", "resnet50", "mobilenetv2")
+BATCH = 16
+Call = Callable[[], Any]
+
+
+def engines(options: Options) -> tuple[str, ...]:
+    """`--engines` counts if it names only these."""
+    return options.engines if set(options.engines) <= set(ENGINES) else ENGINES
+
+
+def entrant(engine: str, prepare: Callable[..., Call], *arguments: Any) -> Entrant:
+    """weldnn gets neither the tuned allocator nor channels-last: its users change one line."""
+    environment = {} if engine.startswith("weldnn") else TUNED_MALLOC
+    return Entrant(engine, partial(prepare, engine, *arguments), environment)
+
+
+def set_up(engine: str, network: str, batch: int, **options: Any) -> tuple[Any, Any]:
+    """The module, in evaluation mode, and images. `options` are for `torch.compile`."""
+    import torch
+
+    module = build(network)
+    torch.manual_seed(0)
+    x = torch.randn(batch, 3, *NETWORKS[network].size)
+    if engine == "weldnn":
+        import weldnn.torch  # noqa: F401
+    else:
+        module.to(memory_format=torch.channels_last)
+        x = x.contiguous(memory_format=torch.channels_last)
+    if engine != "eager":
+        module.compile(backend=engine, options=options)
+    return module, x
+
+
+def sgd_step(engine: str, network: str, batch: int) -> Call:
+    """A step returns the module's output, and the norm of each filter's gradient."""
+    import torch
+
+    module, x = set_up(engine, network, batch)
+    optimizer = torch.optim.SGD(module.train().parameters(), 1e-4, momentum=0.9, fused=True)
+    steps = 0
+
+    def step() -> Any:
+        nonlocal steps
+        optimizer.zero_grad()
+        y = module(x)
+        labels = torch.arange(y[:, 0].numel()).view_as(y[:, 0]) % y.shape[1]
+        torch.nn.functional.cross_entropy(y, labels).backward()
+        optimizer.step()
+        steps += 1
+        if steps > 1:  # only the first is checked
+            return None
+        return y.detach().numpy(), [float(p.grad.norm()) for p in module.parameters() if p.ndim > 1]
+
+    return step

@@ -1,0 +1,29 @@
+"""A process's peak memory in training: `memory` is weldnn's over the leaner of the eager runs."""
+
+from collections.abc import Iterator
+
+from benchmarks.harness import TUNED_MALLOC, Options, pytorch
+from benchmarks.harness.memory import megabytes
+from weldnn.cli.race import own_process
+from weldnn.cli.table import Row
+
+STEPS = 3  # the optimizer's state and the allocator's leftovers come after the first
+RUNS = {"weldnn": ("weldnn", {}), "eager": ("eager", {}), "eager, tuned": ("eager", TUNED_MALLOC)}
+
+
+def run(options: Options) -> Iterator[Row]:
+    batch = options.batch or pytorch.BATCH
+    for name in options.networks or ["resnet50"]:
+        peaks = {}
+        for label, (engine, environment) in RUNS.items():
+            with own_process(options.environment | environment) as process:
+                peaks[f"{label} MB"] = process.submit(_peak, engine, name, batch).result()
+        ours, *theirs = peaks.values()
+        yield {"network": name, "batch": batch, **peaks, "memory": ours / min(theirs)}
+
+
+def _peak(engine: str, network: str, batch: int) -> float:
+    step = pytorch.sgd_step(engine, network, batch)
+    for _ in range(STEPS):
+        step()
+    return megabytes("VmHWM")

@@ -1,0 +1,330 @@
+"""The PyTorch backend: weights that change, tensors of any form, and what is left to PyTorch."""
+
+import gc
+import subprocess
+import sys
+import tomllib
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import EntryPoint
+from pathlib import Path
+
+import pytest
+import torch
+from eager import Of, assert_near, check, compiled, unsettled
+from eager import fresh_compiler as fresh_compiler
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+import weldnn
+from weldnn.graph.steady import Prepared
+from weldnn.runtime import Program
+
+
+def images(batch=2):
+    return torch.randn(batch, 3, 8, 8)
+
+
+def folding(channels):
+    """It gives its weight less its mean, which start as 2 and 0, for an input of ones."""
+    conv, norm = nn.Conv2d(1, channels, 1, bias=False), nn.BatchNorm2d(channels, eps=0.25)
+    nn.init.constant_(conv.weight, 2)
+    nn.init.constant_(norm.running_var, 0.75)
+    return nn.Sequential(conv, norm).eval()
+
+
+def only_value(module):
+    (value,) = module(torch.ones(1, 1, 2, 2)).unique().tolist()
+    return value
+
+
+def replace_data(tensor, value):
+    tensor.data = torch.full_like(tensor, value)
+
+
+WRITERS = {
+    "in place": nn.init.constant_,
+    "data": lambda tensor, value: tensor.data.fill_(value),
+    "numpy": lambda tensor, value: tensor.detach().numpy().fill(value),
+    "new data": replace_data,
+}
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+@pytest.mark.parametrize("channels", [3, 8, 17, 24])
+def test_changed_weights_are_seen(channels, gradients):
+    for write in WRITERS.values():
+        module = folding(channels)
+        fast = compiled(module)
+        with torch.set_grad_enabled(gradients):
+            assert only_value(fast) == 2
+            write(module[0].weight, 3)
+            assert only_value(fast) == 3
+            write(module[1].running_mean, 1)
+            assert only_value(fast) == 2
+
+
+@torch.no_grad()
+def test_the_smallest_changes_are_seen(target):
+    dense = nn.Linear(70, 71, bias=False)
+    fast, cells = compiled(nn.Sequential(dense)), dense.weight.data.view(-1)
+    fast(torch.eye(70))
+    for i in 0, 1, 2047, 2048, 4968, 4969:
+        cells.view(torch.int32)[i] ^= 1
+        assert torch.equal(fast(torch.eye(70)), dense.weight.T)
+        cells[[i, i - 16]] = cells[[i - 16, i]]
+        assert torch.equal(fast(torch.eye(70)), dense.weight.T)
+
+
+@torch.no_grad()
+def test_unchanged_weights_are_not_packed_again(monkeypatch):
+    fast, runs, run_at = compiled(folding(8)), [], Program.run_at
+    with weldnn.torch.explain() as explanation:
+        only_value(fast)
+    assert "pack" not in str(explanation)
+    monkeypatch.setattr(Program, "run_at", lambda *a, **k: runs.append(run_at(*a, **k)))
+    only_value(fast)
+    assert len(runs) == 2  # the check, and the layer
+
+
+@torch.no_grad()
+def test_freezing_skips_the_check_but_tells_modules_apart():
+    first, second = folding(8), folding(8)
+    second[0].weight.fill_(5)
+    fast = [compiled(module, options={"freeze": True}) for module in (first, second)]
+    assert [*map(only_value, fast)] == [2, 5]
+    first[0].weight.fill_(3)
+    assert [*map(only_value, fast)] == [2, 5]
+
+
+@torch.no_grad()
+def test_packed_weights_die_with_their_module():
+    def packings():
+        gc.collect()
+        return weakref.WeakSet(x for x in gc.get_objects() if type(x) is Prepared)
+
+    before, module = packings(), folding(8)
+    only_value(compiled(module))
+    ours = packings() - before
+    assert len(ours) == 1
+    del module
+    torch.compiler.reset()
+    gc.collect()
+    assert not ours
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+def test_weights_that_are_views(gradients):
+    table = torch.arange(16.0).view(1, 1, 4, 4)
+    conv = compiled(lambda x, weight: F.conv2d(x, weight))  # noqa: PLW0108
+    with torch.set_grad_enabled(gradients):
+        for first, expected in (0, 20), (1, 40):
+            weight = nn.Parameter(table[..., first::2, first::2])
+            assert conv(torch.ones(1, 1, 2, 2), weight).item() == expected
+
+
+FORMS = {
+    "channels-last": lambda: images().contiguous(memory_format=torch.channels_last),
+    "transposed": lambda: images().transpose(2, 3),
+    "with gaps": lambda: torch.randn(2, 4, 17, 16)[:, 1:, 1::2, ::2],
+    "repeated": lambda: images(1).expand(2, -1, -1, -1),
+    "no batch axis": lambda: images()[0],
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_inputs_of_any_strides(form):
+    module = Of(lambda x, conv: conv(x).tanh() + x, nn.Conv2d(3, 3, 3, padding=1))
+    assert not check(module, FORMS[form](), dtype=torch.float32).fallbacks
+
+
+def test_results_alias_what_they_alias_in_eager_mode():
+    def views(x, conv):
+        y = conv(x.relu_())
+        return x, y, y[0], y.clone()
+
+    module, x = compiled(Of(views, nn.Conv2d(3, 3, 1))), images()
+    with torch.no_grad():
+        same, y, first, copy = module(x)
+        again = module(x)[1]
+    assert same is x
+    assert x.min() == 0
+    assert first.data_ptr() == y.data_ptr()
+    assert len({y.data_ptr(), copy.data_ptr(), again.data_ptr()}) == 3
+
+
+@torch.no_grad()
+def test_inputs_that_overlap_and_change():
+    conv = nn.Conv2d(3, 3, 1)
+    for function in lambda a, b: (a.add_(1), conv(b)), lambda a, b: (a.add_(1)[0], conv(b)):
+        fast = compiled(function)
+        for overlap in False, True:
+            a, b = images(), images()
+            twin_a, twin_b = a.clone(), b.clone()
+            changed, y = fast(a, a[:] if overlap else b)
+            assert_near(y, function(twin_a, twin_a[:] if overlap else twin_b)[1])
+            assert changed.data_ptr() == a.data_ptr()
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, dy):
+        return -dy
+
+
+def without_gradients(y):
+    with torch.no_grad():
+        scale = y.sigmoid()
+    return y * scale
+
+
+def overwritten(y):
+    y[:, 0] = y[:, 1]
+    y[:, 2].zero_()
+    y[:, 3:5] *= 2
+    y[:, 5].relu_()
+    return y
+
+
+def hooked(y):
+    y.register_hook(lambda dy: dy * 2)
+    return y
+
+
+BETWEEN = {
+    "an operator": lambda y: y.cumsum(2),
+    "a dtype": lambda y: y.to(torch.float64).tanh().to(y.dtype),
+    "pooling indices": lambda y: F.max_unpool2d(*F.max_pool2d(y, 2, return_indices=True), 2),
+    "dropout": lambda y: F.dropout(y, 0.5) + F.dropout2d(y.cos(), 0.5),
+    "split": lambda y: torch.cat(y.chunk(2, 1)[::-1], 1),
+    "a custom gradient": Reversed.apply,
+    "no_grad": without_gradients,
+    "detach": lambda y: y * y.detach() + y.data,
+    "writing in place": overwritten,
+    "checkpoint": lambda y: checkpoint(torch.sin, y, use_reentrant=False),
+    "a hook": hooked,
+    "a graph break": lambda y: y * 2 if y.abs().sum() > 0 else y,
+}
+
+
+@pytest.mark.parametrize("what", BETWEEN)
+def test_pytorch_runs_what_lies_between_layers(what):
+    between, convs = BETWEEN[what], (nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 3))
+    module = Of(lambda x, first, second: second(between(first(x))), *convs)
+    explanation = check(module, images(), dtype=torch.float32)
+    assert len([kernel for _, kernel in explanation.kernels if "weight gradient" in kernel]) == 2
+
+
+def test_the_explanation_names_kernels_fusions_and_fallbacks():
+    layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Sequential(nn.Mish())
+    explanation = check(nn.Sequential(*layers).eval(), images(), gradients=False)
+    assert explanation.fallbacks == [("aten.mish.default", "3.0", "weldnn lacks this operator")]
+    assert "batch norm, relu" in str(explanation)
+    assert "1 × aten.mish.default in 3.0: weldnn lacks this operator" in str(explanation)
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"dtype": torch.float64}, "its dtype is float64"),
+        ({"device": "meta"}, "its device is meta"),
+    ],
+)
+def test_other_dtypes_and_devices_are_pytorchs(settings, reason):
+    module, x = nn.Sequential(nn.Conv2d(3, 8, 3, **settings)), images().to(**settings)
+    with weldnn.torch.explain() as explanation:
+        torch.testing.assert_close(compiled(module)(x), module(x))
+    assert explanation.fallbacks == [("aten.convolution.default", "0", reason)]
+
+
+def test_other_modes():
+    module, x = nn.Sequential(nn.Conv2d(3, 8, 3)), images()
+    fast = compiled(module)
+    with torch.autocast("cpu"), weldnn.torch.explain() as explanation:
+        assert torch.equal(fast(x), module(x))
+    assert [fallback.reason for fallback in explanation.fallbacks] == ["autocast is on"]
+    with torch.inference_mode(), weldnn.torch.explain() as explanation:
+        assert_near(fast(x.clone()), module(x))
+    assert not explanation.fallbacks
+    assert_near(compiled(torch.vmap(module))(x), module(x))
+
+
+@torch.no_grad()
+def test_a_changing_number_is_not_traced_without_end(monkeypatch):
+    traces, trace = [], weldnn.torch.specialization.trace
+    monkeypatch.setattr(
+        weldnn.torch.specialization, "trace", lambda *a: traces.append(0) or trace(*a)
+    )
+    conv, x = nn.Conv2d(3, 8, 3), images()
+    fast = compiled(lambda x, rate: conv(conv(x)[:, :3] * (1 - rate)))
+    for step in range(30):
+        with weldnn.torch.explain() as explanation:
+            assert_near(fast(x, step / 7), conv(conv(x)[:, :3] * (1 - step / 7)))
+    assert len(explanation.kernels) >= 2
+    assert len(traces) < 15
+
+
+def test_threads_may_share_a_module():
+    module = unsettled(nn.Sequential(nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16))).eval()
+    fast, inputs = torch.no_grad()(compiled(module)), [images() for _ in range(40)]
+    fast(inputs[0])
+    with ThreadPoolExecutor(4) as threads:
+        for x, y in zip(inputs, threads.map(fast, inputs), strict=True):
+            assert_near(y, module(x))
+
+
+def test_an_optimization_can_be_turned_off():
+    layers = nn.Conv2d(3, 8, 3), nn.ReLU()
+    options = {"disable": ["fuse_activation", "chains"]}
+    explanation = check(nn.Sequential(*layers), images(), gradients=False, options=options)
+    assert explanation.kernels[1] == ("1", "elementwise relu")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"frozen": True}, "'frozen'"), ({"freeze": "no"}, "freeze must"), ({"disable": "x"}, "'x'")],
+)
+def test_bad_options_are_named(options, message):
+    with pytest.raises(Exception, match=message):
+        compiled(folding(3), options=options)(torch.ones(1, 1, 2, 2))
+
+
+def test_the_entry_point_needs_no_import_and_no_compiler(tmp_path):
+    project = tomllib.loads((Path(__file__).parent.parent / "pyproject.toml").read_text())[
+        "project"
+    ]
+    entry = EntryPoint("weldnn", project["entry-points"]["torch_dynamo_backends"]["weldnn"], "")
+    (info := tmp_path / "weldnn-0.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: weldnn\nVersion: 0\n")
+    (info / "entry_points.txt").write_text(f"[torch_dynamo_backends]\nweldnn = {entry.value}\n")
+    script = """
+import os, sys, torch
+os.environ.update(PATH="", CXX="absent")
+module = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3))
+y = torch.compile(module, backend="weldnn")(torch.ones(1, 3, 8, 8))
+y.sum().backward()
+print(type(y.grad_fn).__name__, module[0].bias.grad[0].item())
+"""
+    run = subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=False
+    )
+    assert run.stdout == "_DifferentiableBackward 36.0\n", run.stderr
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_hugging_faces_resnet(training):
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    sizes = {"embedding_size": 16, "hidden_sizes": [32, 64], "depths": [2, 1], "num_labels": 5}
+    model = unsettled(ResNetForImageClassification(ResNetConfig(hidden_act="silu", **sizes)))
+    module = Of(lambda x, model: model(x, labels=torch.arange(4)).to_tuple(), model)
+    explanation = check(module.train(training), torch.randn(4, 3, 32, 32), gradients=training)
+    left = {fallback.operator for fallback in explanation.fallbacks}
+    assert left <= {"aten.add.Tensor", "aten.arange.default", "aten.nll_loss_forward.default"}
+    convs = {name for name, layer in module.named_modules() if isinstance(layer, nn.Conv2d)}
+    assert convs <= {name for name, _ in explanation.kernels}
