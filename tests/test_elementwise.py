@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 from graphs import channels_last, check, kernels, laid_out, run
-from support import signed
+from support import guarded, signed
 
 from weldnn.graph.ops.elementwise import Elementwise
 from weldnn.graph.ops.movement import Concat, Pad
@@ -68,3 +68,10 @@ def test_pad_and_concat(target, layout):
         assert kernels(check(Pad(before, after, -2.0), x, tolerance=0))[0] == "pad"
     for axis in range(4):
         check(Concat(axis), x, np.ascontiguousarray(-x), tolerance=0)
+
+
+@pytest.mark.parametrize("stride", [2, 3, 4, 5])
+def test_strided_operands_are_not_read_past_their_ends(target, stride):
+    for count in (2, 16, 37):
+        x = guarded(signed(rng, (count - 1) * stride + 1))[::stride]
+        np.testing.assert_array_equal(run(Elementwise.of("negative"), x), -x)

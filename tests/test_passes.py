@@ -185,3 +185,16 @@ def test_shuffles_between_convolutions_take_one_copy():
 
     assert len(steps_of(lambda g, x: g.conv(channels(g, g.conv(x, POINTWISE)), POINTWISE))) == 3
     assert len(steps_of(lambda g, x: g.conv(pixels(g, x), POINTWISE))) == 3
+
+
+@pytest.mark.parametrize("groups", [1, 4, 16])
+def test_scales_after_an_activation_fold_into_an_unpadded_convolution(groups):
+    def network(padding):
+        def build(g, x):
+            y = norm(g, (COLUMN - 3 * g.activation(g.conv(x, POINTWISE), "relu")) / 2 + 1)
+            return norm(g, g.conv(y, SQUARE[:, : 16 // groups], padding=padding, groups=groups))
+
+        return build
+
+    assert fused(network(0)) == [("relu",), ("input scale", "batch norm")]
+    assert len(steps_of(network(1))) == len(steps_of(network(0), disable="fold_norm")) - 1 == 3

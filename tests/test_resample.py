@@ -67,7 +67,7 @@ def test_whole_factors():
 
 @pytest.mark.parametrize("mode", ["reflect", "edge", "wrap", "symmetric"])
 def test_padding_with_own_cells(target, mode):
-    x, op = signed(rng, 2, 17, 3, 20), Extend((0, 0, 4, 1), (0, 0, 0, 2), mode)
+    x, op = signed(rng, 2, 17, 3, 40), Extend((0, 0, 4, 1), (0, 0, 0, 2), mode)
     expected = np.pad(x, [(0, 0), (0, 0), (4, 0), (1, 2)], mode)
     np.testing.assert_array_equal(run(op, x), expected)
     np.testing.assert_array_equal(run(op, channels_last(x), output_orders=LAST), expected)

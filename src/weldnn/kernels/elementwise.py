@@ -5,11 +5,15 @@ from collections.abc import Callable, Sequence
 
 from weldnn.core.activation import Activation
 from weldnn.core.expression import Expression, interpret
-from weldnn.jit import F32, I64, Index, Kernel, Value, View, constant, fma, minimum, select
+from weldnn.jit import F32, I64, Index, Kernel, Value, View, constant, fma, minimum, select, shuffle
 from weldnn.jit.functions import exp, expm1, larger, smaller
 from weldnn.jit.special import erf, log, power, softplus
 from weldnn.kernels.activation import activate
-from weldnn.runtime import kernel
+from weldnn.runtime import Region, kernel
+
+Spacing = int | None
+"""An operand's stride along the last axis, if it is small enough to load whole vectors."""
+WIDEST_SPACING = 4
 
 _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "add": operator.add,
@@ -45,9 +49,9 @@ def map_elements(
     block: tuple[Value, Value],
     *,
     expression: Expression,
-    repeats: tuple[bool, ...],
+    spacings: tuple[Spacing, ...],
 ) -> None:
-    """An item is a block of the last two axes. `repeats` marks operands constant along the last."""
+    """An item is a block of the last two axes."""
     *outer, height, width = dst.shape
     rows, run = block
     for *index, down, across in k.work(
@@ -56,7 +60,7 @@ def map_elements(
         for row in k.loop(down * rows, minimum((down + 1) * rows, height)):
             *sources, target = (view[*index, row, across * run :] for view in (*operands, dst))
             for i, count in k.vectors(minimum(target.shape[0], run)):
-                vectors = load_operands(k, sources, repeats, i, count)
+                vectors = load_operands(k, sources, spacings, i, count)
                 target[i].store(compute(k, expression, vectors), count)
 
 
@@ -64,20 +68,39 @@ def compute(k: Kernel, expression: Expression, operands: list[Value]) -> Value:
     return interpret(expression, operands, lambda x: constant(x, F32.times(k.lanes)), _apply)
 
 
+def spacing_of(region: Region) -> Spacing:
+    return region.strides[-1] if 0 <= region.strides[-1] <= WIDEST_SPACING else None
+
+
 def load_operands(
-    k: Kernel, runs: Sequence[View], repeats: Sequence[bool], start: Index, count: Index
+    k: Kernel, runs: Sequence[View], spacings: Sequence[Spacing], start: Index, count: Index
 ) -> list[Value]:
     return [
-        run.broadcast() if repeated else load_strided(k, run[start:], count)
-        for run, repeated in zip(runs, repeats, strict=True)
+        _load_spaced(k, run, spacing, start, count)
+        for run, spacing in zip(runs, spacings, strict=True)
     ]
 
 
-def load_strided(k: Kernel, run: View, count: Index) -> Value:
-    (stride,) = run.strides
-    if isinstance(stride, int) and stride == 1:
-        return run.load(count)
-    return run.gather(constant(range(k.lanes), I64) * stride, count)
+def _load_spaced(k: Kernel, run: View, spacing: Spacing, start: Index, count: Index) -> Value:
+    if spacing is None:
+        return run[start].gather(constant(range(k.lanes), I64) * run.strides[0], count)
+    if spacing == 0:
+        return run.broadcast()
+    first, span = run.shifted(start * spacing), (count - 1) * spacing + 1
+    parts = [first.shifted(at).load(span - at) for at in range(0, spacing * k.lanes, k.lanes)]
+    return pick_lanes(parts, range(0, spacing * k.lanes, spacing))
+
+
+def pick_lanes(vectors: Sequence[Value], lanes: Sequence[int]) -> Value:
+    """These lanes of the vectors, taken one after the other."""
+    width = len(lanes)
+    result = shuffle(vectors[0], [lane % width for lane in lanes])
+    for v, vector in enumerate(vectors[1:], 1):
+        sources = [
+            width + lane % width if lane // width == v else i for i, lane in enumerate(lanes)
+        ]
+        result = shuffle(result, sources, vector)
+    return result
 
 
 def _apply(function: str | Activation, *arguments: Value) -> Value:

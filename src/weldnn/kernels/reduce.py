@@ -12,7 +12,7 @@ from weldnn.jit.functions import larger, smaller
 from weldnn.jit.kernel import Variable
 from weldnn.jit.values import Type
 from weldnn.jit.vectors import first_lanes
-from weldnn.kernels.elementwise import compute, load_operands
+from weldnn.kernels.elementwise import Spacing, compute, load_operands
 from weldnn.runtime import kernel
 
 STRIP = 256
@@ -47,11 +47,10 @@ FOLDS = {
 class Reduction(NamedTuple):
     function: str
     expression: Expression
-    repeats: tuple[bool, ...]
-    """Marks the operands that are constant along the last axis."""
+    spacings: tuple[Spacing, ...]
 
     def terms(self, k: Kernel, runs: Sequence[View], start: Index, count: Index) -> Value:
-        return compute(k, self.expression, load_operands(k, runs, self.repeats, start, count))
+        return compute(k, self.expression, load_operands(k, runs, self.spacings, start, count))
 
 
 class Parts(NamedTuple):

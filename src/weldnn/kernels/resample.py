@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from weldnn.jit import Index, Kernel, Value, View, fma, minimum
-from weldnn.kernels.elementwise import load_strided
 from weldnn.runtime import kernel
 
 
@@ -55,15 +54,15 @@ def resample_rows(
             terms, target = spread(planes, -2, row), dst[*index, row]
             for i, count in k.vectors(width):
                 cells = [
-                    (_read(k, term.cells, tables[-1], taps[-1], i, count), term.weight)
+                    (_read(term.cells, tables[-1], taps[-1], i, count), term.weight)
                     for term in terms
                 ]
                 target[i].store(_blend(cells), count)
 
 
-def _read(k: Kernel, run: View, table: Table | None, taps: int, i: Index, count: Index) -> Value:
+def _read(run: View, table: Table | None, taps: int, i: Index, count: Index) -> Value:
     if table is None:
-        return load_strided(k, run[i:], count)
+        return run[i].load(count)
     offsets, weights = table
     return _blend(
         [

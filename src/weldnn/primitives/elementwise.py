@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from weldnn.core.expression import Expression
 from weldnn.core.integers import ceil_div
-from weldnn.kernels.elementwise import map_elements
+from weldnn.kernels.elementwise import map_elements, spacing_of
 from weldnn.runtime import Region, Step
 from weldnn.runtime.regions import merge_axes
 
@@ -36,8 +36,8 @@ def elementwise_steps(
     *outer, height, width = target.shape
     run = min(width, _BLOCK)
     rows = min(height, _BLOCK // run)
-    repeats = tuple(source.strides[-1] == 0 for source in sources)
-    step = map_elements(sources, target, (rows, run), expression=expression, repeats=repeats)
+    spacings = tuple(map(spacing_of, sources))
+    step = map_elements(sources, target, (rows, run), expression=expression, spacings=spacings)
     items = math.prod(outer) * ceil_div(height, rows) * ceil_div(width, run)
     return [step.over(items, cycles=10 + rows * run / 2)]
 

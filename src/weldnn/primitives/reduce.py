@@ -7,6 +7,7 @@ import numpy as np
 
 from weldnn.core.expression import Expression, Operand
 from weldnn.core.integers import ceil_div, even_share
+from weldnn.kernels.elementwise import spacing_of
 from weldnn.kernels.reduce import FOLDS, STRIP, Parts, Reduction, reduce_columns, reduce_rows
 from weldnn.primitives.elementwise import elementwise_steps
 from weldnn.runtime import Region, Step, temporary
@@ -61,7 +62,7 @@ def _steps(
         sums.move_axis(-1, 0)[0] if by_rows else sums,
         Parts(length, share),
         divisor if parts == 1 else None,
-        reduction=Reduction(fold, expression, tuple(not r.strides[-1] for r in sources)),
+        reduction=Reduction(fold, expression, tuple(map(spacing_of, sources))),
     )
     items = math.prod(outer) * parts * ceil_div(dst.shape[-1], STRIP)
     step = step.over(items, cycles=20 + share * (10 + length * columns / 8))

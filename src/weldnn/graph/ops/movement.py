@@ -12,9 +12,8 @@ from weldnn.core.arrays import Array, Shape
 from weldnn.core.errors import ArgumentError
 from weldnn.graph.ir import Graph, Node, Op, Value
 from weldnn.graph.lowering import Lowering, channels_last
-from weldnn.primitives.elementwise import elementwise_steps
 from weldnn.primitives.reorder import reorder_steps
-from weldnn.runtime import Region
+from weldnn.runtime import Region, constant
 
 
 @dataclass(frozen=True)
@@ -125,9 +124,13 @@ class Pad(Op):
     def lower(self, plan: Lowering, node: Node) -> None:
         src = plan.read(node.operands[0])
         dst = plan.write(node.output, order_like(src))
-        inside = dst[tuple(slice(b, b + n) for b, n in zip(self.before, src.shape, strict=True))]
-        steps = elementwise_steps(self.fill, [], dst) + reorder_steps(src, inside, plan.target)
-        plan.emit(node, "pad", steps)
+        fill, steps = constant(np.array(self.fill, np.float32)), []
+        for axis in dst.axis_order:
+            start, stop = self.before[axis], self.before[axis] + src.shape[axis]
+            for border in dst.narrow(axis, 0, start), dst.narrow(axis, stop, dst.shape[axis]):
+                steps += reorder_steps(fill, border, plan.target)
+            dst = dst.narrow(axis, start, stop)
+        plan.emit(node, "pad", steps + reorder_steps(src, dst, plan.target))
 
 
 @dataclass(frozen=True)

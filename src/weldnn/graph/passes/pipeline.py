@@ -7,6 +7,7 @@ from weldnn.graph.passes.chains import form_chains
 from weldnn.graph.passes.epilogues import fuse_epilogues
 from weldnn.graph.passes.formulas import merge_formulas, simplify_powers, spell_out_norms
 from weldnn.graph.passes.norms import gate_while_summing, recompute_norms
+from weldnn.graph.passes.scales import fold_scales_forward
 from weldnn.graph.passes.slicing import form_sliced_groups
 from weldnn.graph.passes.tidy import drop_unused, fold_constants
 from weldnn.graph.passes.views import move_views
@@ -20,6 +21,8 @@ def optimize(graph: Graph, plan: Lowering) -> Graph:
         graph = drop_unused(recognize_activations(graph))
     graph = drop_unused(fuse_epilogues(graph, plan.disabled))
     graph = fold_constants(spell_out_norms(graph), plan)
+    if "fold_norm" not in plan.disabled:
+        graph = fold_constants(drop_unused(fold_scales_forward(graph)), plan)
     if "fuse_elementwise" not in plan.disabled:
         graph = drop_unused(merge_formulas(graph))
     if "recompute" not in plan.disabled:

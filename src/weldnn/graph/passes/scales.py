@@ -1,0 +1,93 @@
+"""Folds a scale and shift that follow a convolution's activation into the next convolution.
+
+That one must be unpadded, since a shift would not reach its padding.
+"""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from weldnn.core.conv import broadcasts_to
+from weldnn.core.expression import Apply, Expression, Operand, call
+from weldnn.graph.compose import reshape
+from weldnn.graph.ir import Graph, Node, Value, constant_value
+from weldnn.graph.ops.conv import Conv
+from weldnn.graph.ops.elementwise import NORMALIZE, Elementwise
+from weldnn.graph.ops.movement import Expand
+from weldnn.graph.ops.reduce import Reduce
+
+_X, _Y = Operand(0), Operand(1)
+_SLOPES: dict[tuple[Expression, int], Expression] = {
+    (call("add", 2), 0): _X,
+    (call("add", 2), 1): _Y,
+    (call("subtract", 2), 0): _X,
+    (call("subtract", 2), 1): Apply("negative", (_Y,)),
+    (call("multiply", 2), 0): call("multiply", 2),
+    (call("multiply", 2), 1): call("multiply", 2),
+    (call("divide", 2), 0): call("divide", 2),
+    (NORMALIZE, 0): Apply("multiply", (_X, Operand(2))),
+}
+"""For a formula and the position of its variable: the formula without its shift."""
+_ZERO, _ONE = (constant_value(np.array(number, np.float32)) for number in (0, 1))
+
+
+def fold_scales_forward(graph: Graph) -> Graph:
+    uses, producers, result = graph.use_counts(), graph.producers(), graph.with_nodes([])
+    for node in graph.nodes:
+        if _may_take_scales(node):
+            line: list[tuple[Node, int]] = []
+            x = node.operands[0]
+            while (earlier := producers.get(x)) and uses[x] == 1 and (at := _variable(earlier)):
+                x, line = earlier.operands[at[0]], [(earlier, at[0]), *line]
+            if line and earlier and isinstance(earlier.op, Conv):
+                node = _with_scales(result, node, x, line)
+        result.nodes.append(node)
+    return result
+
+
+def _may_take_scales(node: Node) -> bool:
+    if not isinstance(node.op, Conv) or node.op.window.is_padded:
+        return False
+    _, weight, bias, _, gain = (*node.inputs, None, None, None)[:5]
+    return all(value is None or value.data is not None for value in (weight, bias, gain))
+
+
+def _variable(node: Node) -> list[int]:
+    """The position of the one computed operand, if the node only scales or shifts its channels."""
+    if not isinstance(node.op, Elementwise):
+        return []
+    shape = node.output.shape
+    channels = (1, shape[1], *(1,) * (len(shape) - 2))
+    found = [i for i, value in enumerate(node.operands) if value.data is None]
+    fits = all(
+        value.shape == shape if value.data is None else broadcasts_to(value.shape, channels)
+        for value in node.operands
+    )
+    return found if fits and len(found) == 1 and (node.op.expression, found[0]) in _SLOPES else []
+
+
+def _with_scales(graph: Graph, conv: Node, x: Value, line: list[tuple[Node, int]]) -> Node:
+    assert isinstance(conv.op, Conv)
+    scale, shift = _ONE, _ZERO
+    for node, position in line:
+        assert isinstance(node.op, Elementwise)
+        before, after = node.operands[:position], node.operands[position + 1 :]
+        slope = Elementwise(_SLOPES[node.op.expression, position])
+        scale = graph.add(slope, *before, scale, *after)
+        shift = graph.add(node.op, *before, shift, *after)
+
+    def by_group(vector: Value) -> Value:
+        flat = reshape(graph, vector, math.prod(vector.shape))
+        return reshape(graph, graph.add(Expand(x.shape[1:2]), flat), groups, 1, inputs, 1)
+
+    _, weight, bias, add, gain = (*conv.inputs, None, None, None)[:5]
+    assert weight
+    groups, (outputs, inputs, *_) = conv.op.groups, weight.shape
+    grouped = reshape(graph, weight, groups, outputs // groups, inputs, conv.op.window.taps)
+    sums = graph.add(Reduce("sum", (2, 3), call("multiply", 2)), grouped, by_group(shift))
+    sums = reshape(graph, sums, outputs)
+    bias = graph.add(Elementwise.of("multiply_add", 3), sums, gain or _ONE, bias or _ZERO)
+    scaled = graph.add(Elementwise.of("multiply", 2), grouped, by_group(scale))
+    operands = x, reshape(graph, scaled, *weight.shape), bias, add, gain
+    return replace(conv, inputs=operands, fused=("input scale", *conv.fused))
