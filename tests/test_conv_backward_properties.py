@@ -55,10 +55,13 @@ def test_winograd_gradients(target, algorithm, monkeypatch, capsys):
         inputs, outputs = rng.choice([3, 21, 72, 130]), rng.choice([1, 24, 37, 140])
         x_shape = (rng.integers(1, 4), inputs, *rng.integers(9, 45, len(kernel)))
         options = {"padding": rng.integers(0, 4, (len(kernel), 2)).tolist()}
+        options[["stride", "dilation"][rng.integers(2)]] = rng.integers(1, 3, len(kernel)).tolist()
         arrays = random_arrays(rng, signed, x_shape, (outputs, inputs, *kernel), options)
         for actual, expected in run_both(rng, *arrays, options, algorithm):
             assert_close(actual, expected)
-        assert capsys.readouterr().err.count("Winograd") == 2
+        data, weights = capsys.readouterr().err.splitlines()
+        assert "Winograd" in weights
+        assert "Winograd" in data or "stride" in data
 
 
 @pytest.mark.parametrize("kind", CHANNELS)

@@ -3,7 +3,7 @@
 The sum runs over all tiles of all images, so the way back is taken only once.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from weldnn.core.winograd import Matrix
@@ -12,31 +12,8 @@ from weldnn.kernels.linear import transform
 from weldnn.kernels.lookahead import Lookahead
 from weldnn.kernels.outer_products import Block, SumBlocking, SumTiling, chunks, side_by_side
 from weldnn.kernels.windows import either
+from weldnn.kernels.winograd import CHANNELS_AT_ONCE, Axes, Tiles
 from weldnn.runtime import kernel
-
-CHANNELS_AT_ONCE = 64
-
-
-class Transforms(NamedTuple):
-    """Along one axis: from a tile's inputs and gradients to its products, and on to the taps."""
-
-    inputs: Matrix
-    gradients: Matrix
-    taps: Matrix
-    stride: int
-
-    @property
-    def products(self) -> int:
-        return len(self.inputs)
-
-    @property
-    def outputs(self) -> int:
-        return len(self.gradients[0])
-
-    @property
-    def step(self) -> int:
-        """The inputs from one tile to the next."""
-        return self.outputs * self.stride
 
 
 @kernel
@@ -46,7 +23,7 @@ def sum_winograd_gradient(
     x: View,
     dst: View,
     blocking: SumBlocking,
-    grid: tuple[Value, Value],
+    tiles: Tiles,
     before: tuple[Value, Value],
     factors: View,
     vectors: View,
@@ -54,7 +31,7 @@ def sum_winograd_gradient(
     lines: View,
     zeros: View,
     *,
-    axes: tuple[Transforms, Transforms],
+    axes: Axes,
     tiling: SumTiling,
 ) -> None:
     """An item is (share, *block).
@@ -65,82 +42,77 @@ def sum_winograd_gradient(
     sums:             [row, column, output in block, input in block]
     """
     tall, wide = axes
-    shares, outputs, _, _, inputs = dst.shape
-    positions = tall.products * wide.products
-    half = k.local(tall.products, len(wide.inputs[0]), CHANNELS_AT_ONCE)
+    shares, outputs, _, _, channels = dst.shape
+    positions, (images, rows, columns) = tall.size * wide.size, tiles.grid
+    half = k.local(tall.size, max(wide.span, wide.size), CHANNELS_AT_ONCE)
 
-    def tiles(start: Value, stop: Value) -> Iterator[tuple[Value, list[Value], list[Value]]]:
-        """Each one's image, first output pixel and first input pixel."""
-        for image, i, j in k.grid((0, *grid), start, stop):
-            origin = [i * tall.step - before[0], j * wide.step - before[1]]
-            yield image, [i * tall.outputs, j * wide.outputs], origin
+    def patches(block: Block, start: Value, stop: Value) -> Iterator[tuple[Value, _Patch, _Patch]]:
+        """For a range of tiles: each one's place in it, its gradients and its inputs."""
+        for number, image, top, left in tiles.between(k, start, stop, axes):
+            gradients = _Patch(dy[image, :, :, block.top :], (top, left), tiles.dilation, zeros)
+            origin = top - before[0], left - before[1]
+            inputs = _Patch(x[image, :, :, block.left :], origin, tiles.dilation, zeros)
+            yield number - start, gradients, inputs
 
     for share, down, across in k.work(shares, *blocking.blocks):
-        block = Block(k, blocking, tiling, (down, across), (outputs, inputs))
-        gradients, images = dy[:, :, :, block.top :], x[:, :, :, block.left :]
+        block = Block(k, blocking, tiling, (down, across), (outputs, channels))
         target = dst[share, block.top :, :, :, block.left :]
-        for chunk in chunks(k, blocking, share, dy.shape[0] * grid[0] * grid[1]):
-            member = k.var(0)
-            for image, corner, origin in tiles(chunk.start, chunk.stop):
-                cell, matrices = (
-                    _cells(gradients[image], corner, zeros),
-                    [a.gradients for a in axes],
-                )
-                _enter(k, matrices, cell, half, factors[:, :, member.value], block.rows)
-                cell, matrices = _cells(images[image], origin, zeros), [a.inputs for a in axes]
-                _enter(k, matrices, cell, half, vectors[:, :, member.value], block.columns)
-                member.value += 1
+        for chunk in chunks(k, blocking, share, images * rows * columns):
+            for member, gradients, cells in patches(block, chunk.start, chunk.stop):
+                matrices = [_turned(axis.output_matrix) for axis in axes]
+                _enter(k, matrices, gradients, half, factors[:, :, member], block.rows)
+                matrices = [axis.input_matrix for axis in axes]
+                _enter(k, matrices, cells, half, vectors[:, :, member], block.columns)
             ahead = Lookahead(k, lines)
-            for image, corner, origin in tiles(chunk.stop, chunk.next_stop):
-                _note(k, ahead, gradients[image], corner, [a.outputs for a in axes], block.rows)
-                fresh = [at + len(a.inputs[0]) - a.step for at, a in zip(origin, axes, strict=True)]
-                _note(k, ahead, images[image], fresh, [a.step for a in axes], block.columns)
+            for _, gradients, cells in patches(block, chunk.stop, chunk.next_stop):
+                _note(k, ahead, gradients, [range(a.outputs) for a in axes], block.rows)
+                fresh = [range(a.taps - 1, a.span) for a in axes]  # earlier tiles read the rest
+                _note(k, ahead, cells, fresh, block.columns)
             with k.when(chunk.is_last):
                 for row in k.loop(block.rows):
-                    _note(k, ahead, target[row], (0, 0), [len(a.taps) for a in axes], block.columns)
+                    for tap in k.grid(dst.shape[2:4], 0, tall.taps * wide.taps):
+                        ahead.note(target[row, *tap], block.columns)
             ahead.spread(positions * block.tiles * chunk.terms)
             for at in k.grid(sums.shape[:2], 0, positions):
-                rows = side_by_side(factors[at])
-                block.add_products(rows, vectors[at], sums[at], chunk.terms, chunk.is_first, ahead)
+                side = side_by_side(factors[at])
+                block.add_products(side, vectors[at], sums[at], chunk.terms, chunk.is_first, ahead)
         for row in k.loop(block.rows):
             _leave(k, axes, sums[:, :, row], half, target[row], block.columns)
 
 
-def _note(
-    k: Kernel,
-    ahead: Lookahead,
-    image: View,
-    corner: Sequence[Index],
-    size: Sequence[int],
-    channels: Index,
-) -> None:
-    for row in k.loop(corner[0], minimum(corner[0] + size[0], image.shape[0])):
-        for column in k.loop(corner[1], minimum(corner[1] + size[1], image.shape[1])):
-            ahead.note(image[row, column], channels)
+class _Patch(NamedTuple):
+    """The pixels of an image under one tile."""
+
+    image: View
+    corner: tuple[Value, Value]
+    dilation: tuple[Index, Index]
+    zeros: View
+
+    def cell(self, i: Index, j: Index, channel: Index = 0) -> View:
+        y, x = self.corner[0] + i * self.dilation[0], self.corner[1] + j * self.dilation[1]
+        inside = y.within(self.image.shape[0]) & x.within(self.image.shape[1])
+        return either(inside, self.image[y, x, channel:], self.zeros)
 
 
-def _cells(image: View, corner: Sequence[Value], zeros: View) -> Callable[..., View]:
-    def cell(i: Index, j: Index, channel: Index) -> View:
-        y, x = corner[0] + i, corner[1] + j
-        inside = y.within(image.shape[0]) & x.within(image.shape[1])
-        return either(inside, image[y, x, channel:], zeros)
-
-    return cell
+def _note(k: Kernel, ahead: Lookahead, patch: _Patch, cells: list[range], channels: Index) -> None:
+    for i in k.loop(cells[0].start, cells[0].stop):
+        for j in k.loop(cells[1].start, cells[1].stop):
+            ahead.note(patch.cell(i, j), channels)
 
 
 def _enter(
     k: Kernel,
     matrices: Sequence[Matrix],
-    cell: Callable[..., View],
+    patch: _Patch,
     half: View,
     target: View,
     channels: Index,
 ) -> None:
-    """`target = down @ cells @ acrossᵀ`, with zeros up to the end of a vector."""
+    """`target = down @ patch @ acrossᵀ`, with zeros up to the end of a vector."""
     down, across = matrices
     for first, run in _runs(k, channels):
         for j in k.loop(len(across[0])):
-            column = [cell(i, j, first) for i in range(len(down[0]))]
+            column = [patch.cell(i, j, first) for i in range(len(down[0]))]
             for c, count in k.vectors(run):
                 _store_product(down, [pixel[c].load(count) for pixel in column], half[:, j, c])
         for i in k.loop(len(down)):
@@ -149,20 +121,23 @@ def _enter(
                 _store_product(across, row, target[i, :, first + c])
 
 
-def _leave(
-    k: Kernel, axes: Sequence[Transforms], sums: View, half: View, target: View, channels: Index
-) -> None:
+def _leave(k: Kernel, axes: Axes, sums: View, half: View, target: View, channels: Index) -> None:
     c: Index
     tall, wide = axes
+    down, across = (_turned(axis.filter_matrix) for axis in axes)
     for first, run in _runs(k, channels):
-        for j in k.loop(wide.products):
+        for j in k.loop(wide.size):
             for c in k.loop(0, run, k.lanes, never_empty=True):
-                column = [cell.load() for cell in sums[:, j, first + c].rows(tall.products)]
-                _store_product(tall.taps, column, half[:, j, c])
-        for i in k.loop(len(tall.taps)):
+                column = [cell.load() for cell in sums[:, j, first + c].rows(tall.size)]
+                _store_product(down, column, half[:, j, c])
+        for i in k.loop(tall.taps):
             for c, count in k.vectors(run):
-                row = [half[i, j, c].load() for j in range(wide.products)]
-                _store_product(wide.taps, row, target[i, :, first + c], count)
+                row = [half[i, j, c].load() for j in range(wide.size)]
+                _store_product(across, row, target[i, :, first + c], count)
+
+
+def _turned(matrix: Matrix) -> Matrix:
+    return tuple(zip(*matrix, strict=True))
 
 
 def _runs(k: Kernel, channels: Index) -> Iterator[tuple[Value, Index]]:

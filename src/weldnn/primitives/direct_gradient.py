@@ -24,7 +24,8 @@ from weldnn.primitives.outer_products import (
 from weldnn.primitives.schedule import padding_run, viewed
 from weldnn.runtime import Region, Step
 
-_LIMITS = Limits(rows=512, columns=256, chunk=64, share=1024)
+_LIMITS = Limits(rows=512, columns=128, chunk=64, share=1024)
+_COPY_CYCLES = 8  # for each vector of inputs
 
 
 class DirectGradient(NamedTuple):
@@ -38,6 +39,13 @@ class DirectGradient(NamedTuple):
         return f"{kind} weight gradient"
 
     @property
+    def cycles(self) -> float:
+        """An estimate for one core."""
+        groups, outputs, columns = self.sums_shape
+        vectors = self.problem.pixels * groups * ceil_div(columns, self.target.lanes)
+        return vectors * (outputs / self.target.fma_rate + _COPY_CYCLES)
+
+    @property
     def sums_shape(self) -> Shape:
         problem = self.problem
         return problem.groups, problem.group_outputs, problem.window.taps * problem.group_inputs
@@ -46,12 +54,12 @@ class DirectGradient(NamedTuple):
         window, target = self.problem.window, self.target
         cut = self._cut(self.problem.pixels)
         steps: list[Step] = []
+        slides = True
         dy = in_shares(as_rows(dy, steps, target), cut.share)
-        if _is_pointwise(window):
-            x = in_shares(as_rows(x, steps, target), cut.share)
-        else:
-            x = with_adjacent_channels(x, steps, target)
-        make_step = partial(self._step, cut, window, dy, x, first=True)
+        x = with_adjacent_channels(x, steps, target)
+        if _is_pointwise(window) and (rows := x.reshape(self.problem.pixels, x.shape[-1])):
+            x, slides = in_shares(rows, cut.share), False
+        make_step = partial(self._step, cut, window, dy, x, slides=slides, first=True)
         ordered = dst.move_axis(1, -1)
         return steps + summed_shares(make_step, cut.shares, self.sums_shape, ordered, target)
 
@@ -60,9 +68,10 @@ class DirectGradient(NamedTuple):
     ) -> Step:
         images, pixels = dy.shape[0], dy[0].size // dy.shape[-1]
         cut = self._cut(pixels)._replace(shares=images, share=pixels)
-        x = viewed(x, images, pixels, x.shape[-1]) if _is_pointwise(window) else x
+        slides = not _is_pointwise(window)
+        x = x if slides else viewed(x, images, pixels, x.shape[-1])
         dy = viewed(dy, images, pixels, dy.shape[-1])
-        return self._step(cut, window, dy, x, sums, first=first)
+        return self._step(cut, window, dy, x, sums, slides=slides, first=first)
 
     def finish_steps(self, sums: Region, dst: Region) -> list[Step]:
         return add_shares(sums, dst.move_axis(1, -1), self.target)
@@ -72,7 +81,15 @@ class DirectGradient(NamedTuple):
         return cut_sum(pixels, outputs, columns, groups, _LIMITS, self.target)
 
     def _step(
-        self, cut: Cut, window: Window, dy: Region, x: Region, sums: Region, *, first: bool
+        self,
+        cut: Cut,
+        window: Window,
+        dy: Region,
+        x: Region,
+        sums: Region,
+        *,
+        slides: bool,
+        first: bool,
     ) -> Step:
         groups, outputs, _ = self.sums_shape
         inputs, lanes = self.problem.group_inputs, self.target.lanes
@@ -88,7 +105,7 @@ class DirectGradient(NamedTuple):
             spread_scratch(cut.chunk, cut.block_columns + lanes),
             spread_scratch(cut.block_rows, cut.block_columns),
             lookahead_table(cut, cut.chunk, runs=ceil_div(cut.block_columns, inputs) + 2),
-            None if _is_pointwise(window) else windows,
+            windows if slides else None,
             tiling=cut.tiling,
         )
         cycles = cut.share * cut.block_rows * cut.block_columns / lanes / 2

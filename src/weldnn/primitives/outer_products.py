@@ -18,7 +18,6 @@ from weldnn.primitives.row_sums import row_sum_steps
 from weldnn.primitives.schedule import choose_tile, viewed
 from weldnn.runtime import Region, Step, scratch, temporary
 
-TUNE: dict[str, int] = {}
 _LINE = CACHE_LINE // 4
 MOST_CHUNKS = 128
 """In a share. Their sums are added in float32, where a longer chain could drift too far."""
@@ -55,7 +54,6 @@ class Cut(NamedTuple):
 
 def cut_sum(terms: int, rows: int, columns: int, groups: int, most: Limits, target: Target) -> Cut:
     """For `groups` sums of `terms` outer products, each `rows` by `columns`."""
-    most = Limits(*(int(TUNE.get(name) or value) for name, value in most._asdict().items()))
     tile = choose_tile(columns, target)
     panels = tile.panels(round_up(columns, target.lanes), target.lanes)
     block_panels = even_share(ceil_div(columns, panels.width), ceil_div(most.columns, panels.width))
@@ -70,9 +68,7 @@ def cut_sum(terms: int, rows: int, columns: int, groups: int, most: Limits, targ
     )
     tiling = SumTiling(height, any(size % height for size in sizes), panels)
 
-    wanted = min(
-        ceil_div(TUNE.get("items", _ENOUGH_ITEMS), groups * down * across), terms // most.share
-    )
+    wanted = min(ceil_div(_ENOUGH_ITEMS, groups * down * across), terms // most.share)
     share = equal_share(terms, max(wanted, ceil_div(terms, MOST_CHUNKS * most.chunk)))
     shares, chunk = ceil_div(terms, share), even_share(share, most.chunk)
     return Cut(tiling, shares, share, chunk, (down, across), max(sizes), block_columns)

@@ -1,31 +1,23 @@
 """Chooses how to compute a weight gradient: a pure function of the problem and the target."""
 
 import math
+from functools import partial
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from weldnn.core.arrays import Shape
 from weldnn.core.conv import ConvProblem
-from weldnn.core.integers import ceil_div
 from weldnn.core.target import Target
 from weldnn.core.window import Window
+from weldnn.primitives.conv import LEAST_WINOGRAD_CYCLES, WINOGRAD_TILES, WORTHWHILE
 from weldnn.primitives.depthwise import Narrow, schedule_narrow
 from weldnn.primitives.depthwise_gradient import NarrowGradient
 from weldnn.primitives.direct_gradient import DirectGradient
 from weldnn.primitives.first_layer_gradient import schedule_first_layer_gradient
+from weldnn.primitives.phased_gradient import PhasedGradient, Unphased
 from weldnn.primitives.row_sums import zero_steps
 from weldnn.primitives.schedule import Declined
 from weldnn.primitives.winograd_gradient import WinogradGradient, schedule_winograd_gradient
 from weldnn.runtime import Region, Step
-
-WINOGRAD_TILES = {
-    "auto": [(6, 6), (6, 4), (4, 4)],
-    "direct": [],
-    "winograd": [(6, 6), (6, 4), (4, 4)],
-    "winograd_f4": [(6, 6)],
-    "winograd_f2": [(4, 4)],
-}
-_WORTHWHILE = 0.9  # Winograd is less exact, so it has to win clearly
-_LEAST_WINOGRAD_CYCLES = 50_000
 
 
 class GradientSchedule(Protocol):
@@ -64,19 +56,34 @@ def choose_weight_gradient(
 ) -> GradientSchedule:
     if not math.prod(problem.input_shape):
         return _Empty(target)
-    candidates = [schedule_winograd_gradient(problem, target, t) for t in WINOGRAD_TILES[algorithm]]
-    accepted = [candidate for candidate in candidates if isinstance(candidate, WinogradGradient)]
-    best = min(accepted, key=lambda candidate: candidate.cycles, default=None)
-    vectors = ceil_div(problem.window.taps * problem.in_channels, target.lanes)
-    direct_cycles = problem.pixels * vectors * (problem.out_channels / 2 + 2)
-    is_worthwhile = best and max(best.cycles, _LEAST_WINOGRAD_CYCLES) < _WORTHWHILE * direct_cycles
-    if best and (is_worthwhile or algorithm != "auto"):
-        return best
+    quickest = _quickest(problem, target, algorithm)
+    if algorithm.startswith("winograd") and not isinstance(quickest, DirectGradient):
+        return quickest
     if isinstance(narrow := schedule_narrow(problem, target), Narrow):
         return NarrowGradient(f"{narrow.name} weight gradient", problem, narrow.groups, target)
-    if not isinstance(first := schedule_first_layer_gradient(problem, target), Declined):
-        return first
-    return DirectGradient(problem, target)
+    first = schedule_first_layer_gradient(problem, target)
+    return quickest if isinstance(first, Declined) else first
+
+
+def _quickest(problem: ConvProblem, target: Target, algorithm: str) -> Unphased | PhasedGradient:
+    direct = DirectGradient(problem, target)
+    if not PhasedGradient.takes(problem.window):
+        return _unphased(problem, target, algorithm)
+    phased = PhasedGradient(problem, target, partial(_unphased, target=target, algorithm=algorithm))
+    return phased if phased.has_winograd and _wins(phased.cycles, direct, algorithm) else direct
+
+
+def _unphased(problem: ConvProblem, target: Target, algorithm: str) -> Unphased:
+    candidates = [schedule_winograd_gradient(problem, target, n) for n in WINOGRAD_TILES[algorithm]]
+    accepted = [candidate for candidate in candidates if isinstance(candidate, WinogradGradient)]
+    best = min(accepted, key=lambda candidate: candidate.cycles, default=None)
+    direct = DirectGradient(problem, target)
+    return best if best and _wins(best.cycles, direct, algorithm) else direct
+
+
+def _wins(cycles: float, direct: DirectGradient, algorithm: str) -> bool:
+    is_worthwhile = max(cycles, LEAST_WINOGRAD_CYCLES) < WORTHWHILE * direct.cycles
+    return is_worthwhile or algorithm != "auto"
 
 
 class _Empty(NamedTuple):

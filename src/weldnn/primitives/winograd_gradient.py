@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 from weldnn.core.conv import ConvProblem
 from weldnn.core.integers import ceil_div, round_up
-from weldnn.core.target import Target
-from weldnn.core.window import Window
-from weldnn.core.winograd import Matrix, Minimal
-from weldnn.kernels.winograd_gradient import CHANNELS_AT_ONCE, Transforms, sum_winograd_gradient
+from weldnn.core.target import CACHE_LINE, Target
+from weldnn.kernels.winograd import CHANNELS_AT_ONCE, Axes, Tiles
+from weldnn.kernels.winograd_gradient import sum_winograd_gradient
 from weldnn.primitives.adjacent import with_adjacent_channels
 from weldnn.primitives.outer_products import (
     Limits,
@@ -18,54 +17,63 @@ from weldnn.primitives.outer_products import (
     summed_shares,
 )
 from weldnn.primitives.schedule import Declined, padding_run
+from weldnn.primitives.winograd import planar_image, planar_window, schedule_winograd, tile_grid
 from weldnn.runtime import Region, Step
 
 _LIMITS = Limits(rows=128, columns=64, chunk=64, share=192)
-_TRANSFORM_CYCLES = 3  # for each vector that enters or leaves the product
+_LINE = CACHE_LINE // 4
+_TRANSFORM_CYCLES = 9  # for each cache line that enters or leaves the product
 
 
 class WinogradGradient(NamedTuple):
-    name: str
     problem: ConvProblem
-    axes: tuple[Transforms, Transforms]
+    axes: Axes
     target: Target
 
     @property
-    def grid(self) -> tuple[int, ...]:
-        sizes = zip(_planar(self.problem.window).output, self.axes, strict=True)
-        return tuple(ceil_div(size, axis.outputs) for size, axis in sizes)
+    def name(self) -> str:
+        sizes = "×".join(dict.fromkeys(str(axis) for axis in self.axes if axis.taps > 1))
+        return f"Winograd {sizes} weight gradient"
+
+    @property
+    def grid(self) -> tuple[int, int, int]:
+        return tile_grid(self.problem.batch, planar_window(self.problem.window), self.axes)
 
     @property
     def cycles(self) -> float:
-        """An estimate for one core."""
-        _, problem, (tall, wide), target = self
-        tiles, outputs = problem.batch * math.prod(self.grid), problem.out_channels
-        vectors = ceil_div(problem.in_channels, target.lanes)
-        entering = vectors * ceil_div(outputs, _LIMITS.rows) + 2
-        entering += ceil_div(outputs, target.lanes) * ceil_div(problem.in_channels, _LIMITS.columns)
-        transformed = tiles * entering + outputs * vectors
-        each = tiles * outputs * vectors / 2 + transformed * _TRANSFORM_CYCLES
-        return tall.products * wide.products * each
+        """An estimate for one core. Each block transforms its own channels."""
+        problem, (tall, wide), target = self
+        tiles, outputs, inputs = math.prod(self.grid), problem.out_channels, problem.in_channels
+        multiplying = tiles * outputs * ceil_div(inputs, target.lanes) / target.fma_rate
+        entering = 2 + ceil_div(inputs, _LINE) * ceil_div(outputs, _LIMITS.rows)
+        entering += ceil_div(outputs, _LINE) * ceil_div(inputs, _LIMITS.columns)
+        lines = tiles * entering + outputs * ceil_div(inputs, _LINE)
+        return tall.size * wide.size * (multiplying + lines * _TRANSFORM_CYCLES)
 
     def steps(self, dy: Region, x: Region, dst: Region) -> list[Step]:
-        _, problem, axes, target = self
-        window, outputs, inputs = _planar(problem.window), problem.out_channels, problem.in_channels
-        cut = cut_sum(problem.batch * math.prod(self.grid), outputs, inputs, 1, _LIMITS, target)
+        problem, axes, target = self
+        window, outputs, inputs = (
+            planar_window(problem.window),
+            problem.out_channels,
+            problem.in_channels,
+        )
+        cut = cut_sum(math.prod(self.grid), outputs, inputs, 1, _LIMITS, target)
         steps: list[Step] = []
         images = [with_adjacent_channels(image, steps, target) for image in (dy, x)]
-        positions = [axis.products for axis in axes]
+        positions = [axis.size for axis in axes]
+        pixels = cut.chunk * math.prod(axis.outputs for axis in axes)
 
         def make_step(shares: Region) -> Step:
             step = sum_winograd_gradient(
-                *(image if image.rank == 4 else image.new_axis(1) for image in images),
+                *map(planar_image, images),
                 shares,
                 cut.blocking,
-                self.grid,
+                Tiles(self.grid, (window.dilation[0], window.dilation[1])),
                 window.before,
                 spread_scratch(*positions, cut.chunk, round_up(cut.block_rows, target.lanes)),
                 spread_scratch(*positions, cut.chunk, cut.block_columns),
                 spread_scratch(*positions, cut.block_rows, cut.block_columns),
-                lookahead_table(cut, cut.chunk * axes[0].step * axes[1].step, taps=window.taps),
+                lookahead_table(cut, pixels, taps=window.taps),
                 padding_run(CHANNELS_AT_ONCE),
                 axes=axes,
                 tiling=cut.tiling,
@@ -77,29 +85,14 @@ class WinogradGradient(NamedTuple):
 
 
 def schedule_winograd_gradient(
-    problem: ConvProblem, target: Target, sizes: tuple[int, int]
+    problem: ConvProblem, target: Target, outputs: int
 ) -> WinogradGradient | Declined:
-    """`sizes` are those of the input tile, 4 or 6 on each axis."""
-    if problem.window.rank not in {1, 2} or problem.groups > 1:
-        return Declined("it takes one or two spatial axes and one group")
-    window = _planar(problem.window)
-    if {*window.stride, *window.dilation} != {1}:
-        return Declined("it takes stride 1 and dilation 1")
-    shapes = list(zip(window.kernel, sizes, strict=True))
-    if window.taps == 1 or not all(taps % 2 and taps < size for taps, size in shapes):
-        return Declined(f"a filter of {problem.window.kernel} does not suit its tiles")
-    axes = [Minimal(1 if taps == 1 else size - taps + 1, taps) for taps, size in shapes]
-    tall, wide = (
-        Transforms(axis.input_matrix, _turned(axis.output_matrix), _turned(axis.filter_matrix), 1)
-        for axis in axes
+    """It has the tiles of the forward pass."""
+    if max(problem.window.stride, default=1) > 1:
+        return Declined("it takes stride 1")
+    forward = schedule_winograd(problem, target, outputs)
+    return (
+        forward
+        if isinstance(forward, Declined)
+        else WinogradGradient(problem, forward.axes, target)
     )
-    kinds = "×".join(dict.fromkeys(str(axis) for axis in axes if axis.taps > 1))
-    return WinogradGradient(f"Winograd {kinds} weight gradient", problem, (tall, wide), target)
-
-
-def _turned(matrix: Matrix) -> Matrix:
-    return tuple(zip(*matrix, strict=True))
-
-
-def _planar(window: Window) -> Window:
-    return window if window.rank == 2 else window.with_leading_axis(1)
