@@ -15,12 +15,10 @@ from weldnn.jit.functions import larger
 from weldnn.jit.kernel import unravel
 from weldnn.kernels.epilogue import store_pixels
 from weldnn.kernels.linear import transform
-from weldnn.kernels.pack import across_outputs
 from weldnn.kernels.windows import either
 from weldnn.runtime import kernel
 
 CHANNELS_AT_ONCE = 64
-_INPUTS_AT_ONCE = 16
 
 Axes = tuple[Minimal, Minimal]
 
@@ -173,28 +171,3 @@ def _pool(k: Kernel, tile: View, pooled: View, axes: Axes, last_lanes: int) -> N
             for c, count in k.vectors(tile.shape[-1], rest=last_lanes):
                 largest = reduce(larger, [pixel[c].load(count) for pixel in square])
                 pooled[y, x, c].store(largest, count)
-
-
-@kernel
-def transform_filters(
-    k: Kernel, weight: View, gain: View | None, packed: View, *, axes: Axes
-) -> None:
-    """An item is one panel.
-
-    weight: [output, input, y, x]
-    packed: [slice, row, column, panel in slice, input, width]
-    """
-    tall, wide = axes
-    slices, _, _, panels, inputs, width = packed.shape
-    for part, panel in k.work(slices, panels):
-        for first in k.loop(0, inputs, _INPUTS_AT_ONCE):
-            for v in k.loop(0, width, k.lanes):
-                read = across_outputs(k, weight, gain, (part * panels + panel) * width + v)
-                for c in k.loop(first, minimum(first + _INPUTS_AT_ONCE, inputs)):
-                    columns = [
-                        transform(tall.filter_matrix, [read(c, y, x) for y in range(tall.taps)])
-                        for x in range(wide.taps)
-                    ]
-                    for i, row in enumerate(zip(*columns, strict=True)):
-                        for j, value in enumerate(transform(wide.filter_matrix, row)):
-                            packed[part, i, j, panel, c, v].store(value)

@@ -1,6 +1,5 @@
 """What every way of running a convolution offers, and the pieces that they share."""
 
-import math
 from collections.abc import Hashable
 from functools import lru_cache
 from typing import NamedTuple, Protocol
@@ -11,8 +10,8 @@ from weldnn.core.arrays import Shape
 from weldnn.core.conv import ConvProblem
 from weldnn.core.integers import ceil_div
 from weldnn.core.target import Target
-from weldnn.kernels.pack import pack_weights
 from weldnn.kernels.tile import Panels
+from weldnn.primitives.pack import panel_step
 from weldnn.runtime import Region, Step, constant
 
 COLD_BYTES_PER_CYCLE = 4
@@ -112,12 +111,10 @@ class PanelPacking(NamedTuple):
         return (self.groups, ceil_div(self.outputs, self.step), *self.reduction, self.width)
 
     def steps(self, weight: Region, gain: Region | None, packed: Region) -> list[Step]:
-        ordered = weight.transpose(0, *self.axes).split_axis(0, self.groups, self.outputs)
+        grouped = weight.split_axis(0, self.groups, self.outputs)
         gain = gain and gain.split_axis(0, self.groups, self.outputs)
-        ordered, packed = ordered.new_axis(2), packed.new_axis(2)
-        items = math.prod(self.shape[:2])
-        step = pack_weights(ordered, gain, packed, self.step)
-        return [step.over(items, cycles=packed.size / items)]
+        reduction = (2 + self.axes.index(axis) for axis in range(1, weight.rank))
+        return [panel_step(grouped, gain, packed.transpose(0, 1, *reduction, -1), self.step)]
 
 
 def panel_packing(weight: Shape, groups: int, step: int, width: int, axes: Shape) -> PanelPacking:

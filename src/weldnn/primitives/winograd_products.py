@@ -8,9 +8,10 @@ from weldnn.core.conv import ConvProblem
 from weldnn.core.integers import ceil_div, round_up
 from weldnn.core.target import Target
 from weldnn.core.winograd import Minimal
-from weldnn.kernels.winograd import Axes, transform_filters
+from weldnn.kernels.winograd import Axes
 from weldnn.kernels.winograd_lean import TILES_AT_ONCE, multiply_lean
 from weldnn.primitives.direct import product_step
+from weldnn.primitives.pack import filter_step
 from weldnn.primitives.schedule import (
     ConvOperands,
     PanelPacking,
@@ -33,9 +34,7 @@ class FilterPacking(NamedTuple):
 
     def steps(self, weight: Region, gain: Region | None, packed: Region) -> list[Step]:
         planar = weight if weight.rank == 4 else weight.new_axis(2)
-        step = transform_filters(planar, gain, packed, axes=self.axes)
-        items = self.shape[0] * self.shape[3]
-        return [step.over(items, cycles=packed.size / items)]
+        return [filter_step(planar, gain, packed, self.axes)]
 
 
 class StoredProduct(NamedTuple):
