@@ -31,6 +31,7 @@ def take_sums(
     *,
     form: Form,
     activation: Activation | None,
+    streams: int,
 ) -> None:
     """`sums` is [part, 2, channel]: Σ g and Σ g d. `gated` gets g, and may be `dy`."""
 
@@ -41,7 +42,7 @@ def take_sums(
             moment = g * d if moment is None else fma(g, d, moment)
             gradients.append(g)
             if gated is not None:
-                spot.store(gated, g, streams=0)
+                spot.store(gated, g, streams=streams)
         assert moment is not None
         return add_up(gradients).to(F64), moment.to(F64)
 
@@ -52,6 +53,8 @@ def take_sums(
         for totals in sum_by_channel(k, item, form, means, products):
             for i, total in enumerate(totals.sums):
                 sums[item.part, i, totals.channel].store(total, totals.used)
+    if streams:
+        k.fence()
 
 
 @kernel

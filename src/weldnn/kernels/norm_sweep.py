@@ -19,7 +19,8 @@ DEPTH = 4
 """Rows of channels that go side by side. More would fight over the ways of one L1 set."""
 _CYCLE_VECTORS = 8  # summed in registers before they join the float64 totals
 LINE = CACHE_LINE // 4
-LEAD = 1024  # a page, since the hardware's own prefetching stops at the end of each
+LEAD = 4096
+"""How far ahead to prefetch. It is into L2, which can wait for far more lines at once than L1."""
 
 _Block = list[tuple[Index, int]]
 """The column of each vector in one turn of a loop, and its lanes in use."""
@@ -81,7 +82,7 @@ class Spot(NamedTuple):
     def load(self, tensor: View) -> Value:
         if self.ahead:
             rows, columns = self.ahead
-            tensor[self.group, self.row + rows, self.column + columns].prefetch()
+            tensor[self.group, self.row + rows, self.column + columns].prefetch(level=2)
         return self.of(tensor).load(self.used, lanes=self.width)
 
     def store(self, tensor: View, value: Value, *, streams: int) -> None:

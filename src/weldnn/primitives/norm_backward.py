@@ -72,12 +72,22 @@ def sums_step(
     activation: Activation | None = None,
     mask: Mask[Region] | None = None,
     gated: Region | None = None,
+    may_stream: bool = False,
 ) -> Step:
     """`mean` has an entry for each padded channel. `gated` gets what passed the mask."""
-    tensors = sweep.fold(dy), sweep.fold(x), mask, gated and sweep.fold(gated)
-    return sweep.per_item(
-        take_sums(*tensors, mean, sums, sweep.cut, form=sweep.form_of(dy, x), activation=activation)
+    step = take_sums(
+        sweep.fold(dy),
+        sweep.fold(x),
+        mask,
+        gated and sweep.fold(gated),
+        mean,
+        sums,
+        sweep.cut,
+        form=sweep.form_of(dy, x),
+        activation=activation,
+        streams=sweep.streamed_lanes([gated], [dy]) if may_stream and gated else 0,
     )
+    return sweep.per_item(step)
 
 
 def gradient_coefficients_step(
