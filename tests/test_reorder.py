@@ -34,3 +34,16 @@ def test_the_source_broadcasts(target):
     column, destination = np.float32([[1], [2], [3]]), np.zeros((2, 3, 5000), np.float32)
     reorder(column, destination, target)
     np.testing.assert_array_equal(destination, np.broadcast_to(column, destination.shape))
+
+
+@pytest.mark.parametrize("ways", [2, 3, 4])
+@pytest.mark.parametrize("cells", [5, 48, 1061])
+def test_a_few_planes_are_interleaved_and_parted(target, ways, cells):
+    planes = guarded(np.arange(2 * ways * cells, dtype=np.float32).reshape(2, ways, cells))
+    mixed = guarded(np.zeros((2, cells, ways), np.float32)).swapaxes(1, 2)
+    reorder(planes, mixed, target)
+    np.testing.assert_array_equal(mixed, planes)
+    for last in (ways, 2):
+        parted = guarded(np.zeros_like(planes[:, -last:]))
+        reorder(mixed[:, -last:], parted, target)
+        np.testing.assert_array_equal(parted, planes[:, -last:])

@@ -86,9 +86,13 @@ def _load_spaced(k: Kernel, run: View, spacing: Spacing, start: Index, count: In
         return run[start].gather(constant(range(k.lanes), I64) * run.strides[0], count)
     if spacing == 0:
         return run.broadcast()
-    first, span = run.shifted(start * spacing), (count - 1) * spacing + 1
-    parts = [first.shifted(at).load(span - at) for at in range(0, spacing * k.lanes, k.lanes)]
-    return pick_lanes(parts, range(0, spacing * k.lanes, spacing))
+    vectors = load_span(k, run.shifted(start * spacing), spacing, (count - 1) * spacing + 1)
+    return pick_lanes(vectors, range(0, spacing * k.lanes, spacing))
+
+
+def load_span(k: Kernel, first: View, vectors: int, elements: Index) -> list[Value]:
+    """Adjacent vectors, of which only so many elements are touched."""
+    return [first.shifted(at).load(elements - at) for at in range(0, vectors * k.lanes, k.lanes)]
 
 
 def pick_lanes(vectors: Sequence[Value], lanes: Sequence[int]) -> Value:

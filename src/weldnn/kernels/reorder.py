@@ -1,6 +1,9 @@
 """Copies between layouts whose adjacent axes differ."""
 
-from weldnn.jit import I64, Kernel, View, minimum, transpose
+from collections.abc import Iterator
+
+from weldnn.jit import I64, Index, Kernel, Value, View, minimum, transpose
+from weldnn.kernels.elementwise import load_span, pick_lanes
 from weldnn.runtime import kernel
 
 
@@ -33,3 +36,35 @@ def copy_transposed(k: Kernel, src: View, dst: View, run: int, *, rows: int, col
                 ]
                 for r, vector in enumerate(transpose(square)[:rows]):
                     target[r, 0].store(vector, columns)
+
+
+@kernel
+def interleave(k: Kernel, src: View, dst: View, run: Value, *, ways: int) -> None:
+    """[*outer, way, cell] on both sides: cells are adjacent in `src`, and ways dense in `dst`.
+
+    An item is `run` cells of every way.
+    """
+    for source, target, count in _vectors_of_cells(k, src, dst, run):
+        vectors = [source[way].load(count) for way in range(ways)]
+        for at in range(0, ways * k.lanes, k.lanes):
+            lanes = [i % ways * k.lanes + i // ways for i in range(at, at + k.lanes)]
+            target.shifted(at).store(pick_lanes(vectors, lanes), count * ways - at)
+
+
+@kernel
+def deinterleave(k: Kernel, src: View, dst: View, run: Value, *, ways: int, spacing: int) -> None:
+    """The reverse of `interleave`, but the cells of `src` lie `spacing` apart."""
+    for source, target, count in _vectors_of_cells(k, src, dst, run):
+        vectors = load_span(k, source, spacing, (count - 1) * spacing + ways)
+        for way in range(ways):
+            target[way].store(pick_lanes(vectors, range(way, spacing * k.lanes, spacing)), count)
+
+
+def _vectors_of_cells(
+    k: Kernel, src: View, dst: View, run: Value
+) -> Iterator[tuple[View, View, Index]]:
+    *outer, _, cells = dst.shape
+    for *index, piece in k.work(*outer, (cells + run - 1) // run):
+        source, target = (view[*index, :, piece * run :] for view in (src, dst))
+        for i, count in k.vectors(minimum(target.shape[1], run)):
+            yield source[:, i], target[:, i], count
