@@ -9,7 +9,8 @@ from weldnn.core.target import AVX2, AVX512, NEON
 from weldnn.jit.compiler import assembly
 from weldnn.primitives import direct
 from weldnn.primitives.conv import choose_schedule
-from weldnn.primitives.schedule import ConvOperands, TileShape
+from weldnn.primitives.schedule import ConvOperands
+from weldnn.primitives.tile_shape import TileShape
 from weldnn.runtime import temporary
 
 VECTOR_FMA = {
@@ -27,6 +28,7 @@ PROBLEMS = {
     "general": ("conv x=1x64x30x30 weight=128x64x3x3 stride=2 padding=1", "direct"),
     "deep": ("conv x=1x1024x14x14 weight=256x1024x1x1 bias add activation=relu", "direct"),
     "few outputs": ("conv x=1x144x28x28 weight=24x144x1x1 bias", "direct"),
+    "three outputs": ("conv x=1x64x28x28 weight=3x64x5x5 bias", "direct"),
     "first layer": ("conv x=1x3x64x64 weight=64x3x7x7 stride=2 padding=3 bias", "direct"),
     "Winograd": ("conv x=1x64x56x56 weight=64x64x3x3 padding=1", "winograd_f4"),
     "few tiles": ("conv x=1x512x7x7 weight=512x512x3x3 padding=1", "winograd_f4"),

@@ -13,6 +13,7 @@ from weldnn.reference.conv import conv as reference
 CHANNELS = {
     "general": lambda pick: (pick(1, 1, 2, 3), pick(5, 8, 17, 24, 70), pick(1, 7, 16, 24, 33, 80)),
     "deep": lambda pick: (1, pick(257, 300, 520), pick(9, 32)),
+    "few outputs": lambda pick: (pick(1, 1, 2), pick(16, 24, 38, 1056), pick(1, 2, 3, 6, 12, 24, 40)),
     "first layer": lambda pick: (1, pick(1, 2, 3, 4), pick(1, 8, 19, 32, 70)),
     "depthwise": lambda pick: (pick(2, 8, 17, 24, 37), 1, pick(1, 1, 1, 2)),
     "narrow": lambda pick: (pick(2, 5, 8), pick(2, 3, 4), pick(1, 2, 3, 4)),

@@ -37,6 +37,7 @@ def test_winograd_matrices_compute_a_correlation(outputs, taps, stride):
         (AVX512, "x=1x96x30x30 weight=96x1x3x3 groups=96", "depthwise"),
         (AVX512, "x=1x96x30x30 weight=96x4x3x3 groups=24", "narrow groups"),
         (AVX2, "x=1x3x90x90 weight=24x3x3x3", "first layer, tile 4×3"),
+        (AVX512, "x=1x96x30x30 weight=24x96x1x1", "1×1, tile 8×3 folded by 2"),
         (AVX2, "x=1x96x30x30 weight=32x96x1x1", "1×1, tile 6×2"),
     ],
 )

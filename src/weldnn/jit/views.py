@@ -96,8 +96,12 @@ class View:
         """The floats that this entry of a table of addresses points to."""
         return View.at(self.scalar())
 
-    def broadcast(self) -> Value:
-        return self.scalar().splat(current().target.lanes)
+    def broadcast(self, count: int = 1) -> Value:
+        """A vector that repeats the first `count` elements, a power of two."""
+        lanes = current().target.lanes
+        if count == 1:
+            return self.scalar().splat(lanes)
+        return shuffle(self.load(lanes=count), [lane % count for lane in range(lanes)])
 
     def load(self, count: Index | None = None, *, lanes: int | None = None) -> Value:
         """A vector. With `count`, only so many elements are touched, and the rest are zero."""

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from weldnn.core.activation import Activation
-from weldnn.jit import Index, Kernel, Tile, Value, View, maximum, minimum
+from weldnn.core.integers import round_up
+from weldnn.jit import I64, Index, Kernel, Tile, Value, View, constant, maximum, minimum
 from weldnn.kernels.epilogue import store_tile
-from weldnn.kernels.tile import Panels, Prefetcher, multiply_tile, new_tile
+from weldnn.kernels.tile import Panels, Prefetcher, multiply_tile, new_tile, unfolded
 from weldnn.kernels.windows import Sliding, cells
 from weldnn.runtime import kernel
 
@@ -25,9 +26,11 @@ class Tiling(NamedTuple):
     """The pixels in a tall tile. Short ones have one fewer, so that together they fit exactly."""
     has_short_tiles: bool
     panels: Panels
+    fold: int
     unroll: int
+    """The input channels in each turn of the innermost loop."""
     prefetches: int
-    """In each turn of the innermost loop."""
+    """In each such turn."""
 
 
 class Blocking(NamedTuple):
@@ -69,7 +72,7 @@ def convolve(
     """
     *batches, groups, panels, _, depth, _ = weights.shape
     taps, width = math.prod(kernel_size), tiling.panels.width
-    weights = weights.with_rows_of(width)
+    weights, fold, unroll = weights.with_rows_of(width), tiling.fold, tiling.unroll
     table, has_table = table and table.with_rows_of(FIRST_TAP + taps), k.var(0)
     for *batch, number, group, panel in k.work(*batches, blocking.blocks, groups, panels):
         block = _Block(k, src[*batch], add and add[*batch], dst[*batch], table, blocking, tiling)
@@ -85,12 +88,18 @@ def convolve(
                 following = filters[chunk.end_tap - 1, chunk.channel + chunk.depth]
                 ahead = Prefetcher(k, following, blocking.prefetch_step, per_turn=tiling.prefetches)
                 for tile in block.tiles():
-                    acc = new_tile(k, tile.height, channels)
+                    acc = new_tile(k, tile.height, channels * fold)
                     for tap in chunk.taps(k):
                         inputs = block.rows(block.src, FIRST_TAP + tap, tile, group, chunk.channel)
                         rows = filters[tap, chunk.channel :]
-                        multiply_tile(k, inputs, rows, chunk.depth, acc, ahead, tiling.unroll)
-                    sums = partial and partial.with_rows_of(width)[tile.pixel - block.first :]
+                        multiply_tile(k, inputs, rows, chunk.depth, acc, ahead, unroll, fold)
+                    acc = unfolded(k, acc, fold)
+                    sums = (
+                        partial
+                        and partial.with_rows_of(round_up(width, k.lanes))[
+                            tile.pixel - block.first :
+                        ]
+                    )
                     for _ in _when_complete(k, acc, sums, chunk):
                         addends = block.add and block.rows(block.add, ADD, tile, group, column)
                         targets = block.rows(block.dst, DST, tile, group, column)
@@ -177,14 +186,25 @@ class _Block:
 
     def fill_table(self, sliding: Sliding, kernel_size: tuple[int, ...]) -> None:
         assert self.table
-        row = self.k.var(0)
-        for position in self.k.grid(self.dst.shape[:-2], self.first, self.end):
+        k, taps, (*sizes, _, _) = self.k, math.prod(kernel_size), self.src.shape
+        row, offsets = k.var(0), k.local(taps, element=I64)
+        corner = [constant(0)] * len(sizes)
+        for tap, cell, _ in cells(k, self.src, corner, kernel_size, sliding.dilation):
+            offsets[tap].store(cell.address - self.src.address)
+        for position in k.grid(self.dst.shape[:-2], self.first, self.end):
             entries, origin = self.table[row.value], sliding.origin(position)
             entries[DST].store(self.dst[position].address)
             if self.add:
                 entries[ADD].store(self.add[position].address)
-            for tap, cell, inside in cells(self.k, self.src, origin, kernel_size, sliding.dilation):
-                entries[FIRST_TAP + tap].store(sliding.address(cell, inside))
+            for is_inside in k.branch(sliding.lies_within(origin, kernel_size, sizes)):
+                if is_inside:
+                    lanes, first = k.lanes // 2, self.src[*origin].address
+                    for tap, count in k.vectors(taps, lanes):
+                        addresses = offsets[tap].load(count, lanes=lanes) + first
+                        entries[FIRST_TAP + tap].store(addresses, count)
+                    continue
+                for tap, cell, inside in cells(k, self.src, origin, kernel_size, sliding.dilation):
+                    entries[FIRST_TAP + tap].store(sliding.address(cell, inside))
             row.value += 1
 
     def rows(

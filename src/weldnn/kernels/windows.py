@@ -5,6 +5,8 @@ of one shared run of padding values. Their inner loops then have no edges.
 """
 
 from collections.abc import Iterator, Sequence
+from functools import reduce
+from operator import and_
 from typing import Any, NamedTuple
 
 from weldnn.core.window import Window
@@ -28,6 +30,13 @@ class Sliding(NamedTuple):
     def origin(self, position: Sequence[Value]) -> list[Value]:
         """The input coordinates of the first tap for this output position."""
         return [p * s - b for p, s, b in zip(position, self.stride, self.before, strict=False)]
+
+    def lies_within(
+        self, origin: Sequence[Value], kernel: Sequence[int], sizes: Sequence[Index]
+    ) -> Value:
+        """Whether the window from this origin meets no padding."""
+        axes = zip(origin, kernel, self.dilation, sizes, strict=True)
+        return reduce(and_, [(at >= 0) & (at + (n - 1) * d < size) for at, n, d, size in axes])
 
     def address(self, cell: View, inside: Value | bool) -> Value:
         if isinstance(inside, bool):

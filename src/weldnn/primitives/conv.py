@@ -5,13 +5,13 @@ from functools import lru_cache
 
 from weldnn.core.conv import ConvProblem
 from weldnn.core.errors import ArgumentError
-from weldnn.core.integers import ceil_div
 from weldnn.core.target import Target
 from weldnn.primitives.depthwise import schedule_narrow
 from weldnn.primitives.direct import schedule_direct
 from weldnn.primitives.first_layer import FirstLayer, schedule_first_layer
 from weldnn.primitives.reorder import reorder_steps
 from weldnn.primitives.schedule import COLD_BYTES_PER_CYCLE, ConvOperands, Declined, Schedule
+from weldnn.primitives.tile_shape import choose_folded_tile
 from weldnn.primitives.winograd import Winograd, schedule_winograd
 from weldnn.runtime import Region, Step, temporary
 
@@ -82,8 +82,7 @@ def conv_steps(
 
 
 def _direct_cycles(problem: ConvProblem, target: Target) -> float:
-    vectors = problem.groups * ceil_div(problem.group_outputs, target.lanes)
-    multiplying = problem.pixels * problem.window.taps * problem.group_inputs * vectors
-    return max(
-        multiplying / target.fma_rate, math.prod(problem.weight_shape) * 4 / COLD_BYTES_PER_CYCLE
-    )
+    outputs, depth, taps = problem.group_outputs, problem.group_inputs, problem.window.taps
+    each = choose_folded_tile(outputs, depth, taps, target).cycles(outputs, depth * taps, target)
+    multiplying = problem.pixels * problem.groups * each
+    return max(multiplying, math.prod(problem.weight_shape) * 4 / COLD_BYTES_PER_CYCLE)

@@ -6,31 +6,51 @@ from typing import NamedTuple
 import numpy as np
 
 from weldnn.core.activation import Activation
+from weldnn.core.arrays import Shape
 from weldnn.core.conv import ConvProblem
 from weldnn.core.integers import ceil_div, even_share, round_up
 from weldnn.core.target import CACHE_LINE, Target
 from weldnn.core.window import Window
 from weldnn.kernels.direct import FIRST_TAP, Blocking, Tiling, convolve
 from weldnn.kernels.windows import Sliding
+from weldnn.primitives.reorder import reorder_steps
 from weldnn.primitives.schedule import (
     ConvOperands,
     PanelPacking,
-    TileShape,
-    choose_tile,
     padding_run,
     panel_packing,
     viewed,
 )
-from weldnn.runtime import Step, scratch
+from weldnn.primitives.tile_shape import TileShape, choose_folded_tile
+from weldnn.runtime import Region, Step, scratch, temporary
 
 _CHUNK_DEPTH = 256
 """Terms summed before a tile is put aside. It fixes the order of sums, so no cache size sets it."""
 _MOST_BLOCK_TILES = 32
 
 
+class FoldedPacking(NamedTuple):
+    """Panels in which each output channel has the weights of `fold` inputs side by side."""
+
+    plain: PanelPacking
+    fold: int
+    target: Target
+
+    @property
+    def shape(self) -> Shape:
+        return (*self.plain.shape[:-1], self.plain.step)
+
+    def steps(self, weight: Region, gain: Region | None, packed: Region) -> list[Step]:
+        plain, width = temporary(self.plain.shape), self.plain.step
+        rows = packed.size // (width * self.fold)
+        src = viewed(plain, rows, self.fold, self.plain.width)[:, :, :width]
+        dst = viewed(packed, rows, width, self.fold).transpose(0, 2, 1)
+        return self.plain.steps(weight, gain, plain) + reorder_steps(src, dst, self.target)
+
+
 class Direct(NamedTuple):
     name: str
-    packing: PanelPacking
+    packing: PanelPacking | FoldedPacking
     tile: TileShape
     target: Target
 
@@ -61,12 +81,17 @@ class Direct(NamedTuple):
 
 
 def schedule_direct(problem: ConvProblem, target: Target, tile: TileShape | None = None) -> Direct:
-    tile, rank = tile or choose_tile(problem.group_outputs, target), problem.window.rank
-    width = tile.vectors * target.lanes
-    axes = (*range(2, 2 + rank), 1)
-    packing = panel_packing(problem.weight_shape, problem.groups, width, width, axes)
-    kind = "dense" if not rank else "1×1" if problem.window.taps == 1 else "direct"
-    return Direct(f"{kind}, tile {tile.pixels}×{tile.vectors}", packing, tile, target)
+    rank, taps = problem.window.rank, problem.window.taps
+    tile = tile or choose_folded_tile(problem.group_outputs, problem.group_inputs, taps, target)
+    width, axes = tile.width(target.lanes), (*range(2, 2 + rank), 1)
+    stored = round_up(width, target.lanes)
+    plain = panel_packing(problem.weight_shape, problem.groups, width, stored, axes)
+    kind = "dense" if not rank else "1×1" if taps == 1 else "direct"
+    name = f"{kind}, tile {tile.pixels}×{tile.vectors}"
+    if tile.fold == 1:
+        return Direct(name, plain, tile, target)
+    packing = FoldedPacking(plain, tile.fold, target)
+    return Direct(f"{name} folded by {tile.fold}", packing, tile, target)
 
 
 def product_step(
@@ -84,9 +109,10 @@ def product_step(
     pixels = math.prod(dst.shape[len(batch) : -2])
     tiles = ceil_div(pixels, tile.pixels)
     height = ceil_div(pixels, tiles)
-    unroll = next(turns for turns in (4, 3, 5, 2, 1) if depth % turns == 0)
-    chunk_depth = round_up(even_share(depth, _CHUNK_DEPTH), unroll)
-    chunk_taps = even_share(taps, _CHUNK_DEPTH // depth)
+    unroll = tile.fold * next(rows for rows in (4, 3, 5, 2, 1) if depth // tile.fold % rows == 0)
+    chunk_depth = round_up(even_share(depth, _CHUNK_DEPTH * tile.fold), unroll)
+    chunk_taps = even_share(taps, _CHUNK_DEPTH * tile.fold // depth)
+    has_chunks = chunk_taps * chunk_depth < taps * depth
     block_tiles = tiles if one_block else _block_tiles(operands, tiles, height, target)
 
     turn_bytes = unroll * width * 4
@@ -96,20 +122,18 @@ def product_step(
     blocks = ceil_div(tiles, block_tiles)
     # Short tiles are compiled in even if this size needs none, so that the next size can share.
     has_short_tiles = tall_tiles < tiles or (height == tile.pixels > 1)
-    block_pixels = block_tiles * height
+    block_pixels, cut = block_tiles * height, tile.panels(dst.shape[-1], target.lanes)
     step = convolve(
         *operands,
         Blocking(tiles, tall_tiles, blocks, block_tiles, chunk_taps, chunk_depth, prefetch_step),
-        scratch((block_pixels, width)) if chunk_taps * chunk_depth < taps * depth else None,
+        scratch((block_pixels, round_up(width, target.lanes))) if has_chunks else None,
         window and Sliding.of(window, padding_run(groups * max(src.strides[-2], depth))),
         window and scratch((block_pixels, FIRST_TAP + taps), np.int64),
         kernel_size=window.kernel if window else (),
-        tiling=Tiling(
-            height, has_short_tiles, tile.panels(dst.shape[-1], target.lanes), unroll, prefetches
-        ),
+        tiling=Tiling(height, has_short_tiles, cut, tile.fold, unroll, prefetches),
         activation=activation,
     )
-    cycles = block_pixels * tile.vectors * (taps * depth + 4) / 2
+    cycles = block_pixels * tile.vectors * (taps * depth / tile.fold + 4) / 2
     return step.over(math.prod(batch) * blocks * groups * panels, cycles=cycles)
 
 

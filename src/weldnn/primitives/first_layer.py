@@ -11,12 +11,11 @@ from weldnn.primitives.schedule import (
     ConvOperands,
     Declined,
     PanelPacking,
-    TileShape,
-    choose_tile,
     padding_run,
     panel_packing,
     viewed,
 )
+from weldnn.primitives.tile_shape import TileShape, choose_tile
 from weldnn.runtime import Region, Step
 
 _MOST_CHANNELS = 4

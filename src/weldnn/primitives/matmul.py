@@ -5,7 +5,8 @@ from weldnn.core.integers import ceil_div
 from weldnn.core.target import Target
 from weldnn.primitives.direct import product_step
 from weldnn.primitives.reorder import reorder_steps
-from weldnn.primitives.schedule import ConvOperands, choose_tile
+from weldnn.primitives.schedule import ConvOperands
+from weldnn.primitives.tile_shape import choose_tile
 from weldnn.runtime import Region, Step
 
 

@@ -15,7 +15,8 @@ from weldnn.kernels.lookahead import Lookahead
 from weldnn.kernels.outer_products import SumBlocking, SumTiling, block_top
 from weldnn.primitives.reorder import reorder_steps
 from weldnn.primitives.row_sums import row_sum_steps
-from weldnn.primitives.schedule import choose_tile, viewed
+from weldnn.primitives.schedule import viewed
+from weldnn.primitives.tile_shape import choose_tile
 from weldnn.runtime import Region, Step, scratch, temporary
 
 _LINE = CACHE_LINE // 4

@@ -9,8 +9,6 @@ import numpy as np
 from weldnn.core.arrays import Shape
 from weldnn.core.conv import ConvProblem
 from weldnn.core.integers import ceil_div
-from weldnn.core.target import Target
-from weldnn.kernels.tile import Panels
 from weldnn.primitives.pack import panel_step
 from weldnn.runtime import Region, Step, constant
 
@@ -55,42 +53,6 @@ class Schedule(Protocol):
 
 class Declined(NamedTuple):
     reason: str
-
-
-class TileShape(NamedTuple):
-    pixels: int
-    vectors: int
-
-    def panels(self, channels: int, lanes: int) -> Panels:
-        width = self.vectors * lanes
-        return Panels(width, (channels - 1) % width + 1)
-
-
-_MOST_PIXELS = 8  # each takes an address register, of which x86 has 15
-_RESERVED_REGISTERS = {"avx512": 1, "avx2": 1, "generic": 2, "neon": 6}
-"""Beside the sums and a row of weights: for a broadcast, a product, or several pixels at once."""
-
-
-def choose_tile(channels: int, target: Target) -> TileShape:
-    """The tile that takes the fewest cycles for so many output channels."""
-    needed = ceil_div(channels, target.lanes)
-
-    def shape(vectors: int) -> TileShape:
-        free = target.registers - vectors - _RESERVED_REGISTERS[target.isa]
-        return TileShape(min(free // vectors, _MOST_PIXELS), vectors)
-
-    def cost(tile: TileShape) -> tuple[float, int]:
-        full, rest = divmod(needed, tile.vectors)
-        cycles = full * _row_cycles(tile) + bool(rest) * _row_cycles(TileShape(tile.pixels, rest))
-        preferred = target.registers // 8
-        return cycles / tile.pixels, abs(tile.vectors - preferred)
-
-    return min(map(shape, range(1, min(needed, target.registers // 8 + 1, 4) + 1)), key=cost)
-
-
-def _row_cycles(tile: TileShape) -> float:
-    """Two FMAs and two loads a cycle, and each sum waits four cycles for the one before."""
-    return max(tile.pixels * tile.vectors / 2, (tile.pixels + tile.vectors) / 2 + 0.5, 4)
 
 
 class PanelPacking(NamedTuple):

@@ -12,13 +12,8 @@ from weldnn.kernels.winograd import Axes
 from weldnn.kernels.winograd_lean import TILES_AT_ONCE, multiply_lean
 from weldnn.primitives.direct import product_step
 from weldnn.primitives.pack import filter_step
-from weldnn.primitives.schedule import (
-    ConvOperands,
-    PanelPacking,
-    TileShape,
-    choose_tile,
-    panel_packing,
-)
+from weldnn.primitives.schedule import ConvOperands, PanelPacking, panel_packing
+from weldnn.primitives.tile_shape import TileShape, choose_tile
 from weldnn.runtime import Region, Step
 
 _LEAST_SLICE = 32  # output channels, which is two cache lines
@@ -46,7 +41,7 @@ class StoredProduct(NamedTuple):
 
     @staticmethod
     def of(problem: ConvProblem, axes: Axes, target: Target) -> "StoredProduct":
-        tile = choose_tile(problem.out_channels, target)
+        tile = choose_tile(problem.out_channels, target, even=True)
         width = tile.vectors * target.lanes
         panels = ceil_div(problem.out_channels, width)
         in_slice = next(n for n in range(_LEAST_SLICE // width or 1, 0, -1) if panels % n == 0)
