@@ -10,6 +10,7 @@ import weldnn
 from weldnn.core.machine import cpu_quota
 from weldnn.runtime import Program, empty, external, external_like, fuse, kernel, scratch
 from weldnn.runtime.arena import plan_arena
+from weldnn.runtime.memory import Lease
 from weldnn.runtime.regions import Buffer, Home
 
 
@@ -95,6 +96,11 @@ def test_a_region_reshapes_exactly_when_numpy_needs_no_copy(order, shape):
     if region:
         seen = np.lib.stride_tricks.as_strided(array, shape, [4 * s for s in region.strides])
         np.testing.assert_array_equal(seen, reshaped)
+
+
+def test_a_block_that_was_rounded_up_to_a_huge_page_is_reused():
+    block = Lease(2**20).block
+    assert Lease(2**20).block is block
 
 
 def test_memory_is_reused_only_after_its_last_view_dies():

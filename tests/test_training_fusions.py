@@ -67,11 +67,11 @@ def residual():
 
 
 def train(graph, *, cores=2, disable=()):
-    """With so small an L2 that every layer is cut. Returns the plan, its inputs and its results."""
+    """With caches so small that layers are cut. Returns the plan, its inputs and its results."""
     rng = np.random.default_rng(0)
     arrays = [signed(rng, *value.shape) for value in (*graph.inputs, *graph.outputs)]
     *inputs, dy = (guarded(a if a.ndim > 1 else np.abs(a) + 0.5) for a in arrays)
-    with using_target(active_target()._replace(l2=1024, cores=cores)):
+    with using_target(active_target()._replace(l2=1024, l3=40_000, cores=cores)):
         plan = TrainingPlan(graph, range(len(inputs)), disabled=frozenset(disable))
     outputs, arena = plan.forward([*map(address_of, inputs)])
     saved = [address_of(inputs[i]) for i in plan.saved]

@@ -70,7 +70,7 @@ def normalize_step(
     mask: Mask[Region] | None = None,
     may_stream: bool = False,
 ) -> Step:
-    """`may_stream` says that the buffer of `y` starts on a cache line."""
+    """`may_stream` says that `y` had best bypass the caches, and its buffer starts on a line."""
     step = normalize(
         sweep.fold(x),
         add and sweep.fold(add),

@@ -113,8 +113,7 @@ class Sweep:
         in_place = {region.buffer for region in inputs if region} & {r.buffer for r in written}
         steps = [step for region in written for step in (region.offset, *region.strides[:2])]
         lanes = math.gcd(self.form.width, *steps)
-        is_worthwhile = outgrows_cache(self.nbytes, self.target) and not in_place
-        return lanes if is_worthwhile and lanes >= _NARROWEST_STREAM else 0
+        return lanes if not in_place and lanes >= _NARROWEST_STREAM else 0
 
     def form_of(self, *tensors: Region) -> Form:
         pitch = max(self.fold(tensor).strides[1] for tensor in tensors)

@@ -62,7 +62,7 @@ class _Recycler:
     def take(self, nbytes: int) -> Block:
         with self._lock:
             self._collect()
-            largest = max(nbytes * _SLACK, round_up(nbytes, HUGE_PAGE) * (nbytes > HUGE_PAGE // 2))
+            largest = max(nbytes * _SLACK, round_up(nbytes, HUGE_PAGE) * (nbytes >= HUGE_PAGE // 2))
             fitting = [b for b in reversed(self._idle) if nbytes <= b.nbytes <= largest]
             if fitting:
                 block = min(fitting, key=lambda b: b.nbytes)

@@ -17,7 +17,7 @@ from weldnn.core.norm import MASKED_ACTIVATIONS
 from weldnn.graph.ir import Graph, Node, Value
 from weldnn.graph.lowering import Lowering
 from weldnn.graph.ops.norm_backward import Gate, NormGradient, NormSums
-from weldnn.graph.ops.sweep import Images, SweepOp, Work, check_shapes, read_vectors
+from weldnn.graph.ops.sweep import Lot, SweepOp, Work, check_shapes, read_vectors
 from weldnn.primitives.norm_forward import coefficients_step, moments_step, normalize_step
 from weldnn.primitives.norm_sweep import Sweep
 from weldnn.reference import norm
@@ -43,8 +43,8 @@ class Statistics(SweepOp):
         mean, variance = (plan.write(value, [0]) for value in node.outputs)
         moments = whole.new_partials(3, parts)
 
-        def step(sweep: Sweep, images: Images, own: slice) -> Step:
-            return moments_step(sweep, images[node.operands[0]], moments[own])
+        def step(lot: Lot) -> Step:
+            return moments_step(lot.sweep, lot.images[node.operands[0]], moments[lot.parts])
 
         table = whole.new_table()
         merge = coefficients_step(whole, moments, mean, variance, None, None, table, 1.0)
@@ -94,15 +94,16 @@ class Normalize(SweepOp):
         x, add, table = node.operands[0], (*node.inputs, None)[5], whole.new_table()
         scale, shift, mean, variance = read_vectors(plan, node.inputs[1:5])
 
-        def step(sweep: Sweep, images: Images, own: slice) -> Step:
+        def step(lot: Lot) -> Step:
             return normalize_step(
-                sweep,
-                images[x],
-                images[node.output],
+                lot.sweep,
+                lot.images[x],
+                lot.images[node.output],
                 table,
-                add=add and images[add],
+                add=add and lot.images[add],
                 activation=self.activation,
-                mask=sweep.fold_mask(images[node.outputs[1]]) if self.masked else None,
+                mask=lot.sweep.fold_mask(lot.images[node.outputs[1]]) if self.masked else None,
+                may_stream=lot.streams,
             )
 
         fill = coefficients_step(whole, None, mean, variance, scale, shift, table, self.epsilon)

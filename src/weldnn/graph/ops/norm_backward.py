@@ -8,7 +8,7 @@ from weldnn.core.activation import Activation
 from weldnn.core.arrays import Array, Shape
 from weldnn.graph.ir import Node
 from weldnn.graph.lowering import Lowering
-from weldnn.graph.ops.sweep import Images, SweepOp, Work, check_shapes, read_vectors
+from weldnn.graph.ops.sweep import Lot, SweepOp, Work, check_shapes, read_vectors
 from weldnn.primitives.norm_backward import (
     gradient_coefficients_step,
     gradient_step,
@@ -33,9 +33,9 @@ class Gate(SweepOp):
         return [norm.gate(dy, mask, self.activation)]
 
     def work(self, plan: Lowering, node: Node, whole: Sweep, parts: int) -> Work:
-        def step(sweep: Sweep, images: Images, own: slice) -> Step:
-            dy, mask, dx = (images[value] for value in (*node.operands, node.output))
-            return mask_step(sweep, dy, sweep.fold_mask(mask), dx, self.activation)
+        def step(lot: Lot) -> Step:
+            dy, mask, dx = (lot.images[value] for value in (*node.operands, node.output))
+            return mask_step(lot.sweep, dy, lot.sweep.fold_mask(mask), dx, self.activation)
 
         return Work([], step, [])
 
@@ -69,17 +69,18 @@ class NormSums(SweepOp):
         dscale, dshift = (plan.write(value, [0]) for value in node.outputs[:2])
         sums = whole.new_partials(2, parts)
 
-        def step(sweep: Sweep, images: Images, own: slice) -> Step:
-            dy, x = (images[value] for value in node.operands[:2])
+        def step(lot: Lot) -> Step:
+            dy, x = (lot.images[value] for value in node.operands[:2])
             return sums_step(
-                sweep,
+                lot.sweep,
                 dy,
                 x,
                 mean,
-                sums[own],
+                sums[lot.parts],
                 activation=self.activation,
-                mask=sweep.fold_mask(images[node.operands[4]]) if self.activation else None,
-                gated=images[node.outputs[2]] if self.activation else None,
+                mask=lot.sweep.fold_mask(lot.images[node.operands[4]]) if self.activation else None,
+                gated=lot.images[node.outputs[2]] if self.activation else None,
+                may_stream=lot.streams,
             )
 
         merge = gradient_coefficients_step(
@@ -114,8 +115,9 @@ class NormGradient(SweepOp):
         dy, x, table = node.operands[0], node.inputs[1], whole.new_table()
         scale, mean, variance, dscale, dshift = read_vectors(plan, node.inputs[2:])
 
-        def step(sweep: Sweep, images: Images, own: slice) -> Step:
-            return gradient_step(sweep, images[dy], x and images[x], images[node.output], table)
+        def step(lot: Lot) -> Step:
+            images = lot.images[dy], x and lot.images[x], lot.images[node.output]
+            return gradient_step(lot.sweep, *images, table, may_stream=lot.streams)
 
         fill = gradient_coefficients_step(
             whole, None, mean, variance, scale, dscale, dshift, table, self.epsilon

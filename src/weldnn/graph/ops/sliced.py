@@ -6,18 +6,20 @@ A work item takes a slice of one image through all of them, so what they hand on
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from weldnn.core.arrays import Array, Shape
 from weldnn.core.integers import ceil_div
 from weldnn.core.window import Window
-from weldnn.graph.ir import Graph, Node, Op, Value
+from weldnn.graph.ir import Graph, Node, Op
 from weldnn.graph.lowering import Lowering
 from weldnn.graph.ops.conv_backward import WeightGradient
+from weldnn.graph.ops.sliced_places import Places
 from weldnn.graph.ops.sliced_work import Turn, sliced_work
+from weldnn.graph.ops.sweep import TUNE
 from weldnn.primitives.slices import Slice, covering, slices_of_inputs, slices_of_outputs
-from weldnn.runtime import Region, Step, fuse, scratch
+from weldnn.runtime import Step, fuse
 
-TUNE: dict[str, float] = {}
 _ENOUGH_ITEMS = 64
 _LEAST_PIXELS = 48  # fewer would starve the tiles
 
@@ -47,12 +49,13 @@ class Sliced(Op):
         batch = members[0].operands[0].shape[0]
         run = ceil_div(len(slices), self._items_in_image(len(slices), batch))
         works = [sliced_work(plan, member, len(slices), run) for member in members]
-        places = _Places(plan, members, spans, node.outputs)
+        places = Places(plan, members, spans, node.outputs)
         bands: list[list[Step]] = [[] for _ in slices[::run]]
         for number, part in enumerate(slices):
-            places.number = number
-            for work, rows in zip(works, spans, strict=True):
-                bands[number // run] += work.steps(Turn(part, rows[number], number, places.image))
+            band, image = bands[number // run], partial(places.image, number)
+            for member, work, rows in zip(members, works, spans, strict=True):
+                band += work.steps(Turn(part, rows[number], number, image, places.streamed))
+                band += places.saving_steps(number, member)
         steps = [
             *(step for work in works for step in work.before),
             fuse(bands, batch),
@@ -89,37 +92,3 @@ class Sliced(Op):
 def image_to_weight(node: Node) -> int:
     """For a weight gradient, how many times its two operands of one image outweigh its result."""
     return sum(math.prod(v.shape[1:]) for v in node.operands) // math.prod(node.output.shape)
-
-
-class _Places:
-    """An image that only members read lives in scratch, one slice at a time."""
-
-    def __init__(
-        self,
-        plan: Lowering,
-        members: Sequence[Node],
-        spans: Sequence[Sequence[range]],
-        results: Sequence[Value],
-    ) -> None:
-        self.number = 0
-        """The slice in hand."""
-        self._plan = plan
-        self._private: dict[Value, tuple[Region, Sequence[range]]] = {}
-        self._written: dict[Value, Region] = {}
-        self._results = set(results)
-        for member, rows in zip(members, spans, strict=True):
-            for value in member.outputs:
-                if value not in self._results and len(value.shape) > 2:
-                    batch, channels, _, *row = value.shape
-                    buffer = scratch((max(map(len, rows)), *row, channels), value.dtype)
-                    self._private[value] = buffer.new_axis(0, batch), rows
-
-    def image(self, value: Value, rows: range) -> Region:
-        if value in self._private:
-            buffer, spans = self._private[value]
-            top = spans[self.number].start
-            return buffer[:, rows.start - top : rows.stop - top]
-        if value in self._results and value not in self._written:
-            self._written[value] = self._plan.write_image(value)
-        whole = self._written.get(value) or self._plan.read_image(value)
-        return whole[:, rows.start : rows.stop]

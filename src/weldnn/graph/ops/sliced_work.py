@@ -12,7 +12,7 @@ from weldnn.graph.ops.conv import Conv
 from weldnn.graph.ops.conv_backward import ConvTranspose, WeightGradient, write_anyhow
 from weldnn.graph.ops.elementwise import Elementwise
 from weldnn.graph.ops.pool_backward import MaxPoolWithChoices, PoolGradient
-from weldnn.graph.ops.sweep import SweepOp, images_among, sweep_of
+from weldnn.graph.ops.sweep import Lot, SweepOp, images_among, sweep_of
 from weldnn.primitives.chain import Band
 from weldnn.primitives.elementwise import elementwise_steps
 from weldnn.primitives.norm_sweep import Sweep
@@ -32,6 +32,8 @@ class Turn(NamedTuple):
     number: int
     image: Callable[[Value, range], Region]
     """Finds rows of a value, channels-last."""
+    streamed: frozenset[Value]
+    """The results that their own kernels are to store past the caches."""
 
     def input(self, value: Value) -> Region:
         return self.image(value, self.slice.inputs)
@@ -92,7 +94,8 @@ def _sweep(plan: Lowering, op: SweepOp, node: Node, slices: int) -> SlicedWork:
         }
         pixels = images[node.operands[0]].size // (batch * channels)
         sweep = Sweep.over_images(batch, pixels, channels, plan.target)
-        return [step(sweep, images, slice(turn.number * batch, (turn.number + 1) * batch))]
+        parts = slice(turn.number * batch, (turn.number + 1) * batch)
+        return [step(Lot(sweep, images, parts, not turn.streamed.isdisjoint(node.outputs)))]
 
     return SlicedWork(op.label, 0, steps, tuple(before), tuple(after))
 

@@ -11,17 +11,27 @@ from weldnn.graph.ir import Node, Op, Value
 from weldnn.graph.lowering import Lowering
 from weldnn.primitives.norm_sweep import Sweep
 from weldnn.runtime import Region, Step
+from weldnn.runtime.regions import FLOAT32, Home
 
-Images = Mapping[Value, Region]
-"""The same pixels of some values, channels-last."""
+TUNE: dict[str, float] = {}
+
+
+class Lot(NamedTuple):
+    """The same pixels of an operation's images, channels-last."""
+
+    sweep: Sweep
+    images: Mapping[Value, Region]
+    parts: slice
+    """Which of the partial sums are this lot's."""
+    streams: bool
+    """Whether its result is to bypass the caches."""
 
 
 class Work(NamedTuple):
     """What an operation does first, to each lot of pixels, and last."""
 
     before: list[Step]
-    step: Callable[[Sweep, Images, slice], Step]
-    """The slice says which of the partial sums are this lot's."""
+    step: Callable[[Lot], Step]
     after: list[Step]
 
 
@@ -36,7 +46,20 @@ class SweepOp(Op):
         images = {value: plan.read_image(value) for value in images_among(node.operands)}
         images |= {value: plan.write_image(value) for value in images_among(node.outputs)}
         before, step, after = self.work(plan, node, sweep, sweep.parts)
-        plan.emit(node, self.label, [*before, step(sweep, images, slice(None)), *after])
+        results = [images[value] for value in images_among(node.outputs)]
+        lot = Lot(
+            sweep, images, slice(None), any(bypasses_cache(plan, r, "alone") for r in results)
+        )
+        plan.emit(node, self.label, [*before, step(lot), *after])
+
+
+def bypasses_cache(plan: Lowering, result: Region, key: str = "nt") -> bool:
+    """A store into memory that is not cached first reads it, unless it bypasses the caches.
+
+    Only the arena is known to be aligned for that.
+    """
+    is_large = result.size * result.dtype.itemsize > plan.target.l3 * TUNE.get(key, 0.25)
+    return is_large and result.dtype == FLOAT32 and result.buffer.home is Home.TEMPORARY
 
 
 def sweep_of(plan: Lowering, node: Node) -> Sweep:

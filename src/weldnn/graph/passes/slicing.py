@@ -14,9 +14,9 @@ from weldnn.graph.ops.conv_backward import ConvTranspose, WeightGradient
 from weldnn.graph.ops.elementwise import Elementwise
 from weldnn.graph.ops.norm import Normalize
 from weldnn.graph.ops.pool_backward import PoolGradient
-from weldnn.graph.ops.sliced import TUNE, Sliced, image_to_weight
+from weldnn.graph.ops.sliced import Sliced, image_to_weight
 from weldnn.graph.ops.sliced_work import sliced_window
-from weldnn.graph.ops.sweep import SweepOp, images_among
+from weldnn.graph.ops.sweep import TUNE, SweepOp, images_among
 from weldnn.primitives.weight_gradient import BandedGradient
 
 

@@ -1,0 +1,74 @@
+"""Where the images of a sliced group lie."""
+
+from collections.abc import Sequence
+
+from weldnn.graph.ir import Node, Value
+from weldnn.graph.lowering import Lowering
+from weldnn.graph.ops.conv_backward import WeightGradient
+from weldnn.graph.ops.sweep import SweepOp, bypasses_cache
+from weldnn.kernels.stream import stream_rows
+from weldnn.primitives.schedule import viewed
+from weldnn.runtime import Region, Step, scratch
+
+
+class Places:
+    """An image that only members read lives in scratch, one slice at a time.
+
+    So does a large result, of which a copy goes to memory past the caches. `spans` has, for each
+    member, the rows that it makes in each slice.
+    """
+
+    def __init__(
+        self,
+        plan: Lowering,
+        members: Sequence[Node],
+        spans: Sequence[Sequence[range]],
+        results: Sequence[Value],
+    ) -> None:
+        self._plan = plan
+        read = {value for member in members for value in member.operands}
+        made = {
+            value: (member, rows)
+            for member, rows in zip(members, spans, strict=True)
+            for value in member.outputs
+            if len(value.shape) > 2 and not isinstance(member.op, WeightGradient)
+        }
+        self._results = {value: plan.write_image(value) for value in made if value in results}
+        large = {value for value, region in self._results.items() if self._can_stream(region)}
+        self.streamed = frozenset(v for v in large - read if isinstance(made[v][0].op, SweepOp))
+        """The results that need no copy in scratch, because their kernels can stream."""
+        self._private = {
+            value: (_slice_buffer(value, rows), rows)
+            for value, (_, rows) in made.items()
+            if value not in self._results or value in large - self.streamed
+        }
+
+    def image(self, number: int, value: Value, rows: range) -> Region:
+        """Some rows of a value while this slice is in hand, channels-last."""
+        if value in self._private:
+            buffer, spans = self._private[value]
+            return buffer[:, rows.start - spans[number].start : rows.stop - spans[number].start]
+        whole = self._results.get(value) or self._plan.read_image(value)
+        return whole[:, rows.start : rows.stop]
+
+    def saving_steps(self, number: int, member: Node) -> list[Step]:
+        """Copy a member's results out of scratch, but for rows that the slice before has too."""
+        steps = []
+        for value in member.outputs:
+            if value in self._private and value in self._results:
+                spans, whole = self._private[value][1], self._results[value]
+                rows = range(spans[number - 1].stop if number else 0, spans[number].stop)
+                ends = self.image(number, value, rows), whole[:, rows.start : rows.stop]
+                shape = whole.shape[0], len(rows) * whole.strides[1]
+                steps.append(stream_rows(*(viewed(end, *shape) for end in ends)).over(shape[0]))
+        return steps
+
+    def _can_stream(self, result: Region) -> bool:
+        row, lanes = result[0, 0], self._plan.target.lanes
+        is_aligned = not (result.offset % lanes or row.size % lanes)
+        return result.strides[1] == row.size and is_aligned and bypasses_cache(self._plan, result)
+
+
+def _slice_buffer(value: Value, spans: Sequence[range]) -> Region:
+    batch, channels, _, *row = value.shape
+    return scratch((max(map(len, spans)), *row, channels), value.dtype).new_axis(0, batch)
