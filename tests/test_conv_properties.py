@@ -13,7 +13,11 @@ from weldnn.reference.conv import conv as reference
 CHANNELS = {
     "general": lambda pick: (pick(1, 1, 2, 3), pick(5, 8, 17, 24, 70), pick(1, 7, 16, 24, 33, 80)),
     "deep": lambda pick: (1, pick(257, 300, 520), pick(9, 32)),
-    "few outputs": lambda pick: (pick(1, 1, 2), pick(16, 24, 38, 1056), pick(1, 2, 3, 6, 12, 24, 40)),
+    "few outputs": lambda pick: (
+        pick(1, 1, 2),
+        pick(16, 24, 38, 1056),
+        pick(1, 2, 3, 6, 12, 24, 40),
+    ),
     "first layer": lambda pick: (1, pick(1, 2, 3, 4), pick(1, 8, 19, 32, 70)),
     "depthwise": lambda pick: (pick(2, 8, 17, 24, 37), 1, pick(1, 1, 1, 2)),
     "narrow": lambda pick: (pick(2, 5, 8), pick(2, 3, 4), pick(1, 2, 3, 4)),
@@ -110,6 +114,22 @@ def test_winograd(target, algorithm):
         }
         problem = (tuple(map(int, x_shape)), (int(outputs), int(inputs), *kernel), options)
         assert_close(*run_both(rng, signed, *problem, Activation("leaky_relu"), algorithm))
+
+
+@pytest.mark.parametrize(
+    ("x_shape", "weight_shape", "options"),
+    [
+        ((2, 72, 19, 22), (72, 24, 3, 3), {"groups": 3}),
+        ((1, 34, 30, 9), (38, 17, 3, 3), {"groups": 2, "stride": 2}),
+        ((1, 24, 13, 13), (256, 12, 3, 3), {"groups": 2}),
+        ((2, 19, 5, 11, 14), (24, 19, 3, 3, 3), {}),
+        ((1, 16, 12, 9, 9), (40, 16, 2, 3, 3), {"stride": (3, 1, 1), "dilation": (2, 1, 1)}),
+    ],
+)
+def test_winograd_in_groups_and_volumes(target, x_shape, weight_shape, options):
+    rng = np.random.default_rng(x_shape)
+    problem = (x_shape, weight_shape, {"padding": 1, "dilation": 1, **options})
+    assert_close(*run_both(rng, signed, *problem, Activation("leaky_relu"), "winograd_f4"))
 
 
 @pytest.mark.parametrize("x_shape", [(1, 70, 7, 7), (1, 33, 8, 7), (2, 64, 4, 8), (1, 512, 3, 11)])

@@ -56,8 +56,8 @@ def test_the_number_of_cores_changes_no_choice(target):
 @pytest.mark.parametrize(
     ("text", "reason"),
     [
-        ("x=1x8x9x9x9 weight=8x8x3x3x3", "one or two spatial axes"),
-        ("x=1x8x9x9 weight=8x4x3x3 groups=2", "one group"),
+        ("x=1x8x9x9x9 weight=8x4x3x3x3 groups=2", "two with groups"),
+        ("x=1x8x9x9 weight=200x4x3x3 groups=2", "do not fill its panels"),
         ("x=1x8x9x9 weight=8x8x3x3 stride=3", "stride 1"),
         ("x=1x8x9x9 weight=8x8x3x3 stride=2 dilation=2", "without dilation"),
         ("x=1x8x9x9 weight=8x8x2x2 stride=2", "does not suit"),

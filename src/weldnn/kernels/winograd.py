@@ -63,12 +63,15 @@ def transform_inputs(
     tiles: Tiles,
     before: tuple[Value, Value],
     zoom: Value,
+    planes: tuple[Value, Value] | None,
     zeros: View,
     *,
     axes: Axes,
     last_lanes: int,
 ) -> None:
     """An item is a tile. `src` is read as if upsampled by 2 ** `zoom`.
+
+    With `planes`, a stride and a start, tiles pick their images as a window does, padding included.
 
     src: [image, y, x, channel]
     dst: [block, row, column, tile in block, channel]
@@ -81,15 +84,17 @@ def transform_inputs(
     half = k.local(tall.size, wide.span, CHANNELS_AT_ONCE)
     for number, image, top, left in tiles.between(k, k.begin, k.end, axes):
         block, member = unravel(number, (0, block_tiles))
+        image = image * planes[0] + planes[1] if planes else image
+        is_real = image.within(src.shape[0]) if planes else True
         top, left = top * tall.stride - before[0], left * wide.stride - before[1]
         ys = [(top + i * tiles.dilation[0]) >> zoom for i in range(tall.span)]
         for first in k.loop(0, channels, CHANNELS_AT_ONCE):
             run = minimum(channels - first, CHANNELS_AT_ONCE)
             for j in k.loop(wide.span):
                 x = (left + j * tiles.dilation[1]) >> zoom
+                inside = x.within(width) & is_real
                 column = [
-                    either(y.within(height) & x.within(width), src[image, y, x, first:], zeros)
-                    for y in ys
+                    either(y.within(height) & inside, src[image, y, x, first:], zeros) for y in ys
                 ]
                 for c, count in k.vectors(run, rest=last_lanes):
                     values = [pixel[c].load(count) for pixel in column]

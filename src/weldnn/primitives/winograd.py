@@ -23,7 +23,7 @@ from weldnn.primitives.schedule import (
     Packing,
     padding_run,
 )
-from weldnn.primitives.winograd_products import LeanProduct, StoredProduct
+from weldnn.primitives.winograd_products import LeanProduct, StoredProduct, planes
 from weldnn.runtime import Region, Step, fuse, scratch, temporary
 
 _LINE = CACHE_LINE // 4
@@ -36,6 +36,8 @@ class Source(NamedTuple):
 
     image: Region
     zoom: int = 0
+    planes: tuple[int, int] | None = None
+    """Where the images are a volume's planes: the stride, and the first one to read."""
 
 
 class Winograd(NamedTuple):
@@ -56,7 +58,15 @@ class Winograd(NamedTuple):
 
     def steps(self, problem: ConvProblem, operands: ConvOperands, rounds: int = 1) -> list[Step]:
         assert rounds == 1, "blocks of tiles run on from one image to the next"
-        return self.steps_from([Source(operands.src)], problem, operands)
+        if problem.window.rank < 3:
+            return self.steps_from([Source(operands.src)], problem, operands)
+        (src, packed, bias, add, dst), window, steps = operands, problem.window, []
+        firsts = [z * window.dilation[0] - window.before[0] for z in range(planes(window))]
+        for n in range(problem.batch):
+            sources = [Source(src[n], planes=(window.stride[0], first)) for first in firsts]
+            volume = ConvOperands(src[n], packed, bias, add and add[n], dst[n])
+            steps += self.steps_from(sources, problem, volume)
+        return steps
 
     def can_pool(self, problem: ConvProblem) -> bool:
         """Whether a tile holds whole squares of 2×2 pixels."""
@@ -74,16 +84,15 @@ class Winograd(NamedTuple):
         `pooled` gets the maximum of every 2×2 square of the result.
         """
         window = planar_window(problem.window)
-        grid = tile_grid(problem.batch, window, self.axes)
+        grid = tile_grid(operands.dst.shape[0], window, self.axes)
         tiles, count = Tiles(grid, (window.dilation[0], window.dilation[1])), math.prod(grid)
         by_block = self._goes_by_block(count)
         block_tiles = self.product.block_tiles(count, self.target.cores if by_block else 1)
         blocks = ceil_div(count, block_tiles)
-        inputs = transformed_tiles(
-            blocks, self.axes, block_tiles, problem.in_channels, private=by_block
-        )
+        depth = problem.in_channels * planes(problem.window)
+        inputs = transformed_tiles(blocks, self.axes, block_tiles, depth, private=by_block)
         entering, first = [], 0
-        for image, zoom in sources:
+        for image, zoom, stacking in sources:
             channels = image.shape[-1]
             step = transform_inputs(
                 planar_image(image),
@@ -91,6 +100,7 @@ class Winograd(NamedTuple):
                 tiles,
                 window.before,
                 zoom,
+                stacking,
                 padding_run(CHANNELS_AT_ONCE),
                 axes=self.axes,
                 last_lanes=channels % self.target.lanes,
@@ -124,8 +134,9 @@ class Winograd(NamedTuple):
         _, packed, bias, add, dst = operands
         blocks, _, _, block_tiles, _ = inputs.shape
         slices, width = self.product.slices
-        products = transformed_tiles(blocks, self.axes, block_tiles, width, private=True)
-        products = products.new_axis(1, slices)
+        whole_vectors = round_up(width, self.target.lanes)
+        products = transformed_tiles(blocks, self.axes, block_tiles, whole_vectors, private=True)
+        products = products.narrow(-1, 0, width).new_axis(1, slices)
         finish = transform_outputs(
             products,
             bias,
@@ -134,7 +145,7 @@ class Winograd(NamedTuple):
             pooled,
             tiles,
             axes=self.axes,
-            last_lanes=problem.out_channels % self.target.lanes,
+            last_lanes=problem.group_outputs % self.target.lanes,
             activation=problem.activation,
         )
         multiply = self.product.step(inputs, packed, products)
@@ -143,8 +154,8 @@ class Winograd(NamedTuple):
 
 def schedule_winograd(problem: ConvProblem, target: Target, outputs: int) -> Winograd | Declined:
     """The quickest way with so many outputs along each axis of a tile."""
-    if problem.window.rank not in {1, 2} or problem.groups > 1:
-        return Declined("it takes one or two spatial axes, and one group")
+    if problem.window.rank not in range(1, 4 if problem.groups == 1 else 3):
+        return Declined("it takes up to three spatial axes, or two with groups")
     window = planar_window(problem.window)
     if max(window.stride) > (2 if max(window.dilation) == 1 else 1):
         return Declined("it takes stride 1, or stride 2 without dilation")
@@ -155,16 +166,21 @@ def schedule_winograd(problem: ConvProblem, target: Target, outputs: int) -> Win
     if tall.outputs == wide.outputs == 1 or max(tall.span, wide.span) > _MOST_SPAN:
         return Declined(f"a filter of {problem.window.kernel} does not suit its tiles")
     axes = (tall, wide)
-    tiles = math.prod(tile_grid(problem.batch, window, axes))
+    # Volumes run one after the other, with their planes as the images.
+    runs, images = (1, problem.batch, *problem.window.output[:-2])[-2:]
+    tiles = math.prod(tile_grid(images, window, axes))
 
     def estimated(product: StoredProduct | LeanProduct) -> Winograd:
         multiplying = product.operations(tiles) / target.fma_rate
         streaming = math.prod(product.packing.shape) * 4 / COLD_BYTES_PER_CYCLE
-        lines = ceil_div(problem.in_channels, _LINE) + math.prod(product.slices) / _LINE + 2
+        lines = planes(problem.window) * (ceil_div(problem.in_channels, _LINE) + 1)
+        lines += ceil_div(math.prod(product.slices), _LINE) + problem.groups
         transforming = tiles * tall.size * wide.size * lines * _TRANSFORM_CYCLES
-        return Winograd(axes, product, target, max(multiplying, streaming) + transforming)
+        return Winograd(axes, product, target, runs * (max(multiplying, streaming) + transforming))
 
     products = [kind.of(problem, axes, target) for kind in (StoredProduct, LeanProduct)]
+    if not any(products):
+        return Declined(f"groups of {problem.group_outputs} outputs do not fill its panels")
     return min(map(estimated, filter(None, products)), key=lambda schedule: schedule.cycles)
 
 
@@ -192,7 +208,8 @@ def tile_grid(batch: int, window: Window, axes: Axes) -> tuple[int, int, int]:
 
 
 def planar_window(window: Window) -> Window:
-    return window if window.rank == 2 else window.with_leading_axis(1)
+    """The window over the last two axes."""
+    return Window(*(field[-2:] for field in window.with_leading_axis(1)))
 
 
 def planar_image(image: Region) -> Region:

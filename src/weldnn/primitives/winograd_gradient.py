@@ -88,8 +88,8 @@ def schedule_winograd_gradient(
     problem: ConvProblem, target: Target, outputs: int
 ) -> WinogradGradient | Declined:
     """It has the tiles of the forward pass."""
-    if max(problem.window.stride, default=1) > 1:
-        return Declined("it takes stride 1")
+    if max(problem.window.stride, default=1) > 1 or problem.groups > 1 or problem.window.rank > 2:
+        return Declined("it takes stride 1, one group and up to two spatial axes")
     forward = schedule_winograd(problem, target, outputs)
     return (
         forward
