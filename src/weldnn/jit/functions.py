@@ -6,10 +6,12 @@ from functools import cache
 
 import numpy as np
 
+from weldnn.core.arrays import Array
 from weldnn.jit.values import F32, I32, Value, constant, fma, maximum, minimum, select
 
 _LN2_HIGH = 0.693359375  # few bits, so that its multiples are exact
 _ROUNDER = 1.5 * 2**23  # adding it leaves a rounded integer in the low bits
+TAIL_RANGE = 6.0
 _ERFC_RANGE, _ERFC_SQUEEZE = 10.0, 0.4
 
 
@@ -55,8 +57,22 @@ def expm1(x: Value) -> Value:
     return fma(power, fraction, power - 1.0)
 
 
-def sigmoid(x: Value) -> Value:
-    return 1.0 / (exp(-x) + 1.0)
+def _split_power_of_two(x: Value) -> tuple[Value, Value]:
+    """Two factors of `2**x`, for x from -127 to 128, where the first becomes zero and infinity."""
+    shifted = x + (_ROUNDER + 127)
+    fraction = x - (shifted - (_ROUNDER + 127))
+    return (shifted.bits_as(I32) << 23).bits_as(F32), polynomial(fraction, _exp2_coefficients())
+
+
+def exp2_plus_one(x: Value) -> Value:
+    """What a sigmoid divides by. Rounding in `x` weighs little there, so `exp`'s care is spared."""
+    return fma(*_split_power_of_two(clamp(x, -127.0, 128.0)), 1.0)
+
+
+def normal_tail(x: Value) -> Value:
+    """The chance that a normal variable exceeds `x`, from 0 to `TAIL_RANGE`, with no division."""
+    power, rest = _split_power_of_two(polynomial(x, _tail_coefficients()))
+    return power * rest
 
 
 def tanh(x: Value) -> Value:
@@ -82,3 +98,23 @@ def _erfc_coefficients() -> list[float]:
     domain = (1 / (1 + _ERFC_SQUEEZE * _ERFC_RANGE), 1.0)
     series = np.polynomial.Chebyshev.interpolate(np.vectorize(remainder), 8, domain)
     return [float(c) for c in series.convert(kind=np.polynomial.Polynomial).coef]
+
+
+@cache
+def _exp2_coefficients() -> list[float]:
+    x = np.polynomial.chebyshev.chebpts1(32) / 2
+    return _fit(x, 2**x, 1.0, 2**-x, degree=5)
+
+
+@cache
+def _tail_coefficients() -> list[float]:
+    """The tail's logarithm is nearly a parabola. Its errors count where the tail is large."""
+    x = (np.polynomial.chebyshev.chebpts1(64) + 1) * TAIL_RANGE / 2
+    tail = np.array([math.erfc(point / math.sqrt(2)) / 2 for point in x])
+    return _fit(x, np.log2(tail), -1.0, tail / (tail + 0.02), degree=7)
+
+
+def _fit(x: Array, y: Array, at_zero: float, weights: Array, *, degree: int) -> list[float]:
+    """A polynomial that is exact at zero, by weighted least squares."""
+    series = np.polynomial.polynomial.polyfit(x, y - at_zero, range(1, degree + 1), w=weights)
+    return [at_zero, *map(float, series[1:])]

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Iterable
 
-from weldnn.jit import F32, F64, Index, Kernel, View, constant, minimum, reduce_lanes
-from weldnn.jit.functions import exp, larger
+from weldnn.jit import F32, F64, Index, Kernel, View, constant, maximum, minimum, reduce_lanes
+from weldnn.jit.functions import exp
 from weldnn.jit.special import log
 from weldnn.kernels.reduce import padded
 from weldnn.runtime import kernel
@@ -44,10 +44,11 @@ def _softmax_columns(k: Kernel, src: View, dst: View, count: Index, logarithm: b
 
 
 def _softmax(k: Kernel, vectors: _Vectors, logarithm: bool, *, across_lanes: bool) -> None:
+    """A NaN is passed over for the peak, but reaches every result through the total."""
     highest, total = k.var(constant(-math.inf, F32.times(k.lanes))), k.var(k.zeros(F64))
     for source, _, count in vectors():
-        highest.value = larger(padded(source.load(count), count, -math.inf), highest.value)
-    peak = reduce_lanes(highest.value, larger) if across_lanes else highest.value
+        highest.value = maximum(highest.value, padded(source.load(count), count, -math.inf))
+    peak = reduce_lanes(highest.value, maximum) if across_lanes else highest.value
     for source, target, count in vectors():
         weights = exp(source.load(count) - peak)
         total.value += padded(weights, count, 0.0).to(F64)
