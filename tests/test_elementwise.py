@@ -65,7 +65,7 @@ def test_broadcasting_in_any_layout():
 def test_pad_and_concat(target, layout):
     x = layout(signed(rng, 2, 17, 3, 5))
     for before, after in [((0, 0, 1, 0), (0, 0, 2, 1)), ((1, 1, 0, 3), (0, 2, 0, 0))]:
-        assert kernels(check(Pad(before, after, -2.0), x, tolerance=0))[0] == "pad"
+        assert kernels(check(Pad(before, after, -2.0), x, tolerance=0))[1] == "pad"
     for axis in range(4):
         check(Concat(axis), x, np.ascontiguousarray(-x), tolerance=0)
 

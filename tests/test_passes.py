@@ -198,3 +198,30 @@ def test_scales_after_an_activation_fold_into_an_unpadded_convolution(groups):
 
     assert fused(network(0)) == [("relu",), ("input scale", "batch norm")]
     assert len(steps_of(network(1))) == len(steps_of(network(0), disable="fold_norm")) - 1 == 3
+
+
+def test_a_transposed_convolution_takes_in_what_follows():
+    def build(g, x):
+        y = norm(g, g.conv_transpose(x, SQUARE[:, :8], stride=2, groups=2) + COLUMN)
+        return g.activation(y + np.ones(y.shape), "relu")
+
+    assert fused(build) == [("add", "batch norm", "add", "relu")]
+
+
+def test_an_activation_moves_in_front_of_a_pixel_shuffle():
+    def build(g, x):
+        return g.elementwise("prelu", g.pixel_shuffle(g.conv(x, POINTWISE), 2), [0.25])
+
+    assert fused(build) == [("leaky_relu(0.25)",)]
+
+
+@pytest.mark.parametrize("mode", ["constant", "reflect"])
+def test_a_formula_writes_straight_into_the_padded_tensor(mode):
+    def build(g, x):
+        y = g.elementwise("abs", g.conv(x, POINTWISE))
+        return g.conv(g.pad(y, 1, mode=mode, fill=1), SQUARE) + y
+
+    assert [entry.kernel for entry in steps_of(build)][1:-1] == [
+        "elementwise abs",
+        "pad" if mode == "constant" else "pad reflect",
+    ]

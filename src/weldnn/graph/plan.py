@@ -6,9 +6,9 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from weldnn.core.arrays import Array, Shape
+from weldnn.graph.housing import house_concatenated_inputs, house_viewed_results
 from weldnn.graph.ir import Graph, Node, Value
 from weldnn.graph.lowering import Entry, Lowering
-from weldnn.graph.ops.movement import house_concatenated_inputs, house_viewed_results
 from weldnn.graph.passes.pipeline import optimize
 from weldnn.graph.store import Store
 from weldnn.jit.host import active_target

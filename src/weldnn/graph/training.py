@@ -108,7 +108,9 @@ class TrainingPlan(Plan):
 
 def fuse_norms(graph: Graph, disabled: frozenset[str]) -> Graph:
     """Sums and activations join their convolutions later, where no gradient reads in between."""
-    graph = fuse_epilogues(drop_unused(graph), disabled | {"fuse_add", "fuse_activation"})
+    graph = fuse_epilogues(
+        drop_unused(graph), disabled | {"fuse_add", "fuse_activation"}, transposed=False
+    )
     nodes = [
         replace(node, op=Normalize(node.op.epsilon, frozen=True))
         if isinstance(node.op, BatchNorm)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from itertools import pairwise, starmap
 
 import numpy as np
 
@@ -12,7 +11,6 @@ from weldnn.kernels.resample import resample_rows
 from weldnn.runtime import Region, Step, constant, temporary
 
 _BLOCK = 4096  # elements in an item
-_LEAST_RUN = 32
 _MOST_TERMS = 16  # each takes a register for its weight
 
 
@@ -21,38 +19,12 @@ def resample_steps(src: Region, dst: Region, axes: Sequence[Taps | None]) -> lis
     axes = list(axes)
     if src.rank == 1:
         src, dst, axes = src.new_axis(0), dst.new_axis(0), [None, *axes]
-    if axes[-1] and (run := _copied_run(axes[-1])):
-        return _in_three(src, dst, axes, run)
     steps = []
     while len(first := _first_pass(src, dst, axes)) < sum(map(bool, axes)):
         between = temporary([(dst if a in first else src).shape[a] for a in range(src.rank)])
         steps.append(_step(src, between, [t if a in first else None for a, t in enumerate(axes)]))
         src, axes = between, [None if a in first else t for a, t in enumerate(axes)]
     return [*steps, _step(src, dst, axes)]
-
-
-def _copied_run(taps: Taps) -> range | None:
-    """Output cells that copy adjacent input cells, as between padding, if those are most."""
-    if taps.weights is not None:
-        return None
-    cells = taps.indices[:, 0]
-    bounds = [0, *(np.flatnonzero(np.diff(cells) != 1) + 1).tolist(), len(cells)]
-    run = max(starmap(range, pairwise(bounds)), key=len)
-    return run if len(run) > max(len(cells) // 2, _LEAST_RUN) else None
-
-
-def _in_three(src: Region, dst: Region, axes: Sequence[Taps | None], run: range) -> list[Step]:
-    """The run, which needs no gathering, and what lies on either side of it."""
-    *others, last = axes
-    assert last
-    first = int(last.indices[run.start, 0])
-    inner = src.narrow(-1, first, first + len(run)), dst.narrow(-1, run.start, run.stop)
-    steps = resample_steps(*inner, [*others, None])
-    for start, stop in (0, run.start), (run.stop, dst.shape[-1]):
-        if start < stop:
-            side = Taps(last.indices[start:stop])
-            steps += resample_steps(src, dst.narrow(-1, start, stop), [*others, side])
-    return steps
 
 
 def _first_pass(src: Region, dst: Region, axes: Sequence[Taps | None]) -> list[int]:

@@ -49,7 +49,11 @@ class Elementwise(ImageOp):
     def lower(self, plan: Lowering, node: Node) -> None:
         shape = node.output.shape
         order = leading_order(plan, node.operands, shape)
-        dst = plan.write(node.output, order)
+        home = plan.homes[node.output](order) if node.output in plan.homes else None
+        if home and shape and home.transpose(*order).has_adjacent_last_axis:
+            plan.bind(node.output, dst := home)  # even if its rows have gaps
+        else:
+            dst = plan.write(node.output, order)
         operands = [aligned(plan, value, shape, order) for value in node.operands]
         steps = elementwise_steps(self.expression, operands, dst)
         plan.emit(node, f"elementwise {self.label}", steps, flops=dst.size)

@@ -1,19 +1,19 @@
 """Operations that only rearrange elements. Most are views, and cost no step."""
 
 import math
-from collections.abc import Iterable, Sequence
+from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import accumulate, pairwise
 
 import numpy as np
 
 from weldnn.core.arrays import Array, Shape
 from weldnn.core.errors import ArgumentError
-from weldnn.graph.ir import Graph, Node, Op, Value
+from weldnn.graph.ir import Node, Op, Value
 from weldnn.graph.lowering import Lowering, channels_last
 from weldnn.primitives.reorder import reorder_steps
-from weldnn.runtime import Region, constant
+from weldnn.runtime import Region, Step, constant
 
 
 @dataclass(frozen=True)
@@ -103,34 +103,60 @@ class Expand(Op):
 
 
 @dataclass(frozen=True)
-class Pad(Op):
-    """Surrounds a tensor with a constant. To crop, use Slice."""
+class Surround(Op):
+    """Padding of any kind. To crop, use Slice."""
 
     before: Shape
     after: Shape
-    fill: float = 0.0
 
     def shapes(self, x: Shape) -> Sequence[Shape]:
-        if not len(x) == len(self.before) == len(self.after) or min(self.before + self.after) < 0:
+        sides = self.before + self.after
+        if not len(x) == len(self.before) == len(self.after) or min(sides, default=0) < 0:
             raise ArgumentError(
                 f"padding must be {len(x)} pairs from 0 up, got {self.before} and {self.after}"
             )
         return [tuple(map(sum, zip(x, self.before, self.after, strict=True)))]
 
+    def interior(self, padded: Shape) -> tuple[slice, ...]:
+        axes = zip(self.before, padded, self.after, strict=True)
+        return tuple(slice(before, size - after) for before, size, after in axes)
+
+    @abstractmethod
+    def border_steps(
+        self, plan: Lowering, src: Region, dst: Region, border: tuple[slice, ...]
+    ) -> list[Step]:
+        """Fill `dst[border]`."""
+
+    def lower(self, plan: Lowering, node: Node) -> None:
+        (x,), y = node.operands, node.output
+        src = plan.read(x)
+        dst = plan.shared_home(y, order_like(src))
+        inside, part = self.interior(y.shape), [slice(0, size) for size in y.shape]
+        plan.copy(x, src, dst[inside])
+        steps = []
+        for axis in dst.axis_order:
+            for side in slice(0, inside[axis].start), slice(inside[axis].stop, y.shape[axis]):
+                part[axis] = side
+                if dst[tuple(part)].size:
+                    steps += self.border_steps(plan, dst[inside], dst, tuple(part))
+            part[axis] = inside[axis]
+        plan.emit(node, self.label, steps)
+
+
+@dataclass(frozen=True)
+class Pad(Surround):
+    """Surrounds a tensor with a constant."""
+
+    fill: float = 0.0
+
     def evaluate(self, x: Array) -> Sequence[Array]:
         sides = list(zip(self.before, self.after, strict=True))
         return [np.pad(x, sides, constant_values=self.fill)]
 
-    def lower(self, plan: Lowering, node: Node) -> None:
-        src = plan.read(node.operands[0])
-        dst = plan.write(node.output, order_like(src))
-        fill, steps = constant(np.array(self.fill, np.float32)), []
-        for axis in dst.axis_order:
-            start, stop = self.before[axis], self.before[axis] + src.shape[axis]
-            for border in dst.narrow(axis, 0, start), dst.narrow(axis, stop, dst.shape[axis]):
-                steps += reorder_steps(fill, border, plan.target)
-            dst = dst.narrow(axis, start, stop)
-        plan.emit(node, "pad", steps + reorder_steps(src, dst, plan.target))
+    def border_steps(
+        self, plan: Lowering, src: Region, dst: Region, border: tuple[slice, ...]
+    ) -> list[Step]:
+        return reorder_steps(constant(np.array(self.fill, np.float32)), dst[border], plan.target)
 
 
 @dataclass(frozen=True)
@@ -156,37 +182,6 @@ class Concat(Op):
     def spans(self, node: Node) -> list[tuple[Value, tuple[int, int]]]:
         bounds = accumulate((part.shape[self.axis] for part in node.operands), initial=0)
         return list(zip(node.operands, pairwise(bounds), strict=True))
-
-
-def house_concatenated_inputs(graph: Graph, plan: Lowering) -> None:
-    """Have each producer write straight into its slice of the concatenation that reads it."""
-
-    def home(whole: Value, axis: int, span: tuple[int, int], order: Shape) -> Region:
-        return plan.shared_home(whole, order).narrow(axis, *span)
-
-    for node in graph.nodes:
-        if isinstance(node.op, Concat):
-            for part, span in node.op.spans(node):
-                plan.homes.setdefault(part, partial(home, node.output, node.op.axis, span))
-
-
-def house_viewed_results(
-    graph: Graph, plan: Lowering, results: Iterable[tuple[Value, Region]]
-) -> None:
-    """Where a result is a view of another value, have that one written into the result's place."""
-    producers = graph.producers()
-    for value, region in results:
-        while (view := producers.get(value)) and isinstance(view.op, Reshape | Transpose):
-            (value,), op = view.operands, view.op
-            place = (
-                region.transpose(*op.inverse.axes)
-                if isinstance(op, Transpose)
-                else region.reshape(*value.shape)
-            )
-            if place is None:
-                break
-            region = place
-            plan.homes.setdefault(value, partial(lambda place, _: place, place))
 
 
 def order_like(region: Region) -> Shape:

@@ -13,9 +13,10 @@ from weldnn.core.errors import ArgumentError, check_choice
 from weldnn.core.sampling import COORDINATES, ROUNDINGS, Stretch, Taps, blended_taps, nearest_taps
 from weldnn.graph.ir import Node, Op
 from weldnn.graph.lowering import Lowering
-from weldnn.graph.ops.movement import Pad, order_like
+from weldnn.graph.ops.movement import Surround, order_like
 from weldnn.primitives.resample import resample_steps
 from weldnn.reference.resample import resample
+from weldnn.runtime import Region, Step
 
 MAX_RESAMPLED = 2**24
 """The most cells along an axis that is resampled, since each has an entry in a table."""
@@ -106,11 +107,9 @@ class Resize(Resampling):
 
 
 @dataclass(frozen=True)
-class Extend(Resampling):
+class Extend(Surround, Resampling):
     """Pads with the tensor's own cells. The modes are NumPy's."""
 
-    before: Shape
-    after: Shape
     mode: str
 
     @property
@@ -119,7 +118,7 @@ class Extend(Resampling):
 
     def shapes(self, x: Shape) -> Sequence[Shape]:
         check_choice("mode", self.mode, ("reflect", "edge", "wrap", "symmetric"))
-        return self._checked(x, *Pad(self.before, self.after).shapes(x))
+        return self._checked(x, *super().shapes(x))
 
     def taps(self, x: Shape) -> list[Taps | None]:
         mode: Any = self.mode
@@ -127,6 +126,16 @@ class Extend(Resampling):
             Taps(np.pad(np.arange(size), sides, mode)[:, None]) if any(sides) else None
             for size, *sides in zip(x, self.before, self.after, strict=True)
         ]
+
+    def border_steps(
+        self, plan: Lowering, src: Region, dst: Region, border: tuple[slice, ...]
+    ) -> list[Step]:
+        order, every = order_like(dst), self.taps(src.shape)
+        parts = [
+            taps and Taps(taps.indices[cells]) for taps, cells in zip(every, border, strict=True)
+        ]
+        src, dst = src.transpose(*order), dst[border].transpose(*order)
+        return resample_steps(src, dst, [parts[axis] for axis in order])
 
 
 @dataclass(frozen=True)

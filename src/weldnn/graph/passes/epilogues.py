@@ -8,6 +8,7 @@ from weldnn.core.conv import broadcasts_to
 from weldnn.core.expression import Apply, Operand
 from weldnn.graph.ir import Graph, Node, Value
 from weldnn.graph.ops.conv import Conv
+from weldnn.graph.ops.conv_backward import ConvTranspose
 from weldnn.graph.ops.elementwise import NORMALIZE, BatchNorm, Elementwise
 from weldnn.graph.ops.movement import Expand, Pad, Reshape
 
@@ -17,18 +18,18 @@ _SHIFT_WITHOUT_BIAS = Apply(
 )
 
 
-def fuse_epilogues(graph: Graph, disabled: frozenset[str]) -> Graph:
+def fuse_epilogues(graph: Graph, disabled: frozenset[str], *, transposed: bool = True) -> Graph:
     """A merged convolution moves to the place of what it absorbed, where all its inputs exist.
 
-    The one that it replaces stays behind, unused.
+    The one that it replaces stays behind, unused. `transposed` includes transposed convolutions.
     """
     uses, result = graph.use_counts(), graph.with_nodes([])
     producers: dict[Value, Node] = {}
     for node in graph.nodes:
-        if isinstance(node.op, Conv):
+        if isinstance(node.op, Conv | ConvTranspose):
             node = replace(node, inputs=(*node.inputs, None, None, None)[:5])
-            if "fuse_pad" not in disabled:
-                node = _absorb_pad(node, producers.get(node.operands[_X]))
+        if isinstance(node.op, Conv) and "fuse_pad" not in disabled:
+            node = _absorb_pad(node, producers.get(node.operands[_X]))
         # The latest convolution is tried first, since its result would be the one just written.
         for value in sorted(node.operands, key=lambda v: v is not _last_output(result)):
             conv = producers.get(value)
@@ -36,7 +37,8 @@ def fuse_epilogues(graph: Graph, disabled: frozenset[str]) -> Graph:
                 node = replace(merged, outputs=node.outputs, fused=(*merged.fused, node.op.label))
                 break
         result.nodes.append(node)
-        producers.update(dict.fromkeys(node.outputs, node))
+        if transposed or not isinstance(node.op, ConvTranspose):
+            producers.update(dict.fromkeys(node.outputs, node))
     return result
 
 
@@ -62,7 +64,7 @@ def _absorb_pad(conv: Node, pad: Node | None) -> Node:
 
 def _absorb(graph: Graph, conv: Node, node: Node, disabled: frozenset[str]) -> Node | None:
     """`conv` with the work of `node`, which reads its result. Vector arithmetic joins `graph`."""
-    if not isinstance(conv.op, Conv) or conv.op.activation:
+    if not isinstance(conv.op, Conv | ConvTranspose) or conv.op.activation:
         return None
     may_fold = "fold_norm" not in disabled and conv.inputs[_ADD] is None
     if isinstance(node.op, BatchNorm) and node.inputs[0] is conv.output:

@@ -85,7 +85,7 @@ class _Rewriter:
             back = view.op.inverse
             full = [Reshape((1,) * (len(shape) - len(v.shape)) + v.shape) for v in node.operands]
             operands = [self._add(back, v) for v in map(self._add, full, node.operands)]
-        elif isinstance(view.op, Reshape) and _splits_rows(source.shape, node):
+        elif isinstance(view.op, Reshape) and _runs_on(source.shape, node, position):
             operands = [
                 self._add(Reshape(source.shape if v.shape == shape else v.shape[-1:]), v)
                 for v in node.operands
@@ -98,12 +98,16 @@ class _Rewriter:
         return self._add(view.op, result, name=node.name)
 
 
-def _splits_rows(matrix: Shape, formula: Node) -> bool:
-    """Whether the formula can run on the matrix: each operand is whole, or at most one row."""
-    shape = formula.output.shape
-    return matrix[1:] == shape[-1:] != () and all(
-        value.shape == shape or math.prod(value.shape[:-1]) == 1 for value in formula.operands
-    )
+def _runs_on(source: Shape, formula: Node, position: int) -> bool:
+    """Whether the other operands fit the shape that this one had before its reshape.
+
+    Single numbers always do. For a matrix whose rows were regrouped, so do a row and a whole.
+    """
+    shape, x = formula.output.shape, formula.operands[position]
+    others = [value.shape for value in formula.operands if value is not x]
+    if source[1:] == shape[-1:] != ():
+        return all(other == shape or math.prod(other[:-1]) == 1 for other in others)
+    return all(math.prod(other) == 1 and len(other[-1:]) <= len(source) for other in others)
 
 
 def _ordered(entries: Shape, axes: Shape) -> Shape:
