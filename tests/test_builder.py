@@ -154,3 +154,13 @@ def test_bad_arguments_are_refused_at_once_and_lose_nothing(build, message):
     with pytest.raises((weldnn.ArgumentError, weldnn.ArgumentTypeError), match=message):
         build(g, x)
     assert_close(g.compile(-x)(X), -X, 0)
+
+
+@pytest.mark.parametrize("shape", [(0, 2, 3, 3), (1, 0, 3, 3), (2, 3, 0, 3), (1, 1, 1)])
+def test_empty_and_tiny_tensors(shape):
+    g, image = weldnn.GraphBuilder(), np.ones(shape)
+    x = g.input("x", shape)
+    outputs = [g.softmax(x), g.group_norm(x, 1), g.pad(-x, 1), g.global_average_pool(x)]
+    for actual, expected in zip(g.compile(outputs)(image), g.evaluate(outputs, image), strict=True):
+        np.testing.assert_allclose(actual, expected)
+        assert actual.shape == expected.shape

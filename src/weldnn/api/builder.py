@@ -55,7 +55,7 @@ class GraphBuilder(BuilderCore):
         """`weight` is (in, out / groups, *kernel)."""
         values = self._value("x", x), self._value("weight", weight), self._optional("bias", bias)
         geometry = stride, padding, dilation, output_padding
-        return self._record(name, layers.conv, *values, groups, *geometry)
+        return self._record(name, layers.conv_transpose, *values, groups, *geometry)
 
     def dense(
         self, x: Operand, weight: Operand, bias: Operand | None = None, *, name: str = ""

@@ -24,17 +24,26 @@ _MOST_SPATIAL_AXES = 3
 def conv(
     graph: Graph, x: Value, weight: Value, bias: Value | None, groups: int, *geometry: Any
 ) -> Value:
-    """`geometry` is the stride, padding and dilation, and a transposed one's output padding."""
-    size, groups = image_size(x), whole_number("groups", groups, least=1)
+    """`geometry` is the stride, padding and dilation."""
+    window = make_window(image_size(x), _kernel_size(x, weight), *geometry)
+    return graph.add(Conv(window, whole_number("groups", groups, least=1)), x, weight, bias)
+
+
+def conv_transpose(
+    graph: Graph, x: Value, weight: Value, bias: Value | None, groups: int, *geometry: Any
+) -> Value:
+    """`geometry` is the stride, padding, dilation and output padding."""
+    window = make_transposed_window(image_size(x), _kernel_size(x, weight), *geometry)
+    op = ConvTranspose(window, whole_number("groups", groups, least=1))
+    return graph.add(op, x, weight, bias)
+
+
+def _kernel_size(x: Value, weight: Value) -> Shape:
     if len(weight.shape) != len(x.shape):
         raise ArgumentError(
             f"weight must have {len(x.shape)} axes, as x has, got shape {weight.shape}"
         )
-    if len(geometry) == 3:
-        op = Conv(make_window(size, weight.shape[2:], *geometry), groups)
-        return graph.add(op, x, weight, bias)
-    window = make_transposed_window(size, weight.shape[2:], *geometry)
-    return graph.add(ConvTranspose(window, groups), x, weight, bias)
+    return weight.shape[2:]
 
 
 def pool(
