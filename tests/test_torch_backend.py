@@ -1,6 +1,7 @@
 """The PyTorch backend: weights that change, tensors of any form, and what is left to PyTorch."""
 
 import gc
+import multiprocessing
 import subprocess
 import sys
 import tomllib
@@ -20,6 +21,7 @@ from torch.utils.checkpoint import checkpoint
 import weldnn
 from weldnn.graph.steady import Prepared
 from weldnn.runtime import Program
+from weldnn.runtime.pool import pool
 
 
 def images(batch=2):
@@ -276,6 +278,24 @@ def test_threads_may_share_a_module():
     with ThreadPoolExecutor(4) as threads:
         for x, y in zip(inputs, threads.map(fast, inputs), strict=True):
             assert_near(y, module(x))
+
+
+@torch.no_grad()
+def test_pytorchs_threads_do_the_work_except_in_a_forked_child(set_threads):
+    set_threads(2)
+    module, x = nn.Sequential(nn.Conv2d(3, 32, 3)), torch.randn(4, 3, 64, 64)
+    fast = compiled(module)
+    fast(x)
+    pool.stop()
+    y = fast(x).numpy()
+    assert pool._workers is None
+    assert_near(torch.from_numpy(y), module(x))
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: sys.exit(not (fast(x).numpy() == y).all()), daemon=True
+    )
+    child.start()
+    child.join(20)
+    assert child.exitcode == 0
 
 
 def test_an_optimization_can_be_turned_off():

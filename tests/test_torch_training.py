@@ -1,6 +1,7 @@
 """Training through torch.compile behaves as it does in eager mode."""
 
 import copy
+from functools import partial
 
 import numpy as np
 import pytest
@@ -169,7 +170,9 @@ def test_gradients_lie_as_their_parameters_do():
     assert [dw.stride() for dw in gradients] == [w.stride() for w in weights]
 
 
-def test_the_same_bits_at_any_thread_count(set_threads):
+def test_the_same_bits_at_any_thread_count(set_threads, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(3)
     module, x, found = compiled(network()), torch.randn(8, 3, 40, 40), []
     for threads in 1, 3:
         set_threads(threads)

@@ -37,7 +37,7 @@ def set_up(engine: str, network: str, batch: int, **options: Any) -> tuple[Any, 
         module.to(memory_format=torch.channels_last)
         x = x.contiguous(memory_format=torch.channels_last)
     if engine != "eager":
-        module.compile(backend=engine, options=options)
+        module = torch.compile(module, backend=engine, options=options)
     return module, x
 
 

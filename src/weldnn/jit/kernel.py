@@ -171,11 +171,11 @@ class Kernel:
         yield leave_if
         self._listing.do(f"br label %{body}\n{after}:")
 
-    def call(self, address: Value, *arguments: Index) -> None:
-        """Call other generated code."""
+    def call(self, address: Value, *arguments: Index) -> Value:
+        """Call other native code, which takes and returns 64-bit integers."""
         function = View.at(address).pointer.name
         listed = ", ".join(str(as_value(argument)) for argument in arguments)
-        compute(I64, f"call i64 {function}({listed})")
+        return compute(I64, f"call i64 {function}({listed})")
 
     def forget_loads(self) -> None:
         """Make later loads read memory again. Keeping values for reuse can cost a spill."""

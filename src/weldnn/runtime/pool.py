@@ -5,6 +5,7 @@ import ctypes
 import os
 import signal
 import threading
+from collections.abc import Callable
 
 import numpy as np
 
@@ -23,30 +24,41 @@ _pointer = ctypes.c_void_p
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE}
 
 
-class _Workers:
-    """Threads that Python knows nothing of. The calling thread counts as the first."""
+Execute = Callable[[bytes], int]
+
+
+class Crew:
+    """The words that some threads share in order to serve runs. The caller counts as the first."""
 
     def __init__(self, threads: int) -> None:
-        target = host_targets()["generic"]
-        self._serve, self._dismiss = (
-            load(Source(emit), target) for emit in (executor.serve, executor.dismiss)
-        )
+        self.serve = load(Source(executor.serve), host_targets()["generic"])
         length = executor.RANGES + threads * executor.LINE
         self._block = Block(8 * length)
-        self.address = self._block.address
-        (ctypes.c_int64 * length).from_address(self.address)[executor.THREADS] = threads
+        self.address, self.threads = self._block.address, threads
+        self.words = (ctypes.c_int64 * length).from_address(self.address)
+        self.words[executor.THREADS] = threads
         _libc.pthread_mutex_init(_pointer(self.address + 8 * executor.MUTEX), None)
         _libc.pthread_cond_init(_pointer(self.address + 8 * executor.CONDITION), None)
-        self._seats = np.array([(self.address, thread) for thread in range(1, threads)], np.int64)
-        self._handles = [_pointer() for _ in self._seats]
-        self.threads = threads
+        self.seats = np.array([(self.address, thread) for thread in range(1, threads)], np.int64)
+
+    def run(self, execute: Execute, call: bytes) -> int:
+        return execute(call)
+
+
+class _Workers(Crew):
+    """Threads that Python knows nothing of."""
+
+    def __init__(self, threads: int) -> None:
+        super().__init__(threads)
+        self._dismiss = load(Source(executor.dismiss), host_targets()["generic"])
+        self._handles = [_pointer() for _ in self.seats]
 
     def start(self) -> None:
-        code, mask = _pointer(self._serve.address), signal.pthread_sigmask(signal.SIG_BLOCK, [])
+        code, mask = _pointer(self.serve.address), signal.pthread_sigmask(signal.SIG_BLOCK, [])
         try:
             # Workers inherit this mask, so that signals go to the program's own threads.
             signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _FAULTS)
-            for handle, seat in zip(self._handles, self._seats, strict=True):
+            for handle, seat in zip(self._handles, self.seats, strict=True):
                 if _libc.pthread_create(ctypes.byref(handle), None, code, seat.ctypes):
                     handle.value = None  # the others take over a refused thread's share
         finally:

@@ -16,7 +16,8 @@ from weldnn.jit.host import active_target, host_targets
 from weldnn.runtime import executor
 from weldnn.runtime.arena import plan_arena
 from weldnn.runtime.memory import Lease, address_of
-from weldnn.runtime.pool import pool
+from weldnn.runtime.openmp import borrowed_crew
+from weldnn.runtime.pool import Crew, pool
 from weldnn.runtime.regions import Buffer, Home, Region
 from weldnn.runtime.steps import RECORD, SCRATCH_SLOT, Step
 
@@ -73,10 +74,9 @@ class Program:
         steps = self._all_steps if steps is None else steps
         if self._is_parallel and pool.threads > 1:
             with pool.lock:
-                workers = pool.workers()
-                self._run(workers.address, workers.threads, addresses, timestamps, steps, arena)
+                self._run(borrowed_crew() or pool.workers(), addresses, timestamps, steps, arena)
         else:
-            self._run(0, 1, addresses, timestamps, steps, arena)
+            self._run(None, addresses, timestamps, steps, arena)
 
     def time_steps(self, *arrays: Array) -> Array:
         """Run once, and return the seconds that each step took."""
@@ -86,13 +86,13 @@ class Program:
 
     def _run(
         self,
-        workers: int,
-        threads: int,
+        crew: Crew | None,
         addresses: Sequence[int],
         timestamps: int,
         steps: range,
         arena: int,
     ) -> None:
+        workers, threads = (crew.address, crew.threads) if crew else (0, 1)
         own_arena = 0 if arena else self.arena_bytes
         nbytes = own_arena + threads * self._scratch_bytes
         workspace = Lease(nbytes) if nbytes else None
@@ -104,7 +104,7 @@ class Program:
             done = (record - self._first_record) // _RECORD_BYTES
             clock = timestamps and timestamps + 8 * done
             call = self._pack_call(workers, record, end, *scratch, clock, 0, arena, *addresses)
-            record = self._execute(call)
+            record = crew.run(self._execute, call) if crew else self._execute(call)
 
     def _place(self, uses: list[tuple[int, Buffer]], externals: Sequence[Region]) -> Places:
         arena, arena_bytes = plan_arena(use for use in uses if use[1].home is Home.TEMPORARY)

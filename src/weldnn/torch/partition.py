@@ -71,19 +71,25 @@ def _turns(
     """PyTorch has the even turns."""
     turn_of: dict[fx.Node, int] = {}
     turns = defaultdict(list)
-    last_random = 0
+    last_ordered = 0
     for node in graph.nodes:
         turn = max((turn_of[source] for source in node.all_input_nodes), default=0)
         if node in theirs:
             turn += turn % 2
-            if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
-                turn = last_random = max(turn, last_random)  # the same draws as in eager mode
+            if _keeps_its_order(node):
+                turn = last_ordered = max(turn, last_ordered)
         elif node.op == "call_function" and not (node in views or node.target is operator.getitem):
             turn |= 1
         turn_of[node] = turn
         if node not in views and node.op != "output":
             turns[turn].append(node)
     return turns
+
+
+def _keeps_its_order(node: fx.Node) -> bool:
+    """Random draws must be eager mode's, and other libraries' operators may talk to processes."""
+    is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return is_random or getattr(node.target, "namespace", None) != "aten"
 
 
 class _Rewriter:

@@ -15,6 +15,7 @@ from weldnn.graph.steady import Prepared, SteadyPlan
 from weldnn.graph.training import TrainingPlan, order_of
 from weldnn.torch.options import Options
 from weldnn.torch.report import record_plan
+from weldnn.torch.threads import pytorchs_threads
 
 _MOST_PLANS, _MOST_PLAN_BYTES = 8, 64 * 2**20
 _MOST_PACKINGS, _MOST_PACKED_BYTES = 8, 2**30
@@ -48,7 +49,8 @@ class Segment(torch.nn.Module):
             return _Differentiable.apply(plan, self._output_strides, *inputs)  # type: ignore[no-any-return, no-untyped-call]
         addresses = _addresses(inputs)
         prepared = self._prepared(plan, inputs, addresses)
-        outputs = plan.run_at(addresses, prepared, check=not self._options.freeze)
+        with pytorchs_threads():
+            outputs = plan.run_at(addresses, prepared, check=not self._options.freeze)
         return [*map(_as_tensor, outputs, self._output_strides)]
 
     def _plan(self, inputs: Sequence[Tensor]) -> SteadyPlan | TrainingPlan:
@@ -87,7 +89,8 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, plan: TrainingPlan, strides: Sequence[Shape], *inputs: Tensor) -> Any:
-        arrays, arena = plan.forward(_addresses(inputs))
+        with pytorchs_threads():
+            arrays, arena = plan.forward(_addresses(inputs))
         outputs = tuple(map(_as_tensor, arrays, strides))
         saved = [inputs[i] for i in plan.saved]
         ctx.plan, ctx.inputs, ctx.saved_strides = plan, len(inputs), [x.stride() for x in saved]
@@ -110,7 +113,8 @@ class _Differentiable(torch.autograd.Function):
             _with_strides(torch.zeros(shape, dtype=torch.float32) if dy is None else dy, strides)
             for dy, (shape, strides) in zip((dys[i] for i in plan.sources), ctx.forms, strict=True)
         ]
-        arrays = plan.backward(_addresses(saved), _addresses(given), arena.data_ptr())
+        with pytorchs_threads():
+            arrays = plan.backward(_addresses(saved), _addresses(given), arena.data_ptr())
         # As in eager mode, what feeds only outputs that were not used gets None and not zeros.
         reached = set().union(*(inputs for i, inputs in plan.sources.items() if dys[i] is not None))
         gradients = {i: dx for i, dx in zip(plan.reached, arrays, strict=True) if i in reached}
