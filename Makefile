@@ -19,10 +19,14 @@ lint: .venv/installed-test
 	$(BIN)/lint-imports
 
 # The kernels and the thread pool on emulated AArch64. Needs Debian's or Ubuntu's qemu-user.
-ARM_TESTS := runtime disk_cache server activations reorder conv conv_properties batch_norm
+# The scenarios that fork are left out: QEMU 7.2 itself aborts when a forked child starts a thread.
+ARM_FILES := activations batch_norm conv conv_properties disk_cache gradient_ops reduce reorder \
+	runtime server winograd_groups
+ARM_TESTS := neon or test_conv or test_disk_cache or test_runtime or many_threads or ctrl_c \
+	or idle_model or daemon_thread
 test-arm: .venv-arm/installed
-	PYTHONPATH=src .venv-arm/python -m pytest --numprocesses auto -k "not avx512 and not generic" \
-		$(ARM_TESTS:%=tests/test_%.py)
+	PYTHONPATH=src .venv-arm/python -m pytest --numprocesses auto $(ARM_FILES:%=tests/test_%.py) \
+		-k "($(ARM_TESTS)) and not avx512 and not generic"
 
 # The committed tree, installed from a wheel and from a git URL, runs the demo without a compiler.
 test-install:
