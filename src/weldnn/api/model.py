@@ -80,8 +80,9 @@ class Model:
         run_options: object = None,
     ) -> list[Any]:
         """As ONNX Runtime's: the named outputs, or all for None. `run_options` is ignored."""
-        names = self._output_names(output_names)
-        tensors = self._compute(self._conform(input_feed))
+        names, tensors = self._output_names(output_names), self._conform(input_feed)
+        shapes = {name: getattr(array, "shape", ()) for name, array in tensors.items()}
+        tensors, self._last_shapes = self._compute(tensors), shapes
         return [tensors[name] for name in names]
 
     def get_inputs(self) -> list[TensorInfo]:
@@ -180,9 +181,7 @@ class Model:
         for info in self._recipe.inputs:
             if info.name not in feeds:
                 raise ArgumentError(f"input {info.name!r} is missing; got {list(feeds)}")
-        tensors = {n: conform(info, feeds[n]) for n, info in self._accepted.items() if n in feeds}
-        self._last_shapes = {name: getattr(array, "shape", ()) for name, array in tensors.items()}
-        return tensors
+        return {n: conform(info, feeds[n]) for n, info in self._accepted.items() if n in feeds}
 
     def _output_names(self, asked: Sequence[str] | None) -> Sequence[str]:
         names = [info.name for info in self._recipe.outputs]

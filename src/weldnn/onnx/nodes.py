@@ -19,9 +19,9 @@ _PLAIN = {AttributeProto.INT, AttributeProto.INTS, AttributeProto.FLOAT, Attribu
 
 
 class GraphReader:
-    def __init__(self, opsets: dict[str, int], ir_version: int, folder: Path | None) -> None:
+    def __init__(self, opsets: dict[str, int], ir_version: int, origin: Path | None) -> None:
         self.constants: dict[str, Any] = {}
-        self._opsets, self._folder, self._branch_numbers = opsets, folder, count()
+        self._opsets, self._origin, self._branch_numbers = opsets, origin, count()
         self._context = onnx.checker.C.CheckerContext()
         with blaming("the model's versions"):
             self._context.ir_version, self._context.opset_imports = ir_version, opsets
@@ -32,12 +32,12 @@ class GraphReader:
         for name in _own_names(graph):
             if not isinstance(name, str):
                 raise ModelError(f"the name {name!r} is not UTF-8 text")
-        constants = {t.name: read_tensor(t, self._folder) for t in graph.initializer}
-        constants |= {t.values.name: read_sparse(t, self._folder) for t in graph.sparse_initializer}
+        constants = {t.name: read_tensor(t, self._origin) for t in graph.initializer}
+        constants |= {t.values.name: read_sparse(t, self._origin) for t in graph.sparse_initializer}
         operations = []
         for node in graph.node:
             if node.op_type == "Constant" and len(node.output) == len(node.attribute) == 1:
-                constants[node.output[0]] = read_constant(node.attribute[0], self._folder)
+                constants[node.output[0]] = read_constant(node.attribute[0], self._origin)
             else:
                 operations.append(self._operation(node))
         self.constants |= constants
@@ -103,7 +103,7 @@ class GraphReader:
                 sparse = [entry.sparse_tensor, *entry.sparse_tensors, *entry.g.sparse_initializer]
                 parts = [part for tensor in sparse for part in (tensor.values, tensor.indices)]
                 for tensor in (entry.t, *entry.tensors, *entry.g.initializer, *parts):
-                    embed(tensor, self._folder)
+                    embed(tensor, self._origin)
                 if entry.graphs or entry.ref_attr_name:
                     raise ModelError(f"attribute {entry.name!r} has no value that can be used")
         return node

@@ -20,7 +20,7 @@ _FIRST_IR_WITH_OVERRIDES = 4
 
 
 def read_network(source: object) -> Network:
-    model, folder = _parse(source)
+    model, origin = _parse(source)
     opsets = {
         standard_domain(entry.domain): entry.version
         for owner in (*model.functions, model)
@@ -32,7 +32,7 @@ def read_network(source: object) -> Network:
             f"the model has opset {opsets['']}, and onnx {onnx.__version__} knows 1 to {newest}"
         )
     graph = inline_functions(model).graph
-    reader = GraphReader(opsets, model.ir_version, folder)
+    reader = GraphReader(opsets, model.ir_version, origin)
     operations = reader.read(graph, outer=())
     inputs = [describe(value) for value in graph.input if value.name not in reader.constants]
     overridable = [
@@ -45,11 +45,11 @@ def read_network(source: object) -> Network:
 
 
 def _parse(source: Any) -> tuple[ModelProto, Path | None]:
-    """The model, and the folder that its external data may be in."""
-    subject, folder = "the model", None
+    """The model, and its file if it has one."""
+    subject, path = "the model", None
     if isinstance(source, str | os.PathLike):
         path = Path(source)
-        subject, folder = repr(str(path)), path.absolute().parent
+        subject = repr(str(path))
         _check_length(subject, path.stat().st_size)
         source = path.read_bytes()
     elif hasattr(source, "read"):
@@ -67,7 +67,7 @@ def _parse(source: Any) -> tuple[ModelProto, Path | None]:
     if not (source.graph.output and source.opset_import):
         lacking = "opset" if source.graph.output else "graph with outputs"
         raise ModelError(f"{subject} is not an ONNX file, or is truncated: it has no {lacking}")
-    return source, folder
+    return source, path
 
 
 def _check_length(subject: str, length: int) -> None:

@@ -15,25 +15,26 @@ from weldnn.onnx.growth import check_growth
 from weldnn.onnx.network import blaming
 
 
-def read_tensor(tensor: TensorProto, folder: Path | None) -> Array:
+def read_tensor(tensor: TensorProto, origin: Path | None) -> Array:
+    """`origin` is the model's file, which external data lies beside."""
     with blaming(f"tensor {tensor.name!r}"):
         shape, dtype = _checked_shape(tensor.dims), element_type(tensor.data_type)
         if tensor.data_location == TensorProto.EXTERNAL:
-            return _read_external(tensor, shape, dtype, folder)
+            return _read_external(tensor, shape, dtype, origin)
         try:
             return onnx.numpy_helper.to_array(tensor)
         except ValueError:
             raise ModelError(f"its data is missing or does not fill the shape {shape}") from None
 
 
-def embed(tensor: TensorProto, folder: Path | None) -> None:
+def embed(tensor: TensorProto, origin: Path | None) -> None:
     """Bring a tensor's external data, if it has any, into the message."""
     if tensor.data_location == TensorProto.EXTERNAL:
-        tensor.CopyFrom(onnx.numpy_helper.from_array(read_tensor(tensor, folder), tensor.name))
+        tensor.CopyFrom(onnx.numpy_helper.from_array(read_tensor(tensor, origin), tensor.name))
 
 
-def read_sparse(tensor: SparseTensorProto, folder: Path | None) -> Array:
-    values, indices = read_tensor(tensor.values, folder), read_tensor(tensor.indices, folder)
+def read_sparse(tensor: SparseTensorProto, origin: Path | None) -> Array:
+    values, indices = read_tensor(tensor.values, origin), read_tensor(tensor.indices, origin)
     with blaming(f"sparse tensor {tensor.values.name!r}"):
         check_growth(tensor.dims)
         dense = np.zeros(_checked_shape(tensor.dims), values.dtype)
@@ -42,12 +43,12 @@ def read_sparse(tensor: SparseTensorProto, folder: Path | None) -> Array:
     return dense
 
 
-def read_constant(attribute: AttributeProto, folder: Path | None) -> Array:
+def read_constant(attribute: AttributeProto, origin: Path | None) -> Array:
     """The value of a Constant node."""
     if attribute.type == AttributeProto.TENSOR:
-        return read_tensor(attribute.t, folder)
+        return read_tensor(attribute.t, origin)
     if attribute.type == AttributeProto.SPARSE_TENSOR:
-        return read_sparse(attribute.sparse_tensor, folder)
+        return read_sparse(attribute.sparse_tensor, origin)
     with blaming(f"a Constant's attribute {attribute.name!r}"):
         value = np.array(onnx.helper.get_attribute_value(attribute))
         kind = attribute.name.removeprefix("value_").removesuffix("s")
@@ -103,17 +104,18 @@ def _checked_shape(dims: Any) -> Shape:
 
 
 def _read_external(
-    tensor: TensorProto, shape: Shape, dtype: np.dtype[Any], folder: Path | None
+    tensor: TensorProto, shape: Shape, dtype: np.dtype[Any], origin: Path | None
 ) -> Array:
     fields = {entry.key: entry.value for entry in tensor.external_data}
     location = fields.get("location", "")
-    if folder is None:
+    if origin is None:
         raise ModelError(f"its data is in the file {location!r}, so load the model by its path")
-    path = (folder / location).resolve()
-    if not path.is_relative_to(folder.resolve()):
+    path = (origin.parent / location).resolve()
+    # A download cache may keep both files as links into one other folder.
+    if not any(map(path.is_relative_to, (origin.parent.resolve(), origin.resolve().parent))):
         raise ModelError(f"its external data {location!r} is outside the model's folder")
     if not path.is_file():
-        raise ModelError(f"its external data {location!r} is missing from {str(folder)!r}")
+        raise ModelError(f"its external data {location!r} is missing from {str(origin.parent)!r}")
     offset = int(fields.get("offset", 0))
     length = int(fields.get("length", math.prod(shape) * dtype.itemsize))
     if min(offset, length) < 0 or offset + length > path.stat().st_size:

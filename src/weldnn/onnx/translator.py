@@ -12,7 +12,14 @@ from weldnn.graph.ir import Value
 from weldnn.onnx.fallback import Evaluator
 from weldnn.onnx.growth import check_growth
 from weldnn.onnx.network import Dtypes, Operation, blaming
-from weldnn.onnx.operators.registry import TRANSLATIONS, Declined, Need, Scope, shared_constant
+from weldnn.onnx.operators.registry import (
+    TRANSLATIONS,
+    Declined,
+    Need,
+    Scope,
+    check_form,
+    shared_constant,
+)
 from weldnn.onnx.survey import NEVER_FOLDED
 from weldnn.runtime.regions import FLOAT32
 
@@ -139,16 +146,19 @@ class Translator:
         translation, nodes = TRANSLATIONS[operation.type], scope.graph.nodes
         scope.operation, first_node = operation, len(nodes)
         try:
+            if translation.is_variadic and "" in operation.inputs:
+                raise ModelError("one of its inputs has no name")
             inputs = [
                 self._input(name, translation.need(i)) if name else None
                 for i, name in enumerate(operation.inputs)
             ]
             results = translation.function(scope, *inputs, **operation.attributes)
+            listed = results if isinstance(results, list) else [results]
+            check_form(listed[0].shape)
         except WeldnnError as error:
             raise ModelError(f"{operation}: {error}") from None
         for node in nodes[first_node:]:
             node.name = node.output.name = operation.name
-        listed = results if isinstance(results, list) else [results]
         return {name: r for name, r in zip(operation.outputs, listed, strict=False) if name}
 
     def _input(self, name: str, need: Need) -> Any:
@@ -170,6 +180,7 @@ class Translator:
         return self._value(name, array) if need in {Need.VALUE, Need.CONVERTED} else array
 
     def _value(self, name: str, array: Array) -> Value:
+        check_form(array.shape)
         if name not in self.known:
             if name not in self._values:
                 self._values[name] = Value(array.shape, name)

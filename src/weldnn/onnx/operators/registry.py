@@ -5,7 +5,7 @@ attribute that a later opset made an input, such as `axes`, arrives as the same 
 """
 
 import inspect
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Annotated, Any, TypeVar, get_args, get_origin
@@ -14,13 +14,15 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from weldnn.core.activation import Activation
-from weldnn.core.arrays import Array
+from weldnn.core.arrays import Array, check_size
 from weldnn.core.errors import ModelError
 from weldnn.core.expression import Expression
 from weldnn.graph.compose import reshape
 from weldnn.graph.ir import Graph, Op, Value, constant_value
 from weldnn.graph.ops.elementwise import Elementwise
 from weldnn.onnx.network import Operation
+
+MAX_AXES = 16
 
 
 class Need(Enum):
@@ -96,6 +98,7 @@ class Translation:
     """The last also stands for any further inputs."""
     keywords: frozenset[str]
     choices: dict[str, Collection[Any]]
+    is_variadic: bool
     returns_list: bool
 
     def need(self, position: int) -> Need:
@@ -123,8 +126,9 @@ def translates(*types: str, **choices: Collection[Any]) -> Callable[[_Function],
         _, *parameters = signature.parameters.values()
         needs = tuple(_need(p.annotation) for p in parameters if p.kind is not p.KEYWORD_ONLY)
         keywords = frozenset(parameter.name for parameter in parameters)
+        is_variadic = any(p.kind is p.VAR_POSITIONAL for p in parameters)
         returns_list = get_origin(signature.return_annotation) is list
-        translation = Translation(function, needs, keywords, choices, returns_list)
+        translation = Translation(function, needs, keywords, choices, is_variadic, returns_list)
         TRANSLATIONS.update(dict.fromkeys(types, translation))
         return function
 
@@ -133,6 +137,14 @@ def translates(*types: str, **choices: Collection[Any]) -> Callable[[_Function],
 
 def _need(annotation: Any) -> Need:
     return next((part for part in get_args(annotation) if isinstance(part, Need)), Need.VALUE)
+
+
+def check_form(shape: Sequence[int]) -> None:
+    """The size limit holds for an empty tensor's other axes too, or its strides could overflow."""
+    if len(shape) > MAX_AXES:
+        raise ModelError(f"a tensor has {len(shape)} axes, past the limit of {MAX_AXES}")
+    if 0 in shape:
+        check_size("without its empty axes, a tensor", [size for size in shape if size])
 
 
 def axis_of(axis: int, rank: int) -> int:

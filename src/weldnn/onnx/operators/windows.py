@@ -11,6 +11,7 @@ from weldnn.graph.ops.pool import make_pool
 from weldnn.onnx.operators.registry import Declined, Ints, Scope, translates
 
 _MOST_SPATIAL_AXES = 3
+MAX_POOL_PADDING = 1024
 
 
 @translates("Conv")
@@ -102,6 +103,8 @@ def pool(
         count_padding=bool(count_include_pad),
     )
     _check_fit(op.window)
+    if (most := max(op.window.before + op.window.after)) > MAX_POOL_PADDING:
+        raise ModelError(f"it pads by {most:,} cells, past the limit of {MAX_POOL_PADDING:,}")
     return g.add(op, x)
 
 

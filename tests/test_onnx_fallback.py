@@ -1,0 +1,150 @@
+"""Operators without a kernel, which run through onnx.reference between graphs of kernels."""
+
+import pickle
+import warnings
+
+import numpy as np
+import pytest
+
+import weldnn
+from tests.onnx_models import agree, parse
+from tests.support import signed
+
+pytestmark = pytest.mark.filterwarnings("ignore:weldnn runs some nodes")
+rng = np.random.default_rng(0)
+
+
+def sandwich():
+    body = "a = Conv(x, w) [wave] s = Sin(a) k = Cos(s) b = Conv(k, w) y = Add(b, a)"
+    return parse("(float[n, 8, h, w] x) => (float[] y)", body, w=signed(rng, 8, 8, 1, 1))
+
+
+def test_kernels_run_on_both_sides_of_a_fallback():
+    feeds = [{"x": signed(rng, 1, 8, 4, width)} for width in (4, 9, 4)]
+    model = agree(sandwich(), *feeds, strict=False)
+    assert [len(part.fallbacks) for part in model._parts(feeds[0])] == [2, 0]
+    text = model.explain()
+    assert "fallback: node 'wave' (Sin) runs through onnx.reference: no kernel for this" in text
+    assert text.index("\n2  a ") < text.index("fallback") < text.index("  b ")
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(model))(**feeds[1]), model(**feeds[1]))
+
+
+def test_there_is_one_warning_and_it_comes_at_load():
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        model = weldnn.load(sandwich())
+        assert len(caught) == 1
+        for width in (3, 4):
+            model(np.ones((1, 8, 2, width)))
+    (warning,) = caught
+    assert "Cos, Sin" in str(warning.message)
+    assert warning.filename == __file__
+
+
+@pytest.mark.parametrize(
+    ("inputs", "body", "reason"),
+    [
+        ("float[2] x", "y = Sin(x)", "no kernel for this operator"),
+        ("double[2] x", "y = Relu(x)", "no kernel for float64"),
+        ("float[2] x, int64[1] i", "y = Gather(x, i)", "no kernel where 'i' varies"),
+        ("float[1, 1, 4] x", "p, y = MaxPool<kernel_shape=[2]>(x)", "its second output"),
+        (
+            "float[2] x, float[1] s",
+            'y = Resize<antialias=1>(x, "", s)',
+            "no kernel for antialias=1",
+        ),
+    ],
+)
+def test_strict_refuses_at_load(inputs, body, reason):
+    with pytest.raises(weldnn.ModelError, match=f"^node .*{reason}, and strict=True refuses"):
+        weldnn.load(parse(f"({inputs}) => (float[] y)", body, 18), strict=True)
+
+
+def test_what_only_a_shape_reveals_is_reported_when_planning():
+    model = parse("(float[] x) => (float[] y)", "y = Conv(x, w)", w=np.ones((1,) * 6, np.float32))
+    x = signed(rng, 1, 1, 2, 2, 2, 2)
+    with pytest.raises(weldnn.ModelError, match="4 spatial axes, and strict=True"):
+        weldnn.load(model, strict=True)(x)
+    with pytest.warns(UserWarning, match="slow: Conv"):
+        np.testing.assert_array_equal(weldnn.load(model)(x), x)
+
+
+def test_shapes_that_depend_on_the_data():
+    model = parse(
+        "(float[1, n, 4] corners, float[1, 1, n] logits) => (float[] boxes, int64[] count)",
+        """
+        scores = Sigmoid(logits)
+        chosen = NonMaxSuppression(corners, scores, most, overlap, least)
+        picks = Gather<axis=1>(chosen, last)
+        kept = Gather<axis=1>(corners, picks)
+        count = Shape(picks)
+        form = Concat<axis=0>(count, four)
+        rows = Reshape<allowzero=1>(kept, form)
+        boxes = Mul(rows, scale)
+        """,
+        most=[20],
+        overlap=[0.3],
+        least=[0.6],
+        last=2,
+        four=[4],
+        scale=640.0,
+    )
+    corners = rng.random((1, 30, 4), np.float32)
+    feeds = [{"corners": corners, "logits": signed(rng, 1, 1, 30) + s} for s in (0, 2, -9, 0, -1)]
+    loaded = agree(model, *feeds, strict=False)
+    counts = {loaded(**feed)[1].item() for feed in feeds}
+    assert 0 in counts
+    assert len(counts) > 2
+
+
+def test_an_if_on_a_computed_condition():
+    body = """total = ReduceSum<keepdims=0>(x) c = Greater(total, zero) y = If(c) <
+        then_branch = a () => (float[] t) { t = Sqrt(x) },
+        else_branch = b () => (float[] e) { e = Abs(x) }>"""
+    model = parse("(float[2] x) => (float[] y)", body, zero=0.0)
+    agree(model, *({"x": np.float32(x)} for x in ([4, 9], [-4, -9], [1, 4])), strict=False)
+
+
+@pytest.mark.parametrize("condition", ['""', "yes"])
+def test_a_loop_stacks_what_it_scans(condition):
+    body = f"""r = Relu(x) last, y = Loop(three, {condition}, x) <
+        body = step (int64 i, bool go, float[2, 3] p) => (bool on, float[2, 3] q, float[2, 3] s)
+        {{ on = Identity(go) q = Add(p, r) s = Neg(q) }}>"""
+    model = parse("(float[2, 3] x) => (float[] y, float[] last)", body, three=3, yes=True)
+    agree(model, {"x": signed(rng, 2, 3)}, strict=False)
+
+
+def test_sequences_pass_between_fallbacks():
+    body = "r = Relu(x) parts = SplitToSequence(r) p = SequenceAt(parts, one) y = Neg(p)"
+    model = parse("(float[3, 2] x) => (float[] y)", body, one=1)
+    agree(model, {"x": signed(rng, 3, 2)}, strict=False)
+
+
+def recurrent(attributes="", lengths='""'):
+    body = f'h = LSTM<hidden_size=2, direction="bidirectional"{attributes}>(x, w, r, "", {lengths})'
+    weights = {"w": signed(rng, 2, 8, 3), "r": signed(rng, 2, 8, 2), "n": np.int32([2])}
+    return parse("(float[t, 1, 3] x) => (float[] y)", f"{body} y = Softmax(h)", **weights)
+
+
+def test_a_recurrent_layer_runs_or_is_refused_but_is_never_misread():
+    agree(recurrent(), {"x": signed(rng, 4, 1, 3)}, strict=False)
+    with pytest.raises(weldnn.ModelError, match="supports its clip"):
+        weldnn.load(recurrent(", clip=0.5"))
+    with pytest.raises(weldnn.ModelError, match="sequence_lens must all be 4"):
+        weldnn.load(recurrent(lengths="n"))(np.ones((4, 1, 3)))
+
+
+def test_random_numbers_are_not_folded():
+    model = weldnn.load(
+        parse("(float[8] x) => (float[] y)", "n = RandomNormal<shape=[8]>() y = Add(x, n)")
+    )
+    assert (model(np.zeros(8)) != model(np.zeros(8))).any()
+
+
+def test_results_are_the_callers_own():
+    signature = "(int64[2] x) => (int64[] same, int64[] viewed, float[] fixed, int64[] x)"
+    body = "same = Identity(x) viewed = Unsqueeze(x, zero) fixed = Identity(c)"
+    model, x = weldnn.load(parse(signature, body, zero=[0], c=[1.0, 2.0])), np.array([1, 2])
+    for _ in range(2):
+        for result in model(x):
+            assert result.ravel().tolist() == [1, 2]
+            result += 1
