@@ -70,6 +70,15 @@ def test_inner_loops_are_vector_fmas_without_spills(absent, kind):
 
 
 @pytest.mark.parametrize("absent", [AVX512, AVX2, NEON], ids=lambda target: target.isa)
+def test_the_first_layer_by_winograd_multiplies_without_spills(absent):
+    problem = parse_conv("conv x=1x3x64x64 weight=64x3x7x7 stride=2 padding=3 bias")
+    loops = multiplying_loops(problem, choose_schedule(problem, absent), absent)
+    tile = max(loops, key=lambda loop: count(VECTOR_FMA[absent.isa], loop))  # the others transform
+    assert count(VECTOR_FMA[absent.isa], tile) >= 7 * 12
+    assert count(SPILL[absent.isa], tile) == 0
+
+
+@pytest.mark.parametrize("absent", [AVX512, AVX2, NEON], ids=lambda target: target.isa)
 def test_a_tile_that_is_too_large_is_seen_to_spill(absent):
     problem = parse_conv("conv x=1x64x8x8 weight=640x64x1x1")
     schedule = direct.schedule_direct(problem, absent, TileShape(8, 5))

@@ -12,7 +12,7 @@ from weldnn.primitives.winograd import schedule_winograd
 
 
 @pytest.mark.parametrize("stride", [1, 2])
-@pytest.mark.parametrize("outputs", [2, 3, 4])
+@pytest.mark.parametrize("outputs", [1, 2, 3, 4])
 @pytest.mark.parametrize("taps", range(1, 10))
 def test_winograd_matrices_compute_a_correlation(outputs, taps, stride):
     minimal, rng = Minimal(outputs, taps, stride), np.random.default_rng(0)

@@ -65,7 +65,8 @@ def _pieces(minimal: Minimal) -> list[range]:
     pieces = []
     for phase in range(min(minimal.stride, minimal.taps)):
         taps = range(phase, minimal.taps, minimal.stride)
-        length = even_share(len(taps), max(_POINTS) + 1 - minimal.outputs)
+        longest = max(_POINTS) + 1 - minimal.outputs if minimal.outputs > 1 else 1
+        length = even_share(len(taps), longest)
         pieces += [taps[first : first + length] for first in range(0, len(taps), length)]
     return pieces
 

@@ -10,7 +10,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from weldnn.core.expression import Operand
-from weldnn.core.integers import ceil_div
+from weldnn.core.integers import ceil_div, round_up
 from weldnn.core.target import Target
 from weldnn.core.window import Window
 from weldnn.primitives.elementwise import elementwise_steps
@@ -44,10 +44,16 @@ class Stage(NamedTuple):
     steps: Callable[[Region, Region, Band], list[Step]]
     reads: Callable[[Region], bool] = lambda src: src.has_adjacent_last_axis
     """Whether it can take this input as it lies."""
+    grain: int = 1
+    """Its bands start at multiples of this, or their bits would depend on where they are cut."""
 
     @property
     def row_shape(self) -> tuple[int, ...]:
         return (*self.window.output[1:], self.channels)
+
+    def whole_grains(self, rows: range) -> range:
+        stop = min(round_up(rows.stop, self.grain), self.window.output[0])
+        return range(rows.start - rows.start % self.grain, stop)
 
 
 def chain_steps(stages: Sequence[Stage], src: Region, dst: Region, target: Target) -> list[Step]:
@@ -61,7 +67,7 @@ def chain_steps(stages: Sequence[Stage], src: Region, dst: Region, target: Targe
     ]
     # A second segment for each core lets a quick one help a slow one, at the price of a seam.
     items = target.cores * (2 if batch * height >= 2 * target.cores * _LEAST_SEGMENT_ROWS else 1)
-    segments = _split(range(height), ceil_div(items, batch))
+    segments = _split(range(height), ceil_div(items, batch), stages[-1].grain)
     bands = [_segment_steps(stages, src, buffers, dst, rows, band_rows) for rows in segments]
     return [fuse(bands, batch)]
 
@@ -84,8 +90,8 @@ def _segment_steps(
         image = fetch(index - 1, needed) if index else src[:, needed.start : needed.stop]
         steps.extend(stages[index].steps(image, into, Band(rows, window, batch)))
 
-    def fetch(index: int, rows: range) -> Region:
-        buffer, old = buffers[index], held[index]
+    def fetch(index: int, needed: range) -> Region:
+        buffer, old, rows = buffers[index], held[index], stages[index].whole_grains(needed)
         kept, drop = len(range(rows.start, old.stop)), rows.start - old.start
         # In pieces that do not overlap their sources.
         for row in range(0, kept, drop) if kept and drop else ():
@@ -95,9 +101,9 @@ def _segment_steps(
         if kept < len(rows):
             produce(index, rows[kept:], buffer[:, kept : len(rows)])
         held[index] = rows
-        return buffer[:, : len(rows)]
+        return buffer[:, needed.start - rows.start : needed.stop - rows.start]
 
-    for rows in _split(segment, ceil_div(len(segment), band_rows)):
+    for rows in _split(segment, ceil_div(len(segment), band_rows), stages[-1].grain):
         produce(len(stages) - 1, rows, dst[:, rows.start : rows.stop])
     return steps
 
@@ -117,14 +123,16 @@ def _band_rows(stages: Sequence[Stage], target: Target) -> int:
 
 def _rows_held(stages: Sequence[Stage], band_rows: int) -> list[int]:
     """For each stage but the last, the most rows of its output that one band reads."""
-    counts = [band_rows]
-    for stage in stages[:0:-1]:
-        window = stage.window
-        counts.append(min((counts[-1] - 1) * window.stride[0] + window.reach[0], window.size[0]))
+    counts = [band_rows + 2 * (stages[-1].grain - 1)]
+    for writer, reader in reversed(list(pairwise(stages))):
+        window = reader.window
+        needed = (counts[-1] - 1) * window.stride[0] + window.reach[0]
+        counts.append(min(needed + 2 * (writer.grain - 1), window.size[0]))
     return counts[:0:-1]
 
 
-def _split(rows: range, pieces: int) -> list[range]:
-    pieces = min(pieces, len(rows))
-    cuts = [len(rows) * i // pieces for i in range(pieces + 1)]
+def _split(rows: range, pieces: int, grain: int) -> list[range]:
+    grains = ceil_div(len(rows), grain)
+    pieces = min(pieces, grains)
+    cuts = [grains * i // pieces * grain for i in range(pieces + 1)]
     return [rows[start:stop] for start, stop in pairwise(cuts)]

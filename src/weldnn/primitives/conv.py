@@ -9,6 +9,7 @@ from weldnn.core.target import Target
 from weldnn.primitives.depthwise import schedule_narrow
 from weldnn.primitives.direct import schedule_direct
 from weldnn.primitives.first_layer import FirstLayer, schedule_first_layer
+from weldnn.primitives.first_winograd import FirstWinograd, schedule_first_winograd
 from weldnn.primitives.reorder import reorder_steps
 from weldnn.primitives.schedule import COLD_BYTES_PER_CYCLE, ConvOperands, Declined, Schedule
 from weldnn.primitives.tile_shape import choose_folded_tile
@@ -38,11 +39,14 @@ def choose_schedule(problem: ConvProblem, target: Target, algorithm: str = "auto
             assert isinstance(candidates[0], Declined)
             raise ArgumentError(f"algorithm={algorithm!r} cannot run this: {candidates[0].reason}")
         return best
-    for specialist in (schedule_narrow, schedule_first_layer):
-        if not isinstance(schedule := specialist(problem, target), Declined):
-            return schedule
+    if not isinstance(narrow := schedule_narrow(problem, target), Declined):
+        return narrow
     direct_cycles = _direct_cycles(problem, target)
-    if best and direct_cycles > LEAST_WINOGRAD_CYCLES and best.cycles < WORTHWHILE * direct_cycles:
+    may_transform = algorithm == "auto" and direct_cycles > LEAST_WINOGRAD_CYCLES
+    if not isinstance(first := schedule_first_layer(problem, target), Declined):
+        quicker = schedule_first_winograd(problem, first)
+        return quicker if may_transform and not isinstance(quicker, Declined) else first
+    if best and may_transform and best.cycles < WORTHWHILE * direct_cycles:
         return best
     return schedule_direct(problem, target)
 
@@ -53,7 +57,11 @@ def check_algorithm(algorithm: object) -> None:
 
 
 def reads_as_it_lies(schedule: Schedule, src: Region) -> bool:
-    return schedule.reads(src) if isinstance(schedule, FirstLayer) else src.has_adjacent_last_axis
+    return (
+        schedule.reads(src)
+        if isinstance(schedule, FirstLayer | FirstWinograd)
+        else src.has_adjacent_last_axis
+    )
 
 
 def conv_steps(

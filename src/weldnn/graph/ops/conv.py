@@ -16,6 +16,7 @@ from weldnn.graph.lowering import Lowering
 from weldnn.graph.ops.chain import ImageOp
 from weldnn.primitives.chain import Band, Stage
 from weldnn.primitives.conv import choose_schedule, reads_as_it_lies
+from weldnn.primitives.first_winograd import FirstWinograd
 from weldnn.primitives.schedule import ConvOperands, Schedule
 from weldnn.primitives.verbose import log_primitive
 from weldnn.primitives.winograd import Winograd
@@ -88,7 +89,9 @@ class Conv(ImageOp):
             return schedule.steps(problem._replace(window=band.window), operands, band.rounds)
 
         reads = partial(reads_as_it_lies, schedule)
-        return Stage(schedule.name, self.window, problem.out_channels, problem.flops, steps, reads)
+        grain = schedule.tall.outputs if isinstance(schedule, FirstWinograd) else 1
+        channels, flops = problem.out_channels, problem.flops
+        return Stage(schedule.name, self.window, channels, flops, steps, reads, grain)
 
 
 def _addend(plan: Lowering, add: Value, result: Value) -> Region:

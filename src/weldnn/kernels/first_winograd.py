@@ -1,0 +1,111 @@
+"""The first layer with Winograd's method down the image, and plain sums across it.
+
+With so few channels a transform on both axes would cost as much as it saves. On one axis the
+input's transform is a sum of whole rows, and the output's is shared by a long row of taps.
+"""
+
+from typing import NamedTuple
+
+from weldnn.core.activation import Activation
+from weldnn.core.winograd import Minimal
+from weldnn.jit import Index, Kernel, Tile, Value, View, minimum
+from weldnn.kernels.epilogue import store_pixels
+from weldnn.kernels.first_layer import RowFilter
+from weldnn.kernels.linear import transform
+from weldnn.kernels.tile import Panels, multiply_row, new_tile
+from weldnn.kernels.windows import either, pixels_or_spare
+from weldnn.runtime import kernel
+
+
+class Margins(NamedTuple):
+    """The padding above the image in rows, and left of it in pixels."""
+
+    top: Index
+    left: Index
+
+
+@kernel
+def convolve_image_by_rows(
+    k: Kernel,
+    src: View,
+    weights: View,
+    bias: View | None,
+    add: View | None,
+    dst: View,
+    margins: Margins,
+    zeros: View,
+    rows: View,
+    *,
+    tall: Minimal,
+    taps: int,
+    row_filter: RowFilter,
+    panels: Panels,
+    activation: Activation | None,
+) -> None:
+    """An item is `tall.outputs` rows. A row of the input is one run, or one for each channel.
+
+    src:      [image, y, run, element]
+    add, dst: [image, y, x, channel]
+    weights:  [panel, position, tap, input, width]
+    rows:     [position, run, element]: transformed, with their padding
+    """
+    height, stride, _, pitch = row_filter
+    images, output_rows, width, _ = dst.shape
+    weights, count = weights.with_rows_of(panels.width), weights.shape[0]
+    products, spare = k.local(tall.size, height, panels.width), k.local(panels.width)
+    for image, band in k.work(images, (output_rows + tall.outputs - 1) // tall.outputs):
+        top = band * tall.outputs
+        first = top * tall.stride - margins.top
+        _transform_rows(k, src[image], first, margins.left * pitch, zeros, rows, tall)
+        for x, panel in ((x, panel) for x in k.loop(0, width, height) for panel in k.loop(count)):
+            inputs, column = rows[:, :, x * stride * pitch :], panel * panels.width
+            for channels in panels.widths(k, panel.equals(count - 1)):
+                for i in k.loop(tall.size):
+                    acc = new_tile(k, height, channels)
+                    _multiply(k, inputs[i], weights[panel, i], acc, taps, row_filter)
+                    for cell, v in acc:
+                        products[i, cell, v * k.lanes].store(acc[cell, v])
+                for p in k.loop(minimum(height, width - x), never_empty=True):
+                    *addends, targets = (
+                        pixels_or_spare(tensor[image, :, x + p, column:], top, tall.outputs, spare)
+                        for tensor in (add, dst)
+                        if tensor
+                    )
+                    for c in range(0, channels, k.lanes):
+                        sums = [products[position, p, c].load() for position in range(tall.size)]
+                        store_pixels(
+                            transform(tall.output_matrix, sums),
+                            bias and bias[column + c],
+                            add and [pixel[c] for pixel in addends[0]],
+                            [pixel[c] for pixel in targets],
+                            channels - c,
+                            activation,
+                        )
+
+
+def _multiply(
+    k: Kernel, runs: View, filters: View, acc: Tile, taps: int, row_filter: RowFilter
+) -> None:
+    height, stride, dilation, pitch = row_filter
+    for c in k.loop(filters.shape[1], never_empty=True):
+        values = runs[c] if pitch == 1 else runs[0, c:]
+        for tap in range(taps):
+            at = [(p * stride + tap * dilation) * pitch for p in range(height)]
+            multiply_row(k, [values[i] for i in at], filters[tap, c], acc)
+
+
+def _transform_rows(
+    k: Kernel, image: View, first: Value, margin: Index, zeros: View, rows: View, tall: Minimal
+) -> None:
+    height, runs, length = image.shape
+    for run in k.loop(runs):
+        for row in k.loop(tall.size):
+            for start, stop in [(0, margin), (margin + length, rows.shape[-1] - k.lanes)]:
+                for blank in k.loop(start, stop, k.lanes):
+                    rows[row, run, blank].store(k.zeros())
+        ys = [first + i for i in range(tall.span)]
+        sources = [either(y.within(height), image[y, run], zeros) for y in ys]
+        for i, count in k.vectors(length):
+            values = [source[i].load(count) for source in sources]
+            for position, value in enumerate(transform(tall.input_matrix, values)):
+                rows[position, run, margin + i].store(value)
