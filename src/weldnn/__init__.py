@@ -1,14 +1,25 @@
 """A CPU engine for convolutional networks that generates its kernels at run time."""
 
+import importlib
+from types import ModuleType
+
+from weldnn.api.batch_norm import batch_norm, batch_norm_backward
 from weldnn.api.builder import GraphBuilder
+from weldnn.api.cache import primitive_cache
 from weldnn.api.conv import conv, conv_transpose
 from weldnn.api.conv_backward import ConvGradients, conv_backward
 from weldnn.api.conv_layer import Conv
-from weldnn.api.framework import *  # noqa: F403
 from weldnn.api.graph_core import GraphTensor
 from weldnn.api.model import Model
+from weldnn.api.norm_layer import BatchNorm
+from weldnn.api.primitive import Primitive
+from weldnn.api.tensor import Tensor
 from weldnn.core.activation import Activation
+from weldnn.core.conv_descriptor import ConvDescriptor
+from weldnn.core.descriptors import Propagation, ReorderDescriptor, Usage
 from weldnn.core.errors import ArgumentError, ArgumentTypeError, ModelError, WeldnnError
+from weldnn.core.layout import Layout, TensorDescriptor
+from weldnn.core.norm_descriptor import BatchNormDescriptor, BatchNormFlags
 from weldnn.onnx import load
 from weldnn.runtime.pool import get_num_threads, set_num_threads
 
@@ -18,17 +29,38 @@ __all__ = [
     "Activation",
     "ArgumentError",
     "ArgumentTypeError",
+    "BatchNorm",
+    "BatchNormDescriptor",
+    "BatchNormFlags",
     "Conv",
+    "ConvDescriptor",
     "ConvGradients",
     "GraphBuilder",
     "GraphTensor",
+    "Layout",
     "Model",
     "ModelError",
+    "Primitive",
+    "Propagation",
+    "ReorderDescriptor",
+    "Tensor",
+    "TensorDescriptor",
+    "Usage",
     "WeldnnError",
+    "batch_norm",
+    "batch_norm_backward",
     "conv",
     "conv_backward",
     "conv_transpose",
     "get_num_threads",
     "load",
+    "primitive_cache",
     "set_num_threads",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """These front ends are imported at their first use."""
+    if name in {"tf", "torch"}:
+        return importlib.import_module(f"weldnn.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""Winograd's three transforms. The product between them is an ordinary `convolve`.
+"""Winograd's transforms of inputs and outputs. The product between them is a `convolve`.
 
 Each is two passes of a one-axis transform, with a stack array between them. The innermost loop
 runs over channels, so every cache line is touched once and only a few addresses are live.
