@@ -21,7 +21,7 @@ from weldnn.primitives.slices import Slice, covering, slices_of_inputs, slices_o
 from weldnn.runtime import Step, fuse
 
 _ENOUGH_ITEMS = 64
-_LEAST_PIXELS = 48  # fewer would starve the tiles
+_LEAST_PIXELS = 128  # every slice reads all the weights
 
 
 @dataclass(frozen=True, eq=False)

@@ -52,36 +52,54 @@ def gate_while_summing(graph: Graph) -> Graph:
 def recompute_norms(graph: Graph) -> Graph:
     """Normalize a weight gradient's input again, since the norm's own input is kept anyway.
 
-    A norm with an addend is left alone, because that would have to be kept in its place.
+    A residual sum is redone from the start of its chain, once for all the links.
     """
-    producers, nodes = graph.producers(), []
+    inputs = {node.operands[1] for node in graph.nodes if isinstance(node.op, WeightGradient)}
     kept = {*graph.outputs}
     for node in graph.nodes:
         if not isinstance(node.op, Conv | WeightGradient | Normalize):
             kept.update(node.operands)
-    again: dict[Value, Value] = {}
+    spare: dict[Value, Node] = {}  # results that need not be kept, with the norms that make them
     for node in graph.nodes:
-        if isinstance(node.op, WeightGradient) and (x := node.operands[1]) not in kept:
-            norm = producers.get(x)
-            if norm and isinstance(norm.op, Normalize) and not any(norm.inputs[5:]):
-                if x not in again:
-                    op = replace(norm.op, leaves_mask=False)
-                    nodes.append(make_node(op, *norm.inputs, name=norm.name))
-                    again[x] = nodes[-1].output
-                node = replace(node, inputs=(node.inputs[0], again[x]))
+        if isinstance(node.op, Normalize) and node.output not in kept:
+            add = _addend(node)
+            if add is None or add in spare or add in inputs:
+                spare[node.output] = node
+    nodes: list[Node] = []
+    again: dict[Value | None, Value] = {}
+
+    def redo(value: Value | None) -> None:
+        chain = []
+        while value and value in spare and value not in again:
+            chain.append(spare[value])
+            value = _addend(chain[-1])
+        for norm in reversed(chain):
+            assert isinstance(norm.op, Normalize)
+            op, add = replace(norm.op, leaves_mask=False), _addend(norm)
+            nodes.append(make_node(op, *norm.inputs[:5], again.get(add, add), name=norm.name))
+            again[norm.output] = nodes[-1].output
+
+    for node in graph.nodes:
+        if isinstance(node.op, WeightGradient) and (x := node.operands[1]) in spare:
+            redo(x)
+            node = replace(node, inputs=(node.inputs[0], again[x]))
         nodes.append(node)
     return graph.with_nodes(nodes)
+
+
+def _addend(norm: Node) -> Value | None:
+    return (*norm.inputs, None)[5]
 
 
 def _absorb(norm: Node, node: Node, disabled: frozenset[str]) -> Node | None:
     assert isinstance(norm.op, Normalize)
     if norm.op.activation or not isinstance(node.op, Elementwise):
         return None
-    function, inputs = node.op.function, (*norm.inputs, None)[:6]
+    function, inputs = node.op.function, norm.inputs
     if isinstance(function, Activation) and function.name in MASKED_ACTIVATIONS:
         op = replace(norm.op, activation=function)
         return None if "fuse_activation" in disabled else make_node(op, *inputs, name=norm.name)
-    if function != "add" or inputs[5] or "fuse_add" in disabled:
+    if function != "add" or _addend(norm) or "fuse_add" in disabled:
         return None
     (other,) = (value for value in node.operands if value is not norm.output)
     fits = other.shape == norm.output.shape

@@ -19,6 +19,8 @@ from weldnn.graph.ops.sliced_work import sliced_window
 from weldnn.graph.ops.sweep import TUNE, SweepOp, images_among
 from weldnn.primitives.weight_gradient import BandedGradient
 
+_MOST_RECOMPUTED = 5  # each takes two more images through L2
+
 
 def form_sliced_groups(graph: Graph, plan: Lowering) -> Graph:
     if not any(isinstance(node.op, SweepOp | WeightGradient) for node in graph.nodes):
@@ -73,7 +75,7 @@ class _Order:
         return True
 
     def _weight_gradient(self, core: Node) -> list[Node]:
-        """The one beside a data gradient, after the norm that recomputes its input, if any."""
+        """The one beside a data gradient, after any norms that recompute its input."""
         if not isinstance(core.op, ConvTranspose):
             return []
         dy, twin = core.operands[0], WeightGradient(core.op.window, core.op.groups)
@@ -82,11 +84,13 @@ class _Order:
             return []
         if not isinstance(twin.schedule(self._plan, node)[1], BandedGradient):
             return []
-        if (x := node.operands[1]) in self._known:
-            return [node]
-        norm = self._producers.get(x)
-        is_ready = norm and isinstance(norm.op, Normalize) and self._known.issuperset(norm.operands)
-        return [norm, node] if norm and is_ready else []
+        nodes, missing = [node], set(node.operands[1:]) - self._known
+        while missing:
+            norm = self._producers.get(missing.pop())
+            if missing or not (norm and isinstance(norm.op, Normalize)):
+                return []
+            nodes, missing = [norm, *nodes], set(norm.operands) - self._known
+        return nodes if len(nodes) <= _MOST_RECOMPUTED + 1 else []
 
     def _followers(self, core: Node) -> list[Node]:
         """The pointwise nodes that can run on the core's result as soon as a slice is there."""
