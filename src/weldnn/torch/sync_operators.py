@@ -11,6 +11,7 @@ from weldnn.core.arrays import Array
 from weldnn.core.errors import ArgumentError
 from weldnn.core.layout import Layout
 from weldnn.primitives.norm_shard import Shard
+from weldnn.torch.threads import pytorchs_threads
 
 
 @torch.library.custom_op("weldnn::sync_batch_norm", mutates_args=())
@@ -20,12 +21,14 @@ def sync_batch_norm(
     """y, the batch's mean and biased variance, and its count of values in each channel."""
     image = _Image(x, eps)
     data, processes = image.read(x), _find_group(group)
-    own = torch.from_numpy(image.shard.moments(data))
+    with pytorchs_threads():
+        own = torch.from_numpy(image.shard.moments(data))
     moments = own.new_empty((dist.get_world_size(processes), *own.shape))
     dist.all_gather(list(moments), own, processes)
     if (size := moments[:, 0, 0].sum().long()) == 1:
         raise ArgumentError("training needs more than one value a channel in the whole batch")
-    y, mean, variance = image.shard.normalize(data, moments.numpy(), *_vectors(scale, shift))
+    with pytorchs_threads():
+        y, mean, variance = image.shard.normalize(data, moments.numpy(), *_vectors(scale, shift))
     return image.wrap(y), torch.from_numpy(mean), torch.from_numpy(variance), size
 
 
@@ -36,10 +39,12 @@ def _backward(
     """dx, and this process's share of the gradients of scale and shift."""
     image, (scale, mean, variance) = _Image(x, eps), _vectors(*saved)
     data = image.read(dy), image.read(x)
-    dscale, dshift = map(torch.from_numpy, image.shard.sums(*data, mean, variance))
+    with pytorchs_threads():
+        dscale, dshift = map(torch.from_numpy, image.shard.sums(*data, mean, variance))
     sums = torch.stack([dscale, dshift])
     dist.all_reduce(sums, group=_find_group(group))
-    dx = image.shard.gradient(*data, scale, mean, variance, sums.numpy(), int(size))
+    with pytorchs_threads():
+        dx = image.shard.gradient(*data, scale, mean, variance, sums.numpy(), int(size))
     return image.wrap(dx), dscale, dshift
 
 

@@ -16,11 +16,11 @@ from weldnn.graph.lowering import Lowering
 from weldnn.graph.ops.conv_backward import WeightGradient
 from weldnn.graph.ops.sliced_places import Places
 from weldnn.graph.ops.sliced_work import Turn, sliced_work
-from weldnn.graph.ops.sweep import TUNE
 from weldnn.primitives.slices import Slice, covering, slices_of_inputs, slices_of_outputs
 from weldnn.runtime import Step, fuse
 
 _ENOUGH_ITEMS = 64
+_ROWS_PER_OVERLAP = 4  # the rows that two slices share are computed twice
 _LEAST_PIXELS = 128  # every slice reads all the weights
 
 
@@ -79,13 +79,9 @@ class Sliced(Op):
         nbytes = sum(
             math.prod(v.shape[1:]) * v.dtype.itemsize for v in images if v.shape[2:] in sizes
         )
-        fitting = int(height * plan.target.l2 * TUNE.get("l2", 0.75) / nbytes)
-        overlap = max(self.window.reach[0] - self.window.stride[0], 0)
-        rows = max(
-            fitting,
-            ceil_div(int(TUNE.get("pixels", _LEAST_PIXELS)), math.prod(row)),
-            int(TUNE.get("halo", 4)) * overlap,
-        )
+        fitting = height * (plan.target.l2 * 3 // 4) // nbytes
+        overlap = self.window.reach[0] - self.window.stride[0]
+        rows = max(fitting, ceil_div(_LEAST_PIXELS, math.prod(row)), _ROWS_PER_OVERLAP * overlap)
         return (slices_of_inputs if self.backward else slices_of_outputs)(self.window, rows)
 
 

@@ -9,11 +9,9 @@ from weldnn.core.arrays import Shape
 from weldnn.core.errors import ArgumentError
 from weldnn.graph.ir import Node, Op, Value
 from weldnn.graph.lowering import Lowering
-from weldnn.primitives.norm_sweep import Sweep
+from weldnn.primitives.norm_sweep import Sweep, outgrows_cache
 from weldnn.runtime import Region, Step
 from weldnn.runtime.regions import FLOAT32, Home
-
-TUNE: dict[str, float] = {}
 
 
 class Lot(NamedTuple):
@@ -47,18 +45,16 @@ class SweepOp(Op):
         images |= {value: plan.write_image(value) for value in images_among(node.outputs)}
         before, step, after = self.work(plan, node, sweep, sweep.parts)
         results = [images[value] for value in images_among(node.outputs)]
-        lot = Lot(
-            sweep, images, slice(None), any(bypasses_cache(plan, r, "alone") for r in results)
-        )
+        lot = Lot(sweep, images, slice(None), any(bypasses_cache(plan, r) for r in results))
         plan.emit(node, self.label, [*before, step(lot), *after])
 
 
-def bypasses_cache(plan: Lowering, result: Region, key: str = "nt") -> bool:
+def bypasses_cache(plan: Lowering, result: Region) -> bool:
     """A store into memory that is not cached first reads it, unless it bypasses the caches.
 
     Only the arena is known to be aligned for that.
     """
-    is_large = result.size * result.dtype.itemsize > plan.target.l3 * TUNE.get(key, 0.25)
+    is_large = outgrows_cache(result.size * result.dtype.itemsize, plan.target)
     return is_large and result.dtype == FLOAT32 and result.buffer.home is Home.TEMPORARY
 
 

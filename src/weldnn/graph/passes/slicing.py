@@ -16,9 +16,10 @@ from weldnn.graph.ops.norm import Normalize
 from weldnn.graph.ops.pool_backward import PoolGradient
 from weldnn.graph.ops.sliced import Sliced, image_to_weight
 from weldnn.graph.ops.sliced_work import sliced_window
-from weldnn.graph.ops.sweep import TUNE, SweepOp, images_among
+from weldnn.graph.ops.sweep import SweepOp, images_among
 from weldnn.primitives.weight_gradient import BandedGradient
 
+_LEAST_IMAGE_TO_WEIGHT = 4  # every image gets a weight gradient of its own
 _MOST_RECOMPUTED = 5  # each takes two more images through L2
 
 
@@ -80,7 +81,7 @@ class _Order:
             return []
         dy, twin = core.operands[0], WeightGradient(core.op.window, core.op.groups)
         node = next((n for n in self._readers[dy] if n.op == twin and n.inputs[0] is dy), None)
-        if not node or node in self._placed or image_to_weight(node) < TUNE.get("ratio", 4):
+        if not node or node in self._placed or image_to_weight(node) < _LEAST_IMAGE_TO_WEIGHT:
             return []
         if not isinstance(twin.schedule(self._plan, node)[1], BandedGradient):
             return []
@@ -140,4 +141,4 @@ class _Order:
     def _is_large(self, core: Node) -> bool:
         """Smaller images stay in cache from one step to the next in any case."""
         elements = max(math.prod(value.shape) for value in (core.operands[0], core.output))
-        return 4 * elements > TUNE.get("least", 2) * self._plan.target.l2
+        return 4 * elements > 2 * self._plan.target.l2
