@@ -95,6 +95,13 @@ def test_a_graph_that_cannot_work(body, weights, message):
     refused(parse(SIGNATURE, body, **weights), message)
 
 
+def test_fixed_shapes_are_checked_at_load():
+    with pytest.raises(weldnn.ModelError, match="x must have 8 channels"):
+        weldnn.load(parse(SIGNATURE, "y = Conv<group=2>(x, w)", w=W))
+    with pytest.raises(weldnn.ModelError, match=r"input 'x': .* past the limit"):
+        weldnn.load(parse(f"(float[{2**40}] x) => (float[] y)", "y = Relu(x)"))
+
+
 def test_opsets_out_of_reach():
     refused(parse(SIGNATURE, "y = Relu(x)", 999), "the model has opset 999")
     refused(parse(SIGNATURE, "y = Add<broadcast=1>(x, x)", 6), "Add of opset 6 is too old")

@@ -10,6 +10,7 @@ from onnx import AttributeProto, GraphProto, NodeProto
 
 from weldnn.core.errors import ModelError
 from weldnn.onnx.network import Operation, blaming
+from weldnn.onnx.operators.registry import TRANSLATIONS
 from weldnn.onnx.order import in_order
 from weldnn.onnx.tensors import embed, read_constant, read_sparse, read_tensor
 
@@ -55,7 +56,8 @@ class GraphReader:
                 operation.branches = self._branches(node, reads)
                 return operation
             node = self._self_contained(node)
-            if not _subgraphs(node):  # the checker would miss what they take from outside
+            # The checker would miss what subgraphs take from outside.
+            if operation.type in TRANSLATIONS or not _subgraphs(node):
                 onnx.checker.check_node(node, self._context)
             operation.attributes = {entry.name: _attribute(entry) for entry in node.attribute}
             operation.encoded = node.SerializeToString()

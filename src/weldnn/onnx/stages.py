@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 
 from weldnn.api.recipe import Stage, Tensors, is_decisive
+from weldnn.api.signature import TensorInfo
+from weldnn.core.arrays import check_size
 from weldnn.core.errors import ModelError
 from weldnn.graph.ir import Graph
 from weldnn.onnx.dtypes import infer_dtypes
 from weldnn.onnx.fallback import Evaluator
-from weldnn.onnx.network import Network, Operation, with_branches
+from weldnn.onnx.network import Network, Operation, blaming, with_branches
 from weldnn.onnx.survey import find_decisive, find_fallbacks, find_objections
 from weldnn.onnx.translator import Context, Translator
 
@@ -39,6 +41,18 @@ class Stager:
         self._report(fallbacks)
         for operation in fallbacks:
             evaluator.implementation(operation)
+        self._rehearse(network.inputs)
+
+    def _rehearse(self, inputs: Sequence[TensorInfo]) -> None:
+        """Where the file fixes every shape, what contradicts them need not wait for a run."""
+        if all(info.is_fixed and info.name not in self.decisive for info in inputs):
+            blanks = {}
+            for info in inputs:
+                shape: Any = info.shape
+                with blaming(f"input {info.name!r}"):
+                    check_size("it", shape)
+                    blanks[info.name] = np.broadcast_to(np.zeros((), info.dtype), shape)
+            self.first_stage(blanks)
 
     def _fold(self, network: Network) -> tuple[list[Operation], Tensors]:
         """The operations that are not of constants alone, and the constants that they need."""
