@@ -7,6 +7,7 @@ import math
 
 from weldnn.jit import Kernel, Value, View, fma, minimum, shuffle
 from weldnn.kernels.depthwise import Groups
+from weldnn.kernels.tile import Prefetcher
 from weldnn.kernels.windows import Sliding, cells
 from weldnn.runtime import kernel
 
@@ -21,10 +22,10 @@ def sum_narrow_gradient(
     sliding: Sliding,
     positions: tuple[Value, ...],
     table: View,
-    lead: tuple[Value, Value],
+    upcoming: tuple[tuple[View, Value], ...],
     *,
     kernel_size: tuple[int, ...],
-    fresh_taps: tuple[int, ...],
+    prefetches: tuple[int, ...],
     tile_taps: int,
     groups: Groups,
 ) -> None:
@@ -36,7 +37,7 @@ def sum_narrow_gradient(
     x:     [image, *spatial, channel]
     dst:   [share, tap, input in group, output]
     table: [pixel in run, tap], addresses
-    lead:  how far ahead to prefetch: dy in pixels, and the `fresh_taps` of x in elements
+    upcoming: [share, element] with a step in bytes, of which each turn takes so many `prefetches`
     """
     taps, run = math.prod(kernel_size), table.shape[0]
     table, (shares, share_pixels, outputs) = table.with_rows_of(taps), dy.shape
@@ -44,6 +45,10 @@ def sum_narrow_gradient(
     for (share,) in k.work(shares):
         start = share * share_pixels
         stop = minimum(start + share_pixels, pixels)
+        streams = [
+            Prefetcher(k, memory[share], step, per_turn=count)
+            for (memory, step), count in zip(upcoming, prefetches, strict=True)
+        ]
         for first in k.loop(start, stop, run, never_empty=True):
             row, gradients = k.var(0), dy[share, first - start :]
             for image, *position in k.grid(positions, first, minimum(first + run, stop)):
@@ -61,10 +66,8 @@ def sum_narrow_gradient(
                         acc = k.tile(tile_taps, 1)
                         for p in k.loop(row.value, never_empty=True):
                             gradient = gradients[p, c].load(used)
-                            gradients[p + lead[0], c].prefetch(level=2)
-                            for tap in fresh_taps:
-                                later = table[p, tap].follow()[lead[1] + group * groups.inputs]
-                                later.prefetch(level=2)
+                            for stream in streams:
+                                stream.advance()
                             for t in range(tile_taps):
                                 cell = table[p, part * tile_taps + t].follow()
                                 inputs = cell[group * groups.inputs].load(count * groups.inputs)

@@ -14,6 +14,7 @@ from weldnn.jit.kernel import unravel
 from weldnn.kernels.lookahead import Lookahead
 from weldnn.kernels.outer_products import (
     Block,
+    Chunk,
     SumBlocking,
     SumTiling,
     chunks,
@@ -42,8 +43,9 @@ def sum_weight_gradient(
     blocking: SumBlocking,
     pixels: Value,
     patches: View,
-    sums: View,
+    sums: View | None,
     lines: View,
+    upcoming: tuple[View, ...],
     windows: Windows | None,
     *,
     tiling: SumTiling,
@@ -54,38 +56,54 @@ def sum_weight_gradient(
     x:       [image, *spatial, group, channel], or like dy if no window slides
     dst:     [share, group, output, column]
     patches: [pixel in chunk, column in block]
-    sums:    [output in block, column in block]
+    sums:    [output in block, column in block]. Columns in whole vectors can go straight to dst.
     lines:   the table of a `Lookahead`
+    upcoming: [share, element]. If given, these are prefetched in place of the operands.
     """
     shares, groups, outputs, columns = dst.shape
-    for share, group, down, across in k.work(shares, groups, *blocking.blocks):
+    blocks, chunk_count = blocking.blocks, (blocking.share + blocking.chunk - 1) // blocking.chunk
+    parts = groups * blocks[0] * blocks[1] * chunk_count
+    for share, group, down, across in k.work(shares, groups, *blocks):
         block = Block(k, blocking, tiling, (down, across), (outputs, columns))
         first = share * blocking.share  # from here on, pixels are numbered through all shares
         factors = dy[share, -first:, group, block.top :]
-        image = (
-            x[*[slice(None)] * (len(x.shape) - 2), group] if windows else x[share, -first:, group]
-        )
-        inputs, target = (
-            _Inputs(k, image, block, windows),
-            dst[share, group, block.top :, block.left :],
-        )
+        spatial = [slice(None)] * (len(x.shape) - 2)
+        image = x[*spatial, group] if windows else x[share, -first:, group]
+        inputs = _Inputs(k, image, block, windows)
+        target = dst[share, group, block.top :, block.left :]
+        part = k.var(((group * blocks[0] + down) * blocks[1] + across) * chunk_count)
         for chunk in chunks(k, blocking, share, pixels):
             for source, count, pixel, column in inputs.runs(chunk.start, chunk.stop):
                 copy_padded(k, source, patches[pixel, column:], count)
             ahead = Lookahead(k, lines)
-            for is_last in k.branch(chunk.is_last):
-                if is_last:
-                    for row in k.loop(block.rows):
-                        ahead.note(target[row], block.columns)
-                else:
-                    for source, count, _, _ in inputs.runs(chunk.stop, chunk.next_stop):
-                        ahead.note(source, count)
-                    for pixel in k.loop(chunk.stop, chunk.next_stop):
-                        ahead.note(factors[pixel], block.rows)
+            for run in upcoming:
+                length = (run.shape[1] + parts - 1) // parts
+                ahead.note(run[share, part.value * length :], length)
+            part.value += 1
+            if not upcoming:
+                _note_operands(k, ahead, chunk, inputs, factors, sums and target)
             ahead.spread(block.tiles * chunk.terms)
+            overwrites = chunk.is_first if sums else chunk.is_first & adds.equals(0)
             rows = side_by_side(factors[chunk.start :])
-            block.add_products(rows, patches, sums, chunk.terms, chunk.is_first, ahead)
-        block.store(sums, target, adds > 0)
+            block.add_products(rows, patches, sums or target, chunk.terms, overwrites, ahead)
+        if sums:
+            block.store(sums, target, adds > 0)
+
+
+def _note_operands(
+    k: Kernel, ahead: Lookahead, chunk: Chunk, inputs: "_Inputs", factors: View, target: View | None
+) -> None:
+    """Those of the next chunk, and after the last the place that the sums are copied to."""
+    block = inputs.block
+    for is_last in k.branch(chunk.is_last):
+        if not is_last:
+            for source, count, _, _ in inputs.runs(chunk.stop, chunk.next_stop):
+                ahead.note(source, count)
+            for pixel in k.loop(chunk.stop, chunk.next_stop):
+                ahead.note(factors[pixel], block.rows)
+        elif target:
+            for row in k.loop(block.rows):
+                ahead.note(target[row], block.columns)
 
 
 class _Inputs(NamedTuple):

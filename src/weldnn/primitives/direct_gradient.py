@@ -1,5 +1,6 @@
 """Schedules the general kernel for weight gradients: any convolution, and dense layers."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from weldnn.primitives.outer_products import (
     Limits,
     add_shares,
     cut_sum,
+    following,
     in_shares,
     lookahead_table,
     spread_scratch,
@@ -64,14 +66,23 @@ class DirectGradient(NamedTuple):
         return steps + summed_shares(make_step, cut.shares, self.sums_shape, ordered, target)
 
     def band_step(
-        self, window: Window, dy: Region, x: Region, sums: Region, *, first: bool
+        self,
+        window: Window,
+        dy: Region,
+        x: Region,
+        sums: Region,
+        *,
+        first: bool,
+        banded: Sequence[Region] = (),
     ) -> Step:
         images, pixels = dy.shape[0], dy[0].size // dy.shape[-1]
         cut = self._cut(pixels)._replace(shares=images, share=pixels)
         slides = not _is_pointwise(window)
         x = x if slides else viewed(x, images, pixels, x.shape[-1])
         dy = viewed(dy, images, pixels, dy.shape[-1])
-        return self._step(cut, window, dy, x, sums, slides=slides, first=first)
+        return self._step(
+            cut, window, dy, x, sums, slides=slides, first=first, upcoming=[*map(following, banded)]
+        )
 
     def finish_steps(self, sums: Region, dst: Region) -> list[Step]:
         return add_shares(sums, dst.move_axis(1, -1), self.target)
@@ -90,11 +101,13 @@ class DirectGradient(NamedTuple):
         *,
         slides: bool,
         first: bool,
+        upcoming: Sequence[Region] = (),
     ) -> Step:
         groups, outputs, _ = self.sums_shape
         inputs, lanes = self.problem.group_inputs, self.target.lanes
         whole = window.with_leading_axis(self.problem.batch)
         windows = Windows(Sliding.of(whole, padding_run(inputs)), whole.kernel, whole.output)
+        runs = ceil_div(cut.block_columns, inputs) + 2
         step = sum_weight_gradient(
             dy.split_axis(-1, groups, outputs),
             x.split_axis(-1, groups, inputs),
@@ -103,8 +116,11 @@ class DirectGradient(NamedTuple):
             cut.blocking,
             self.problem._replace(window=window).pixels,
             spread_scratch(cut.chunk, cut.block_columns + lanes),
-            spread_scratch(cut.block_rows, cut.block_columns),
-            lookahead_table(cut, cut.chunk, runs=ceil_div(cut.block_columns, inputs) + 2),
+            None
+            if sums.shape[-1] % lanes == 0
+            else spread_scratch(cut.block_rows, cut.block_columns),
+            lookahead_table(cut, cut.chunk, runs=runs, upcoming=upcoming),
+            upcoming,
             windows if slides else None,
             tiling=cut.tiling,
         )

@@ -3,7 +3,7 @@
 Shares of the terms fix the order of the sums, so only the problem decides them. Blocks do not.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -90,11 +90,20 @@ def by_tap(weight: Region) -> Region:
     return weight.transpose(*range(2, weight.rank), 1, 0)
 
 
-def lookahead_table(cut: Cut, pixels: int, *, runs: int = 0, taps: int = 1) -> Region:
+def lookahead_table(
+    cut: Cut, pixels: int, *, runs: int = 0, taps: int = 1, upcoming: Sequence[Region] = ()
+) -> Region:
     """Room to note a chunk's pixels, each in so many runs, or else the block of the result."""
     down, across = (ceil_div(size, _LINE) for size in (cut.block_rows, cut.block_columns))
     lines = max(pixels * (down + across + runs), cut.block_rows * taps * across)
+    lines = max(lines, sum(ceil_div(run.shape[1], _LINE) for run in upcoming))
     return scratch((lines + Lookahead.SPARE,), np.int64)
+
+
+def following(images: Region) -> Region:
+    """(image, element): as much memory again as each image's rows span, right after them."""
+    span = max(images.shape[1] * images.strides[1], 1)
+    return images.restrided((images.shape[0], span), (images.strides[0], 1), span)
 
 
 def spread_scratch(*shape: int) -> Region:

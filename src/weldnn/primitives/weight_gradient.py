@@ -1,6 +1,7 @@
 """Chooses how to compute a weight gradient: a pure function of the problem and the target."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple, Protocol, runtime_checkable
 
@@ -39,12 +40,20 @@ class BandedGradient(GradientSchedule, Protocol):
     def sums_shape(self) -> Shape: ...
 
     def band_step(
-        self, window: Window, dy: Region, x: Region, sums: Region, *, first: bool
+        self,
+        window: Window,
+        dy: Region,
+        x: Region,
+        sums: Region,
+        *,
+        first: bool,
+        banded: Sequence[Region] = (),
     ) -> Step:
         """Adds each image's band to its own `sums`, which are (batch, *sums_shape).
 
         The `first` band overwrites them. Items go through the images in order. The pixels of a
-        band lie at one pitch, and have adjacent channels.
+        band lie at one pitch, and have adjacent channels. `banded` has this band's rows of
+        whatever images come from memory. The next band's are prefetched meanwhile.
         """
 
     def finish_steps(self, sums: Region, dst: Region) -> list[Step]:

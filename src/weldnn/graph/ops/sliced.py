@@ -54,7 +54,8 @@ class Sliced(Op):
         for number, part in enumerate(slices):
             band, image = bands[number // run], partial(places.image, number)
             for member, work, rows in zip(members, works, spans, strict=True):
-                band += work.steps(Turn(part, rows[number], number, image, places.streamed))
+                turn = Turn(part, rows[number], number, image, places.streamed, self.members.inputs)
+                band += work.steps(turn)
                 band += places.saving_steps(number, member)
         steps = [
             *(step for work in works for step in work.before),

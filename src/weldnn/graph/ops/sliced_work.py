@@ -1,6 +1,6 @@
 """What each operation does to a slice of its images, where it shares a work item with others."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -34,6 +34,8 @@ class Turn(NamedTuple):
     """Finds rows of a value, channels-last."""
     streamed: frozenset[Value]
     """The results that their own kernels are to store past the caches."""
+    arrivals: Sequence[Value]
+    """The group's inputs, which come from memory."""
 
     def input(self, value: Value) -> Region:
         return self.image(value, self.slice.inputs)
@@ -147,7 +149,15 @@ def _weight_gradient(
         number, place = divmod(turn.number, run)
         own = sums.split_axis(0, runs, problem.batch)[number]
         images = turn.output(dy), turn.input(x)
-        return [schedule.band_step(turn.slice.window, *images, own, first=not place)]
+        sides = {op.window.size: turn.input, op.window.output: turn.output}
+        banded = [
+            sides[value.shape[2:]](value)
+            for value in turn.arrivals
+            if value.shape[2:] in sides
+            and value.shape[0] == problem.batch
+            and value.dtype == dy.dtype
+        ]
+        return [schedule.band_step(turn.slice.window, *images, own, first=not place, banded=banded)]
 
     after = schedule.finish_steps(sums, write_anyhow(plan, node.output))
     return SlicedWork(schedule.name, problem.flops, steps, after=tuple(after))
