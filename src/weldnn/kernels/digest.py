@@ -4,6 +4,7 @@ from weldnn.jit import I32, I64, Kernel, View, minimum, reduce_lanes
 from weldnn.runtime import kernel
 
 _HALF = 32
+_AHEAD = 2048  # elements
 
 
 @kernel
@@ -18,5 +19,6 @@ def digest_blocks(k: Kernel, words: View, keys: View, digests: View) -> None:
         total = k.var(k.zeros(I32).bits_as(I64))
         for i, count in k.vectors(minimum(run.shape[0], length)):
             pairs = (run[i].load(count).bits_as(I32) + keys[i].load()).bits_as(I64)
+            run[i + _AHEAD].prefetch(level=2)
             total.value += (pairs & 2**_HALF - 1) * (pairs >> _HALF & 2**_HALF - 1)
         digests[block].store(reduce_lanes(total.value))

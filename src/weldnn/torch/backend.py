@@ -6,10 +6,11 @@ A stretch is traced when it is called, for the shapes and the modes of that call
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
+from torch._C._dynamo.guards import TensorGuards
 from torch._ops import HigherOrderOperator
 
 from weldnn.core.lru import LruCache
@@ -37,6 +38,14 @@ def compile_graph(
     return _cut(graph, parse_options(options or {}), _why_as_written)
 
 
+class _Call(NamedTuple):
+    """Comparing a call with the last one, in C++, is far quicker than making its key."""
+
+    modes: Hashable
+    guards: TensorGuards
+    specialization: Specialization
+
+
 class Stretch(torch.nn.Module):
     """Consecutive nodes of Dynamo's graph that AOTAutograd can make functional."""
 
@@ -44,14 +53,22 @@ class Stretch(torch.nn.Module):
         super().__init__()
         self._written, self._options = written, options
         self._specializations = LruCache(_MOST_SHAPES, _MOST_BYTES)
+        self._last: _Call | None = None
         self._floats: set[Hashable] = set()
         self._around_floats: Callable[..., Any] | None = None
 
     def forward(self, *arguments: Any) -> Any:
         if self._around_floats:
             return self._around_floats(*arguments)
-        key = (_modes(), *map(_form, arguments))
-        return self._specializations.get(key, lambda: self._specialize(arguments))(*arguments)
+        modes = _modes()
+        if (last := self._last) and last.modes == modes and last.guards.check(*arguments):
+            return last.specialization(*arguments)
+        key = (modes, *map(_form, arguments))
+        specialization = self._specializations.get(key, lambda: self._specialize(arguments))
+        if specialization.takes_plain_tensors:
+            guards = TensorGuards(*arguments, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+            self._last = _Call(modes, guards, specialization)
+        return specialization(*arguments)
 
     def _specialize(self, arguments: Sequence[Any]) -> Specialization:
         self._floats.add(tuple(entry for entry in arguments if isinstance(entry, float)))

@@ -22,7 +22,9 @@ class Specialization:
         self.nbytes = _BYTES_PER_NODE * len(written.graph.nodes)
         self._is_flat = all(isinstance(x, Tensor) for x in arguments)
         tensors = self._tensors(arguments)
-        if not (reason := _why_untraceable(tensors)):
+        reason = _why_untraceable(tensors)
+        self.takes_plain_tensors = self._is_flat and not reason
+        if not reason:
             try:
                 self._trace = trace(written, arguments)
             except Exception as error:  # noqa: BLE001 - PyTorch raises it again if it is the user's

@@ -1,0 +1,21 @@
+"""The fine-tuning example."""
+
+import re
+import runpy
+from pathlib import Path
+
+from click.testing import CliRunner
+from eager import fresh_compiler as fresh_compiler
+
+EXAMPLE = str(Path(__file__).parent.parent / "examples" / "finetune_digits.py")
+
+
+def test_the_example_learns(tmp_path):
+    """A tiny ResNet without pretrained weights stands in for the published one."""
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    config = ResNetConfig(embedding_size=32, hidden_sizes=[32], depths=[1], layer_type="basic")
+    ResNetForImageClassification(config).save_pretrained(tmp_path)
+    arguments = ["--model", str(tmp_path), "--side", "16", "--epochs", "4"]
+    result = CliRunner().invoke(runpy.run_path(EXAMPLE)["main"], arguments, catch_exceptions=False)
+    assert float(re.findall(r"accuracy ([\d.]+)%", result.output)[-1]) > 90, result.output
