@@ -322,6 +322,17 @@ def test_bad_backward_arguments_are_named():
             batch_norm_backward(dy, X, None, V, V, workspace=workspace)
 
 
+@every_layout
+def test_no_layout_costs_a_reorder(rng, layout, monkeypatch, capsys):
+    monkeypatch.setenv("WELDNN_VERBOSE", "1")
+    x = Tensor(signed(rng, 3, 27, 7, 11), layout)
+    r = batch_norm(x, add=x, activation="relu", epsilon=0.375)
+    batch_norm_backward(x, x, None, r.mean, r.variance, workspace=r.workspace, epsilon=0.375)
+    lines = [line for line in capsys.readouterr().err.splitlines() if "batch_norm" in line]
+    assert len(lines) == 2
+    assert not any("reorders" in line for line in lines)
+
+
 def test_the_log_can_be_parsed_back(monkeypatch, capsys):
     monkeypatch.setenv("WELDNN_VERBOSE", "1")
     slope = Activation("leaky_relu", 1e-7)

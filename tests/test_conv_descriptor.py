@@ -16,6 +16,7 @@ from weldnn import (
 )
 from weldnn.core.window import make_window
 from weldnn.reference import conv as reference
+from weldnn.reference import gradients
 
 X, WEIGHT, Y = (2, 10, 7, 6), (18, 5, 3, 3), (2, 18, 4, 3)
 GEOMETRY = {"stride": 2, "padding": 1, "groups": 2}
@@ -42,6 +43,26 @@ def test_one_primitive_serves_new_buffers(layout, result_layout):
         assert_array_equal(add, expected)
 
 
+@pytest.mark.parametrize("layout", Layout)
+@pytest.mark.parametrize("batch", [2, 0])
+def test_the_backward_kinds(layout, batch):
+    rng, data = np.random.default_rng(0), TensorDescriptor((batch, *X[1:]), layout)
+    x, weight, dy = (small_integers(rng, *s) for s in (data.shape, WEIGHT, (batch, *Y[1:])))
+    expected = {
+        "dx": gradients.conv_transpose(dy, weight, None, WINDOW, 2, None, None),
+        "dweight": gradients.conv_weight_gradient(dy, x, WINDOW, 2),
+        "dbias": dy.sum((0, 2, 3)),
+    }
+    given = {"dy": Tensor(dy, layout), "weight": weight, "x": Tensor(x, layout)}
+    for kind, counts in ("backward", (3, 3)), ("backward_data", (2, 1)):
+        descriptor = ConvDescriptor(kind, data, WEIGHT, bias=True, **GEOMETRY)
+        assert (descriptor.input_count, descriptor.output_count) == counts
+        found = Primitive(descriptor).execute(**{name: given[name] for name in descriptor.inputs})
+        assert found["dx"].descriptor == data
+        for name, result in found.items():
+            assert_array_equal(result, expected[name])
+
+
 def test_the_result_may_replace_the_input():
     rng, shape = np.random.default_rng(0), (1, 8, 9, 9)
     x, weight = small_integers(rng, *shape), small_integers(rng, 8, 8, 3, 3)
@@ -65,6 +86,7 @@ def test_queries_and_equality():
     ("arguments", "message"),
     [
         ({"weight": (18, 10, 3)}, "the same 3 to 5 axes"),
+        ({"kind": "backward", "post_op": "relu"}, "for forward kinds"),
         ({"groups": 1}, "must have 5 channels"),
         ({"bias": np.ones(18)}, "bias must be a bool"),
         ({"algorithm": "fft"}, "algorithm must be one of"),

@@ -14,6 +14,7 @@ from weldnn.graph.ops.conv import Conv
 from weldnn.graph.ops.elementwise import BatchNorm, Elementwise
 from weldnn.graph.ops.norm import Normalize, Statistics
 from weldnn.graph.ops.pool import Pool
+from weldnn.graph.plan import Plan
 from weldnn.graph.training import TrainingPlan, fuse_norms
 from weldnn.jit.host import active_target, using_target
 from weldnn.primitives.slices import can_slice, slices_of_inputs
@@ -120,6 +121,26 @@ def test_residual_blocks_and_their_stem():
 )
 def test_other_networks(options):
     assert count(check(mobile(**options)), "→", "transposed")
+
+
+def test_statistics_from_slices_are_stable():
+    net = Network(2, 16, 29, 14)
+    y = net.layer(net.x, 16, activation=None)
+    graph = net.ending_in(y)
+    graph.outputs.append(graph.nodes[-1].inputs[4])
+    x = signed(np.random.default_rng(0), *net.x.shape) + np.float32(1e4)
+    x[:, 5] = 1e10
+    weight, ones = np.eye(16, dtype=np.float32)[..., None, None], np.ones(16, np.float32)
+    with using_target(active_target()._replace(l2=1024)):
+        plan = Plan(graph)
+    assert count([entry.kernel for entry in plan.entries], "→ statistics")
+    known, (result, variance) = (
+        graph.evaluate(x, weight, ones, ones),
+        plan.run(x, weight, ones, ones),
+    )
+    np.testing.assert_allclose(variance, known[graph.outputs[1]], rtol=1e-6)
+    np.testing.assert_allclose(result, known[y], atol=2e-3)
+    assert (result[:, 5] == 1).all()
 
 
 def test_the_switches():

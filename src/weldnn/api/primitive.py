@@ -20,7 +20,7 @@ from weldnn.primitives.layouts import conversion, plan_conversion
 from weldnn.primitives.norm import NormPrimitive, run_norm
 from weldnn.runtime import empty
 
-_TENSORS = {"x", "weight", "add", "y", "dy", "dx", "dadd"}
+_TENSORS = {"x", "weight", "add", "y", "dy", "dx", "dadd", "dweight"}
 """The arguments that have a layout. The others are plain arrays."""
 _PAIRS = {"scale_shift": ("scale", "shift"), "dscale_shift": ("dscale", "dshift")}
 

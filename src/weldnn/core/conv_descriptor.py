@@ -16,10 +16,11 @@ class ConvDescriptor(Descriptor):
     """One direction of `post_op(x ⋆ weight + bias + add)`, with the geometry of `weldnn.conv`.
 
     `data` describes x, and `weight` is the shape (out, in / groups, *kernel). `result` describes y
-    and the addend; its shape follows from the rest, and its layout defaults to that of x.
+    and the addend; its shape follows from the rest, and its layout defaults to that of x. Gradients
+    lie like what they are the gradients of.
     """
 
-    ARGUMENTS = ("x", "weight", "bias", "add", "y")
+    ARGUMENTS = ("x", "weight", "bias", "add", "y", "dy", "dx", "dweight", "dbias")
 
     kind: Propagation
     data: TensorDescriptor
@@ -44,8 +45,11 @@ class ConvDescriptor(Descriptor):
         algorithm: str = "auto",
     ) -> None:
         kind = Propagation(kind)
-        if not kind.is_forward:
-            raise ArgumentError(f"kind must be a forward one, got {kind.value}")
+        if not kind.is_forward and (add is True or post_op is not None):
+            raise ArgumentError(
+                f"add and post_op are for forward kinds, got them for {kind.value}:"
+                " dy is the gradient of the sum before any activation, and so of the addend too"
+            )
         x, filters = check_descriptor("data", data).shape, TensorDescriptor(weight).shape
         if len(x) < 3 or len(filters) != len(x):
             raise ArgumentError(
@@ -74,6 +78,11 @@ class ConvDescriptor(Descriptor):
         problem = self._problem
         weight = TensorDescriptor(problem.weight_shape)
         bias = used_if(problem.has_bias, TensorDescriptor((problem.out_channels,)))
+        if self.kind is Propagation.BACKWARD_DATA:
+            return {"dy": self.result, "weight": weight}, {"dx": self.data}
+        if self.kind is Propagation.BACKWARD:
+            gradients = {"dx": self.data, "dweight": weight, "dbias": bias}
+            return {"dy": self.result, "x": self.data, "weight": weight}, gradients
         add = used_if(problem.has_add, self.result)
         return {"x": self.data, "weight": weight, "bias": bias, "add": add}, {"y": self.result}
 

@@ -1,56 +1,65 @@
-"""A convolution as a whole program, for tensors in any layout, blocked ones too."""
+"""A convolution or its gradients as a whole program, for tensors in any layout."""
 
 from collections.abc import Mapping
+from functools import cached_property
 
 from weldnn.core.arrays import Array
 from weldnn.core.conv import ConvProblem
 from weldnn.core.layout import Layout
+from weldnn.core.target import Target
 from weldnn.jit.host import active_target
+from weldnn.primitives.adjacent import with_adjacent_channels
 from weldnn.primitives.cache import cached
 from weldnn.primitives.conv import choose_schedule, conv_steps
 from weldnn.primitives.layouts import Placement, Staging, Stored
-from weldnn.primitives.schedule import ConvOperands
+from weldnn.primitives.row_sums import row_sum_steps
+from weldnn.primitives.schedule import ConvOperands, Packing
+from weldnn.primitives.transposed import choose_data_gradient
 from weldnn.primitives.verbose import log_primitive
-from weldnn.runtime import Program, constant, external, temporary
+from weldnn.primitives.weight_gradient import choose_weight_gradient
+from weldnn.runtime import Program, Region, Step, constant, external, temporary
 from weldnn.runtime.memory import Slabs
+
+_OUTPUTS = ("y", "dx", "dweight")
 
 
 class ConvPrimitive:
-    """A problem made ready for the tensors in `placements`: x, weight, y and perhaps add.
+    """A problem made ready for the tensors in `placements`, which also say its direction.
 
-    The bias is a contiguous array. Without a placement, the weight comes from `pack`.
+    Forward they are x, weight, y and perhaps add. Backward they are dy, weight and dx, and perhaps
+    x and dweight. The bias and its gradient are contiguous arrays. Without a placement, the
+    weight of a forward pass comes from `pack`.
     """
 
     def __init__(
         self, problem: ConvProblem, algorithm: str, placements: Mapping[str, Placement]
     ) -> None:
-        target = active_target()
-        schedule = choose_schedule(problem, target, algorithm)
-        log_primitive(problem, schedule.name)
         self.problem, self.algorithm, self.placements = problem, algorithm, dict(placements)
-        self.packing = schedule.packing
+        self._target = target = active_target()
         staging = Staging(Layout.CHANNELS_LAST, target)
         shapes = {"x": problem.input_shape, "weight": problem.weight_shape}
-        outside, images = {"weight": external(self.packing.shape)}, {}
+        outside, inside = {}, {}
         for name, placement in placements.items():
-            tensor = Stored.external(shapes.get(name, problem.output_shape), placement)
+            shape = shapes.get(name.removeprefix("d"), problem.output_shape)
+            tensor = Stored.external(shape, placement)
             outside[name] = tensor.region
             if tensor.block:
-                images[name] = staging.write(tensor) if name == "y" else staging.read(tensor)
+                inside[name] = staging.write(tensor) if name in _OUTPUTS else staging.read(tensor)
             else:
-                images[name] = tensor.channels_first.move_axis(1, -1)
-        if problem.has_bias:
-            outside["bias"] = external((problem.out_channels,))
-        packed, steps = outside["weight"], staging.before
-        if "weight" in images:
-            packed = temporary(self.packing.shape)
-            steps += self.packing.steps(images["weight"].move_axis(-1, 1), None, packed)
-        regions = ConvOperands(
-            images["x"], packed, outside.get("bias"), images.get("add"), images["y"]
-        )
-        steps += conv_steps(problem, schedule, regions, target) + staging.after
-        self._program, self._names = Program(steps, list(outside.values())), tuple(outside)
-        self.nbytes = self._program.nbytes
+                inside[name] = tensor.channels_first.move_axis(1, -1)
+        is_forward = "y" in placements
+        if "weight" not in placements:
+            outside["weight"] = inside["packed"] = external(self.packing.shape)
+        if problem.has_bias and "x" in placements:
+            name = "bias" if is_forward else "dbias"
+            outside[name] = inside[name] = external((problem.out_channels,))
+        steps = (_forward if is_forward else _backward)(problem, algorithm, inside, target)
+        self._program = Program(staging.before + steps + staging.after, list(outside.values()))
+        self._names, self.nbytes = tuple(outside), self._program.nbytes
+
+    @cached_property
+    def packing(self) -> Packing:
+        return choose_schedule(self.problem, self._target, self.algorithm).packing
 
     def pack(self, weight: Array) -> Array:
         packed = Slabs().empty(self.packing.shape)
@@ -58,7 +67,7 @@ class ConvPrimitive:
         return packed
 
     def run(self, arrays: Mapping[str, Array]) -> None:
-        """The arrays have been checked, and y overlaps no other, unless it is add itself."""
+        """The arrays have been checked, and no output overlaps another, but y may be add itself."""
         self._program.run(*(arrays[name] for name in self._names))
 
 
@@ -67,3 +76,38 @@ def conv_primitive(
 ) -> ConvPrimitive:
     key = problem, algorithm, tuple(placements.items())
     return cached(key, lambda: ConvPrimitive(problem, algorithm, placements))
+
+
+def _forward(
+    problem: ConvProblem, algorithm: str, given: Mapping[str, Region], target: Target
+) -> list[Step]:
+    schedule, steps = choose_schedule(problem, target, algorithm), list[Step]()
+    log_primitive(problem, schedule.name)
+    packed = given.get("packed") or _pack(schedule.packing, given["weight"], steps)
+    operands = ConvOperands(given["x"], packed, given.get("bias"), given.get("add"), given["y"])
+    return steps + conv_steps(problem, schedule, operands, target)
+
+
+def _backward(
+    problem: ConvProblem, algorithm: str, given: Mapping[str, Region], target: Target
+) -> list[Step]:
+    problem, steps = problem._replace(has_bias=False), list[Step]()
+    dy = with_adjacent_channels(given["dy"], steps, target)
+    data = choose_data_gradient(problem, target, algorithm)
+    log_primitive(problem.named("conv_transpose"), data.name)
+    packed = [_pack(packing, given["weight"], steps) for packing in data.packings]
+    steps += data.steps(dy, packed, None, None, given["dx"])
+    if dweight := given.get("dweight"):
+        schedule = choose_weight_gradient(problem, target, algorithm)
+        log_primitive(problem.named("conv_backward_weight"), schedule.name)
+        steps += schedule.steps(dy, given["x"], dweight.move_axis(-1, 1))
+    if dbias := given.get("dbias"):
+        steps += row_sum_steps(dy, dbias, target)
+    return steps
+
+
+def _pack(packing: Packing, weight: Region, steps: list[Step]) -> Region:
+    """`weight` has its input channels last, like an image."""
+    packed = temporary(packing.shape)
+    steps += packing.steps(weight.move_axis(-1, 1), None, packed)
+    return packed
