@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TypeVar
 
 from weldnn.core.activation import Activation
@@ -33,6 +34,7 @@ class Apply:
 Expression = Operand | Apply | float
 
 
+@lru_cache(maxsize=256)
 def call(function: str | Activation, arity: int) -> Apply:
     """`function` of the first `arity` operands, in order."""
     return Apply(function, tuple(map(Operand, range(arity))))

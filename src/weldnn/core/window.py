@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from weldnn.core.arrays import Shape
@@ -42,8 +43,7 @@ class Window(NamedTuple):
 
     @property
     def output(self) -> Shape:
-        axes = zip(self.size, self.before, self.after, self.reach, self.stride, strict=True)
-        return tuple((n + b + a - reach) // s + 1 for n, b, a, reach, s in axes)
+        return _output(self)
 
     @property
     def is_padded(self) -> bool:
@@ -64,6 +64,12 @@ class Window(NamedTuple):
             before=(start - first, *self.before[1:]),
             after=(last - stop, *self.after[1:]),
         )
+
+
+@lru_cache(maxsize=1024)  # planning asks many times
+def _output(window: Window) -> Shape:
+    axes = zip(window.size, window.before, window.after, window.reach, window.stride, strict=True)
+    return tuple((n + b + a - reach) // s + 1 for n, b, a, reach, s in axes)
 
 
 def make_window(

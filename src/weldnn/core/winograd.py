@@ -38,7 +38,7 @@ class Minimal(NamedTuple):
     @property
     def size(self) -> int:
         """The multiplications for a tile."""
-        return sum(self.outputs + len(piece) - 1 for piece in _pieces(self))
+        return _size(self)
 
     @property
     def input_matrix(self) -> Matrix:
@@ -60,6 +60,10 @@ class Minimal(NamedTuple):
 
 
 @cache
+def _size(minimal: Minimal) -> int:
+    return sum(minimal.outputs + len(piece) - 1 for piece in _pieces(minimal))
+
+
 def _pieces(minimal: Minimal) -> list[range]:
     """The taps of each short filter of stride 1 that this one is the sum of."""
     pieces = []

@@ -5,7 +5,8 @@ A shape says nothing of memory. Layouts are chosen when the graph is lowered.
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+import math
+from abc import abstractmethod
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Any, final
 
 import numpy as np
 
-from weldnn.core.arrays import Array, Shape, check_size
+from weldnn.core.arrays import MAX_ELEMENTS, Array, Shape, check_size
 from weldnn.runtime.regions import FLOAT32
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ def constant_value(data: Array, name: str = "") -> Value:
     return Value(data.shape, name, data)
 
 
-class Op(ABC):
+class Op:  # no ABC, which would slow down the many `isinstance` of the passes
     """What a node computes. Subclasses are frozen dataclasses. An absent input is None."""
 
     @property
@@ -80,11 +81,13 @@ class Node:
 
 
 def make_node(op: Op, *inputs: Value | None, name: str = "") -> Node:
-    shapes = op.shapes(*(value and value.shape for value in inputs))
-    for shape in shapes:
-        check_size(f"the result of {op.label}", shape)
-    typed = zip(shapes, op.dtypes(len(shapes)), strict=True)
-    return Node(op, inputs, tuple(Value(shape, name, dtype=dtype) for shape, dtype in typed), name)
+    shapes = op.shapes(*[value and value.shape for value in inputs])
+    outputs = []
+    for shape, dtype in zip(shapes, op.dtypes(len(shapes)), strict=True):
+        if math.prod(shape) > MAX_ELEMENTS:  # a label takes long to spell
+            check_size(f"the result of {op.label}", shape)
+        outputs.append(Value(shape, name, None, dtype))
+    return Node(op, inputs, tuple(outputs), name)
 
 
 @dataclass

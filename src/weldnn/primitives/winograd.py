@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from weldnn.core.conv import ConvProblem
@@ -23,7 +24,7 @@ from weldnn.primitives.schedule import (
     Packing,
     padding_run,
 )
-from weldnn.primitives.winograd_products import LeanProduct, StoredProduct, planes
+from weldnn.primitives.winograd_products import LeanProduct, StoredProduct
 from weldnn.runtime import Region, Step, fuse, scratch, temporary
 
 _LINE = CACHE_LINE // 4
@@ -61,7 +62,7 @@ class Winograd(NamedTuple):
         if problem.window.rank < 3:
             return self.steps_from([Source(operands.src)], problem, operands)
         (src, packed, bias, add, dst), window, steps = operands, problem.window, []
-        firsts = [z * window.dilation[0] - window.before[0] for z in range(planes(window))]
+        firsts = [z * window.dilation[0] - window.before[0] for z in range(_planes(window))]
         for n in range(problem.batch):
             sources = [Source(src[n], planes=(window.stride[0], first)) for first in firsts]
             volume = ConvOperands(src[n], packed, bias, add and add[n], dst[n])
@@ -89,7 +90,7 @@ class Winograd(NamedTuple):
         by_block = self._goes_by_block(count)
         block_tiles = self.product.block_tiles(count, self.target.cores if by_block else 1)
         blocks = ceil_div(count, block_tiles)
-        depth = problem.in_channels * planes(problem.window)
+        depth = problem.in_channels * _planes(problem.window)
         inputs = transformed_tiles(blocks, self.axes, block_tiles, depth, private=by_block)
         entering, first = [], 0
         for image, zoom, stacking in sources:
@@ -173,12 +174,12 @@ def schedule_winograd(problem: ConvProblem, target: Target, outputs: int) -> Win
     def estimated(product: StoredProduct | LeanProduct) -> Winograd:
         multiplying = product.operations(tiles) / target.fma_rate
         streaming = math.prod(product.packing.shape) * 4 / COLD_BYTES_PER_CYCLE
-        lines = planes(problem.window) * (ceil_div(problem.in_channels, _LINE) + 1)
+        lines = _planes(problem.window) * (ceil_div(problem.in_channels, _LINE) + 1)
         lines += ceil_div(math.prod(product.slices), _LINE) + problem.groups
         transforming = tiles * tall.size * wide.size * lines * _TRANSFORM_CYCLES
         return Winograd(axes, product, target, runs * (max(multiplying, streaming) + transforming))
 
-    products = [kind.of(problem, axes, target) for kind in (StoredProduct, LeanProduct)]
+    products = [kind.of(problem.weight_shape, problem.groups, axes, target) for kind in (StoredProduct, LeanProduct)]
     if not any(products):
         return Declined(f"groups of {problem.group_outputs} outputs do not fill its panels")
     return min(map(estimated, filter(None, products)), key=lambda schedule: schedule.cycles)
@@ -207,6 +208,7 @@ def tile_grid(batch: int, window: Window, axes: Axes) -> tuple[int, int, int]:
     return batch, down, across
 
 
+@lru_cache(maxsize=256)
 def planar_window(window: Window) -> Window:
     """The window over the last two axes."""
     return Window(*(field[-2:] for field in window.with_leading_axis(1)))
@@ -214,3 +216,8 @@ def planar_window(window: Window) -> Window:
 
 def planar_image(image: Region) -> Region:
     return image if image.rank == 4 else image.new_axis(1)
+
+
+def _planes(window: Window) -> int:
+    """The 2-D filters that this one consists of."""
+    return math.prod(window.kernel[:-2])

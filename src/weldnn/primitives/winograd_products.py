@@ -1,14 +1,13 @@
 """The two ways to multiply Winograd's transformed tiles with the filters."""
 
 import math
+from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
 from weldnn.core.arrays import Shape
-from weldnn.core.conv import ConvProblem
 from weldnn.core.integers import ceil_div, round_up
 from weldnn.core.target import Target
-from weldnn.core.window import Window
 from weldnn.core.winograd import Minimal
 from weldnn.kernels.winograd import CHANNELS_AT_ONCE, Axes
 from weldnn.kernels.winograd_lean import TILES_AT_ONCE, multiply_lean
@@ -58,8 +57,9 @@ class StoredProduct(NamedTuple):
     target: Target
 
     @staticmethod
-    def of(problem: ConvProblem, axes: Axes, target: Target) -> "StoredProduct | None":
-        groups, outputs = problem.groups, problem.group_outputs
+    @lru_cache(maxsize=256)
+    def of(weight: Shape, groups: int, axes: Axes, target: Target) -> "StoredProduct | None":
+        outputs, inputs, *kernel = weight[0] // groups, *weight[1:]
         tile = choose_tile(outputs, target, even=True)
         width = tile.width(target.lanes)
         panels = ceil_div(outputs, width)
@@ -69,7 +69,7 @@ class StoredProduct(NamedTuple):
             in_slice, channels = panels, outputs
         if in_slice * width > CHANNELS_AT_ONCE:
             return None
-        count, depth = groups * panels // in_slice, problem.group_inputs * planes(problem.window)
+        count, depth = groups * panels // in_slice, inputs * math.prod(kernel[:-2])
         shape = (count, *(axis.size for axis in axes), in_slice, depth, width)
         return StoredProduct(FilterPacking(axes, shape, groups), (count, channels), tile, target)
 
@@ -114,14 +114,12 @@ class LeanProduct(NamedTuple):
     packing: PanelPacking
 
     @staticmethod
-    def of(problem: ConvProblem, axes: Axes, target: Target) -> "LeanProduct | None":
+    def of(weight: Shape, groups: int, axes: Axes, target: Target) -> "LeanProduct | None":
         # Its sums leave no register for a broadcast, so the FMA has to take that from memory.
-        if target.isa != "avx512" or axes != _LEAN_AXES:
-            return None
-        if problem.groups > 1 or problem.window.rank != 2:
+        if target.isa != "avx512" or axes != _LEAN_AXES or groups > 1 or len(weight) != 4:
             return None
         lanes = target.lanes
-        return LeanProduct(panel_packing(problem.weight_shape, 1, lanes, lanes, (1, 2, 3)))
+        return LeanProduct(panel_packing(weight, 1, lanes, lanes, (1, 2, 3)))
 
     @property
     def slices(self) -> tuple[int, int]:
@@ -138,8 +136,3 @@ class LeanProduct(NamedTuple):
         pitch = inputs.strides[-2]
         step = multiply_lean(inputs[0], packed[0], products[0, 0], axes=_LEAN_AXES, pitch=pitch)
         return step.over(self.slices[0])
-
-
-def planes(window: Window) -> int:
-    """The 2-D filters that this one consists of."""
-    return math.prod(window.kernel[:-2])

@@ -38,10 +38,13 @@ class Program:
     """
 
     def __init__(self, steps: Sequence[Step], externals: Sequence[Region] = ()) -> None:
-        leaves = [(time, leaf) for time, step in enumerate(steps) for leaf in step.leaves()]
-        uses = [(time, buffer) for time, leaf in leaves for _, buffer in leaf.buffers]
-        self._code = _load_all({leaf.source: None for _, leaf in leaves})
-        self._constants = {buffer: buffer.array for _, buffer in uses if buffer.array is not None}
+        moments = [(time, parts) for time, step in enumerate(steps) for parts in step.moments()]
+        leaves = [
+            (time, moment, leaf) for moment, (time, parts) in enumerate(moments) for leaf in parts
+        ]
+        uses = [(time, moment, b) for time, moment, leaf in leaves for _, b in leaf.buffers]
+        self._code = _load_all({leaf.source: None for *_, leaf in leaves})
+        self._constants = {buffer: buffer.array for *_, buffer in uses if buffer.array is not None}
         places = self._place(uses, externals)
         self._words = _Encoder(self._code, places).encode(steps)
         self._first_record = address_of(self._words)
@@ -106,9 +109,10 @@ class Program:
             call = self._pack_call(workers, record, end, *scratch, clock, 0, arena, *addresses)
             record = crew.run(self._execute, call) if crew else self._execute(call)
 
-    def _place(self, uses: list[tuple[int, Buffer]], externals: Sequence[Region]) -> Places:
-        arena, arena_bytes = plan_arena(use for use in uses if use[1].home is Home.TEMPORARY)
-        scratch, scratch_bytes = plan_arena(use for use in uses if use[1].home is Home.SCRATCH)
+    def _place(self, uses: list[tuple[int, int, Buffer]], externals: Sequence[Region]) -> Places:
+        """Threads run a step's parts at different times, so only scratch is shared among those."""
+        arena, arena_bytes = plan_arena((t, b) for t, _, b in uses if b.home is Home.TEMPORARY)
+        scratch, scratch_bytes = plan_arena((m, b) for _, m, b in uses if b.home is Home.SCRATCH)
         self.arena_bytes = round_up(arena_bytes, _PAGE)
         self._scratch_bytes = round_up(scratch_bytes, _PAGE)
         return {

@@ -79,7 +79,9 @@ class Region:
         return self.restrided((*shape, *self.shape[rest]), (*strides, *self.strides[rest]), shift)
 
     def narrow(self, axis: int, start: int, stop: int) -> Region:
-        return self[(*(slice(None),) * (axis % self.rank), slice(start, stop))]
+        shape, kept = list(self.shape), range(self.shape[axis])[start:stop]
+        shape[axis] = len(kept)
+        return self.restrided(shape, self.strides, kept.start * self.strides[axis])
 
     def transpose(self, *axes: int) -> Region:
         return self.restrided([self.shape[a] for a in axes], [self.strides[a] for a in axes])

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import operator
 import struct
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import wraps
+from functools import cache, wraps
 from typing import Any, NamedTuple
 
 from weldnn.core.integers import ceil_div
@@ -46,6 +47,16 @@ class Step:
             for step in band:
                 yield from step.leaves()
 
+    def moments(self) -> Iterator[Iterable[Step]]:
+        """The leaves in groups, which a thread runs one after the other.
+
+        A fused step inside this one stays whole, since its rounds come back to its start.
+        """
+        yield [self]
+        for band in self.bands:
+            for step in band:
+                yield step.leaves()
+
 
 def kernel(emit: Callable[..., None]) -> Callable[..., Step]:
     """Turn a loop nest into a function that makes steps.
@@ -83,23 +94,32 @@ class _RegionForm(NamedTuple):
     adjacent: bool
 
 
-def _encode(value: Any, words: list[int], buffers: list[tuple[int, Buffer]]) -> Hashable:
-    """Append the words of an argument, and return its form."""
-    if isinstance(value, Region):
-        buffers.append((len(words), value.buffer))
-        words += (0, value.offset * value.dtype.itemsize, *value.shape, *value.strides)
-        adjacent = bool(value.shape) and value.strides[-1] == 1
-        return _RegionForm(len(value.shape), value.dtype.char, adjacent)
-    if isinstance(value, tuple | list):
-        named = type(value) if hasattr(value, "_fields") else None
-        return named, tuple([_encode(entry, words, buffers) for entry in value])
-    if isinstance(value, float):
-        words += struct.unpack("q", struct.pack("d", value))
-        return "float"
-    if value is None:
-        return None
-    words.append(value)
-    return "int"
+_region_form = cache(_RegionForm)
+
+
+def _encode(values: Sequence[Any], words: list[int], buffers: list[tuple[int, Buffer]]) -> Hashable:
+    """Append the words of some arguments, and return their form. Planning spends much time here."""
+    forms: list[Hashable] = []
+    for value in values:
+        if type(value) is int:
+            words.append(value)
+            forms.append("int")
+        elif type(value) is Region:
+            shape, strides, dtype = value.shape, value.strides, value.dtype
+            buffers.append((len(words), value.buffer))
+            words += (0, value.offset * dtype.itemsize, *shape, *strides)
+            forms.append(_region_form(len(shape), dtype.char, strides[-1:] == (1,)))
+        elif value is None:
+            forms.append(None)
+        elif isinstance(value, (tuple, list)):
+            forms.append(_encode(value, words, buffers))
+        elif isinstance(value, float):
+            words += struct.unpack("q", struct.pack("d", value))
+            forms.append("float")
+        else:
+            words.append(operator.index(value))
+            forms.append("int")
+    return type(values) if hasattr(values, "_fields") else None, tuple(forms)
 
 
 def _entry(

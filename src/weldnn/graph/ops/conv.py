@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,8 @@ from weldnn.primitives.winograd import Winograd
 from weldnn.reference.conv import conv
 from weldnn.runtime import Region, Step
 
+_describe = lru_cache(maxsize=1024, typed=True)(describe_conv)  # every pass asks
+
 
 @dataclass(frozen=True)
 class Conv(ImageOp):
@@ -42,7 +44,7 @@ class Conv(ImageOp):
     def problem(
         self, x: Shape, weight: Shape, bias: Shape | None = None, add: Shape | None = None
     ) -> ConvProblem:
-        return describe_conv(x, weight, bias, add, self.window, self.groups, self.activation)
+        return _describe(x, weight, bias, add, self.window, self.groups, self.activation)
 
     def shapes(self, *inputs: Shape) -> Sequence[Shape]:
         return [self.problem(*inputs[:4]).output_shape]

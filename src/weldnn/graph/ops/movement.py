@@ -191,6 +191,8 @@ def order_like(region: Region) -> Shape:
 
 
 def broadcast_shape(*shapes: Shape) -> Shape:
+    if len(set(shapes)) == 1:
+        return shapes[0]
     try:
         return np.broadcast_shapes(*shapes)
     except ValueError:

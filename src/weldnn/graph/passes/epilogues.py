@@ -31,7 +31,8 @@ def fuse_epilogues(graph: Graph, disabled: frozenset[str], *, transposed: bool =
         if isinstance(node.op, Conv) and "fuse_pad" not in disabled:
             node = _absorb_pad(node, producers.get(node.operands[_X]))
         # The latest convolution is tried first, since its result would be the one just written.
-        for value in sorted(node.operands, key=lambda v: v is not _last_output(result)):
+        made = [value for value in node.operands if value in producers]
+        for value in sorted(made, key=lambda v: v is not result.nodes[-1].output):
             conv = producers.get(value)
             if merged := conv and uses[value] == 1 and _absorb(result, conv, node, disabled):
                 node = replace(merged, outputs=node.outputs, fused=(*merged.fused, node.op.label))
@@ -40,10 +41,6 @@ def fuse_epilogues(graph: Graph, disabled: frozenset[str], *, transposed: bool =
         if transposed or not isinstance(node.op, ConvTranspose):
             producers.update(dict.fromkeys(node.outputs, node))
     return result
-
-
-def _last_output(graph: Graph) -> Value | None:
-    return graph.nodes[-1].output if graph.nodes else None
 
 
 def _absorb_pad(conv: Node, pad: Node | None) -> Node:

@@ -1,6 +1,5 @@
 """Removes the nodes that need not run: the unused, and those of constants alone."""
 
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -23,11 +22,13 @@ def fold_constants(graph: Graph, plan: Lowering) -> Graph:
     folded: dict[Value, Value] = {}
     kept = []
     for node in graph.nodes:
-        inputs = tuple(value and folded.get(value, value) for value in node.inputs)
-        if any(value and value.data is None for value in inputs):
-            kept.append(node if inputs == node.inputs else replace(node, inputs=inputs))
+        if folded and not folded.keys().isdisjoint(node.inputs):
+            inputs = tuple(value and folded.get(value, value) for value in node.inputs)
+            node = Node(node.op, inputs, node.outputs, node.name, node.fused)
+        if [value for value in node.inputs if value and value.data is None]:
+            kept.append(node)
             continue
-        arrays = [value.data if value else None for value in inputs]
+        arrays = [value.data if value else None for value in node.inputs]
         results = plan.derive(node.op, arrays, partial(_evaluate, node, arrays))
         for value, data in zip(node.outputs, results, strict=True):
             folded[value] = Value(value.shape, value.name, data, value.dtype)
