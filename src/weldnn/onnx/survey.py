@@ -32,8 +32,7 @@ def _objection(operation: Operation, dtypes: Dtypes) -> str | None:
 def needs(operation: Operation) -> list[tuple[str, Need]]:
     if operation.branches:
         return [(operation.inputs[0], Need.NUMBERS)]
-    translation = TRANSLATIONS[operation.type]
-    return [(name, translation.need(i)) for i, name in enumerate(operation.inputs)]
+    return list(zip(operation.inputs, TRANSLATIONS[operation.type].needs(), strict=False))
 
 
 def find_decisive(

@@ -148,10 +148,7 @@ class Translator:
         try:
             if translation.is_variadic and "" in operation.inputs:
                 raise ModelError("one of its inputs has no name")
-            inputs = [
-                self._input(name, translation.need(i)) if name else None
-                for i, name in enumerate(operation.inputs)
-            ]
+            inputs = map(self._input, operation.inputs, translation.needs())
             results = translation.function(scope, *inputs, **operation.attributes)
             listed = results if isinstance(results, list) else [results]
             check_form(listed[0].shape)
@@ -162,8 +159,12 @@ class Translator:
         return {name: r for name, r in zip(operation.outputs, listed, strict=False) if name}
 
     def _input(self, name: str, need: Need) -> Any:
-        value = self.computed.get(name)
-        if value is not None:
+        if not name:
+            return None
+        weight = self._context.weights.get(name)
+        if weight and need is Need.VALUE and self.known.get(name) is self._permanent[name]:
+            return weight  # the commonest case, on the path of every new size
+        if value := self.computed.get(name):
             if need is Need.NUMBERS:
                 raise _NotYet
             if need is not Need.CONSTANT:

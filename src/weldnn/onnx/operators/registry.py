@@ -5,9 +5,10 @@ attribute that a later opset made an input, such as `axes`, arrives as the same 
 """
 
 import inspect
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from itertools import chain, repeat
 from typing import Annotated, Any, TypeVar, get_args, get_origin
 from weakref import WeakValueDictionary
 
@@ -94,15 +95,15 @@ def shared_constant(data: Array, name: str = "") -> Value:
 @dataclass(frozen=True)
 class Translation:
     function: Callable[..., Any]
-    needs: tuple[Need, ...]
-    """The last also stands for any further inputs."""
+    positions: tuple[Need, ...]
     keywords: frozenset[str]
     choices: dict[str, Collection[Any]]
     is_variadic: bool
     returns_list: bool
 
-    def need(self, position: int) -> Need:
-        return self.needs[min(position, len(self.needs) - 1)]
+    def needs(self) -> Iterator[Need]:
+        """For each input in turn, without end."""
+        return chain(self.positions, repeat(self.positions[-1]))
 
     def objection(self, operation: Operation) -> str | None:
         """Why the attributes or the outputs rule this translation out."""

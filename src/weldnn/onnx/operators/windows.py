@@ -1,5 +1,7 @@
 """Convolutions and pooling."""
 
+from functools import lru_cache
+
 from weldnn.core.arrays import Shape
 from weldnn.core.errors import ModelError
 from weldnn.core.transposed import make_transposed_window
@@ -12,6 +14,7 @@ from weldnn.onnx.operators.registry import Declined, Ints, Scope, translates
 
 _MOST_SPATIAL_AXES = 3
 MAX_POOL_PADDING = 1024
+_make_window = lru_cache(1024)(make_window)  # its checks would be repeated for every new size
 
 
 @translates("Conv")
@@ -131,7 +134,9 @@ def _window(
     size = _image_size(x)
     padding = _padding(auto_pad, pads, len(size))
     roomy = size if padding == "same" else (MAX_GEOMETRY,) * len(size)
-    window = make_window(roomy, kernel, strides or 1, padding, dilations or 1)
+    window = _make_window(
+        roomy, kernel, tuple(strides or ()) or 1, padding, tuple(dilations or ()) or 1
+    )
     if auto_pad == "SAME_LOWER":
         return window._replace(before=window.after, after=window.before)
     return Window(size, *window[1:])
@@ -153,4 +158,4 @@ def _padding(auto_pad: str, pads: Ints, rank: int) -> Padding:
         return 0
     if len(pads) != 2 * rank:
         raise ModelError(f"pads must be {2 * rank} numbers for {rank} spatial axes, got {pads}")
-    return list(zip(pads[:rank], pads[rank:], strict=True))
+    return tuple(zip(pads[:rank], pads[rank:], strict=True))
