@@ -287,8 +287,10 @@ def _leave_a_daemon_thread(work):
             work(turn)
             busy.set()
 
-    threading.Thread(target=repeat, daemon=True).start()
+    thread = threading.Thread(target=repeat, daemon=True)
+    thread.start()
     busy.wait()
+    return thread
 
 
 @scenario
@@ -297,17 +299,36 @@ def exit_while_a_daemon_thread_runs():
     _leave_a_daemon_thread(lambda _: model(x))
 
 
+@kernel
+def slow_to_compile(k, x):
+    for i in range(1000):
+        x[i].store(x[i + 1].scalar() * float(i) + x[i + 2].scalar())
+
+
 @scenario
 def exit_while_a_daemon_thread_compiles():
     os.environ["WELDNN_CACHE_DIR"] = "empty"
-    _leave_a_daemon_thread(new_kernel)
+    optimized, is_in_llvm, x = compiler._optimized, threading.Event(), external([2000])
+
+    def announce(*arguments):
+        module = optimized(*arguments)
+        is_in_llvm.set()
+        return module
+
+    compiler._optimized = announce
+    threading.Thread(target=Program, args=([slow_to_compile(x)], [x]), daemon=True).start()
+    is_in_llvm.wait()
+    time.sleep(0.02)
 
 
 @scenario
 def an_exit_handler_may_still_use_a_model():
     model = weldnn.load(classifier())
     serve(model)
+    compiling = _leave_a_daemon_thread(new_kernel)
     atexit._run_exitfuncs()  # as for a handler that was registered before weldnn's
+    compiling.join(PATIENCE)
+    assert not compiling.is_alive()
     assert not start_workers(model)
     compile_something_new(model, 13)
 
