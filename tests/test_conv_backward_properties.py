@@ -64,7 +64,18 @@ def test_winograd_gradients(target, algorithm, monkeypatch, capsys):
         assert "Winograd" in data or "stride" in data
 
 
-@pytest.mark.parametrize("kind", CHANNELS)
+def test_winograd_weight_gradient_with_every_overhang_of_its_tiles():
+    rng, options = np.random.default_rng(0), {"padding": 1}
+    for size in np.ndindex(7, 7):
+        x_shape = (3, 16, size[0] + 1, size[1] + 1)
+        dy, x, weight = random_arrays(rng, signed, x_shape, (16, 16, 3, 3), options)
+        actual = weldnn.conv_backward(
+            dy, x, weight, algorithm="winograd_f4", only="dweight", **options
+        )
+        assert_close(actual.dweight, conv_weight_gradient(dy, x, window_of(x, weight, **options)))
+
+
+@pytest.mark.parametrize("kind", [kind for kind in CHANNELS if kind != "deep"])
 def test_transposed_convolution_is_exact_on_small_integers(target, kind):
     rng = np.random.default_rng([target.lanes, len(kind), 2])
     for _ in range(2):

@@ -42,7 +42,7 @@ def sum_weight_gradient(
     adds: Value,
     blocking: SumBlocking,
     pixels: Value,
-    patches: View,
+    patches: View | None,
     sums: View | None,
     lines: View,
     upcoming: tuple[View, ...],
@@ -55,7 +55,7 @@ def sum_weight_gradient(
     dy:      [share, pixel in share, group, output]
     x:       [image, *spatial, group, channel], or like dy if no window slides
     dst:     [share, group, output, column]
-    patches: [pixel in chunk, column in block]
+    patches: [pixel in chunk, column in block]. Without it, x is read where it lies.
     sums:    [output in block, column in block]. Columns in whole vectors can go straight to dst.
     lines:   the table of a `Lookahead`
     upcoming: [share, element]. If given, these are prefetched in place of the operands.
@@ -73,8 +73,10 @@ def sum_weight_gradient(
         target = dst[share, group, block.top :, block.left :]
         part = k.var(((group * blocks[0] + down) * blocks[1] + across) * chunk_count)
         for chunk in chunks(k, blocking, share, pixels):
-            for source, count, pixel, column in inputs.runs(chunk.start, chunk.stop):
-                copy_padded(k, source, patches[pixel, column:], count)
+            if patches:
+                for source, count, pixel, column in inputs.runs(chunk.start, chunk.stop):
+                    copy_padded(k, source, patches[pixel, column:], count)
+            vectors = patches or image[chunk.start :, block.left :]
             ahead = Lookahead(k, lines)
             for run in upcoming:
                 length = (run.shape[1] + parts - 1) // parts
@@ -85,7 +87,7 @@ def sum_weight_gradient(
             ahead.spread(block.tiles * chunk.terms)
             overwrites = chunk.is_first if sums else chunk.is_first & adds.equals(0)
             rows = side_by_side(factors[chunk.start :])
-            block.add_products(rows, patches, sums or target, chunk.terms, overwrites, ahead)
+            block.add_products(rows, vectors, sums or target, chunk.terms, overwrites, ahead)
         if sums:
             block.store(sums, target, adds > 0)
 

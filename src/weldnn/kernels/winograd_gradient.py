@@ -4,10 +4,13 @@ The sum runs over all tiles of all images, so the way back is taken only once.
 """
 
 from collections.abc import Iterator, Sequence
+from functools import reduce
+from itertools import product
+from operator import or_
 from typing import NamedTuple
 
 from weldnn.core.winograd import Matrix
-from weldnn.jit import Index, Kernel, Value, View, minimum
+from weldnn.jit import I64, Index, Kernel, Value, View, maximum, minimum
 from weldnn.kernels.linear import transform
 from weldnn.kernels.lookahead import Lookahead
 from weldnn.kernels.outer_products import Block, SumBlocking, SumTiling, chunks, side_by_side
@@ -25,6 +28,7 @@ def sum_winograd_gradient(
     blocking: SumBlocking,
     tiles: Tiles,
     before: tuple[Value, Value],
+    margins: tuple[Value, Value],
     factors: View,
     vectors: View,
     sums: View,
@@ -34,7 +38,7 @@ def sum_winograd_gradient(
     axes: Axes,
     tiling: SumTiling,
 ) -> None:
-    """An item is (share, *block).
+    """An item is (share, *block). The tiles start `margins` before the first pixel of dy.
 
     dy, x:            [image, y, x, channel]
     dst:              [share, output, y, x, input]
@@ -45,26 +49,31 @@ def sum_winograd_gradient(
     shares, outputs, _, _, channels = dst.shape
     positions, (images, rows, columns) = tall.size * wide.size, tiles.grid
     half = k.local(tall.size, max(wide.span, wide.size), CHANNELS_AT_ONCE)
+    filled = k.local(tall.size, wide.size, element=I64)
+    spreading = [_turned(axis.output_matrix) for axis in axes]
 
-    def patches(block: Block, start: Value, stop: Value) -> Iterator[tuple[Value, _Patch, _Patch]]:
-        """For a range of tiles: each one's place in it, its gradients and its inputs."""
-        for number, image, top, left in tiles.between(k, start, stop, axes):
+    def patches(block: Block, start: Value, stop: Value) -> Iterator[tuple[_Patch, _Patch]]:
+        """For a range of tiles: each one's gradients and inputs."""
+        for _, image, down, across in tiles.between(k, start, stop, axes):
+            top, left = down - margins[0], across - margins[1]
             gradients = _Patch(dy[image, :, :, block.top :], (top, left), tiles.dilation, zeros)
             origin = top - before[0], left - before[1]
             inputs = _Patch(x[image, :, :, block.left :], origin, tiles.dilation, zeros)
-            yield number - start, gradients, inputs
+            yield gradients, inputs
 
     for share, down, across in k.work(shares, *blocking.blocks):
         block = Block(k, blocking, tiling, (down, across), (outputs, channels))
         target = dst[share, block.top :, :, :, block.left :]
         for chunk in chunks(k, blocking, share, images * rows * columns):
-            for member, gradients, cells in patches(block, chunk.start, chunk.stop):
-                matrices = [_turned(axis.output_matrix) for axis in axes]
-                _enter(k, matrices, gradients, half, factors[:, :, member], block.rows)
+            for at in k.grid(filled.shape, 0, positions):
+                filled[at].store(0)
+            for gradients, cells in patches(block, chunk.start, chunk.stop):
+                _enter(k, spreading, gradients, half, factors, filled, block.rows)
                 matrices = [axis.input_matrix for axis in axes]
-                _enter(k, matrices, cells, half, vectors[:, :, member], block.columns)
+                _enter(k, matrices, cells, half, vectors, filled, block.columns)
+                _keep_terms(filled, gradients, spreading)
             ahead = Lookahead(k, lines)
-            for _, gradients, cells in patches(block, chunk.stop, chunk.next_stop):
+            for gradients, cells in patches(block, chunk.stop, chunk.next_stop):
                 _note(k, ahead, gradients, [range(a.outputs) for a in axes], block.rows)
                 fresh = [range(a.taps - 1, a.span) for a in axes]  # earlier tiles read the rest
                 _note(k, ahead, cells, fresh, block.columns)
@@ -75,7 +84,8 @@ def sum_winograd_gradient(
             ahead.spread(positions * block.tiles * chunk.terms)
             for at in k.grid(sums.shape[:2], 0, positions):
                 side = side_by_side(factors[at])
-                block.add_products(side, vectors[at], sums[at], chunk.terms, chunk.is_first, ahead)
+                terms = maximum(filled[at].scalar(), 1)  # a term that was not kept is zero
+                block.add_products(side, vectors[at], sums[at], terms, chunk.is_first, ahead)
         for row in k.loop(block.rows):
             _leave(k, axes, sums[:, :, row], half, target[row], block.columns)
 
@@ -94,6 +104,25 @@ class _Patch(NamedTuple):
         return either(inside, self.image[y, x, channel:], self.zeros)
 
 
+def _keep_terms(filled: View, gradients: _Patch, matrices: Sequence[Matrix]) -> None:
+    """Count a tile's terms, but those of nothing but padding, which the next tile overwrites.
+
+    The first and the last point each see one gradient alone. So a tile that overhangs the image
+    takes fewer products, as a smaller tile would.
+    """
+    down, across = (
+        [
+            reduce(or_, [(first + cell * step).within(size) for cell, a in enumerate(row) if a])
+            for row in matrix
+        ]
+        for matrix, first, step, size in zip(
+            matrices, gradients.corner, gradients.dilation, gradients.image.shape, strict=False
+        )
+    )
+    for (i, in_row), (j, in_column) in product(enumerate(down), enumerate(across)):
+        filled[i, j].store(filled[i, j].scalar() + (in_row & in_column).to(I64))
+
+
 def _note(k: Kernel, ahead: Lookahead, patch: _Patch, cells: list[range], channels: Index) -> None:
     for i in k.loop(cells[0].start, cells[0].stop):
         for j in k.loop(cells[1].start, cells[1].stop):
@@ -106,9 +135,10 @@ def _enter(
     patch: _Patch,
     half: View,
     target: View,
+    filled: View,
     channels: Index,
 ) -> None:
-    """`target = down @ patch @ acrossᵀ`, with zeros up to the end of a vector."""
+    """`target[:, :, filled] = down @ patch @ acrossᵀ`, with zeros up to the end of a vector."""
     down, across = matrices
     for first, run in _runs(k, channels):
         for j in k.loop(len(across[0])):
@@ -116,9 +146,11 @@ def _enter(
             for c, count in k.vectors(run):
                 _store_product(down, [pixel[c].load(count) for pixel in column], half[:, j, c])
         for i in k.loop(len(down)):
+            places = [target[i, j, filled[i, j].scalar(), first:] for j in range(len(across))]
             for c in k.loop(0, run, k.lanes, never_empty=True):
                 row = [half[i, j, c].load() for j in range(len(across[0]))]
-                _store_product(across, row, target[i, :, first + c])
+                for place, value in zip(places, transform(across, row), strict=True):
+                    place[c].store(value)
 
 
 def _leave(k: Kernel, axes: Axes, sums: View, half: View, target: View, channels: Index) -> None:

@@ -27,6 +27,7 @@ from weldnn.primitives.schedule import padding_run, viewed
 from weldnn.runtime import Region, Step
 
 _LIMITS = Limits(rows=512, columns=128, chunk=64, share=1024)
+_CROWDED = 128  # rows a multiple of this apart would compete for a few sets of L1
 _COPY_CYCLES = 8  # for each vector of inputs
 
 
@@ -107,6 +108,7 @@ class DirectGradient(NamedTuple):
         inputs, lanes = self.problem.group_inputs, self.target.lanes
         whole = window.with_leading_axis(self.problem.batch)
         windows = Windows(Sliding.of(whole, padding_run(inputs)), whole.kernel, whole.output)
+        patches = spread_scratch(cut.chunk, cut.block_columns + lanes)
         runs = ceil_div(cut.block_columns, inputs) + 2
         step = sum_weight_gradient(
             dy.split_axis(-1, groups, outputs),
@@ -115,7 +117,7 @@ class DirectGradient(NamedTuple):
             int(not first),
             cut.blocking,
             self.problem._replace(window=window).pixels,
-            spread_scratch(cut.chunk, cut.block_columns + lanes),
+            patches if slides or inputs % lanes or x.strides[-2] % _CROWDED == 0 else None,
             None
             if sums.shape[-1] % lanes == 0
             else spread_scratch(cut.block_rows, cut.block_columns),

@@ -179,7 +179,10 @@ def schedule_winograd(problem: ConvProblem, target: Target, outputs: int) -> Win
         transforming = tiles * tall.size * wide.size * lines * _TRANSFORM_CYCLES
         return Winograd(axes, product, target, runs * (max(multiplying, streaming) + transforming))
 
-    products = [kind.of(problem.weight_shape, problem.groups, axes, target) for kind in (StoredProduct, LeanProduct)]
+    products = [
+        kind.of(problem.weight_shape, problem.groups, axes, target)
+        for kind in (StoredProduct, LeanProduct)
+    ]
     if not any(products):
         return Declined(f"groups of {problem.group_outputs} outputs do not fill its panels")
     return min(map(estimated, filter(None, products)), key=lambda schedule: schedule.cycles)

@@ -62,6 +62,9 @@ class WinogradGradient(NamedTuple):
         images = [with_adjacent_channels(image, steps, target) for image in (dy, x)]
         positions = [axis.size for axis in axes]
         pixels = cut.chunk * math.prod(axis.outputs for axis in axes)
+        # Two spare cells go one to each end of an axis, where each saves a product.
+        spare = zip(self.grid[1:], axes, window.output, window.dilation, strict=True)
+        margins = [int(d == 1 and n * axis.outputs - size > 1) for n, axis, size, d in spare]
 
         def make_step(shares: Region) -> Step:
             step = sum_winograd_gradient(
@@ -70,6 +73,7 @@ class WinogradGradient(NamedTuple):
                 cut.blocking,
                 Tiles(self.grid, (window.dilation[0], window.dilation[1])),
                 window.before,
+                margins,
                 spread_scratch(*positions, cut.chunk, round_up(cut.block_rows, target.lanes)),
                 spread_scratch(*positions, cut.chunk, cut.block_columns),
                 spread_scratch(*positions, cut.block_rows, cut.block_columns),
