@@ -30,6 +30,7 @@ UNFINISHED, SLEEPERS, MUTEX, CONDITION, RANGES = range(LINE, 6 * LINE, LINE)
 
 _SPIN_DURING_RUN = 2_000_000  # nanoseconds
 _SPIN_AFTER_RUN = 100_000
+_SPIN_BEFORE_YIELDING = 50_000
 _TIME_SLICE = 250_000_000  # then Python gets a turn, to notice Ctrl-C
 _HALF = 32  # a range is its front in the low half of a word, and its back in the high half
 
@@ -149,8 +150,7 @@ def _await_completion(k: Kernel, pool: View) -> None:
     since = nanoseconds(k)
     with k.repeat() as leave_if:
         leave_if(atomic_load(pool[UNFINISHED]).equals(0))
-        pause(k)
-        with k.when(nanoseconds(k) - since > _SPIN_DURING_RUN):
+        with k.when(_spin(k, since) > _SPIN_DURING_RUN):
             libc("usleep", 50)
 
 
@@ -158,11 +158,19 @@ def _await_next_epoch(k: Kernel, pool: View, epoch: Value) -> None:
     since = nanoseconds(k)
     with k.repeat() as leave_if:
         leave_if(atomic_load(pool[EPOCH]).differs(epoch))
-        pause(k)
-        with k.when(nanoseconds(k) - since > atomic_load(pool[PATIENCE])):
+        with k.when(_spin(k, since) > atomic_load(pool[PATIENCE])):
             libc("pthread_mutex_lock", pool[MUTEX])
             atomic_add(pool[SLEEPERS], 1)
             with k.when(atomic_load(pool[EPOCH]).equals(epoch)):
                 libc("pthread_cond_wait", pool[CONDITION], pool[MUTEX])
             atomic_add(pool[SLEEPERS], -1)
             libc("pthread_mutex_unlock", pool[MUTEX])
+
+
+def _spin(k: Kernel, since: Value) -> Value:
+    """One turn of a wait, whose length so far is returned."""
+    pause(k)
+    waited = nanoseconds(k) - since
+    with k.when(waited > _SPIN_BEFORE_YIELDING):  # the awaited thread may want this very core
+        libc("sched_yield")
+    return waited
