@@ -1,4 +1,4 @@
-"""A process's peak memory in training: `memory` is weldnn's over the leaner of the eager runs."""
+"""A process's peak memory in training: `memory` is weldnn's over that of the leanest eager run."""
 
 from collections.abc import Iterator
 
@@ -8,7 +8,12 @@ from weldnn.cli.race import own_process
 from weldnn.cli.table import Row
 
 STEPS = 3  # the optimizer's state and the allocator's leftovers come after the first
-RUNS = {"weldnn": ("weldnn", {}), "eager": ("eager", {}), "eager, tuned": ("eager", TUNED_MALLOC)}
+RUNS = {
+    "weldnn": ("weldnn", {}),
+    "eager": (pytorch.PLAIN_EAGER, {}),
+    "channels-last": ("eager", {}),
+    "channels-last, tuned": ("eager", TUNED_MALLOC),
+}
 
 
 def run(options: Options) -> Iterator[Row]:

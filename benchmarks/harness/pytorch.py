@@ -8,6 +8,7 @@ from benchmarks.harness import TUNED_MALLOC, Entrant, Options
 from benchmarks.networks import NETWORKS, build
 
 ENGINES = ("weldnn", "eager", "inductor")
+PLAIN_EAGER = "eager, channels-first"
 TRAINED = ("resnet18", "resnet50", "mobilenetv2")
 BATCH = 16
 Call = Callable[[], Any]
@@ -33,10 +34,10 @@ def set_up(engine: str, network: str, batch: int, **options: Any) -> tuple[Any, 
     x = torch.randn(batch, 3, *NETWORKS[network].size)
     if engine == "weldnn":
         import weldnn.torch  # noqa: F401
-    else:
+    elif engine != PLAIN_EAGER:
         module.to(memory_format=torch.channels_last)
         x = x.contiguous(memory_format=torch.channels_last)
-    if engine != "eager":
+    if engine not in {"eager", PLAIN_EAGER}:
         module = torch.compile(module, backend=engine, options=options)
     return module, x
 
