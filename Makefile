@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Packages are installed without bytecode, so that only what is imported gets compiled, and once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-arm test-install bench figures chart conformance clean
+.PHONY: demo test lint test-arm test-install bench figures conformance clean
 
 demo: .venv/installed
 	$(BIN)/weldnn demo
@@ -36,13 +36,12 @@ test-install:
 bench: .venv/installed-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# Measures every figure about inference, and draws the README's chart from them.
+# Measures every table of docs/performance.md, rewrites them, and draws the README's chart.
 figures: .venv/installed-bench
-	$(BIN)/python -m benchmarks full --json docs/figures.json
-	$(MAKE) chart
-
-chart: .venv/installed-plot
-	$(BIN)/python -m benchmarks.harness.chart docs/figures.json docs/speed.svg
+	mkdir -p build
+	$(BIN)/python -m benchmarks full --json build/figures.json
+	$(BIN)/python -m benchmarks.harness.page build/figures.json docs/performance.md
+	$(BIN)/python -m benchmarks.harness.chart build/figures.json docs/speed.svg
 
 # TensorFlow is large and pins its own dependencies, so it gets an environment of its own.
 conformance: .venv-conformance/installed

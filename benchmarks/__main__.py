@@ -25,7 +25,8 @@ SUITES = [
 VARIANTS = {"one_thread": {"threads": 1}, "batch_16": {"batch": 16}, "avx2": {"avx2": True}}
 FULL = [
     *["inference", *VARIANTS, "thread_scaling", "startup"],
-    *["large_image", "denormals", "tiny_call", "image_sizes"],
+    *["large_image", "denormals", "tiny_call", "image_sizes", "batch_norm"],
+    *["training", "training_memory", "first_step", "torch_inference", "interleaved"],
 ]
 
 
@@ -46,7 +47,7 @@ def _names(_context: click.Context, _option: click.Parameter, text: str) -> tupl
 def main(tables: tuple[str, ...], report: Path | None, **given: Any) -> None:
     """Race weldnn against its peers. The default is `inference`.
 
-    `full` stands for every table about inference.
+    `full` stands for every table of docs/performance.md.
     """
     os.environ.update(NO_TELEMETRY)
     options = Options(**{name: value for name, value in given.items() if value is not None})
@@ -58,10 +59,7 @@ def main(tables: tuple[str, ...], report: Path | None, **given: Any) -> None:
     for name in names or ["inference"]:
         try:
             figures[name] = _measure(name, options)
-        except (
-            click.ClickException,
-            StartError,
-        ) as error:  # the other tables are still worth having
+        except (click.ClickException, StartError) as error:  # the others are still worth having
             click.echo(f"\n{name}: {error}", err=True)
             figures.pop(name, None)
             failed.append(name)
