@@ -27,6 +27,7 @@ SHAPES = [
     *[(64, 112), (64, 56), (256, 56), (128, 56), (128, 28), (512, 28)],
     *[(256, 28), (256, 14), (1024, 14), (512, 14), (512, 7), (2048, 7)],
 ]
+SETTLING_STEPS = 12  # PyTorch's heap keeps growing into fresh pages for the first few
 Shape = tuple[int, int, int, int]
 
 
@@ -91,6 +92,8 @@ def _torch(shape: Shape, layout: str) -> Callable[[], Any]:
         dx, dscale, dshift = torch.autograd.grad(y, leaves, dy)
         return [tensor.numpy() for tensor in (y.detach()[-1], dx[-1], dscale, dshift)]
 
+    for _ in range(SETTLING_STEPS):
+        step()
     return step
 
 
