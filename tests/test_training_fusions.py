@@ -12,6 +12,7 @@ from weldnn.graph.autodiff import differentiate
 from weldnn.graph.ir import Graph, Value
 from weldnn.graph.ops.conv import Conv
 from weldnn.graph.ops.elementwise import BatchNorm, Elementwise
+from weldnn.graph.ops.movement import Concat
 from weldnn.graph.ops.norm import Normalize, Statistics
 from weldnn.graph.ops.pool import Pool
 from weldnn.graph.plan import Plan
@@ -121,6 +122,13 @@ def test_residual_blocks_and_their_stem():
 )
 def test_other_networks(options):
     assert count(check(mobile(**options)), "→", "transposed")
+
+
+def test_a_thin_image_that_lies_in_a_concatenation():
+    net = Network(2, 16, 30, 12)
+    thin = net.layer(net.x, 3)
+    joined = net.graph.add(Concat(1), thin, net.layer(thin, 40, 3))
+    assert count(check(net.ending_in(net.layer(joined, 16))), "normalize → first layer")
 
 
 def test_statistics_from_slices_are_stable():

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import NamedTuple
 
+from weldnn.core.expression import Operand
 from weldnn.core.integers import ceil_div
 from weldnn.core.window import Window
 from weldnn.graph.ir import Node, Value
@@ -20,7 +21,7 @@ from weldnn.primitives.pool_gradient import choosing_pool_step, pool_gradient_st
 from weldnn.primitives.slices import Slice, can_slice
 from weldnn.primitives.transposed import choose_data_gradient
 from weldnn.primitives.weight_gradient import BandedGradient
-from weldnn.runtime import Region, Step, temporary
+from weldnn.runtime import Region, Step, scratch, temporary
 
 
 class Turn(NamedTuple):
@@ -115,7 +116,12 @@ def _conv(plan: Lowering, op: Conv, node: Node) -> SlicedWork:
 
     def steps(turn: Turn) -> list[Step]:
         band = Band(turn.slice.outputs, turn.slice.window, x.shape[0])
-        return stage.steps(turn.input(x), turn.output(node.output), band)
+        src, dst = turn.input(x), turn.output(node.output)
+        if stage.reads(src):
+            return stage.steps(src, dst, band)
+        dense = scratch(src.shape[1:]).new_axis(0, band.rounds)
+        copy = elementwise_steps(Operand(0), [src], dense, rounds=band.rounds)
+        return copy + stage.steps(dense, dst, band)
 
     return SlicedWork(stage.name, stage.flops, steps)
 
