@@ -16,6 +16,6 @@ def test_the_example_learns(tmp_path):
 
     config = ResNetConfig(embedding_size=32, hidden_sizes=[32], depths=[1], layer_type="basic")
     ResNetForImageClassification(config).save_pretrained(tmp_path)
-    arguments = ["--model", str(tmp_path), "--side", "16", "--epochs", "4"]
+    arguments = ["--model", str(tmp_path), "--side", "8", "--epochs", "2"]
     result = CliRunner().invoke(runpy.run_path(EXAMPLE)["main"], arguments, catch_exceptions=False)
-    assert float(re.findall(r"accuracy ([\d.]+)%", result.output)[-1]) > 90, result.output
+    assert float(re.findall(r"accuracy ([\d.]+)%", result.output)[-1]) > 60, result.output

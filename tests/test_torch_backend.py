@@ -91,6 +91,21 @@ def test_unchanged_weights_are_not_packed_again(monkeypatch):
 
 
 @torch.no_grad()
+def test_what_follows_from_weights_alone_is_kept_whole():
+    def with_table(x, conv):
+        table = conv.weight.view(1, 3, 3, 3).tanh()
+        return table, torch.cat([conv(x) + table, table], 1), conv(F.pad(table * 2, (1, 1)))
+
+    module = Of(with_table, nn.Conv2d(3, 3, (1, 3), padding=(0, 1)))
+    fast = compiled(module)
+    for change in 0, 0, 1, 0:
+        module.layers[0].weight.data += change
+        x = torch.randn(1, 3, 3, 3)
+        for ours, theirs in zip(fast(x), module(x), strict=True):
+            assert_near(ours, theirs)
+
+
+@torch.no_grad()
 def test_freezing_skips_the_check_but_tells_modules_apart():
     first, second = folding(8), folding(8)
     second[0].weight.fill_(5)
@@ -203,7 +218,10 @@ BETWEEN = {
     "a dtype": lambda y: y.to(torch.float64).tanh().to(y.dtype),
     "pooling indices": lambda y: F.max_unpool2d(*F.max_pool2d(y, 2, return_indices=True), 2),
     "dropout": lambda y: F.dropout(y, 0.5) + F.dropout2d(y.cos(), 0.5),
-    "split": lambda y: torch.cat(y.chunk(2, 1)[::-1], 1),
+    "unbind": lambda y: torch.stack(y.unbind(1)[::-1], 1),
+    "random slopes": lambda y: F.rrelu(y, training=True),
+    "a learned mask": lambda y: F.scaled_dot_product_attention(y, y, y, attn_mask=y * 2),
+    "singular values": lambda y: y + torch.linalg.svdvals(y)[..., None],
     "a custom gradient": Reversed.apply,
     "no_grad": without_gradients,
     "detach": lambda y: y * y.detach() + y.data,
@@ -242,6 +260,13 @@ def test_other_dtypes_and_devices_are_pytorchs(settings, reason):
     with weldnn.torch.explain() as explanation:
         torch.testing.assert_close(compiled(module)(x), module(x))
     assert explanation.fallbacks == [("aten.convolution.default", "0", reason)]
+
+
+def test_a_norm_that_pytorch_runs_between_layers():
+    layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8).double()
+    module = Of(lambda x, conv, norm: norm(conv(x).double()), *layers)
+    assert check(module, images()).kernels
+    assert not layers[1].running_mean.requires_grad
 
 
 def test_other_modes():

@@ -83,6 +83,14 @@ NETWORKS = {
         nn.Flatten(2),
         nn.Conv1d(6, 4, 5, stride=3),
     ),
+    "other norms": lambda: nn.Sequential(
+        *(conv(), nn.GroupNorm(2, 8), nn.SiLU(), nn.LayerNorm((9, 10)), nn.Tanh()),
+        *(nn.GroupNorm(8, 8, affine=False), nn.Conv2d(8, 4, 1), nn.LayerNorm(10, bias=False)),
+    ),
+    "splits": lambda: Of(
+        lambda x, conv: torch.cat([*conv(x).chunk(3, 1)[::-1], x.split([1, 2], 1)[1]], 1), conv()
+    ),
+    "a norm used twice": lambda: Of(lambda x, norm: norm(norm(x).tanh()), nn.BatchNorm2d(3)),
     "batch norms": block,
     "frozen batch norms": lambda: block().eval(),
     "bare batch norms": lambda: block(affine=False, track_running_stats=False),

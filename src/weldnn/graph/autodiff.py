@@ -8,7 +8,8 @@ from weldnn.graph.ops.norm import Statistics
 from weldnn.graph.ops.pool import Pool
 from weldnn.graph.ops.pool_backward import MaxPoolWithChoices
 from weldnn.graph.passes.tidy import drop_unused
-from weldnn.graph.pullbacks import Tape, pull_back
+from weldnn.graph.pullbacks import pull_back
+from weldnn.graph.tape import Tape
 
 
 class Joint(NamedTuple):

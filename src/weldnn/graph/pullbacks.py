@@ -1,21 +1,30 @@
 """For each operation, the nodes that turn its result's gradient into those of its inputs."""
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from functools import singledispatch
 
 import numpy as np
 
 from weldnn.core.errors import WeldnnError
-from weldnn.core.expression import Apply, Expression, Operand, interpret, substitute
+from weldnn.core.expression import Apply, Expression, Operand
 from weldnn.core.window import Window
-from weldnn.graph.derivatives import add, chain_rule, is_differentiable, multiply, subtract
-from weldnn.graph.ir import Graph, Node, Op, Value, constant_value
+from weldnn.graph.derivatives import chain_rule, is_differentiable, multiply, subtract
+from weldnn.graph.ir import Node, Op, Value, constant_value
 from weldnn.graph.ops.conv import Conv
 from weldnn.graph.ops.conv_backward import BiasGradient, ConvTranspose, WeightGradient
 from weldnn.graph.ops.elementwise import Elementwise
 from weldnn.graph.ops.matmul import MatMul
-from weldnn.graph.ops.movement import Concat, Expand, Pad, Reshape, Slice, Transpose
+from weldnn.graph.ops.movement import (
+    Concat,
+    Expand,
+    Pad,
+    Reshape,
+    Slice,
+    Transpose,
+    broadcast_shape,
+    slice_along,
+)
 from weldnn.graph.ops.norm import Normalize, add_norm_gradients
 from weldnn.graph.ops.pool import Pool
 from weldnn.graph.ops.pool_backward import MaxPoolWithChoices, PoolGradient
@@ -23,6 +32,7 @@ from weldnn.graph.ops.reduce import Reduce
 from weldnn.graph.ops.resample import Resampling
 from weldnn.graph.ops.resample_backward import ResampleGradient
 from weldnn.graph.ops.softmax import Softmax
+from weldnn.graph.tape import Tape
 
 Gradients = Sequence[Value | None]
 _A, _B, _C = map(Operand, range(3))
@@ -30,47 +40,6 @@ _A, _B, _C = map(Operand, range(3))
 
 class NoGradientError(WeldnnError):
     """An operation, or this form of it, has no rule."""
-
-
-class Tape:
-    """The graph that is being extended, and the sum so far of each value's gradient."""
-
-    def __init__(self, graph: Graph, active: Container[Value]) -> None:
-        self.graph, self.name = graph, ""
-        self._active = active
-        self._sums: dict[Value, Value] = {}
-
-    def emit(self, op: Op, *inputs: Value | None) -> Value:
-        return self.graph.add(op, *inputs, name=self.name)
-
-    def formula(self, expression: Expression, *operands: Value) -> Value:
-        """An elementwise node that reads only the operands that its expression names."""
-        named: list[list[int]] = [[i] for i in range(len(operands))]
-        used = [*dict.fromkeys(interpret(expression, named, lambda _: [], _joined))]
-        if isinstance(expression, Operand):
-            return operands[expression.position]
-        terms = [Operand(used.index(i)) if i in used else 0.0 for i in range(len(operands))]
-        return self.emit(Elementwise(substitute(expression, terms)), *(operands[i] for i in used))
-
-    def accumulate(self, value: Value, gradient: Value) -> None:
-        """Add `gradient`, first summed over the axes along which `value` was broadcast."""
-        if value not in self._active:
-            return
-        if gradient.shape != value.shape:
-            shape = (1,) * (len(gradient.shape) - len(value.shape)) + value.shape
-            axes = tuple(i for i, size in enumerate(gradient.shape) if size != shape[i])
-            gradient = self.emit(Reduce("sum", axes), gradient) if axes else gradient
-            gradient = self.emit(Reshape(value.shape), gradient)
-        earlier = self._sums.get(value)
-        self._sums[value] = self.formula(add(_A, _B), earlier, gradient) if earlier else gradient
-
-    def take(self, value: Value) -> Value | None:
-        """Remove the sum so far: it is complete, or the caller's next term will include it."""
-        return self._sums.pop(value, None)
-
-
-def _joined(_: object, *parts: list[int]) -> list[int]:
-    return [position for part in parts for position in part]
 
 
 @singledispatch
@@ -141,24 +110,31 @@ def _average_pool(op: Pool, node: Node, dy: Value, tape: Tape) -> Gradients:
 
 @pull_back.register
 def _elementwise(op: Elementwise, node: Node, dy: Value, tape: Tape) -> Gradients:
-    if not is_differentiable(op.expression):
-        raise NoGradientError(f"{op.label} has no gradient")
-    operands = node.operands
-    g, y = Operand(len(operands)), Operand(len(operands) + 1)
-    for position, term in chain_rule(op.expression, g, y):
-        tape.accumulate(operands[position], tape.formula(term, *operands, dy, node.output))
+    _pull_formula(op.expression, node.operands, dy, node.output, tape)
     return ()
 
 
 @pull_back.register
 def _reduce(op: Reduce, node: Node, dy: Value, tape: Tape) -> Gradients:
-    x = node.operands[0]
-    if op.function not in {"sum", "mean"} or op.expression != _A:
+    if op.function not in {"sum", "mean"}:
         raise NoGradientError(f"{op.label} has no gradient")
+    shape = broadcast_shape(*(value.shape for value in node.operands))
     if op.function == "mean":
-        share = np.array(1 / math.prod(x.shape[axis] for axis in op.axes), np.float32)
+        share = np.array(1 / math.prod(shape[axis] for axis in op.axes), np.float32)
         dy = tape.formula(multiply(_A, _B), dy, constant_value(share))
-    return [tape.emit(Expand(x.shape), dy)]
+    _pull_formula(op.expression, node.operands, tape.emit(Expand(shape), dy), None, tape)
+    return ()
+
+
+def _pull_formula(
+    formula: Expression, operands: Sequence[Value], dy: Value, y: Value | None, tape: Tape
+) -> None:
+    """Without its result `y`, the formula is computed again where a derivative needs it."""
+    if not is_differentiable(formula):
+        raise NoGradientError(f"{formula} has no gradient")
+    count = len(operands)
+    for position, term in chain_rule(formula, Operand(count), Operand(count + 1) if y else formula):
+        tape.accumulate(operands[position], tape.formula(term, *operands, dy, y or dy))
 
 
 @pull_back.register
@@ -210,7 +186,3 @@ def _pad(op: Pad, node: Node, dy: Value, tape: Tape) -> Gradients:
 @pull_back.register
 def _concat(op: Concat, node: Node, dy: Value, tape: Tape) -> Gradients:
     return [tape.emit(slice_along(op.axis, len(dy.shape), *span), dy) for _, span in op.spans(node)]
-
-
-def slice_along(axis: int, rank: int, start: int | None, stop: int | None, step: int = 1) -> Slice:
-    return Slice(tuple((start, stop, step) if i == axis else (None, None, 1) for i in range(rank)))

@@ -4,6 +4,7 @@ A stretch is traced when it is called, for the shapes and the modes of that call
 """
 
 import operator
+import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -15,12 +16,14 @@ from torch._ops import HigherOrderOperator
 
 from weldnn.core.lru import LruCache
 from weldnn.torch.options import Options, parse_options
-from weldnn.torch.report import fallback, record_fallbacks
+from weldnn.torch.report import LACKING, fallback, record_fallbacks
 from weldnn.torch.specialization import Specialization
 
 _MOST_SHAPES, _MOST_BYTES = 64, 256 * 2**20
 _MOST_FLOATS = 4
 _CUTS_GRADIENTS = {"detach", "_get_data_attr"}
+# A trace is made without gradients, and these then pick a form whose gradient is absent or wrong.
+_DEPENDS_ON_GRADIENTS = re.compile("attention|embedding_bag|linalg_|rrelu|^(norm|lstm|gru|rnn_.*)$")
 _HAS_FUNCTIONAL_TWIN = {
     *("add_", "sub_", "mul_", "div_", "clamp_", "clip_", "sigmoid_", "tanh_"),
     *("relu_", "leaky_relu_", "elu_", "hardtanh_"),
@@ -107,6 +110,8 @@ def _why_as_written(node: fx.Node) -> str | None:
         return "a number or a shape depends on its data"
     if name in _CUTS_GRADIENTS:
         return "it cuts off gradients"
+    if _DEPENDS_ON_GRADIENTS.search(name):
+        return LACKING
     is_in_place = name.endswith("_") and not name.endswith("__")
     if "out" in node.kwargs or (is_in_place and name not in _HAS_FUNCTIONAL_TWIN):
         return "it writes in place"

@@ -32,10 +32,6 @@ def partition(
 
     `weights` are the inputs that seldom change, and `wanted` those that require gradients.
     """
-    for check in module.graph.find_nodes(
-        op="call_function", target=aten._assert_tensor_metadata.default
-    ):
-        module.graph.erase_node(check)
     inputs = module.graph.find_nodes(op="placeholder")
     reasons = dict(_reasons(module.graph, {inputs[i] for i in wanted}))
     views = {node for node in module.graph.nodes if is_view(node) and node not in reasons}

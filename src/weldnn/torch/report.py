@@ -11,6 +11,7 @@ from torch import fx
 
 from weldnn.graph.plan import Plan
 
+LACKING = "weldnn lacks this operator"
 _NAMES_SHOWN = 3
 
 

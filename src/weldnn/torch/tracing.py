@@ -1,6 +1,7 @@
 """From a stretch of Dynamo's graph to a functional graph of ATen operators, by AOTAutograd."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from torch.utils import _pytree as pytree
 
 from weldnn.core.locks import ForkSafeLock
 
+aten = torch.ops.aten
 _lock = ForkSafeLock()  # tracing patches state that all threads share
 
 
@@ -40,7 +42,22 @@ def trace(written: fx.GraphModule, arguments: Sequence[Any]) -> Trace:
     mutated = [signature.user_inputs.index(x) for x in signature.user_inputs_to_mutate.values()]
     if of_tensors.viewed.intersection(mutated):
         raise RuntimeError("a result is a view of an input that is changed in place")
+    _simplify(module.graph)
     return Trace(module, mutated, of_tensors.results, of_tensors.result_structure)
+
+
+def _simplify(graph: fx.Graph) -> None:
+    """Drop the checks of types that tracing has left, and turn splits into slices."""
+    for node in graph.nodes:
+        if node.target in {aten.split.Tensor, aten.split_with_sizes.default}:
+            x, _, axis = (*node.args, 0)[:3]
+            bounds = [0, *accumulate(part.shape[axis] for part in node.meta["val"])]
+            for part in node.users.copy():
+                index = part.args[1]
+                part.target, part.args = aten.slice.Tensor, (x, axis, *bounds[index : index + 2])
+            graph.erase_node(node)
+        elif node.target is aten._assert_tensor_metadata.default:
+            graph.erase_node(node)
 
 
 class _OfTensors(torch.nn.Module):

@@ -11,8 +11,9 @@ from weldnn.core.errors import WeldnnError
 from weldnn.graph.autodiff import differentiate
 from weldnn.graph.ir import Graph, Value
 from weldnn.graph.training import fuse_norms
-from weldnn.torch.operators import TRANSLATORS, UnsupportedError
-from weldnn.torch.report import path
+from weldnn.torch.aten import TRANSLATORS
+from weldnn.torch.aten.arguments import UnsupportedError
+from weldnn.torch.report import LACKING, path
 
 
 class Translation:
@@ -54,7 +55,7 @@ def is_view(node: fx.Node) -> bool:
 def why_unsupported(node: fx.Node, active: Collection[fx.Node]) -> str | None:
     """Tries the node on its own. The `active` nodes require gradients."""
     if str(node.target) not in TRANSLATORS:
-        return "weldnn lacks this operator"
+        return LACKING
     if node.target is torch.ops.aten.clamp.default and node in active:
         return "weldnn's clip passes no gradient at its bounds"
     used = [*node.users] if isinstance(node.meta["val"], tuple | list) else [node]

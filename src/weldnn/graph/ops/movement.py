@@ -197,3 +197,7 @@ def broadcast_shape(*shapes: Shape) -> Shape:
         return np.broadcast_shapes(*shapes)
     except ValueError:
         raise ArgumentError(f"operands must broadcast together, got shapes {shapes}") from None
+
+
+def slice_along(axis: int, rank: int, start: int | None, stop: int | None, step: int = 1) -> Slice:
+    return Slice(tuple((start, stop, step) if i == axis else (None, None, 1) for i in range(rank)))

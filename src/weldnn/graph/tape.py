@@ -1,0 +1,52 @@
+"""Where differentiation collects the nodes that it adds, and the gradients so far."""
+
+from collections.abc import Container
+
+from weldnn.core.expression import Expression, Operand, call, interpret, substitute
+from weldnn.graph.ir import Graph, Op, Value
+from weldnn.graph.ops.elementwise import Elementwise
+from weldnn.graph.ops.movement import (
+    Reshape,
+)
+from weldnn.graph.ops.reduce import Reduce
+
+
+class Tape:
+    """The graph that is being extended, and the sum so far of each value's gradient."""
+
+    def __init__(self, graph: Graph, active: Container[Value]) -> None:
+        self.graph, self.name = graph, ""
+        self._active = active
+        self._sums: dict[Value, Value] = {}
+
+    def emit(self, op: Op, *inputs: Value | None) -> Value:
+        return self.graph.add(op, *inputs, name=self.name)
+
+    def formula(self, expression: Expression, *operands: Value) -> Value:
+        """An elementwise node that reads only the operands that its expression names."""
+        named: list[list[int]] = [[i] for i in range(len(operands))]
+        used = [*dict.fromkeys(interpret(expression, named, lambda _: [], _joined))]
+        if isinstance(expression, Operand):
+            return operands[expression.position]
+        terms = [Operand(used.index(i)) if i in used else 0.0 for i in range(len(operands))]
+        return self.emit(Elementwise(substitute(expression, terms)), *(operands[i] for i in used))
+
+    def accumulate(self, value: Value, gradient: Value) -> None:
+        """Add `gradient`, first summed over the axes along which `value` was broadcast."""
+        if value not in self._active:
+            return
+        if gradient.shape != value.shape:
+            shape = (1,) * (len(gradient.shape) - len(value.shape)) + value.shape
+            axes = tuple(i for i, size in enumerate(gradient.shape) if size != shape[i])
+            gradient = self.emit(Reduce("sum", axes), gradient) if axes else gradient
+            gradient = self.emit(Reshape(value.shape), gradient)
+        earlier = self._sums.get(value)
+        self._sums[value] = self.formula(call("add", 2), earlier, gradient) if earlier else gradient
+
+    def take(self, value: Value) -> Value | None:
+        """Remove the sum so far: it is complete, or the caller's next term will include it."""
+        return self._sums.pop(value, None)
+
+
+def _joined(_: object, *parts: list[int]) -> list[int]:
+    return [position for part in parts for position in part]

@@ -1,0 +1,194 @@
+"""Convolutions, dense layers, norms, pooling and resizing."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from weldnn.core.expression import Apply, Operand
+from weldnn.core.transposed import make_transposed_window
+from weldnn.core.window import make_window
+from weldnn.graph import compose
+from weldnn.graph.ir import Graph, Value, constant_value
+from weldnn.graph.ops.conv import Conv
+from weldnn.graph.ops.conv_backward import ConvTranspose
+from weldnn.graph.ops.elementwise import BatchNorm, Elementwise
+from weldnn.graph.ops.matmul import MatMul
+from weldnn.graph.ops.movement import Transpose
+from weldnn.graph.ops.norm import Normalize, Statistics
+from weldnn.graph.ops.pool import make_pool
+from weldnn.graph.ops.resample import Resize
+from weldnn.torch.aten.arguments import Ints, Translators, apply, as_value, each, require
+
+_BLEND = Apply(
+    "multiply_add", (Operand(0), Operand(1), Apply("multiply", (Operand(2), Operand(3))))
+)
+
+
+def _convolution(
+    g: Graph,
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    stride: Ints,
+    padding: Ints,
+    dilation: Ints,
+    transposed: bool,
+    extra: Ints,
+    groups: int,
+) -> Value:
+    sizes = x.shape[2:], weight.shape[2:]
+    geometry = [each(entry, len(sizes[0])) for entry in (stride, padding, dilation, extra)]
+    if transposed:
+        window = make_transposed_window(*sizes, *geometry)
+        return g.add(ConvTranspose(window, groups), x, weight, bias)
+    return g.add(Conv(make_window(*sizes, *geometry[:3]), groups), x, weight, bias)
+
+
+def _addmm(
+    g: Graph, bias: Value | None, x: Value, w: Value, beta: int = 1, alpha: int = 1
+) -> Value:
+    require(alpha == beta == 1, "alpha and beta")
+    last = g.nodes[-1] if g.nodes else None
+    is_turned = last and last.output is w and last.op == Transpose((1, 0))
+    weight = last.operands[0] if last and is_turned else g.add(Transpose((1, 0)), w)
+    if bias and bias.shape != weight.shape[:1]:
+        return apply("add", g, compose.dense(g, x, weight), bias)
+    return compose.dense(g, x, weight, bias)
+
+
+def _frozen_norm(
+    g: Graph,
+    x: Value,
+    scale: Value | None,
+    shift: Value | None,
+    mean: Value,
+    variance: Value,
+    momentum: float,
+    epsilon: float,
+) -> Sequence[Value | None]:
+    scale = scale or constant_value(np.ones(mean.shape, np.float32))
+    shift = shift or constant_value(np.zeros(mean.shape, np.float32))
+    return g.add(BatchNorm(epsilon), x, scale, shift, mean, variance), None, None
+
+
+def _batch_norm(
+    g: Graph, x: Value, scale: Value, shift: Value, *rest: Any
+) -> Sequence[Value | None]:
+    """The running mean and variance, if there are any, come first in `rest`."""
+    *running, training, momentum, epsilon = rest
+    require(training, "this form of a frozen batch norm")
+    g.add(Statistics(), x)
+    mean, variance = g.nodes[-1].outputs
+    y = g.add(Normalize(epsilon), x, scale, shift, mean, variance)
+    count = math.prod(x.shape) // x.shape[1]
+    require(count > 1, "statistics of one value")
+    shares = (mean, momentum), (variance, momentum * count / (count - 1))
+    updated = [
+        g.add(Elementwise(_BLEND), new, as_value(share), old, as_value(1 - momentum))
+        for old, (new, share) in zip(running, shares, strict=False)
+    ]
+    return y, None, None, *updated
+
+
+def _max_pool(
+    rank: int,
+    g: Graph,
+    x: Value,
+    kernel: Ints,
+    stride: Ints = (),
+    padding: Ints = (0,),
+    dilation: Ints = (1,),
+    ceil_mode: bool = False,
+) -> Sequence[Value | None]:
+    geometry = (each(entry, rank) for entry in (kernel, stride or kernel, padding, dilation))
+    window = make_window(_image_size(x, rank), *geometry)
+    return g.add(make_pool(window, average=False, ceil_mode=ceil_mode), x), None
+
+
+def _average_pool(
+    rank: int,
+    g: Graph,
+    x: Value,
+    kernel: Ints,
+    stride: Ints = (),
+    padding: Ints = (0,),
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Value:
+    require(divisor_override is None, "divisor_override")
+    geometry = (each(entry, rank) for entry in (kernel, stride or kernel, padding))
+    window = make_window(_image_size(x, rank), *geometry)
+    pool = make_pool(window, average=True, ceil_mode=ceil_mode, count_padding=count_include_pad)
+    return g.add(pool, x)
+
+
+def _adaptive_pool(g: Graph, x: Value, size: Ints) -> Value:
+    kernel, rests = zip(*map(divmod, _image_size(x, len(size)), size), strict=True)
+    require(not any(rests), "windows of unequal sizes")
+    return _average_pool(len(size), g, x, kernel)
+
+
+def _image_size(x: Value, rank: int) -> Ints:
+    require(len(x.shape) == rank + 2, "pooling without a batch axis")
+    return x.shape[2:]
+
+
+def interpolate(
+    g: Graph,
+    x: Value,
+    size: Ints | None,
+    factors: Sequence[float] | None,
+    mode: str,
+    align_corners: bool | None,
+    recompute: bool | None,
+    antialias: bool,
+) -> Value:
+    require(not antialias and mode in _RESIZE_MODES, "this kind of resizing")
+    kind, coordinates = _RESIZE_MODES[mode]
+    sizes = size or [int(n * factor) for n, factor in zip(x.shape[2:], factors or (), strict=True)]
+    scales = (1.0, 1.0, *factors) if factors and not (recompute or align_corners) else None
+    # PyTorch's kernels differ on whether such a size overrides its factor.
+    axes = zip(x.shape[2:], sizes, scales[2:] if scales else (), strict=False)
+    rounded = any(new in {n, 2 * n} and new != n * factor for n, new, factor in axes)
+    require(not rounded, "factors that round to 1 or 2")
+    coordinates = "align_corners" if align_corners else coordinates
+    return g.add(Resize((*x.shape[:2], *sizes), kind, coordinates, scales=scales), x)
+
+
+_RESIZE_MODES = {
+    "nearest": ("nearest", "pytorch_nearest"),
+    "nearest-exact": ("nearest", "pytorch_nearest_exact"),
+    "bicubic": ("cubic", "half_pixel"),
+    **dict.fromkeys(["linear", "bilinear", "trilinear"], ("linear", "half_pixel")),
+}
+
+
+def _group_norm(
+    g: Graph, x: Value, scale: Value, shift: Value, *rest: Any
+) -> Sequence[Value | None]:
+    *_, groups, epsilon = rest
+    return compose.group_norm(g, x, groups, scale, shift, epsilon), None, None
+
+
+def _layer_norm(g: Graph, x: Value, shape: Ints, *rest: Any) -> Sequence[Value | None]:
+    return compose.layer_norm(g, x, len(x.shape) - len(shape), *rest), None, None
+
+
+TRANSLATORS: Translators = {
+    "convolution.default": _convolution,
+    "addmm.default": _addmm,
+    "bmm.default": lambda g, a, b: g.add(MatMul(), a, b),
+    "mm.default": lambda g, x, w: _addmm(g, None, x, w),
+    "_native_batch_norm_legit_no_training.default": _frozen_norm,
+    "_native_batch_norm_legit_functional.default": _batch_norm,
+    "_native_batch_norm_legit.no_stats": _batch_norm,
+    **{f"max_pool{n}d_with_indices.default": partial(_max_pool, n) for n in (2, 3)},
+    **{f"avg_pool{n}d.default": partial(_average_pool, n) for n in (2, 3)},
+    **{f"_adaptive_avg_pool{n}d.default": _adaptive_pool for n in (2, 3)},
+    "native_group_norm.default": _group_norm,
+    "native_layer_norm.default": _layer_norm,
+}
