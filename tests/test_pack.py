@@ -48,7 +48,7 @@ def test_panels(target, order, at_end):
 def test_transformed_filters(target, order, monkeypatch):
     monkeypatch.setattr(pack, "_MOST_CACHED", 0)
     axes = Minimal(4, 3), Minimal(2, 3)
-    packing = FilterPacking(axes, (3, 6, 4, 1, INPUTS, WIDTH))
+    packing = FilterPacking(axes, (3, 6, 4, 1, INPUTS, WIDTH), groups=1)
     packed, scaled = packed_and_scaled(packing, ORDERS[order], at_end=True)
     expected = np.einsum("iy,ocyx,jx->ocij", axes[0].filter_matrix, scaled, axes[1].filter_matrix)
     assert_close(packed.transpose(0, 3, 5, 4, 1, 2).reshape(-1, INPUTS, 6, 4)[:OUTPUTS], expected)
