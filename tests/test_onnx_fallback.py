@@ -133,6 +133,55 @@ def test_a_recurrent_layer_runs_or_is_refused_but_is_never_misread():
         weldnn.load(recurrent(lengths="n"))(np.ones((4, 1, 3)))
 
 
+ROIS = {"boxes": np.float32([[1, 1, 4, 3]]), "images": [1]}
+MISREAD_BY_THE_PACKAGE = [
+    (11, "y = RoiAlign<output_height=2, output_width=2>(x, boxes, images)", ROIS),
+    (16, "y = RoiAlign<output_height=2, output_width=2>(x, boxes, images)", ROIS),
+    (11, "y = Hardmax(x)", {}),
+    (11, "y = Hardmax<axis=-2>(x)", {}),
+    (13, "y = Hardmax<axis=1>(x)", {}),
+    (11, "d = Cast<to=11>(x) s = Softmax<axis=0>(d) y = Cast<to=1>(s)", {}),
+    (9, "d = Cast<to=11>(x) s = LogSoftmax(d) y = Cast<to=1>(s)", {}),
+    (
+        9,
+        "d = Cast<to=11>(x) n = BatchNormalization(d, v, v, v, v) y = Cast<to=1>(n)",
+        {"v": rng.random(3)},
+    ),
+    (7, "y = BatchNormalization<spatial=0>(x, v, v, v, v)", {"v": rng.random((3, 5, 6), "f")}),
+    (11, "a = ArgMax<axis=1>(x) y = OneHot(a, depth, v)", {"depth": [3], "v": [0.0, 1.0]}),
+]
+
+
+@pytest.mark.parametrize(("opset", "body", "weights"), MISREAD_BY_THE_PACKAGE)
+def test_a_fallback_means_what_the_models_opset_says(opset, body, weights):
+    model = parse("(float[2, 3, 5, 6] x) => (float[] y)", body, opset, **weights)
+    agree(model, {"x": signed(rng, 2, 3, 5, 6)}, strict=False)
+
+
+@pytest.mark.parametrize("dtype", ["float", "int8"])
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        "pads=[1, 0, 2, 1]",
+        "storage_order=1, dilations=[1, 2]",
+        'strides=[2, 2], auto_pad="SAME_LOWER"',
+        "strides=[3, 3], ceil_mode=1",
+    ],
+)
+def test_max_pool_with_its_indices(dtype, attributes):
+    body = f"y, at = MaxPool<kernel_shape=[3, 2], {attributes}>(x)"
+    model = parse(f"({dtype}[2, 3, 5, 6] x) => ({dtype}[] y, int64[] at)", body)
+    x = rng.integers(-9, 2, (2, 3, 5, 6)).astype(dtype.replace("float", "float32"))
+    agree(model, {"x": x}, strict=False)
+
+
+def test_an_average_pool_of_doubles_counts_as_the_kernels_do():
+    body = "y = AveragePool<kernel_shape=[9], strides=[9], ceil_mode=1, count_include_pad=1>(x)"
+    for dtype in ("float", "double"):
+        model = weldnn.load(parse(f"({dtype}[1, 1, 2] x) => ({dtype}[] y)", body))
+        assert model([[[3, 6]]]).tolist() == [[[4.5]]]
+
+
 def test_random_numbers_are_not_folded():
     model = weldnn.load(
         parse("(float[8] x) => (float[] y)", "n = RandomNormal<shape=[8]>() y = Add(x, n)")

@@ -31,7 +31,8 @@ def conv(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Value:
-    window = _window(x, _kernel(x, weight, kernel_shape), auto_pad, dilations, pads, strides)
+    kernel = _kernel(x, weight, kernel_shape)
+    window = _window(_image_size(x), kernel, auto_pad, dilations, pads, strides)
     _check_fit(window)
     return g.add(Conv(window, group), x, weight, bias)
 
@@ -95,20 +96,49 @@ def pool(
     storage_order: int = 0,
     strides: Ints = None,
 ) -> Value:
-    window = _window(x, tuple(kernel_shape), auto_pad, dilations, pads, strides)
-    sides = zip(window.before + window.after, window.reach * 2, strict=True)
-    if any(side >= reach for side, reach in sides):
-        raise ModelError(f"pads {pads} must be smaller than the kernel {kernel_shape}")
+    window = pool_window(
+        _image_size(x), kernel_shape, auto_pad, dilations, pads, strides, ceil_mode
+    )
     op = make_pool(
         window,
         average=g.operation.type == "AveragePool",
         ceil_mode=bool(ceil_mode),
         count_padding=bool(count_include_pad),
     )
-    _check_fit(op.window)
-    if (most := max(op.window.before + op.window.after)) > MAX_POOL_PADDING:
-        raise ModelError(f"it pads by {most:,} cells, past the limit of {MAX_POOL_PADDING:,}")
     return g.add(op, x)
+
+
+def pool_window(
+    size: Shape,
+    kernel_shape: list[int],
+    auto_pad: str,
+    dilations: Ints,
+    pads: Ints,
+    strides: Ints,
+    ceil_mode: int,
+    **_: object,
+) -> Window:
+    """Checked, but without the cells that ceiling mode adds."""
+    window = _window(size, tuple(kernel_shape), auto_pad, dilations, pads, strides)
+    sides = zip(window.before + window.after, window.reach * 2, strict=True)
+    if any(side >= reach for side, reach in sides):
+        raise ModelError(f"pads {pads} must be smaller than the kernel {kernel_shape}")
+    window = window if ceil_mode else _filled_up(window)
+    whole = make_pool(window, average=False, ceil_mode=bool(ceil_mode)).window
+    _check_fit(whole)
+    if (most := max(whole.before + whole.after)) > MAX_POOL_PADDING:
+        raise ModelError(f"it pads by {most:,} cells, past the limit of {MAX_POOL_PADDING:,}")
+    return window
+
+
+def _filled_up(window: Window) -> Window:
+    """ONNX Runtime pools an input that falls short of one window by less than a stride."""
+    after = list(window.after)
+    for axis, size in enumerate(window.size):
+        lacking = window.reach[axis] - window.before[axis] - size - after[axis]
+        if size and 0 < lacking < window.stride[axis]:
+            after[axis] += lacking
+    return window._replace(after=tuple(after))
 
 
 def _image_size(x: Value) -> Shape:
@@ -128,10 +158,9 @@ def _kernel(x: Value, weight: Value, kernel_shape: Ints) -> Shape:
 
 
 def _window(
-    x: Value, kernel: Shape, auto_pad: str, dilations: Ints, pads: Ints, strides: Ints
+    size: Shape, kernel: Shape, auto_pad: str, dilations: Ints, pads: Ints, strides: Ints
 ) -> Window:
     """It may overhang the input, which a pool in ceiling mode allows."""
-    size = _image_size(x)
     padding = _padding(auto_pad, pads, len(size))
     roomy = size if padding == "same" else (MAX_GEOMETRY,) * len(size)
     window = _make_window(
