@@ -118,6 +118,11 @@ def test_empty_inputs():
         ({"x": X.astype(complex)}, TypeError, "x must be an array of real numbers.*complex"),
         ({"x": None}, TypeError, "x must be an array of real numbers, got NoneType"),
         ({"x": [[1], [2, 3]]}, TypeError, "x must be a CPU array"),
+        (
+            {"x": np.broadcast_to(np.float32(0), (1, 6, 2**20, 2**20)), "stride": 2**20},
+            ValueError,
+            "x would have shape .* past the limit",
+        ),
         ({"weight": WEIGHT[0, 0]}, ValueError, "weight must be"),
         ({"bias": BIAS[:1]}, ValueError, r"bias must have shape \(9,\), got \(1,\)"),
         ({"add": np.ones((2, 9, 5, 5))}, ValueError, "add must broadcast"),

@@ -170,3 +170,16 @@ def test_onnx_is_imported_by_load_and_its_reference_by_fallbacks(tmp_path):
         assert weldnn.onnx.backend.supports_device("CPU")
     """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [torch.nn.Parameter, torch.Tensor.bfloat16, lambda t: (t * -1j).conj().imag],
+    ids=["parameter", "bfloat16", "lazily negated"],
+)
+def test_pytorch_tensors_that_dlpack_cannot_describe(form):
+    x, weight = form(torch.tensor([[[1.0, 2.0, -3.0]]])), form(torch.tensor([[[2.0]]]))
+    g = weldnn.GraphBuilder()
+    model = g.compile(g.conv(g.input("x", (1, 1, 3)), weight) + 1)
+    assert model(x).tolist() == [[[3, 5, -5]]]
+    assert weldnn.conv(x, [[[2]]]).tolist() == [[[2, 4, -6]]]

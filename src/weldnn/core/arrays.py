@@ -39,9 +39,17 @@ def as_float32(name: str, value: object) -> Array:
     """`value` as an aligned, native float32 array. One that already is keeps its strides."""
     if type(value) is np.ndarray and value.dtype is _FLOAT32 and value.flags.aligned:
         return value
-    array = as_array(name, value)
+    array = as_array(name, _plain_values(value))
     check_size(name, array.shape)
     return np.require(array, _FLOAT32, "A")
+
+
+def _plain_values(value: Any) -> Any:
+    """A PyTorch tensor without what DLPack refuses or drops: autograd, a lazy sign, bfloat16."""
+    if not hasattr(value, "resolve_neg"):
+        return value
+    tensor = value.detach().resolve_neg()
+    return tensor.float() if tensor.is_floating_point() else tensor
 
 
 def check_shape(name: str, array: Array, expected: Sequence[int]) -> None:

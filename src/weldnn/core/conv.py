@@ -136,6 +136,7 @@ def describe_conv(
     has_bias, has_add = bias is not None, add is not None
     problem = ConvProblem(x[0], x[1], weight[0], window, groups, has_bias, has_add, activation)
     result = problem.output_shape
+    check_size("x", x)
     check_size("the result", result)
     if add is not None and not broadcasts_to(add, result):
         raise ArgumentError(f"add must broadcast to the result's shape {result}, got {add}")
