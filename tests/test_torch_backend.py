@@ -224,6 +224,14 @@ BETWEEN = {
     "singular values": lambda y: y + torch.linalg.svdvals(y)[..., None],
     "a custom gradient": Reversed.apply,
     "no_grad": without_gradients,
+    "a custom gradient allowed in the graph": torch.compiler.allow_in_graph(
+        lambda y: Reversed.apply(y)  # noqa: PLW0108 - a function, which Dynamo can be told about
+    ),
+    "no_grad allowed in the graph": torch.compiler.allow_in_graph(
+        lambda y: y * torch.no_grad()(torch.cos)(y)
+    ),
+    "a clamped length": lambda y: y * F.cosine_similarity(y / 4, y + 1, eps=1.0)[:, None],
+    "an inverse": lambda y: (y @ y.mT + torch.eye(y.shape[2])).inverse(),
     "detach": lambda y: y * y.detach() + y.data,
     "writing in place": overwritten,
     "checkpoint": lambda y: checkpoint(torch.sin, y, use_reentrant=False),
@@ -238,6 +246,13 @@ def test_pytorch_runs_what_lies_between_layers(what):
     module = Of(lambda x, first, second: second(between(first(x))), *convs)
     explanation = check(module, images(), dtype=torch.float32)
     assert len([kernel for _, kernel in explanation.kernels if "weight gradient" in kernel]) == 2
+
+
+def test_an_operator_with_a_side_effect_is_pytorchs():
+    invert = torch.compiler.allow_in_graph(lambda y: (y @ y.mT + torch.eye(y.shape[2])).inverse())
+    module = Of(lambda x, conv: invert(conv(x)), nn.Conv2d(3, 8, 3))
+    explanation = check(module, images(), gradients=False)
+    assert "side effect" in str(explanation)
 
 
 def test_the_explanation_names_kernels_fusions_and_fallbacks():

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import weldnn
 from benchmarks.networks import mobile, residual
+from weldnn.graph.training import TrainingPlan
 
 
 def network(**norm):
@@ -98,6 +99,48 @@ def test_two_forward_passes_before_one_backward():
     play(script)
 
 
+def test_statistics_may_move_before_a_frozen_pass_goes_backward():
+    module, x = network().eval(), images()
+    twin, call = copy.deepcopy(module).double(), compiled(module)
+    y = call(x)
+    call.train()(x + 1)
+    y.square().sum().backward()
+    twin(x.double()).square().sum().backward()
+    twin.train()(x.double() + 1)
+    assert_same_state(module, twin)
+
+
+@pytest.mark.parametrize("unpacked", [torch.float32, torch.float64])
+def test_hooks_may_change_the_type_of_saved_tensors(unpacked):
+    module, x = network(), images()
+    call, weights = compiled(module), [*module.parameters()]
+    expected = torch.autograd.grad(call(x).sum(), weights)
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.double, lambda t: t.to(unpacked)):
+        y = call(x)
+    assert all(map(torch.equal, torch.autograd.grad(y.sum(), weights), expected))
+
+
+def test_a_weight_replaced_by_a_smaller_one_before_backward_is_an_error():
+    module = network()
+    y = compiled(module)(images())
+    module[3].weight.data = torch.ones(1, 1, 1, 1)
+    with pytest.raises(weldnn.WeldnnError, match=r"\(8, 8, 3, 3\) came to the backward pass"):
+        y.sum().backward()
+
+
+def test_dynamo_stays_out_of_a_backward_pass_that_compiled_code_starts(monkeypatch):
+    traced, backward = [], TrainingPlan.backward
+
+    def spy(*arguments):
+        traced.append(torch.compiler.is_compiling())
+        return backward(*arguments)
+
+    monkeypatch.setattr(TrainingPlan, "backward", spy)
+    module = network()
+    compiled(lambda x: module(x).sum().backward())(images())
+    assert traced == [False]
+
+
 def test_a_retained_graph_runs_again():
     def script(call, module, images):
         y = call(images())
@@ -161,6 +204,12 @@ def test_second_derivatives_are_refused():
     x = images().requires_grad_()
     with pytest.raises(weldnn.WeldnnError, match="create_graph"):
         torch.autograd.grad(compiled(network())(x).sum(), x, create_graph=True)
+
+
+def test_batched_gradients_are_refused():
+    x = images().requires_grad_()
+    with pytest.raises(weldnn.WeldnnError, match="batched"):
+        torch.autograd.grad(compiled(network())(x), x, torch.ones(2, 4, 4), is_grads_batched=True)
 
 
 def test_gradients_lie_as_their_parameters_do():

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, fx
 from torch._C._dynamo.guards import TensorGuards
 from torch._ops import HigherOrderOperator
+from torch.utils._pytree import tree_leaves
 
 from weldnn.core.lru import LruCache
 from weldnn.torch.options import Options, parse_options
@@ -23,7 +24,11 @@ _MOST_SHAPES, _MOST_BYTES = 64, 256 * 2**20
 _MOST_FLOATS = 4
 _CUTS_GRADIENTS = {"detach", "_get_data_attr"}
 # A trace is made without gradients, and these then pick a form whose gradient is absent or wrong.
-_DEPENDS_ON_GRADIENTS = re.compile("attention|embedding_bag|linalg_|rrelu|^(norm|lstm|gru|rnn_.*)$")
+_DEPENDS_ON_GRADIENTS = re.compile(
+    "attention|cosine_similarity|embedding_bag|linalg_|_lowrank|rrelu|^(norm|lstm|gru|rnn_.*)$"
+)
+_CHECKS_ITS_RESULT = {"inverse", "matrix_power"}
+_PYTORCHS_MODULES = re.compile(r"(_?operator|builtins|math|torch(?!\._dynamo))\b")
 _HAS_FUNCTIONAL_TWIN = {
     *("add_", "sub_", "mul_", "div_", "clamp_", "clip_", "sigmoid_", "tanh_"),
     *("relu_", "leaky_relu_", "elu_", "hardtanh_"),
@@ -110,12 +115,21 @@ def _why_as_written(node: fx.Node) -> str | None:
         return "a number or a shape depends on its data"
     if name in _CUTS_GRADIENTS:
         return "it cuts off gradients"
-    if _DEPENDS_ON_GRADIENTS.search(name):
+    if _DEPENDS_ON_GRADIENTS.search(name) or name in _CHECKS_ITS_RESULT:
         return LACKING
+    if _may_have_own_gradient(node):
+        return "it was allowed in the graph whole, and may have a gradient of its own"
     is_in_place = name.endswith("_") and not name.endswith("__")
     if "out" in node.kwargs or (is_in_place and name not in _HAS_FUNCTIONAL_TWIN):
         return "it writes in place"
     return None
+
+
+def _may_have_own_gradient(node: fx.Node) -> bool:
+    """A forward trace would lose an autograd function or a `no_grad` inside a user's function."""
+    results = tree_leaves(node.meta["example_value"])
+    is_foreign = not _PYTORCHS_MODULES.match(getattr(node.target, "__module__", None) or "torch")
+    return is_foreign and any(isinstance(y, Tensor) and y.requires_grad for y in results)
 
 
 def _why_not_constant(node: fx.Node) -> str | None:

@@ -10,7 +10,9 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from weldnn.core.arrays import Array, Shape
 from weldnn.core.errors import WeldnnError
 from weldnn.core.lru import LruCache
+from weldnn.core.target import CACHE_LINE
 from weldnn.graph.ir import Graph
+from weldnn.graph.ops.elementwise import BatchNorm
 from weldnn.graph.steady import Prepared, SteadyPlan
 from weldnn.graph.training import TrainingPlan, order_of
 from weldnn.torch.options import Options
@@ -40,13 +42,20 @@ class Segment(torch.nn.Module):
         self._graph, self._weights, self._made, self._options = graph, weights, made, options
         self._output_strides = output_strides
         self._plans = LruCache(_MOST_PLANS, _MOST_PLAN_BYTES)
+        frozen = {v for n in graph.nodes if isinstance(n.op, BatchNorm) for v in n.inputs[3:]}
+        self._statistics = {i for i, value in enumerate(graph.inputs) if value in frozen}
 
     def forward(self, *inputs: Tensor) -> Sequence[Tensor]:
         key = tuple(_form(inputs[i]) for i in self._made)
         plan = self._plans.get(key, lambda: self._plan(inputs))
         record_plan(plan)
         if isinstance(plan, TrainingPlan):
-            return _Differentiable.apply(plan, self._output_strides, *inputs)  # type: ignore[no-any-return, no-untyped-call]
+            # A pass in training mode may move the running statistics before this one's backward.
+            own = [
+                x.clone() if i in self._statistics and x.is_contiguous() else x
+                for i, x in enumerate(inputs)
+            ]
+            return _Differentiable.apply(plan, self._output_strides, *own)  # type: ignore[no-any-return, no-untyped-call]
         addresses = _addresses(inputs)
         prepared = self._prepared(plan, inputs, addresses)
         with pytorchs_threads():
@@ -93,7 +102,8 @@ class _Differentiable(torch.autograd.Function):
             arrays, arena = plan.forward(_addresses(inputs))
         outputs = tuple(map(_as_tensor, arrays, strides))
         saved = [inputs[i] for i in plan.saved]
-        ctx.plan, ctx.inputs, ctx.saved_strides = plan, len(inputs), [x.stride() for x in saved]
+        ctx.plan, ctx.inputs, ctx.arena_shape = plan, len(inputs), arena.shape
+        ctx.saved_forms = [(x.shape, x.stride()) for x in saved]
         ctx.forms = [(outputs[i].shape, strides[i]) for i in plan.sources]
         ctx.save_for_backward(torch.from_numpy(arena), *saved)
         ctx.mark_non_differentiable(*(y for i, y in enumerate(outputs) if i not in plan.sources))
@@ -101,16 +111,19 @@ class _Differentiable(torch.autograd.Function):
         return outputs
 
     @staticmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, *dys: Tensor | None) -> Any:
+        """Dynamo would trace it, NumPy and all, where a compiled function calls `backward`."""
         if torch.is_grad_enabled():
             raise WeldnnError("the weldnn backend has no second derivatives: drop create_graph")
         plan: TrainingPlan = ctx.plan
         arena, *saved = ctx.saved_tensors
-        if torch._C._autograd._get_current_graph_task_keep_graph():
+        arena = _as_planned(arena, ctx.arena_shape, (1,), torch.uint8)
+        if torch._C._autograd._get_current_graph_task_keep_graph() or arena.data_ptr() % CACHE_LINE:
             arena = arena.clone()
-        saved = [*map(_with_strides, saved, ctx.saved_strides)]
+        saved = [_as_planned(x, *form) for x, form in zip(saved, ctx.saved_forms, strict=True)]
         given = [
-            _with_strides(torch.zeros(shape, dtype=torch.float32) if dy is None else dy, strides)
+            _as_planned(torch.zeros(shape) if dy is None else dy, shape, strides)
             for dy, (shape, strides) in zip((dys[i] for i in plan.sources), ctx.forms, strict=True)
         ]
         with pytorchs_threads():
@@ -142,6 +155,15 @@ def _as_tensor(array: Array, strides: Shape) -> Tensor:
     return tensor if tensor.stride() == strides else tensor.as_strided_(array.shape, strides)
 
 
-def _with_strides(x: Tensor, strides: Shape) -> Tensor:
-    x = x.to_dense().resolve_neg()
+def _as_planned(
+    x: Tensor, shape: Shape, strides: Shape, dtype: torch.dtype = torch.float32
+) -> Tensor:
+    """Hooks, and assignments to `.data`, can hand the backward pass a tensor of another form."""
+    if x.shape != shape:
+        raise WeldnnError(
+            f"a tensor of shape {tuple(shape)} came to the backward pass as {tuple(x.shape)}"
+        )
+    x = x.to_dense().resolve_neg().to("cpu", dtype)
+    if not torch._C._has_storage(x):
+        raise WeldnnError("the weldnn backend has no batched gradients: take them one at a time")
     return x if x.stride() == strides else x.new_empty_strided(x.shape, strides).copy_(x)

@@ -39,6 +39,8 @@ def trace(written: fx.GraphModule, arguments: Sequence[Any]) -> Trace:
         tensors = [leaf.detach() for leaf in leaves if isinstance(leaf, Tensor)]
         module, signature = aot_export_module(of_tensors, tensors, trace_joint=False)
     assert isinstance(module, fx.GraphModule)
+    if signature.input_tokens:
+        raise RuntimeError("one of its operators has a side effect")
     mutated = [signature.user_inputs.index(x) for x in signature.user_inputs_to_mutate.values()]
     if of_tensors.viewed.intersection(mutated):
         raise RuntimeError("a result is a view of an input that is changed in place")
