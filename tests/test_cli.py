@@ -127,6 +127,9 @@ def test_nan_is_null_and_names_cannot_steer_the_terminal():
         ("run model.onnx", "missing are ['image']"),
         ("run model.onnx absent.npy", "absent.npy"),
         ("run model.onnx cut.npy", "cut.npy is damaged"),
+        ("run model.onnx header.npy", "header.npy is damaged"),
+        ("run model.onnx garbled.npz", "garbled.npz is damaged"),
+        ("run model.onnx ~absent.npy", "~absent.npy"),
         ("run model.onnx objects.npy", "not a NumPy file of numbers"),
         ("run model.onnx model.onnx", "not an image"),
         ("run model.onnx picture=x.npy", "inputs ['image']"),
@@ -148,6 +151,11 @@ def test_nan_is_null_and_names_cannot_steer_the_terminal():
 )
 def test_bad_input_gets_one_line(words, cause, tmp_path):
     (tmp_path / "cut.npy").write_bytes((tmp_path / "x.npy").read_bytes()[:200])
+    (tmp_path / "header.npy").write_bytes((tmp_path / "x.npy").read_bytes().replace(b"}", b"(", 1))
+    np.savez_compressed("garbled.npz", X)
+    with (tmp_path / "garbled.npz").open("r+b") as archive:
+        archive.seek(50)
+        archive.write(b"\xff" * 30)
     np.save("objects.npy", np.array([None]))
     result = command(*words.split(), code=2)
     (line,) = result.stderr.splitlines()

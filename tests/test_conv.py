@@ -47,6 +47,13 @@ def test_any_form_of_array_gives_the_same_result(form):
     np.testing.assert_array_equal(weldnn.Conv(weight, bias)(x, addend), expected)
 
 
+def test_the_channel_axis_counts_from_either_end():
+    y = weldnn.conv(X, WEIGHT)
+    np.testing.assert_array_equal(weldnn.conv(X, WEIGHT, channel_axis=-3), y)
+    last = weldnn.conv(np.moveaxis(X, 1, 3), WEIGHT, channel_axis=3)
+    np.testing.assert_array_equal(last, np.moveaxis(y, 1, 3))
+
+
 def test_known_values():
     image = np.arange(1, 13).reshape(1, 1, 3, 4)
     weight = np.reshape([1, 4, 7, 2, 5, 8, 3, 6, 9], (1, 1, 3, 3))

@@ -6,7 +6,7 @@ import pytest
 
 from weldnn.jit import compiler, disk_cache
 from weldnn.jit.host import active_target
-from weldnn.runtime import Program, external, kernel
+from weldnn.runtime import Program, external, kernel, program
 
 
 @pytest.fixture
@@ -86,3 +86,16 @@ def test_pruning_keeps_the_newest(emitted):
         os.utime(disk_cache.folder() / key, (1000 - age, 1000 - age))
     disk_cache.prune(2500)
     assert sorted(path.name for path in disk_cache.folder().iterdir()) == ["a1", "b1"]
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_slow_compiling_shows_progress_on_a_terminal_only(
+    emitted, monkeypatch, capsys, is_terminal
+):
+    monkeypatch.setattr(program, "_PROGRESS_DELAY", 0)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: is_terminal)
+    compiler._loaded.clear()
+    region = external([1])
+    Program([write_number(region, number=n) for n in (11, 12, 13)], [region])
+    assert ("Compiling" in capsys.readouterr().err) == is_terminal
+    assert emitted == [11, 12, 13]

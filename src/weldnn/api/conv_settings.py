@@ -12,6 +12,7 @@ from weldnn.core.transposed import (
     spell_out_output_padding,
 )
 from weldnn.core.window import (
+    MAX_GEOMETRY,
     Padding,
     PerAxis,
     make_window,
@@ -96,7 +97,8 @@ def make_settings(
         raise ArgumentError(
             f"weight must be of two channel axes and 1 to 3 kernel axes, got shape {weight}"
         )
-    if whole_number("channel_axis", channel_axis, least=-1) not in {1, -1, rank + 1}:
+    axis = whole_number("channel_axis", channel_axis, least=-MAX_GEOMETRY)
+    if axis not in {1, -1 - rank, -1, rank + 1}:
         raise ArgumentError(f"channel_axis must be 1 or -1, got {channel_axis}")
     check_algorithm(algorithm)
     return Settings(
@@ -105,7 +107,7 @@ def make_settings(
         per_axis("dilation", dilation, rank),
         whole_number("groups", groups, least=1),
         as_activation(activation),
-        channel_axis != 1,
+        axis in {-1, rank + 1},
         algorithm,
     )
 

@@ -2,8 +2,10 @@
 
 import re
 import zipfile
+import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,8 @@ from weldnn.core.errors import ArgumentError
 
 _SHAPE = re.compile(r"\d+([x×,]\d+)*")
 _COLOURS = (1, 3)
+# RuntimeError is an archive's password or unknown compression.
+_DAMAGE = (EOFError, RuntimeError, TokenError, ValueError, zipfile.BadZipFile, zlib.error)
 
 
 def read_feeds(wanted: Sequence[TensorInfo], words: Sequence[str], pixels: str) -> dict[str, Array]:
@@ -67,7 +71,7 @@ def _split_name(word: str, specs: Mapping[str, TensorInfo]) -> tuple[str | None,
 
 
 def _read(source: str, spec: TensorInfo, pixels: str) -> Array | dict[str, Array]:
-    path = Path(source).expanduser()
+    path = Path(source).expanduser() if source.startswith("~/") else Path(source)
     if _SHAPE.fullmatch(source) and not path.exists():
         return _noise(spec, [*map(int, re.findall(r"\d+", source))])
     if path.suffix.lower() not in {".npy", ".npz"}:
@@ -76,7 +80,7 @@ def _read(source: str, spec: TensorInfo, pixels: str) -> Array | dict[str, Array
         with path.open("rb") as file:
             loaded = np.load(file)
             return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
-    except (EOFError, ValueError, zipfile.BadZipFile) as error:
+    except _DAMAGE as error:
         raise ArgumentError(f"{path} is damaged, or is not a NumPy file of numbers") from error
 
 

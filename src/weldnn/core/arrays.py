@@ -45,11 +45,12 @@ def as_float32(name: str, value: object) -> Array:
 
 
 def _plain_values(value: Any) -> Any:
-    """A PyTorch tensor without what DLPack refuses or drops: autograd, a lazy sign, bfloat16."""
-    if not hasattr(value, "resolve_neg"):
-        return value
-    tensor = value.detach().resolve_neg()
-    return tensor.float() if tensor.is_floating_point() else tensor
+    """A framework's tensor without what DLPack refuses or drops: autograd, a sign, bfloat16."""
+    if hasattr(value, "resolve_neg"):  # PyTorch
+        tensor = value.detach().resolve_neg()
+        return tensor.float() if tensor.is_floating_point() else tensor
+    is_bfloat16 = getattr(getattr(value, "dtype", None), "name", None) == "bfloat16"
+    return np.asarray(value) if is_bfloat16 else value
 
 
 def check_shape(name: str, array: Array, expected: Sequence[int]) -> None:

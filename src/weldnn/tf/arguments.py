@@ -2,8 +2,6 @@
 
 from collections.abc import Collection
 
-import numpy as np
-
 from weldnn.core.arrays import Array, Shape, as_float32, check_shape
 from weldnn.core.errors import ArgumentError
 
@@ -16,20 +14,14 @@ def as_choice(name: str, value: object, choices: Collection[str]) -> str:
     return text
 
 
-def as_tensor(name: str, value: object) -> Array:
-    # NumPy's DLPack lacks bfloat16, but an eager tensor can convert itself.
-    is_bfloat16 = getattr(getattr(value, "dtype", None), "name", None) == "bfloat16"
-    return as_float32(name, np.asarray(value) if is_bfloat16 else value)
-
-
 def as_image(name: str, value: object, data_format: str) -> Array:
-    array = as_tensor(name, value)
+    array = as_float32(name, value)
     if array.ndim != len(data_format):
         raise ArgumentError(f"{name} must have the axes {data_format}, got shape {array.shape}")
     return array
 
 
 def as_shaped(name: str, value: object, shape: Shape) -> Array:
-    array = as_tensor(name, value)
+    array = as_float32(name, value)
     check_shape(name, array, shape)
     return array

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 from weldnn.api.operands import Operands
 from weldnn.api.tensor import placement_of
 from weldnn.core.activation import Activation
-from weldnn.core.arrays import Array, Shape, check_size
+from weldnn.core.arrays import Array, Shape, as_float32, check_size
 from weldnn.core.conv import describe_conv
 from weldnn.core.errors import ArgumentError, ArgumentTypeError
 from weldnn.core.layout import Layout
 from weldnn.primitives.conv_program import conv_primitive
-from weldnn.tf.arguments import as_choice, as_image, as_tensor
+from weldnn.tf.arguments import as_choice, as_image
 from weldnn.tf.filters import packed_filter
 from weldnn.tf.geometry import Geometry, output_size
 
@@ -133,9 +133,9 @@ def _convolve(
     shape = (x[0], len(weight), *output_size(window))
     check_size("the result", shape)
     if epilogue.args:
-        operands.read_plain("bias", as_tensor("bias", epilogue.args[0]), shape[1:2])
+        operands.read_plain("bias", as_float32("bias", epilogue.args[0]), shape[1:2])
     if len(epilogue.args) > 1:
-        operands.read("add", as_tensor("add", epilogue.args[1]), shape, broadcasts=True)
+        operands.read("add", epilogue.args[1], shape, broadcasts=True)
     layout = Layout.CHANNELS_FIRST if axis == 1 else Layout.CHANNELS_LAST
     y: Array = operands.new("y", shape, layout, as_tensor=False)
     if not y.size:
