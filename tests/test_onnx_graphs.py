@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import weldnn
-from tests.onnx_models import agree, kernels, parse
+from tests.onnx_models import agree, kernels, parse, session
 from tests.support import assert_close, signed
 
 rng = np.random.default_rng(0)
@@ -258,3 +258,13 @@ def test_a_sparse_initializer():
     parts = onnx.numpy_helper.from_array(values, "b"), onnx.numpy_helper.from_array(indices)
     model.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(*parts, [2, 2]))
     assert weldnn.load(model)(np.ones((2, 2))).tolist() == [[1, 6], [8, 1]]
+
+
+def test_code_written_for_onnx_runtime_finds_the_metadata():
+    proto = parse("(float[2] x) => (float[2] y)", "y = Relu(x)")
+    onnx.helper.set_model_props(proto, {"character": "a\nß"})
+    proto.producer_name, proto.domain, proto.doc_string, proto.model_version = "p", "d", "text", 3
+    ours = weldnn.load(proto, None, ["CPUExecutionProvider"], [{}]).get_modelmeta()
+    theirs = session(proto).get_modelmeta()
+    assert vars(ours) == {name: getattr(theirs, name) for name in vars(ours)}
+    assert ours.custom_metadata_map == {"character": "a\nß"}

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from weldnn.api.recipe import Build, Recipe, Stage, Tensors, is_decisive
-from weldnn.api.signature import TensorInfo, conform
+from weldnn.api.signature import Metadata, TensorInfo, conform
 from weldnn.core.arrays import Array, Shape, as_float32
 from weldnn.core.errors import ArgumentError, ArgumentTypeError
 from weldnn.core.locks import ForkSafeLock
@@ -95,6 +95,9 @@ class Model:
     def get_overridable_initializers(self) -> list[TensorInfo]:
         """The inputs that have a default."""
         return deepcopy(list(self._recipe.overridable))
+
+    def get_modelmeta(self) -> Metadata:
+        return deepcopy(self._recipe.metadata)
 
     def get_providers(self) -> list[str]:
         return ["CPUExecutionProvider"]

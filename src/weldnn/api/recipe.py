@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from weldnn.api.signature import TensorInfo
+from weldnn.api.signature import Metadata, TensorInfo
 from weldnn.graph.ir import Graph
 
 Tensors = dict[str, Any]
@@ -44,6 +44,7 @@ class Recipe:
     """Inputs that have a default."""
     decisive: frozenset[str] = frozenset()
     """The small tensors whose elements shape a graph, such as the sizes of a reshape."""
+    metadata: Metadata = field(default_factory=Metadata)
 
 
 def is_decisive(names: frozenset[str], name: str, tensor: object) -> bool:

@@ -1,6 +1,6 @@
 """A model's inputs and outputs, and the check of what a caller feeds it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,20 @@ class TensorInfo:
     @property
     def is_fixed(self) -> bool:
         return self.has_rank and all(isinstance(size, int) for size in self.shape)
+
+
+@dataclass(frozen=True)
+class Metadata:
+    """What a file says about itself, with the fields of ONNX Runtime's `ModelMetadata`."""
+
+    custom_metadata_map: dict[str, str] = field(default_factory=dict)
+    """Exporters keep class names and alphabets here."""
+    producer_name: str = ""
+    domain: str = ""
+    description: str = ""
+    version: int = 0
+    graph_name: str = ""
+    graph_description: str = ""
 
 
 def conform(info: TensorInfo, value: object) -> Any:

@@ -19,15 +19,17 @@ __all__ = ["load"]
 
 def load(
     model: str | PathLike[str] | bytes | BinaryIO | ModelProto,
+    sess_options: object = None,
+    providers: object = None,
+    provider_options: object = None,
     *,
     strict: bool = False,
     disable: str | Iterable[str] = (),
-    providers: object = None,
 ) -> Model:
     """Read an ONNX model from a path, from bytes or a binary file, or from a `ModelProto`.
 
     Operators without a kernel run through `onnx.reference`, with one warning; `strict` refuses
-    them. `disable` names optimizations to turn off. ONNX Runtime's `providers` is ignored.
+    them. `disable` names optimizations to turn off. The others are ONNX Runtime's, and ignored.
     """
     from weldnn.onnx.reader import read_network
     from weldnn.onnx.stages import Stager
@@ -35,7 +37,12 @@ def load(
     disabled, network = disabled_set(disable), read_network(model)
     stager = Stager(network, strict)
     recipe = Recipe(
-        network.inputs, network.outputs, stager.first_stage, network.overridable, stager.decisive
+        network.inputs,
+        network.outputs,
+        stager.first_stage,
+        network.overridable,
+        stager.decisive,
+        network.metadata,
     )
     return Model(recipe, disabled)
 

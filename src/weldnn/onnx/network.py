@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from weldnn.api.signature import TensorInfo
+from weldnn.api.signature import Metadata, TensorInfo
 from weldnn.core.errors import ModelError
 
 
@@ -45,6 +45,7 @@ class Network:
     inputs: list[TensorInfo]
     outputs: list[TensorInfo]
     overridable: list[TensorInfo]
+    metadata: Metadata
 
 
 Dtypes = dict[str, np.dtype[Any]]

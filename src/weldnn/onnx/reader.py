@@ -8,6 +8,7 @@ import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import ModelProto
 
+from weldnn.api.signature import Metadata
 from weldnn.core.errors import ArgumentTypeError, ModelError
 from weldnn.onnx.functions import inline_functions
 from weldnn.onnx.network import Network
@@ -41,7 +42,16 @@ def read_network(source: object) -> Network:
         if value.name in reader.constants and model.ir_version >= _FIRST_IR_WITH_OVERRIDES
     ]
     outputs = [describe(value) for value in graph.output]
-    return Network(opsets, operations, reader.constants, inputs, outputs, overridable)
+    metadata = Metadata(
+        {entry.key: entry.value for entry in model.metadata_props},
+        model.producer_name,
+        model.domain,
+        model.doc_string,
+        model.model_version,
+        graph.name,
+        graph.doc_string,
+    )
+    return Network(opsets, operations, reader.constants, inputs, outputs, overridable, metadata)
 
 
 def _parse(source: Any) -> tuple[ModelProto, Path | None]:
