@@ -68,6 +68,7 @@ def test_known_values():
     ("x_shape", "weight_shape", "options"),
     [
         ((2, 40, 30, 31), (48, 40, 3, 3), {"algorithm": "winograd_f4"}),
+        ((1, 64, 8, 8), (256, 64, 3, 3), {"algorithm": "winograd_f4"}),
         ((1, 300, 13, 13), (70, 300, 3, 3), {"algorithm": "direct"}),
         ((1, 3, 60, 61), (20, 3, 5, 5), {}),
         ((1, 44, 40, 41), (44, 1, 3, 3), {"groups": 44}),

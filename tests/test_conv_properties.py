@@ -133,9 +133,10 @@ def test_winograd_in_groups_and_volumes(target, x_shape, weight_shape, options):
 
 
 @pytest.mark.parametrize("x_shape", [(1, 70, 7, 7), (1, 33, 8, 7), (2, 64, 4, 8), (1, 512, 3, 11)])
-def test_winograd_on_maps_of_a_few_tiles(target, x_shape):
+@pytest.mark.parametrize("outputs", [200, 251])
+def test_winograd_on_maps_of_a_few_tiles(target, x_shape, outputs):
     rng = np.random.default_rng(x_shape)
-    problem = (x_shape, (200, x_shape[1], 3, 3), {"padding": 1, "dilation": 1})
+    problem = (x_shape, (outputs, x_shape[1], 3, 3), {"padding": 1, "dilation": 1})
     assert_close(*run_both(rng, signed, *problem, Activation("relu"), "winograd_f4"))
 
 

@@ -29,6 +29,8 @@ from weldnn.runtime import Region, Step, fuse, scratch, temporary
 
 _LINE = CACHE_LINE // 4
 _TRANSFORM_CYCLES = 6  # for each cache line that enters or leaves the product
+_MOST_REPEATS = 4
+_LEAST_SHARE = 64  # output channels
 _MOST_SPAN = 12  # a column of the tile has to fit the registers
 
 
@@ -91,7 +93,10 @@ class Winograd(NamedTuple):
         block_tiles = self.product.block_tiles(count, self.target.cores if by_block else 1)
         blocks = ceil_div(count, block_tiles)
         depth = problem.in_channels * _planes(problem.window)
-        inputs = transformed_tiles(blocks, self.axes, block_tiles, depth, private=by_block)
+        repeats = not by_block and blocks == 1 and self._repeats_transform()
+        inputs = transformed_tiles(
+            blocks, self.axes, block_tiles, depth, private=by_block or repeats
+        )
         entering, first = [], 0
         for image, zoom, stacking in sources:
             channels = image.shape[-1]
@@ -109,6 +114,8 @@ class Winograd(NamedTuple):
             entering.append(step.over(blocks * block_tiles, cycles=channels * 12))
             first += channels
         leaving = self._multiply_and_finish(inputs, tiles, problem, operands, pooled)
+        if repeats:
+            return [fuse([[fuse([entering] * self.target.cores), leaving]], self.target.cores)]
         return [fuse([[*entering, leaving]], blocks)] if by_block else [*entering, leaving]
 
     def _goes_by_block(self, tiles: int) -> bool:
@@ -122,6 +129,15 @@ class Winograd(NamedTuple):
         # So many tiles take as long to multiply with a vector of weights as that takes to arrive.
         hiding = 4 * self.target.lanes * self.target.fma_rate / COLD_BYTES_PER_CYCLE
         return tiles >= cores * hiding or (slices < 4 * cores and slices % cores > 0)
+
+    def _repeats_transform(self) -> bool:
+        """Whether each core transforms all the inputs for its own share of the output channels.
+
+        That costs little beside the share, and fetching them from a distant core can cost much.
+        """
+        cores, (slices, width) = self.target.cores, self.product.slices
+        is_cheap = cores <= _MOST_REPEATS and slices * width >= cores * _LEAST_SHARE
+        return is_cheap and slices % cores == 0
 
     def _multiply_and_finish(
         self,
