@@ -26,6 +26,7 @@ print(flush=True)
 sys.stdin.read()
 numpy.save(sys.argv[3], y)
 """
+MOST_ROUNDS = 7
 WELDNN = "import weldnn; y = weldnn.load(model)(x)"
 OPENVINO = "import openvino; y = openvino.Core().compile_model(model, 'CPU', {settings})(x)[0]"
 
@@ -50,7 +51,7 @@ def _measure(options: Options, case: Export, folder: Path) -> dict[str, list[flo
     settings = openvino_settings(options.threads)
     cached_settings = settings | {"CACHE_DIR": str(folder / "openvino")}
     samples = {}
-    for round_ in range(options.rounds + 1):  # the first round fills the caches
+    for round_ in range(min(options.rounds, MOST_ROUNDS) + 1):  # the first fills the caches
         starts = {
             "openvino": (OPENVINO.format(settings=settings), "unused"),
             "openvino, warm model cache": (OPENVINO.format(settings=cached_settings), "unused"),

@@ -39,8 +39,8 @@ class Options:
     threads: int = field(default_factory=lambda: len(os.sched_getaffinity(0)))
     batch: int | None = None
     avx2: bool = False
-    rounds: int = 7
-    turn: float = 0.2
+    rounds: int = 21
+    turn: float = 0.07
 
     @property
     def environment(self) -> dict[str, str]:

@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 Call = Callable[[], Any]
+_LEAST_ROUNDS, _OVERTIME = 5, 3
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,8 @@ class StartError(Exception):
         self.entrant = entrant
 
 
-def race(entrants: Sequence[Entrant], rounds: int = 7, turn: float = 0.2) -> dict[str, Finish]:
-    """Gives each entrant `rounds` turns of about `turn` seconds."""
+def race(entrants: Sequence[Entrant], rounds: int, turn: float) -> dict[str, Finish]:
+    """Gives each entrant `rounds` turns of about `turn` seconds, or fewer for long calls."""
     with ExitStack() as stack:
         lanes = {e.name: stack.enter_context(own_process(e.environment)) for e in entrants}
         starts = {e.name: lanes[e.name].submit(_prepare, e.prepare) for e in entrants}
@@ -56,7 +57,10 @@ def race(entrants: Sequence[Entrant], rounds: int = 7, turn: float = 0.2) -> dic
             if error := start.exception():
                 raise StartError(name, error) from error
         medians: dict[str, list[float]] = {name: [] for name in lanes}
-        for _ in range(rounds):
+        overtime = time.perf_counter() + _OVERTIME * rounds * turn * len(lanes)
+        for done in range(rounds):
+            if done >= _LEAST_ROUNDS and time.perf_counter() > overtime:
+                break
             for name, lane in lanes.items():
                 medians[name].append(lane.submit(_take_turn, turn).result())
     return {name: Finish(statistics.median(medians[name]), starts[name].result()) for name in lanes}
