@@ -95,7 +95,6 @@ _FUNCTIONS: dict[str, Callable[..., Sequence[Expression]]] = {
     "sqrt": lambda g, y, x: (divide(g, add(y, y)),),
     "exp": lambda g, y, x: (multiply(g, y),),
     "log": lambda g, y, x: (divide(g, x),),
-    "softplus": lambda g, y, x: (multiply(g, _function(Activation("sigmoid"), x)),),
 }
 
 
