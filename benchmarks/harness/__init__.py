@@ -39,8 +39,8 @@ class Options:
     threads: int = field(default_factory=lambda: len(os.sched_getaffinity(0)))
     batch: int | None = None
     avx2: bool = False
-    rounds: int = 21
-    turn: float = 0.07
+    rounds: int = 15
+    turn: float = 0.12
 
     @property
     def environment(self) -> dict[str, str]:
