@@ -132,5 +132,5 @@ def test_cgroup_quotas(tmp_path, groups, files, quota):
 
 @pytest.mark.parametrize("count", [0, -1, 1.5, "2", 10**6])
 def test_a_bad_thread_count_is_refused(count):
-    with pytest.raises(weldnn.WeldnnError, match="n must be"):
+    with pytest.raises(weldnn.WeldnnError, match=r"n must be (from 1 to 1024|a whole number)"):
         weldnn.set_num_threads(count)

@@ -104,13 +104,13 @@ def per_axis(name: str, value: Any, rank: int) -> Shape:
     return tuple(whole_number(name, entry, least=1) for entry in _entries(name, value, rank))
 
 
-def whole_number(name: str, value: Any, *, least: int) -> int:
+def whole_number(name: str, value: Any, *, least: int, most: int = MAX_GEOMETRY) -> int:
     try:
         number = operator.index(value)
     except TypeError:
         raise ArgumentTypeError(f"{name} must be a whole number, got {value!r}") from None
-    if not least <= number <= MAX_GEOMETRY:
-        raise ArgumentError(f"{name} must be from {least} to {MAX_GEOMETRY}, got {number}")
+    if not least <= number <= most:
+        raise ArgumentError(f"{name} must be from {least} to {most}, got {number}")
     return number
 
 

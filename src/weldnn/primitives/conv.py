@@ -4,7 +4,7 @@ import math
 from functools import lru_cache
 
 from weldnn.core.conv import ConvProblem
-from weldnn.core.errors import ArgumentError
+from weldnn.core.errors import ArgumentError, check_choice
 from weldnn.core.target import Target
 from weldnn.primitives.depthwise import schedule_narrow
 from weldnn.primitives.direct import schedule_direct
@@ -52,8 +52,7 @@ def choose_schedule(problem: ConvProblem, target: Target, algorithm: str = "auto
 
 
 def check_algorithm(algorithm: object) -> None:
-    if algorithm not in ALGORITHMS:
-        raise ArgumentError(f"algorithm must be one of {', '.join(ALGORITHMS)}; got {algorithm!r}")
+    check_choice("algorithm", algorithm, ALGORITHMS)
 
 
 def reads_as_it_lies(schedule: Schedule, src: Region) -> bool:

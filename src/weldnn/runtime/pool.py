@@ -9,7 +9,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-from weldnn.core.errors import ArgumentError
 from weldnn.core.machine import usable_cores
 from weldnn.core.window import whole_number
 from weldnn.jit.compiler import Source, load
@@ -112,10 +111,7 @@ class Pool:
 
 
 def _checked(name: str, value: object) -> int:
-    threads = whole_number(name, value, least=1)
-    if threads > MAX_THREADS:
-        raise ArgumentError(f"{name} must be at most {MAX_THREADS}, got {threads}")
-    return threads
+    return whole_number(name, value, least=1, most=MAX_THREADS)
 
 
 pool = Pool()
