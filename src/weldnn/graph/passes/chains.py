@@ -2,14 +2,17 @@
 
 import math
 
+from weldnn.core.integers import ceil_div
+from weldnn.core.target import Target
 from weldnn.core.window import Window
 from weldnn.graph.ir import Graph, Node
 from weldnn.graph.lowering import Lowering
 from weldnn.graph.ops.chain import Chain, ImageOp, image_op, links_of
+from weldnn.graph.ops.conv import Conv
 from weldnn.graph.ops.elementwise import Elementwise
 
-_WORTH_A_CHAIN, _WORTH_A_SEAM = 0.1, 0.5
-"""The share of all cores' L2 that a tensor must fill."""
+_WORTH_A_CHAIN = 0.05  # the share of all cores' L2 that a tensor must fill
+_SHARING_CYCLES = 16  # about what a vector costs that passes through memory or to another core
 
 
 def form_chains(graph: Graph, plan: Lowering) -> Graph:
@@ -25,9 +28,10 @@ def form_chains(graph: Graph, plan: Lowering) -> Graph:
     for first, second in sorted(joints, key=lambda joint: -math.prod(joint[0].output.shape)):
         links = chains[first] + chains[second]
         share = 4 * math.prod(first.output.shape) / (plan.target.l2 * plan.target.cores)
-        adds_seam = any(_overlaps(windows[link]) for link in chains[second])
-        worthwhile = share > (_WORTH_A_SEAM if adds_seam else _WORTH_A_CHAIN)
-        if worthwhile and _has_cheap_seams([windows[link] for link in links[1:]]):
+        overlapping = filter(_overlaps, (windows[link] for link in chains[second]))
+        seams = sum(_seam_cycles(chains[first], window, plan.target) for window in overlapping)
+        pays = share > _WORTH_A_CHAIN and seams < _SHARING_CYCLES
+        if pays and _has_few_seams([windows[link] for link in links[1:]]):
             chains.update(dict.fromkeys(links, links))
     ends = [links for node, links in chains.items() if node is links[-1]]
     return graph.with_nodes([links[0] if len(links) == 1 else _joined(links) for links in ends])
@@ -48,7 +52,20 @@ def _overlaps(window: Window) -> bool:
     return window.reach[0] > window.stride[0]
 
 
-def _has_cheap_seams(readers: list[Window]) -> bool:
+def _seam_cycles(writers: list[Node], reader: Window, target: Target) -> float:
+    """What the rows that are computed twice add to each vector of the writers' result."""
+    shape = writers[-1].output.shape
+    seams = ceil_div(target.cores, shape[0]) - 1
+    repeated = seams * (reader.reach[0] - reader.stride[0]) / reader.size[0]
+    products = sum(
+        math.prod(node.output.shape) * math.prod(node.operands[1].shape[1:])
+        for node in writers
+        if isinstance(node.op, Conv)
+    )
+    return repeated * products / math.prod(shape) / target.fma_rate
+
+
+def _has_few_seams(readers: list[Window]) -> bool:
     """Where segments meet, the rows under overlapping windows are computed twice."""
     overlapping = [*filter(_overlaps, readers)]
     return len(overlapping) <= 1 and all(w.size[0] >= 4 * w.reach[0] for w in overlapping)
