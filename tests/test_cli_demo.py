@@ -55,6 +55,8 @@ def test_the_demo_agrees_with_transformers(tmp_path, config):
     ("file", "damage", "cause"),
     [
         ("model.safetensors", lambda content: content[:999], "damaged"),
+        ("config.json", lambda content: content.replace(b'size": ', b'size": 0.'), "whole numbers"),
+        ("config.json", lambda content: content.replace(b's": [', b's": [null, '), "whole numbers"),
         ("config.json", lambda content: b"[]", "is not a ResNet"),
         ("config.json", lambda content: content.replace(b"bottleneck", b"basic"), "no tensor"),
     ],

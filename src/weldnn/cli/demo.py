@@ -98,7 +98,18 @@ def _read(source: str, config_file: Path, weights_file: Path) -> _Network:
     ):
         raise ModelError(f"{source} is not a ResNetForImageClassification of Transformers")
     if config.get("hidden_act", "relu") != "relu":
-        raise ModelError(f"{source} must use relu, got {config['hidden_act']}")
+        raise ModelError(f"{source} must use relu, got {config['hidden_act']!r}")
+    widths, depths = config["hidden_sizes"], config["depths"]
+    are_stages = (
+        isinstance(widths, list) and isinstance(depths, list) and len(widths) == len(depths)
+    )
+    if not are_stages or any(
+        type(n) is not int for n in [config["embedding_size"], *widths, *depths]
+    ):
+        raise ModelError(
+            f"{source} must give whole numbers for embedding_size, and for each stage's "
+            "hidden_sizes and depths"
+        )
 
     def parameter(name: str, shape: Shape) -> Array:
         if name not in tensors or tensors[name].shape != shape:
