@@ -131,16 +131,20 @@ def describe_conv(
             f"x must have {weight[1] * groups} channels for a weight of shape {weight} "
             f"and groups={groups}, got {x[1]}"
         )
-    if bias not in {None, weight[:1]}:
-        raise ArgumentError(f"bias must have shape {weight[:1]}, got {bias}")
     has_bias, has_add = bias is not None, add is not None
     problem = ConvProblem(x[0], x[1], weight[0], window, groups, has_bias, has_add, activation)
-    result = problem.output_shape
     check_size("x", x)
+    check_result(problem.output_shape, bias, add)
+    return problem
+
+
+def check_result(result: Shape, bias: Shape | None, add: Shape | None) -> None:
+    """Its size, and that the epilogue's operands fit it."""
     check_size("the result", result)
+    if bias not in {None, result[1:2]}:
+        raise ArgumentError(f"bias must have shape {result[1:2]}, got {bias}")
     if add is not None and not broadcasts_to(add, result):
         raise ArgumentError(f"add must broadcast to the result's shape {result}, got {add}")
-    return problem
 
 
 def broadcasts_to(shape: Shape, whole: Shape) -> bool:

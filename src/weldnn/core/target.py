@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 KIB = 1024
 CACHE_LINE = 64
+LINE_FLOATS = CACHE_LINE // 4
 
 
 class Target(NamedTuple):

@@ -4,8 +4,8 @@ import math
 from typing import Any, NamedTuple
 
 from weldnn.core.activation import Activation
-from weldnn.core.arrays import Shape, check_size
-from weldnn.core.conv import ConvProblem, broadcasts_to, describe_conv
+from weldnn.core.arrays import Shape
+from weldnn.core.conv import ConvProblem, check_result, describe_conv
 from weldnn.core.errors import ArgumentError
 from weldnn.core.window import Padding, PerAxis, Window, per_axis, spell_out_padding, whole_number
 
@@ -77,11 +77,7 @@ def describe_transposed(
             f"{weight}, got shape {x}"
         )
     result = (x[0], weight[1] * groups, *window.size)
-    check_size("the result", result)
-    if bias not in {None, result[1:2]}:
-        raise ArgumentError(f"bias must have shape {result[1:2]}, got {bias}")
-    if add is not None and not broadcasts_to(add, result):
-        raise ArgumentError(f"add must broadcast to the result's shape {result}, got {add}")
+    check_result(result, bias, add)
     problem = describe_conv(result, weight, None, None, window, groups, activation)
     return problem._replace(has_bias=bias is not None, has_add=add is not None)
 

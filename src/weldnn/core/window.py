@@ -49,6 +49,11 @@ class Window(NamedTuple):
     def is_padded(self) -> bool:
         return any(self.before) or any(self.after)
 
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether each output cell reads just the input cell in its own place."""
+        return self.taps == 1 and not self.is_padded and self.output == self.size
+
     def with_leading_axis(self, size: int) -> "Window":
         """The same window with one more axis in front, over which it does nothing."""
         lead = (size, 1, 1, 1, 0, 0)

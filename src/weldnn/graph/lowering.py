@@ -53,6 +53,11 @@ class Lowering:
         self._store = store
         self._regions: dict[Value, list[Region]] = {}
 
+    @property
+    def algorithm(self) -> str:
+        """For every convolution and gradient."""
+        return "direct" if "winograd" in self.disabled else "auto"
+
     def bind(self, value: Value, region: Region) -> None:
         """Say that `value` is this region, as a view does without any step."""
         self._regions[value] = [region]

@@ -5,13 +5,16 @@ from weldnn.primitives.reorder import reorder_steps
 from weldnn.runtime import Region, Step, temporary
 
 
-def with_adjacent_channels(image: Region, steps: list[Step], target: Target) -> Region:
-    """The image itself, or else a dense copy, whose making is appended to `steps`."""
-    if image.has_adjacent_last_axis:
-        return image
+def dense_copy(image: Region, steps: list[Step], target: Target) -> Region:
+    """A copy without gaps, whose making is appended to `steps`."""
     copy = temporary(image.shape)
     steps += reorder_steps(image, copy, target)
     return copy
+
+
+def with_adjacent_channels(image: Region, steps: list[Step], target: Target) -> Region:
+    """The image itself, or else a copy as above."""
+    return image if image.has_adjacent_last_axis else dense_copy(image, steps, target)
 
 
 def as_rows(image: Region, steps: list[Step], target: Target) -> Region:
@@ -20,6 +23,4 @@ def as_rows(image: Region, steps: list[Step], target: Target) -> Region:
     rows = image.reshape(*shape)
     if rows and rows.has_adjacent_last_axis:
         return rows
-    copy = temporary(image.shape)
-    steps += reorder_steps(image, copy, target)
-    return copy.restrided(shape, (shape[1], 1))
+    return dense_copy(image, steps, target).restrided(shape, (shape[1], 1))

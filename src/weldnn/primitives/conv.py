@@ -6,6 +6,7 @@ from functools import lru_cache
 from weldnn.core.conv import ConvProblem
 from weldnn.core.errors import ArgumentError, check_choice
 from weldnn.core.target import Target
+from weldnn.primitives.adjacent import dense_copy, with_adjacent_channels
 from weldnn.primitives.depthwise import schedule_narrow
 from weldnn.primitives.direct import schedule_direct
 from weldnn.primitives.first_layer import FirstLayer, schedule_first_layer
@@ -75,14 +76,8 @@ def conv_steps(
     if not dst.size:
         return []
     steps: list[Step] = []
-
-    def dense(region: Region) -> Region:
-        copy = temporary(region.shape)
-        steps.extend(reorder_steps(region, copy, target))
-        return copy
-
-    src = src if reads_as_it_lies(schedule, src) else dense(src)
-    bias, add = (r if r is None or r.has_adjacent_last_axis else dense(r) for r in (bias, add))
+    src = src if reads_as_it_lies(schedule, src) else dense_copy(src, steps, target)
+    bias, add = (r and with_adjacent_channels(r, steps, target) for r in (bias, add))
     result = dst if dst.has_adjacent_last_axis else temporary(dst.shape)
     steps += schedule.steps(problem, ConvOperands(src, packed, bias, add, result), rounds)
     return steps if result is dst else steps + reorder_steps(result, dst, target)

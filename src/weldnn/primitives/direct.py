@@ -63,7 +63,7 @@ class Direct(NamedTuple):
         window: Window | None = problem.window
         lead = (rounds,) if rounds > 1 else ()
         rows = [r and r.reshape(*lead, problem.pixels // rounds, *r.shape[-2:]) for r in images[1:]]
-        if _is_pointwise(problem.window):
+        if problem.window.is_pointwise:
             source = images[0] and images[0].reshape(*lead, problem.pixels // rounds, groups, depth)
             if source and rows[1] and (rows[0] or not add):
                 images, window = [source, *rows], None
@@ -153,7 +153,3 @@ def _block_tiles(operands: ConvOperands, tiles: int, height: int, target: Target
     uneven = groups * panels % target.cores and groups * panels < 8 * target.cores
     by_pixels = blocks > target.cores or uneven or weight_bytes < 2 * tiles * tile_bytes
     return ceil_div(tiles, round_up(blocks, target.cores) if by_pixels else blocks)
-
-
-def _is_pointwise(window: Window) -> bool:
-    return window.taps == 1 and not window.is_padded and window.output == window.size

@@ -60,7 +60,7 @@ class DirectGradient(NamedTuple):
         slides = True
         dy = in_shares(as_rows(dy, steps, target), cut.share)
         x = with_adjacent_channels(x, steps, target)
-        if _is_pointwise(window) and (rows := x.reshape(self.problem.pixels, x.shape[-1])):
+        if window.is_pointwise and (rows := x.reshape(self.problem.pixels, x.shape[-1])):
             x, slides = in_shares(rows, cut.share), False
         make_step = partial(self._step, cut, window, dy, x, slides=slides, first=True)
         ordered = dst.move_axis(1, -1)
@@ -78,7 +78,7 @@ class DirectGradient(NamedTuple):
     ) -> Step:
         images, pixels = dy.shape[0], dy[0].size // dy.shape[-1]
         cut = self._cut(pixels)._replace(shares=images, share=pixels)
-        slides = not _is_pointwise(window)
+        slides = not window.is_pointwise
         x = x if slides else viewed(x, images, pixels, x.shape[-1])
         dy = viewed(dy, images, pixels, dy.shape[-1])
         return self._step(
@@ -128,7 +128,3 @@ class DirectGradient(NamedTuple):
         )
         cycles = cut.share * cut.block_rows * cut.block_columns / lanes / 2
         return step.over(groups * cut.items, cycles=cycles)
-
-
-def _is_pointwise(window: Window) -> bool:
-    return window.taps == 1 and not window.is_padded and window.output == window.size

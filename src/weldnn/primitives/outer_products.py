@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from weldnn.core.integers import ceil_div, even_share, round_up
-from weldnn.core.target import CACHE_LINE, Target
+from weldnn.core.target import LINE_FLOATS, Target
 from weldnn.kernels.lookahead import Lookahead
 from weldnn.kernels.outer_products import SumBlocking, SumTiling, block_top
 from weldnn.primitives.reorder import reorder_steps
@@ -19,7 +19,6 @@ from weldnn.primitives.schedule import viewed
 from weldnn.primitives.tile_shape import choose_tile
 from weldnn.runtime import Region, Step, scratch, temporary
 
-_LINE = CACHE_LINE // 4
 MOST_CHUNKS = 128
 """In a share. Their sums are added in float32, where a longer chain could drift too far."""
 _ENOUGH_ITEMS = 32
@@ -94,9 +93,9 @@ def lookahead_table(
     cut: Cut, pixels: int, *, runs: int = 0, taps: int = 1, upcoming: Sequence[Region] = ()
 ) -> Region:
     """Room to note a chunk's pixels, each in so many runs, or else the block of the result."""
-    down, across = (ceil_div(size, _LINE) for size in (cut.block_rows, cut.block_columns))
+    down, across = (ceil_div(size, LINE_FLOATS) for size in (cut.block_rows, cut.block_columns))
     lines = max(pixels * (down + across + runs), cut.block_rows * taps * across)
-    lines = max(lines, sum(ceil_div(run.shape[1], _LINE) for run in upcoming))
+    lines = max(lines, sum(ceil_div(run.shape[1], LINE_FLOATS) for run in upcoming))
     return scratch((lines + Lookahead.SPARE,), np.int64)
 
 
@@ -110,8 +109,8 @@ def spread_scratch(*shape: int) -> Region:
     """Scratch whose strides are odd numbers of cache lines, so that they meet all cache sets."""
     strides, span = [1], shape[-1]
     for size in shape[-2::-1]:
-        lines = ceil_div(span, _LINE)
-        strides.insert(0, (lines | (lines > 4)) * _LINE)
+        lines = ceil_div(span, LINE_FLOATS)
+        strides.insert(0, (lines | (lines > 4)) * LINE_FLOATS)
         span = size * strides[0]
     return scratch((span,)).restrided(shape, strides)
 

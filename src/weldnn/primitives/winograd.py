@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from weldnn.core.conv import ConvProblem
 from weldnn.core.integers import ceil_div, round_up
-from weldnn.core.target import CACHE_LINE, Target
+from weldnn.core.target import LINE_FLOATS, Target
 from weldnn.core.window import Window
 from weldnn.core.winograd import Minimal
 from weldnn.kernels.winograd import (
@@ -27,7 +27,6 @@ from weldnn.primitives.schedule import (
 from weldnn.primitives.winograd_products import LeanProduct, StoredProduct
 from weldnn.runtime import Region, Step, fuse, scratch, temporary
 
-_LINE = CACHE_LINE // 4
 _TRANSFORM_CYCLES = 6  # for each cache line that enters or leaves the product
 _MOST_REPEATS = 4
 _LEAST_SHARE = 64  # output channels
@@ -52,8 +51,7 @@ class Winograd(NamedTuple):
 
     @property
     def name(self) -> str:
-        sizes = "×".join(dict.fromkeys(str(axis) for axis in self.axes if axis.taps > 1))
-        return f"Winograd {sizes}" + ", lean" * isinstance(self.product, LeanProduct)
+        return winograd_name(self.axes) + ", lean" * isinstance(self.product, LeanProduct)
 
     @property
     def packing(self) -> Packing:
@@ -190,8 +188,8 @@ def schedule_winograd(problem: ConvProblem, target: Target, outputs: int) -> Win
     def estimated(product: StoredProduct | LeanProduct) -> Winograd:
         multiplying = product.operations(tiles) / target.fma_rate
         streaming = math.prod(product.packing.shape) * 4 / COLD_BYTES_PER_CYCLE
-        lines = _planes(problem.window) * (ceil_div(problem.in_channels, _LINE) + 1)
-        lines += ceil_div(math.prod(product.slices), _LINE) + problem.groups
+        lines = _planes(problem.window) * (ceil_div(problem.in_channels, LINE_FLOATS) + 1)
+        lines += ceil_div(math.prod(product.slices), LINE_FLOATS) + problem.groups
         transforming = tiles * tall.size * wide.size * lines * _TRANSFORM_CYCLES
         return Winograd(axes, product, target, runs * (max(multiplying, streaming) + transforming))
 
@@ -204,15 +202,19 @@ def schedule_winograd(problem: ConvProblem, target: Target, outputs: int) -> Win
     return min(map(estimated, filter(None, products)), key=lambda schedule: schedule.cycles)
 
 
+def winograd_name(axes: Axes) -> str:
+    return "Winograd " + "×".join(dict.fromkeys(str(axis) for axis in axes if axis.taps > 1))
+
+
 def transformed_tiles(
     blocks: int, axes: Axes, tiles: int, channels: int, *, private: bool
 ) -> Region:
     """[block, row, column, tile, channel]. Private blocks share one thread's scratch in turn."""
     tall, wide = (axis.size for axis in axes)
-    pitch = round_up(channels, _LINE // 2)
-    pitch += _LINE * (pitch % 512 == 0)
+    pitch = round_up(channels, LINE_FLOATS // 2)
+    pitch += LINE_FLOATS * (pitch % 512 == 0)
     # An odd number of lines from one position to the next spreads them over all cache sets.
-    plane = (ceil_div(tiles * pitch, _LINE) | 1) * _LINE
+    plane = (ceil_div(tiles * pitch, LINE_FLOATS) | 1) * LINE_FLOATS
     block = tall * wide * plane
     buffer = scratch((block,)) if private else temporary((blocks * block,))
     strides = (0 if private else block, wide * plane, plane, pitch, 1)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from weldnn.core.conv import ConvProblem
 from weldnn.core.integers import ceil_div, round_up
-from weldnn.core.target import CACHE_LINE, Target
+from weldnn.core.target import LINE_FLOATS, Target
 from weldnn.kernels.winograd import CHANNELS_AT_ONCE, Axes, Tiles
 from weldnn.kernels.winograd_gradient import sum_winograd_gradient
 from weldnn.primitives.adjacent import with_adjacent_channels
@@ -17,11 +17,16 @@ from weldnn.primitives.outer_products import (
     summed_shares,
 )
 from weldnn.primitives.schedule import Declined, padding_run
-from weldnn.primitives.winograd import planar_image, planar_window, schedule_winograd, tile_grid
+from weldnn.primitives.winograd import (
+    planar_image,
+    planar_window,
+    schedule_winograd,
+    tile_grid,
+    winograd_name,
+)
 from weldnn.runtime import Region, Step
 
 _LIMITS = Limits(rows=128, columns=64, chunk=64, share=192)
-_LINE = CACHE_LINE // 4
 _TRANSFORM_CYCLES = 9  # for each cache line that enters or leaves the product
 
 
@@ -32,8 +37,7 @@ class WinogradGradient(NamedTuple):
 
     @property
     def name(self) -> str:
-        sizes = "×".join(dict.fromkeys(str(axis) for axis in self.axes if axis.taps > 1))
-        return f"Winograd {sizes} weight gradient"
+        return f"{winograd_name(self.axes)} weight gradient"
 
     @property
     def grid(self) -> tuple[int, int, int]:
@@ -45,9 +49,9 @@ class WinogradGradient(NamedTuple):
         problem, (tall, wide), target = self
         tiles, outputs, inputs = math.prod(self.grid), problem.out_channels, problem.in_channels
         multiplying = tiles * outputs * ceil_div(inputs, target.lanes) / target.fma_rate
-        entering = 2 + ceil_div(inputs, _LINE) * ceil_div(outputs, _LIMITS.rows)
-        entering += ceil_div(outputs, _LINE) * ceil_div(inputs, _LIMITS.columns)
-        lines = tiles * entering + outputs * ceil_div(inputs, _LINE)
+        entering = 2 + ceil_div(inputs, LINE_FLOATS) * ceil_div(outputs, _LIMITS.rows)
+        entering += ceil_div(outputs, LINE_FLOATS) * ceil_div(inputs, _LIMITS.columns)
+        lines = tiles * entering + outputs * ceil_div(inputs, LINE_FLOATS)
         return tall.size * wide.size * (multiplying + lines * _TRANSFORM_CYCLES)
 
     def steps(self, dy: Region, x: Region, dst: Region) -> list[Step]:

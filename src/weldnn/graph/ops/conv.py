@@ -64,8 +64,7 @@ class Conv(ImageOp):
     def schedule(self, plan: Lowering, node: Node) -> tuple[ConvProblem, Schedule]:
         shapes: list[Any] = [value and value.shape for value in node.inputs[:4]]
         problem = self.problem(*shapes)
-        algorithm = "direct" if "winograd" in plan.disabled else "auto"
-        return problem, choose_schedule(problem, plan.target, algorithm)
+        return problem, choose_schedule(problem, plan.target, plan.algorithm)
 
     def side_operands(
         self, plan: Lowering, node: Node

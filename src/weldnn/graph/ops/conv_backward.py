@@ -65,7 +65,7 @@ class ConvTranspose(Op):
     ) -> tuple[ConvProblem, DataGradient | StridedDepthwise]:
         shapes: list[Any] = [value and value.shape for value in node.inputs[:4]]
         problem = self.problem(*shapes)
-        return problem, choose_data_gradient(problem, plan.target, _algorithm(plan))
+        return problem, choose_data_gradient(problem, plan.target, plan.algorithm)
 
     def lower(self, plan: Lowering, node: Node) -> None:
         x, weight, bias, add, gain = (*node.inputs, None, None, None)[:5]
@@ -107,7 +107,7 @@ class WeightGradient(Op):
 
     def schedule(self, plan: Lowering, node: Node) -> tuple[ConvProblem, GradientSchedule]:
         problem = self.problem(*(value.shape for value in node.operands))
-        return problem, choose_weight_gradient(problem, plan.target, _algorithm(plan))
+        return problem, choose_weight_gradient(problem, plan.target, plan.algorithm)
 
     def lower(self, plan: Lowering, node: Node) -> None:
         dy, x = node.operands
@@ -138,10 +138,6 @@ class BiasGradient(Op):
         dy = plan.read_image(node.operands[0])
         steps = row_sum_steps(dy, plan.write(node.output, [0]), plan.target)
         plan.emit(node, self.label, steps, flops=dy.size)
-
-
-def _algorithm(plan: Lowering) -> str:
-    return "direct" if "winograd" in plan.disabled else "auto"
 
 
 def write_anyhow(plan: Lowering, value: Value) -> Region:

@@ -4,15 +4,14 @@ A work item takes a slice of one image through all of them, so what they hand on
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from weldnn.core.arrays import Array, Shape
 from weldnn.core.integers import ceil_div
 from weldnn.core.window import Window
-from weldnn.graph.ir import Graph, Node, Op
+from weldnn.graph.ir import Node
 from weldnn.graph.lowering import Lowering
+from weldnn.graph.ops.chain import Group
 from weldnn.graph.ops.conv_backward import WeightGradient
 from weldnn.graph.ops.sliced_places import Places
 from weldnn.graph.ops.sliced_work import Turn, sliced_work
@@ -25,23 +24,15 @@ _LEAST_PIXELS = 128  # every slice reads all the weights
 
 
 @dataclass(frozen=True, eq=False)
-class Sliced(Op):
-    members: Graph
+class Sliced(Group):
     leading: int
     """So many members come before the window. They repeat the rows that two slices read."""
     window: Window
     backward: bool
     """Whether data flow from the window's output to its input."""
 
-    def shapes(self, *inputs: Shape) -> Sequence[Shape]:
-        return [value.shape for value in self.members.outputs]
-
-    def evaluate(self, *inputs: Array) -> Sequence[Array]:
-        known = self.members.evaluate(*inputs)
-        return [known[value] for value in self.members.outputs]
-
     def lower(self, plan: Lowering, node: Node) -> None:
-        members, slices = self.members.nodes, self._slices(plan)
+        members, slices = self.links.nodes, self._slices(plan)
         sides = [(s.outputs, s.inputs) if self.backward else (s.inputs, s.outputs) for s in slices]
         height = (self.window.output if self.backward else self.window.size)[0]
         early, late = covering([read for read, _ in sides], height), [own for _, own in sides]
@@ -54,7 +45,7 @@ class Sliced(Op):
         for number, part in enumerate(slices):
             band, image = bands[number // run], partial(places.image, number)
             for member, work, rows in zip(members, works, spans, strict=True):
-                turn = Turn(part, rows[number], number, image, places.streamed, self.members.inputs)
+                turn = Turn(part, rows[number], number, image, places.streamed, self.links.inputs)
                 band += work.steps(turn)
                 band += places.saving_steps(number, member)
         steps = [
@@ -67,7 +58,7 @@ class Sliced(Op):
 
     def _items_in_image(self, slices: int, batch: int) -> int:
         """Each has sums of its own for a weight gradient, which must stay small beside images."""
-        for member in self.members.nodes:
+        for member in self.links.nodes:
             if isinstance(member.op, WeightGradient):
                 return min(ceil_div(_ENOUGH_ITEMS, batch), max(image_to_weight(member) // 16, 1))
         return slices
@@ -75,7 +66,7 @@ class Sliced(Op):
     def _slices(self, plan: Lowering) -> list[Slice]:
         """As tall as leaves room in L2. The number of cores has no say: it would change sums."""
         height, *row = self.window.size if self.backward else self.window.output
-        images = {v for m in self.members.nodes for v in (*m.operands, *m.outputs)}
+        images = {v for m in self.links.nodes for v in (*m.operands, *m.outputs)}
         sizes = {self.window.size, self.window.output}
         nbytes = sum(
             math.prod(v.shape[1:]) * v.dtype.itemsize for v in images if v.shape[2:] in sizes

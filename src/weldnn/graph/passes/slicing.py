@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 
 from weldnn.graph.ir import Graph, Node, Value
 from weldnn.graph.lowering import Lowering
+from weldnn.graph.ops.chain import links_of
 from weldnn.graph.ops.conv_backward import ConvTranspose, WeightGradient
 from weldnn.graph.ops.elementwise import Elementwise
 from weldnn.graph.ops.norm import Normalize
@@ -66,12 +67,12 @@ class _Order:
         if len(members) == 1 or not (backward or any(isinstance(m.op, SweepOp) for m in members)):
             return False
         made = [value for member in members for value in member.outputs]
-        inputs = [*{v: None for member in members for v in member.operands if v not in made}]
         outputs = [v for v in made if v in self._results or set(self._readers[v]) - set(members)]
         outputs.sort(key=lambda value: value.shape != core.output.shape)  # the first is shown
-        op = Sliced(Graph(inputs, members, outputs), len(leading), window, backward)
+        links = links_of(members, outputs)
+        op = Sliced(links, len(leading), window, backward)
         fused = tuple(label for member in members for label in member.fused)
-        self.nodes.append(Node(op, tuple(inputs), tuple(outputs), core.name, fused))
+        self.nodes.append(Node(op, tuple(links.inputs), tuple(outputs), core.name, fused))
         self._mark(members)
         return True
 

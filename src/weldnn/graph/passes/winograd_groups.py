@@ -33,10 +33,10 @@ def group_around_winograd(graph: Graph, plan: Lowering) -> Graph:
             feeders, sources = [], [(x, 0)]
         may_pool = "chains" not in plan.disabled and schedule.can_pool(problem)
         pool = pools.get(conv.output) if may_pool else None
-        absorbed = [*feeders, *([pool] if pool else [])]
-        if absorbed:
-            outputs = [conv.output, *(pool.outputs if pool else ())]
-            links = links_of([*feeders, conv, *absorbed[len(feeders) :]], outputs)
+        after = [pool] if pool else []
+        if absorbed := [*feeders, *after]:
+            outputs = [node.output for node in (conv, *after)]
+            links = links_of([*feeders, conv, *after], outputs)
             op = WinogradGroup(links, conv, tuple(sources), pool.output if pool else None)
             fused = (*conv.fused, *(node.op.label for node in absorbed))
             groups.update(dict.fromkeys(absorbed))
