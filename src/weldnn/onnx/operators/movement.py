@@ -30,8 +30,18 @@ def transpose(g: Scope, x: Typed, *, perm: Ints = None) -> Value:
 
 @translates("Concat")
 def concat(g: Scope, *parts: Typed, axis: int) -> Value:
-    axis = axis_of(axis, len(parts[0].shape))
-    return g.add(Concat(axis), *parts) if len(parts) > 1 else parts[0]
+    """As in ONNX Runtime, the other axes of an empty part need not match."""
+    leader = next((part for part in parts if 0 not in part.shape), parts[0])
+    axis, kept = axis_of(axis, len(leader.shape)), []
+    for part in parts:
+        if part is not leader and 0 in part.shape:
+            length = part.shape[axis] if axis < len(part.shape) else 0
+            if length == 0:
+                continue
+            fitting = (*leader.shape[:axis], length, *leader.shape[axis + 1 :])
+            part = g.reshape(part, fitting) if 0 in fitting else part
+        kept.append(part)
+    return g.add(Concat(axis), *kept) if len(kept) > 1 else leader
 
 
 @translates("Split")
