@@ -71,8 +71,11 @@ class Partitioner:
         self.shape_determining = find_shape_determining(network.operations, objections)
         fallbacks = find_fallbacks(operations, objections, self._constants, self.shape_determining)
         self._report(fallbacks)
+        # A fallback that may never run is left to show its flaws when it does.
+        sure_to_run = frozenset(() if outermost else operations)
         for operation in fallbacks:
-            evaluator.prepare(operation, self._constants, self._load_body)
+            if operation in sure_to_run or operation.type in REPEATERS:
+                evaluator.prepare(operation, self._constants, self._load_body)
         self._fallback_lines = evaluator.describe(fallbacks)
         self._waves = find_waves(operations, self._constants, self._outputs, fallbacks)
         self._rehearse(network.inputs)
@@ -99,6 +102,8 @@ class Partitioner:
 
     def _rehearse(self, inputs: Sequence[TensorInfo]) -> None:
         """Where the file fixes every shape, what contradicts them need not wait for a run."""
+        if not self._defaults.isdisjoint(self.shape_determining):
+            return  # runs may choose other branches and shapes than the defaults do
         if all(info.is_fixed and info.name not in self.shape_determining for info in inputs):
             blanks = {}
             for info in inputs:
@@ -111,7 +116,8 @@ class Partitioner:
     def _fold(self, network: Network) -> tuple[list[Operation], Tensors]:
         """The operations that are not of constants alone, and the constants that they need."""
         known = dict(network.constants)
-        operations = Translator(self._context, known, {}, {}).fold(network.operations)
+        translator = Translator(self._context, known, {}, {})
+        operations = translator.fold(network.operations, may_not_run=bool(self._outermost))
         read = {name for operation in with_branches(operations) for name in operation.reads}
         read.update(self._outputs)
         return operations, {name: known[name] for name in known if name in read}
@@ -265,4 +271,6 @@ def _length_of(name: str) -> str:
 
 
 def _own_copy(result: Any) -> Any:
+    if isinstance(result, list):
+        return [*map(_own_copy, result)]
     return result.copy("C") if isinstance(result, np.ndarray) else deepcopy(result)

@@ -1,8 +1,9 @@
 """Builds the graph of one partition: all that kernels can compute from the tensors at hand."""
 
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,11 @@ from weldnn.onnx.operators.registry import (
 from weldnn.onnx.partition.size_arithmetic import compute
 from weldnn.onnx.partition.support import NEVER_FOLDED
 from weldnn.onnx.size_guard import guard_size
+
+_MOST_SPATIAL_AXES = 3
+_LIMITED_IN_RANK = frozenset(
+    {"Conv", "ConvInteger", "ConvTranspose", "DeformConv", "GridSample", "QLinearConv"}
+)
 
 
 @dataclass
@@ -76,18 +82,28 @@ class Translator:
         self._of_sizes: dict[str, Operation] = {}
         """The computed tensors that follow from open sizes and constants alone."""
 
-    def fold(self, operations: Iterable[Operation], kept: Iterable[str] = ()) -> list[Operation]:
-        """Make known what depends on constants alone, but `kept`. Returns the other operations."""
+    def fold(
+        self,
+        operations: Iterable[Operation],
+        kept: Iterable[str] = (),
+        *,
+        may_not_run: bool = False,
+    ) -> list[Operation]:
+        """Make known what depends on constants alone, but `kept`. Returns the other operations.
+
+        If the operations `may_not_run`, one that fails is left to fail when a run comes to it.
+        """
         remaining, kept = [], frozenset(kept)
         for operation in operations:
             if operation.branches:
                 # Either branch may yet write the outputs.
-                branches = (self.fold(branch, operation.outputs) for branch in operation.branches)
-                remaining.append(replace(operation, branches=tuple(branches)))
+                fold_branch = partial(self.fold, kept=operation.outputs, may_not_run=True)
+                operation = replace(operation, branches=tuple(map(fold_branch, operation.branches)))
             elif self._is_foldable(operation) and kept.isdisjoint(operation.outputs):
-                self.known.update(self._fold(operation))
-            else:
-                remaining.append(operation)
+                with suppress(ModelError, MemoryError) if may_not_run else nullcontext():
+                    self.known.update(self._fold(operation))
+                    continue
+            remaining.append(operation)
         return remaining
 
     def translate(self, operations: Iterable[Operation]) -> None:
@@ -229,6 +245,8 @@ class Translator:
                 raise ModelError("one of its inputs has no name")
             needs = zip(operation.inputs, translation.needs(), strict=False)
             inputs = [self._converted(scope, self._input(name, need), need) for name, need in needs]
+            if operation.type in _LIMITED_IN_RANK and len(inputs[0].shape) - 2 > _MOST_SPATIAL_AXES:
+                raise Declined(f"no kernel for {len(inputs[0].shape) - 2} spatial axes")
             results = translation.function(scope, *inputs, **operation.attributes)
             listed = results if isinstance(results, list) else [results]
             check_shape_limits(listed[0].shape)
