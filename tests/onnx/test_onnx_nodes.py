@@ -2,7 +2,9 @@
 
 import re
 import warnings
+from copy import deepcopy
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -11,7 +13,9 @@ from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
 
 from tests.onnx_models import agree
+from weldnn.api.model import plans
 from weldnn.core.dtype import COMPUTED
+from weldnn.graph.plan.runnable import Runnable
 from weldnn.onnx import backend
 from weldnn.onnx.operators.registry import TRANSLATIONS
 
@@ -48,17 +52,48 @@ def cases():
     return found
 
 
-def test_every_operator_passes_its_node_tests(cases, subtests):
+def test_every_operator_passes_its_node_tests(cases, subtests, monkeypatch):
+    """With fixed shapes, and with every axis open, by an exact plan and by a general one."""
+    monkeypatch.setattr(plans, "log_primitive", refuse_to_fix_sizes)
+    general = 0
     for operator, own in cases.items():
         assert own or operator.startswith("Random"), f"{operator} has no test"
         for case in own:
             if case.name not in LEFT_OUT:
                 with subtests.test(case.name):
-                    check(case)
+                    check(case, prepare(case, case.model))
+                    opened = with_open_axes(case.model)
+                    check(case, prepare(case, opened))
+                    general += check_general_plan(case, prepare(case, opened))
+    assert general > 0.9 * sum(map(len, cases.values()))  # the others take only scalars
 
 
-def check(case):
-    prepared = backend.prepare(case.model, strict=not re.search(FALLING_BACK, case.name))
+def refuse_to_fix_sizes(*message):
+    """Planning logs this, and starts again with plain numbers, if symbols made it fail."""
+    raise AssertionError(message)
+
+
+def with_open_axes(model):
+    model = deepcopy(model)
+    for value in (*model.graph.input, *model.graph.output):
+        for axis, size in enumerate(value.type.tensor_type.shape.dim):
+            size.dim_param = f"{value.name}_{axis}"
+    return model
+
+
+def prepare(case, model):
+    return backend.prepare(model, strict=not re.search(FALLING_BACK, case.name))
+
+
+def check_general_plan(case, prepared):
+    """Returns whether a general plan ran, as it does when other sizes have come first."""
+    prepared.model._plans._start.first_sizes = "others"
+    with mock.patch.object(Runnable, "bound", autospec=True, side_effect=Runnable.bound) as bound:
+        check(case, prepared)
+    return bound.called
+
+
+def check(case, prepared):
     for inputs, outputs in case.data_sets:
         found = prepared.run([*map(as_array, inputs)])
         if re.search("bernoulli|random", case.name):  # the standard leaves the numbers open
@@ -78,9 +113,10 @@ def test_the_noisy_transforms_agree_with_float64(cases):
     assert len(noisy) == len(NOISY)
     for case in noisy:
         inputs, _ = case.data_sets[0]
-        (y,) = backend.prepare(case.model, strict=True).run(inputs)
         expected = np.fft.ifft(inputs[0] @ [1, 1j], axis=1)
-        np.testing.assert_allclose(y @ [1, 1j], expected, case.rtol, case.atol)
+        for model in (case.model, with_open_axes(case.model)):
+            (y,) = prepare(case, model).run(inputs)
+            np.testing.assert_allclose(y @ [1, 1j], expected, case.rtol, case.atol)
 
 
 def test_the_manual_lists_the_operators():

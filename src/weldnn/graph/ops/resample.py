@@ -20,7 +20,7 @@ from weldnn.core.sampling import (
     blended_taps,
     nearest_taps,
 )
-from weldnn.core.sizes.symbolic import is_open
+from weldnn.core.sizes.symbolic import is_open, pinned
 from weldnn.graph.ir import Node
 from weldnn.graph.lowering import KernelOp, Lowering
 from weldnn.graph.ops.movement import Surround, order_like
@@ -103,7 +103,7 @@ class Resize(Resampling):
 
     def axes(self, x: Shape) -> list[AxisResize]:
         scales, crops = self.scales or [None] * len(x), self.crops or [(0.0, 1.0)] * len(x)
-        return [*map(AxisResize, x, self.shape, scales, crops)]
+        return [*map(AxisResize, pinned(x), pinned(self.shape), scales, crops)]
 
     def dtypes(self, x: DType) -> Sequence[DType]:
         return [x] if self.mode == "nearest" else super().dtypes(x)

@@ -88,5 +88,5 @@ def check_shapes(
     if len(x) < 2:
         raise ArgumentError(f"x must have a batch and a channel axis, got shape {x}")
     for shapes, expected in (vectors, x[1:2]), (images, x):
-        if wrong := set(shapes) - {None, expected}:
-            raise ArgumentError(f"beside x of shape {x}, expected {expected}, got {wrong.pop()}")
+        if wrong := [shape for shape in shapes if shape not in (None, expected)]:
+            raise ArgumentError(f"beside x of shape {x}, expected {expected}, got {wrong[0]}")

@@ -59,7 +59,7 @@ def attention(
         y = g.add(MatMul(), a, g.reshape(b, (batch, groups, 1, *b.shape[2:])))
         return g.reshape(y, (batch, heads, *y.shape[3:]))
 
-    factor = g.number(max(depth, 1) ** -0.5 if scale is None else scale)
+    factor = g.number(max(int(depth), 1) ** -0.5 if scale is None else scale)
     raw = capped = g.apply("multiply", times(q, g.add(Transpose((0, 1, 3, 2)), k)), factor)
     if softcap > 0:
         bent = Apply(Activation("tanh"), (Apply("multiply", (_X, 1 / softcap)),))

@@ -65,7 +65,8 @@ def _number(name: str, given: list[int] | None, default: int) -> int:
 
 def _transform(g: Scope, x: Value, length: int, is_inverse: bool, is_onesided: bool) -> Value:
     """Of (..., sample, part). Samples that are lacking count as zeros."""
-    *lead, samples, parts = x.shape
+    lead = x.shape[:-2]
+    length, samples, parts = map(int, (length, *x.shape[-2:]))  # the basis is made when planning
     allowed = [2 if is_inverse else 1] if is_onesided else [1, 2]
     if parts not in allowed:
         raise ModelError(
