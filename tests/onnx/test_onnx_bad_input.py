@@ -184,7 +184,7 @@ BIG = 2**31 - 1
         ('y = Resize(x, "", s)', {"s": [1, 1, 1e9, 1e9]}),
         (f"y = Conv<pads=[{BIG}, {BIG}, 0, 0]>(x, w)", {"w": W}),
         (f"y = ConvTranspose<strides=[{BIG}, 9]>(x, w)", {"w": W}),
-        (f'y = MaxPool<kernel_shape=[{BIG}, {BIG}], auto_pad="SAME_UPPER">(x)', {}),
+        (f"y = MaxPool<kernel_shape=[{BIG}, {BIG}], pads={[BIG - 1] * 4}>(x)", {}),
         ("y = Expand(x, s)", {"s": [2**62, 0, 1, 1, 1, 1]}),
         ("y = ConstantOfShape(s)", {"s": [2**16, 2**15]}),
         ("y = Expand(c, s)", {"c": 1.0, "s": [2**16, 2**15]}),
@@ -211,7 +211,8 @@ def test_outsized_tensors_are_refused_before_they_are_allocated(body, weights):
 @pytest.mark.parametrize(
     "body",
     [
-        'y = AveragePool<kernel_shape=[2048, 3], auto_pad="SAME_UPPER">(x)',
+        f'y = AveragePool<kernel_shape=[{BIG}, 3], auto_pad="SAME_UPPER">(x)',
+        f'y = MaxPool<kernel_shape=[{BIG}, {BIG}], auto_pad="SAME_UPPER">(x)',
         f'y = Conv<dilations=[{BIG // 2}, {BIG // 2}], auto_pad="SAME_UPPER">(x, quarter)',
         f"y = Conv<strides=[{BIG}, {BIG}]>(x, ninth)",
         f"y = LRN<size={BIG}, alpha=0.0>(x)",

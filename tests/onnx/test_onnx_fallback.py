@@ -15,9 +15,11 @@ rng = np.random.default_rng(0)
 
 
 def sandwich():
-    body = """a = Conv(x, w) [wave] s = GlobalLpPool(a) k = LpPool<kernel_shape=[1, 1]>(s)
+    body = """a = Conv(x, w) [wave] s = ReverseSequence<batch_axis=0, time_axis=1>(a, steps)
+        k = CenterCropPad<axes=[2, 3]>(s, cell)
         b = Conv(k, w) y = Add(b, a)"""
-    return parse("(float[n, 8, h, w] x) => (float[] y)", body, w=signed(rng, 8, 8, 1, 1))
+    weights = {"w": signed(rng, 8, 8, 1, 1), "steps": [5], "cell": [1, 1]}
+    return parse("(float[n, 8, h, w] x) => (float[] y)", body, 18, **weights)
 
 
 def test_kernels_run_on_both_sides_of_a_fallback():
@@ -25,7 +27,7 @@ def test_kernels_run_on_both_sides_of_a_fallback():
     model = agree(sandwich(), *feeds, strict=False)
     assert [len(part.fallbacks) for part in model._parts(feeds[0])] == [2, 0]
     text = model.explain()
-    assert "fallback: node 'wave' (GlobalLpPool) runs through onnx.reference: no kernel" in text
+    assert "fallback: node 'wave' (ReverseSequence) runs through onnx.reference: no kernel" in text
     assert text.index("\n2  a ") < text.index("fallback") < text.index("  b ")
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(model))(**feeds[1]), model(**feeds[1]))
 
@@ -37,7 +39,7 @@ def test_there_is_one_warning_and_it_comes_at_load():
         for width in (3, 4):
             model(np.ones((1, 8, 2, width)))
     (warning,) = caught
-    assert "GlobalLpPool, LpPool" in str(warning.message)
+    assert "CenterCropPad, ReverseSequence" in str(warning.message)
     assert warning.filename == __file__
 
 
@@ -46,7 +48,6 @@ def test_there_is_one_warning_and_it_comes_at_load():
     [
         ("float[2, 2] x", "y = Det(x)", "no kernel for this operator"),
         ("double[2] x", "y = Elu(x)", "no kernel for float64"),
-        ("double[1, 1, n] x", "y = AveragePool<kernel_shape=[2]>(x)", "no kernel for float64"),
         ("float[4] x", "p, y = Dropout(x)", "its second output"),
     ],
 )

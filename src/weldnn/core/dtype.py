@@ -23,3 +23,8 @@ BYTES: frozenset[DType] = frozenset({INT8, UINT8})
 NUMBERS = FLOATS | INTEGERS
 COMPUTED: frozenset[DType] = NUMBERS | {BOOL}
 """What the values of a graph can be."""
+
+
+def lowest(dtype: DType) -> float:
+    """The value that no other of this type is less than."""
+    return np.iinfo(dtype).min if dtype.kind in "iu" else -np.inf

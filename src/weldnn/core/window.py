@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from weldnn.core.arrays import Shape
+import numpy as np
+
+from weldnn.core.arrays import Array, Shape
 from weldnn.core.errors import ArgumentError, ArgumentTypeError
 from weldnn.core.integers import ceil_div
 from weldnn.core.sizes.symbolic import at_least
@@ -83,14 +85,31 @@ def _output(window: Window) -> Shape:
     return tuple((n + b + a - reach) // s + 1 for n, b, a, reach, s in axes)
 
 
+def cell_counts(window: Window) -> list[Array]:
+    """For each axis, how many of each window's taps lie in the image."""
+    counts = []
+    for size, taps, stride, dilation, before, _, windows in zip(
+        *window, window.output, strict=True
+    ):
+        starts = np.arange(windows, dtype=np.int64) * stride - before
+        first, end = (np.clip(-((starts - edge) // dilation), 0, taps) for edge in (0, size))
+        counts.append(end - first)
+    return counts
+
+
 def make_window(
     size: Sequence[int],
     kernel: PerAxis,
     stride: PerAxis = 1,
     padding: Padding = 0,
     dilation: PerAxis = 1,
+    *,
+    may_overhang: bool = False,
 ) -> Window:
-    """Check a caller's arguments and spell them out for each axis."""
+    """Check a caller's arguments and spell them out for each axis.
+
+    With `may_overhang` the kernel need not fit the padded input, as for a pool in ceiling mode.
+    """
     rank = len(size)
     window = Window(
         tuple(size),
@@ -103,8 +122,12 @@ def make_window(
     pairs = _padding_pairs(padding, window)
     before, after = (tuple(pair[side] for pair in pairs) for side in range(2))
     window = window._replace(before=before, after=after)
+    return window if may_overhang else check_fit(window)
+
+
+def check_fit(window: Window) -> Window:
     if any(size < 1 for size in window.output):
-        padded = tuple(map(sum, zip(size, before, after, strict=True)))
+        padded = tuple(map(sum, zip(window.size, window.before, window.after, strict=True)))
         raise ArgumentError(
             f"the kernel spans {window.reach}, which must fit the padded input of size {padded}"
         )

@@ -55,7 +55,8 @@ def pool(
     options: dict[str, bool],
 ) -> Value:
     size, stride = image_size(x), kernel if stride is None else stride
-    return graph.add(make_pool(make_window(size, kernel, stride, padding, dilation), **options), x)
+    window = make_window(size, kernel, stride, padding, dilation, may_overhang=True)
+    return graph.add(make_pool(window, **options), x)
 
 
 def reduce(graph: Graph, x: Value, function: str, axes: Shape, keepdims: bool) -> Value:

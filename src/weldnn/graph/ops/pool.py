@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from weldnn.core.arrays import Array, Shape
-from weldnn.core.dtype import BYTES, INT16, DType
+from weldnn.core.dtype import BYTES, FLOAT64, INT16, DType
 from weldnn.core.errors import ArgumentError
-from weldnn.core.window import Window
+from weldnn.core.window import Window, check_fit
 from weldnn.graph.ir import Node
 from weldnn.graph.lowering import Lowering
 from weldnn.graph.ops.banded import Band, Banding, BandOp, Work
+from weldnn.kernels.common.pooling import typical_cells
 from weldnn.kernels.pool.forward import pool_steps
 from weldnn.reference.pool import average_pool, max_pool
 from weldnn.runtime import Step
@@ -35,7 +36,8 @@ class Pool(BandOp):
         return [(*x[:2], *self.window.output)]
 
     def dtypes(self, x: DType) -> Sequence[DType]:
-        return [x] if x in POOLED_INTEGERS and not self.counted else super().dtypes(x)
+        is_kept = x == FLOAT64 or (x in POOLED_INTEGERS and not self.counted)
+        return [x] if is_kept else super().dtypes(x)
 
     def evaluate(self, x: Array) -> Sequence[Array]:
         if self.counted:
@@ -55,7 +57,7 @@ class Pool(BandOp):
             counted = counted.band(band.writes)[1] if counted and band.writes else counted
             return pool_steps(src, dst, band.window or self.window, counted, plan.target)
 
-        flops = math.prod(node.output.shape) * self.window.taps
+        flops = math.prod(node.output.shape) * typical_cells(self.window)
         return Work(self.label, steps, flops, reads=attrgetter("has_adjacent_last_axis"))
 
 
@@ -69,7 +71,7 @@ def make_pool(
         start = count * stride - window.before[axis]
         if start < size and start - stride + reach < size + after[axis]:
             after[axis] = start + reach - size
-    whole = window._replace(after=tuple(after))
+    whole = check_fit(window._replace(after=tuple(after)))
     if not (average and count_padding):
         return Pool(whole, whole if average else None)
     counted = whole._replace(
@@ -78,3 +80,9 @@ def make_pool(
         after=tuple(new - old for new, old in zip(after, window.after, strict=True)),
     )
     return Pool(whole, counted)
+
+
+def summing_pool(window: Window) -> Pool:
+    """The sum of each window: an average that counts one cell for each."""
+    ones, zeros = (1,) * window.rank, (0,) * window.rank
+    return Pool(window, Window(window.output, ones, ones, window.dilation, zeros, zeros))

@@ -12,6 +12,7 @@ from weldnn.graph.ir import Node
 from weldnn.graph.lowering import Lowering
 from weldnn.graph.ops.banded import Band, Banding, BandOp, Work
 from weldnn.graph.ops.pool import Pool
+from weldnn.kernels.common.pooling import typical_cells
 from weldnn.kernels.pool.gradient import choosing_pool_step, pool_gradient_step
 from weldnn.reference.gradients import average_pool_gradient, max_pool_choices, max_pool_gradient
 from weldnn.reference.pool import max_pool
@@ -45,7 +46,7 @@ class MaxPoolWithChoices(BandOp):
             x, (y, choices) = band.source(node.operands[0]), map(band.result, node.outputs)
             return [choosing_pool_step(x, y, choices, band.window or self.window, plan.target)]
 
-        return Work(self.label, steps, math.prod(node.output.shape) * self.window.taps)
+        return Work(self.label, steps, math.prod(node.output.shape) * typical_cells(self.window))
 
 
 @dataclass(frozen=True)
@@ -85,4 +86,5 @@ class PoolGradient(BandOp):
             window = band.window or self.window
             return [pool_gradient_step(dy, self.counted or choices[0], dx, window, plan.target)]
 
-        return Work(self.label, steps, math.prod(node.operands[0].shape) * self.window.taps)
+        flops = math.prod(node.operands[0].shape) * typical_cells(self.window)
+        return Work(self.label, steps, flops)

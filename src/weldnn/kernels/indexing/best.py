@@ -1,9 +1,9 @@
 """The places of the best elements along an axis: TopK, ArgMax and ArgMin, and a max pool's."""
 
 import math
-from functools import partial, reduce
-from operator import and_
+from functools import partial
 
+from weldnn.core.dtype import lowest
 from weldnn.core.integers import ceil_div
 from weldnn.core.target import Target
 from weldnn.core.window import Window
@@ -18,6 +18,13 @@ from weldnn.jit import (
     minimum,
     reduce_lanes,
     select,
+)
+from weldnn.kernels.common.pooling import (
+    PoolAxis,
+    cells_inside,
+    each_cell,
+    pool_axes,
+    typical_cells,
 )
 from weldnn.kernels.indexing.lanes import among_first, lane_numbers
 from weldnn.kernels.indexing.ordering import Lists, best_first, sort_key, worst_key
@@ -97,24 +104,26 @@ def best_of_windows(
     src: View,
     peaks: View,
     places: View,
-    axes: tuple[tuple[Value, ...], ...],
+    axes: tuple[PoolAxis, ...],
+    pitches: tuple[Value, ...],
     plane: Value,
+    *,
+    dilation: tuple[int, ...],
+    lowest: float,
 ) -> None:
-    """An item is one output pixel. Each axis has its taps, stride, dilation, padding and pitch."""
-    taps, strides, dilations, befores, pitches = zip(*axes, strict=True)
+    """An item is one output pixel."""
     channels = src.shape[-1]
     for image, *position in k.work(*peaks.shape[:-1]):
-        origin = [p * s - b for p, s, b in zip(position, strides, befores, strict=True)]
+        cells = cells_inside(position, axes, dilation)
         for c, count in k.vectors(channels):
-            peak, place = k.var(k.zeros(src.element)), k.var(constant(-1).splat(k.lanes))
-            for tap in k.grid(taps, 0, math.prod(taps)):
-                at = [o + t * d for o, t, d in zip(origin, tap, dilations, strict=True)]
-                with k.when(reduce(and_, map(Value.within, at, src.shape[1:]))):
-                    x = src[image, *at, c].load(count)
-                    beats = (x > peak.value) | x.is_nan() & ~peak.value.is_nan()
-                    wins, cell = beats | (place.value < 0), sum(map(Value.__mul__, at, pitches))
-                    peak.value = select(wins, x, peak.value)
-                    place.value = select(wins, cell, place.value)
+            peak = k.var(constant(lowest, src.element).splat(k.lanes))
+            place = k.var(constant(-1).splat(k.lanes))
+            for at in each_cell(k, cells):
+                x = src[image, *at, c].load(count)
+                beats = (x > peak.value) | x.is_nan() & ~peak.value.is_nan()
+                wins, cell = beats | (place.value < 0), sum(map(Value.__mul__, at, pitches))
+                peak.value = select(wins, x, peak.value)
+                place.value = select(wins, cell, place.value)
             planes = lane_numbers(k) + (image * channels + c)
             peaks[image, *position, c].store(peak.value, count)
             places[image, *position, c].store(planes * plane + place.value, count)
@@ -124,7 +133,15 @@ def window_step(
     src: Region, peaks: Region, places: Region, window: Window, pitches: tuple[int, ...]
 ) -> Step:
     """Images are channels-last. `pitches` number the cells of one channel."""
-    axes = zip(window.kernel, window.stride, window.dilation, window.before, pitches, strict=True)
-    step = best_of_windows(src, peaks, places, tuple(axes), math.prod(window.size))
+    step = best_of_windows(
+        src,
+        peaks,
+        places,
+        pool_axes(window),
+        pitches,
+        math.prod(window.size),
+        dilation=window.dilation,
+        lowest=lowest(src.dtype),
+    )
     channels = src.shape[-1]
-    return step.over(peaks.size // channels, cycles=window.taps * (10 + channels))
+    return step.over(peaks.size // channels, cycles=typical_cells(window) * (10 + channels))

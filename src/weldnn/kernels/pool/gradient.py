@@ -1,23 +1,24 @@
 """Max pooling that notes its choices, and the gradients of pooling. Images are channels-last."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from weldnn.core.integers import ceil_div
 from weldnn.core.target import Target
-from weldnn.core.window import Window
-from weldnn.jit import F32, I32, I64, Kernel, Value, View, select
+from weldnn.core.window import Window, cell_counts
+from weldnn.jit import F32, I32, Kernel, Value, View, select
 from weldnn.jit.values import as_value
-from weldnn.kernels.common.windows import (
-    VECTORS,
-    Axis,
-    Sliding,
-    cells,
-    covering,
-    padding_run,
-    vector_runs,
+from weldnn.kernels.common.pooling import (
+    Cells,
+    PoolAxis,
+    cells_inside,
+    each_cell,
+    pool_axes,
+    typical_cells,
 )
+from weldnn.kernels.common.windows import VECTORS, Axis, covering, vector_runs
 from weldnn.runtime import Region, Step, constant, kernel, scratch
 
 CELL, TAP, CHOICES = range(3)  # the columns of a table
@@ -30,28 +31,30 @@ def pool_with_choices(
     src: View,
     dst: View,
     choices: View,
-    sliding: Sliding,
-    table: View,
+    axes: tuple[PoolAxis, ...],
     *,
     kernel_size: tuple[int, ...],
+    dilation: tuple[int, ...],
     last_channels: int,
 ) -> None:
     """An item is one output pixel. It takes its last NaN, or else its first maximum."""
-    table = table.with_rows_of(2)
+
+    def tap_number(cells: Sequence[Cells], at: Sequence[Value]) -> Value:
+        number = as_value(0)
+        for axis, coordinate, taps in zip(cells, at, kernel_size, strict=True):
+            number = number * taps + axis.tap(coordinate)
+        return number.to(I32)
+
     for image, *position in k.work(*dst.shape[:-1]):
-        real, origin = k.var(0), sliding.origin(position)
-        for tap, cell, inside in cells(k, src[image], origin, kernel_size, sliding.dilation):
-            assert isinstance(inside, Value)
-            table[real.value, CELL].store(cell.address)
-            table[real.value, TAP].store(tap)
-            real.value += inside.to(I64)
-        first_tap = select(real.value > 0, table[0, TAP].scalar(), 0).to(I32).splat(k.lanes)
+        cells = cells_inside(position, axes, dilation)
+        first_tap = tap_number(cells, [axis.start for axis in cells])
+        for axis in cells:
+            first_tap = select(axis.start < axis.stop, first_tap, 0)
         for pieces in vector_runs(k, dst.shape[-1], last_channels):
             maxima = [k.var(as_value(-math.inf).splat(k.lanes)) for _ in pieces]
-            chosen = [k.var(first_tap) for _ in pieces]
-            for entry in k.loop(real.value):
-                cell = table[entry, CELL].follow(src.element)
-                number = table[entry, TAP].scalar().to(I32)
+            chosen = [k.var(first_tap.splat(k.lanes)) for _ in pieces]
+            for at in each_cell(k, cells):
+                cell, number = src[image, *at], tap_number(cells, at)
                 for (c, count), best, choice in zip(pieces, maxima, chosen, strict=True):
                     x = cell[c].load(count).widened()
                     wins = (x > best.value) | x.is_nan()
@@ -116,12 +119,13 @@ def choosing_pool_step(
         src,
         dst,
         choices,
-        Sliding.of(window, padding_run(1)),
-        scratch((window.taps, 2), np.int64),
+        pool_axes(window),
         kernel_size=window.kernel,
+        dilation=window.dilation,
         last_channels=channels % (VECTORS * target.lanes),
     )
-    return step.over(dst.size // channels, cycles=window.taps * (3 + 2 * channels / target.lanes))
+    cycles = typical_cells(window) * (3 + 2 * channels / target.lanes)
+    return step.over(dst.size // channels, cycles=cycles)
 
 
 def pool_gradient_step(
@@ -132,24 +136,12 @@ def pool_gradient_step(
     step = gather_pool_gradient(
         dy,
         None if is_average else chosen,
-        _counts(chosen) if isinstance(chosen, Window) else (),
+        tuple(map(constant, cell_counts(chosen))) if isinstance(chosen, Window) else (),
         dx,
         window.before,
-        scratch((window.taps, 3), np.int64),
+        scratch((math.prod(map(min, window.kernel, window.output)), 3), np.int64),
         axes=tuple(map(Axis, window.kernel, window.stride, window.dilation)),
         last_channels=channels % (VECTORS * target.lanes),
     )
     windows = math.prod(map(min, map(ceil_div, window.kernel, window.stride), window.output))
     return step.over(dx.size // channels, cycles=windows * (8 + 2 * channels / target.lanes))
-
-
-def _counts(window: Window) -> list[Region]:
-    """For each axis, how many of each window's taps lie on real cells."""
-    counts = []
-    for size, taps, stride, dilation, before, _, windows in zip(
-        *window, window.output, strict=True
-    ):
-        starts = np.arange(windows, dtype=np.int64) * stride - before
-        first, end = (np.clip(-((starts - edge) // dilation), 0, taps) for edge in (0, size))
-        counts.append(constant(end - first))
-    return counts

@@ -59,12 +59,24 @@ def _log_sum_exp(g: Scope, x: Value, axes: Shape) -> Value:
     return g.apply("add", g.apply("log", total), top)
 
 
-@translates("GlobalAveragePool", "GlobalMaxPool")
-def global_pool(g: Scope, x: Typed) -> Value:
+@translates("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool")
+def global_pool(g: Scope, x: Typed, *, p: int = 2) -> Value:
     if len(x.shape) < 2:
         raise ModelError(f"the input must be (batch, channels, *spatial), got shape {x.shape}")
-    function = "mean" if g.operation.type == "GlobalAveragePool" else "max"
-    return g.add(Reduce(function, tuple(range(2, len(x.shape)))), x)
+    axes = tuple(range(2, len(x.shape)))
+    if g.operation.type == "GlobalLpPool":
+        power, root = power_and_root(p)
+        return g.formula(root, g.add(Reduce("sum", axes, power), x))
+    return g.add(Reduce("mean" if g.operation.type == "GlobalAveragePool" else "max", axes), x)
+
+
+def power_and_root(p: int) -> tuple[Expression, Expression]:
+    """The formulas of a p-norm: of each term, and of their sum."""
+    if p == 0:
+        raise ModelError("p must not be 0")
+    if p == 2:
+        return _SQUARE, call("sqrt", 1)
+    return Apply("power", (call("abs", 1), float(p))), Apply("power", (_X, 1 / p))
 
 
 @translates("Softmax", "LogSoftmax")

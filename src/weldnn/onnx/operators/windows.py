@@ -3,18 +3,17 @@
 from functools import lru_cache
 
 from weldnn.core.arrays import Shape
-from weldnn.core.dtype import FLOAT32
+from weldnn.core.dtype import FLOAT32, FLOAT64
 from weldnn.core.errors import ModelError
 from weldnn.core.transposed import make_transposed_window
-from weldnn.core.window import MAX_GEOMETRY, Padding, Window, make_window
+from weldnn.core.window import Padding, Window, check_fit, make_window
 from weldnn.graph.ir import Value
 from weldnn.graph.ops.conv import Conv, ConvTranspose
 from weldnn.graph.ops.indexing.pool import IndexedMaxPool
-from weldnn.graph.ops.pool import POOLED_INTEGERS, make_pool
-from weldnn.onnx.operators.registry import Declined, Ints, Scope, Typed, translates
+from weldnn.graph.ops.pool import POOLED_INTEGERS, make_pool, summing_pool
+from weldnn.onnx.operators.reductions import power_and_root
+from weldnn.onnx.operators.registry import Ints, Scope, Typed, translates
 
-_MOST_SPATIAL_AXES = 3
-MAX_POOL_PADDING = 1024
 _make_window = lru_cache(1024)(make_window)  # its checks would be repeated for every new size
 
 
@@ -46,9 +45,7 @@ def conv_window(
     strides: Ints,
 ) -> Window:
     kernel = _kernel(x, weight, kernel_shape)
-    window = _window(_image_size(x), kernel, auto_pad, dilations, pads, strides)
-    _check_fit(window)
-    return window
+    return check_fit(_window(_image_size(x), kernel, auto_pad, dilations, pads, strides))
 
 
 @translates("ConvTranspose")
@@ -112,7 +109,7 @@ def max_pool(
     size = _image_size(x)
     window = pool_window(size, kernel_shape, auto_pad, dilations, pads, strides, ceil_mode)
     op = make_pool(window, average=False, ceil_mode=bool(ceil_mode))
-    is_plain = x.dtype in {FLOAT32, *POOLED_INTEGERS} and g.operation.used_outputs <= 1
+    is_plain = x.dtype in {FLOAT32, FLOAT64, *POOLED_INTEGERS} and g.operation.used_outputs <= 1
     g.add(op if is_plain else IndexedMaxPool(op.window, bool(storage_order)), x)
     return [*g.graph.nodes[-1].outputs]
 
@@ -120,7 +117,7 @@ def max_pool(
 @translates("AveragePool")
 def average_pool(
     g: Scope,
-    x: Value,
+    x: Typed,
     *,
     kernel_shape: list[int],
     auto_pad: str = "NOTSET",
@@ -135,6 +132,27 @@ def average_pool(
     return g.add(
         make_pool(window, average=True, ceil_mode=bool(ceil_mode), count_padding=counts), x
     )
+
+
+@translates("LpPool")
+def lp_pool(
+    g: Scope,
+    x: Typed,
+    *,
+    kernel_shape: list[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = None,
+    p: int = 2,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Value:
+    window = pool_window(
+        _image_size(x), kernel_shape, auto_pad, dilations, pads, strides, ceil_mode
+    )
+    whole = make_pool(window, average=False, ceil_mode=bool(ceil_mode)).window
+    power, root = power_and_root(p)
+    return g.formula(root, g.add(summing_pool(whole), g.formula(power, x)))
 
 
 def pool_window(
@@ -152,12 +170,7 @@ def pool_window(
     sides = zip(window.before + window.after, window.reach * 2, strict=True)
     if any(side >= reach for side, reach in sides):
         raise ModelError(f"pads {pads} must be smaller than the kernel {kernel_shape}")
-    window = window if ceil_mode else _filled_up(window)
-    whole = make_pool(window, average=False, ceil_mode=bool(ceil_mode)).window
-    _check_fit(whole)
-    if (most := max(whole.before + whole.after)) > MAX_POOL_PADDING:
-        raise ModelError(f"it pads by {most:,} cells, past the limit of {MAX_POOL_PADDING:,}")
-    return window
+    return window if ceil_mode else _filled_up(window)
 
 
 def _filled_up(window: Window) -> Window:
@@ -173,8 +186,6 @@ def _filled_up(window: Window) -> Window:
 def _image_size(x: Value) -> Shape:
     if len(x.shape) < 3:
         raise ModelError(f"the input must be (batch, channels, *spatial), got shape {x.shape}")
-    if len(x.shape) > 2 + _MOST_SPATIAL_AXES:
-        raise Declined(f"no kernel for {len(x.shape) - 2} spatial axes")
     return x.shape[2:]
 
 
@@ -191,20 +202,13 @@ def _window(
 ) -> Window:
     """It may overhang the input, which a pool in ceiling mode allows."""
     padding = _padding(auto_pad, pads, len(size))
-    roomy = size if padding == "same" else (MAX_GEOMETRY,) * len(size)
-    window = _make_window(
-        roomy, kernel, tuple(strides or ()) or 1, padding, tuple(dilations or ()) or 1
-    )
+    geometry = kernel, tuple(strides or ()) or 1, padding, tuple(dilations or ()) or 1
+    # Only "same" depends on the size, so the others are checked once for all sizes.
+    known_size = size if padding == "same" else (0,) * len(size)
+    window = _make_window(known_size, *geometry, may_overhang=True)
     if auto_pad == "SAME_LOWER":
         return window._replace(before=window.after, after=window.before)
     return Window(size, *window[1:])
-
-
-def _check_fit(window: Window) -> None:
-    if any(size < 1 for size in window.output):
-        raise ModelError(
-            f"the kernel spans {window.reach}, more than the input of size {window.size}"
-        )
 
 
 def _padding(auto_pad: str, pads: Ints, rank: int) -> Padding:

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from weldnn.core.arrays import Array, Shape
-from weldnn.core.dtype import INT64, DType
+from weldnn.core.dtype import INT64, DType, lowest
 from weldnn.core.window import Window
 from weldnn.graph.ir import Node
 from weldnn.graph.lowering import KernelOp, Lowering
 from weldnn.kernels.indexing.best import window_step
-from weldnn.reference.conv import taps
+from weldnn.reference.pool import cells_along
 from weldnn.runtime.regions import dense_strides
 
 
@@ -37,15 +37,19 @@ class IndexedMaxPool(KernelOp):
     def evaluate(self, x: Array) -> Sequence[Array]:
         window = self.window
         cells = np.arange(math.prod(window.size))
-        cells = cells.reshape((1, 1, *window.size), order="F" if self.column_major else "C")
-        most = np.zeros(self.shapes(x.shape)[0])
-        where = np.full(most.shape, -1)
-        for (_, values), (_, places) in zip(taps(x, window), taps(cells, window, -1), strict=True):
-            beats = (values > most) | np.isnan(values) & ~np.isnan(most)
-            wins = (places >= 0) & ((where < 0) | beats)
-            most, where = np.where(wins, values, most), np.where(wins, places, where)
+        cells = cells.reshape(window.size, order="F" if self.column_major else "C")
+        values, places = x, np.broadcast_to(cells, x.shape)
+        for axis in reversed(range(window.rank)):  # so that the first in row-major order wins
+            shape = (*x.shape[: 2 + axis], *window.output[axis:])
+            most, where = np.full(shape, lowest(x.dtype), x.dtype), np.full(shape, -1)
+            for at, exists in cells_along(window, axis):
+                value, place = values.take(at, 2 + axis), places.take(at, 2 + axis)
+                beats = (value > most) | np.isnan(value) & ~np.isnan(most)
+                wins = exists & ((where < 0) | beats)
+                most, where = np.where(wins, value, most), np.where(wins, place, where)
+            values, places = most, where
         planes = np.arange(math.prod(x.shape[:2])).reshape(x.shape[:2] + (1,) * window.rank)
-        return [most.astype(x.dtype), planes * cells.size + where.astype(np.int64)]
+        return [values, planes * cells.size + places.astype(np.int64)]
 
     def lower(self, plan: Lowering, node: Node) -> None:
         size, src = self.window.size, plan.read_image(node.operands[0])
