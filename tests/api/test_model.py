@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -232,3 +233,54 @@ def test_pytorch_tensors_that_dlpack_cannot_describe(form):
     model = g.compile(g.conv(g.input("x", (1, 1, 3)), weight) + 1)
     assert model(x).tolist() == [[[3, 5, -5]]]
     assert weldnn.conv(x, [[[2]]]).tolist() == [[[2, 4, -6]]]
+
+
+@pytest.mark.parametrize(
+    ("signature", "body", "given", "shown"),
+    [
+        ("int64[2] s", "r = Reshape(x, s) y = Relu(r)", [10, 6], "10×6"),
+        ("int64[2] s", "r = Tile(x, s) y = Relu(r)", [2, 3], "8×45"),
+        ("float[2] s", 'r = Resize(x, "", s) y = Relu(r)', [2, 2], "8×30"),
+        (
+            "float[7] s",
+            "r = NonZero(s) c = Cast<to=1>(r) y = Sqrt(c)",
+            [1, 0, 2, 3, 0, 4, 5],
+            "1×5",
+        ),
+        ("int64[3] s", "g = Gather(x, s) r = NonZero(g) y = Neg(r)", [1, 2, 3], "2×45"),
+        (
+            "bool s",
+            """y = If(s) <then_branch = t () => (float[] a) { a = Tanh(x) },
+            else_branch = e () => (float[] b) { b = Relu(x) }>""",
+            True,
+            "tanh",
+        ),
+    ],
+)
+def test_explain_describes_a_run_whose_values_decided_its_shapes(signature, body, given, shown):
+    result = "int64" if "Neg" in body else "float"
+    model = weldnn.load(parse(f"(float[4,n] x, {signature}) => ({result}[] y)", body))
+    x, s = np.ones((4, 15), np.float32), np.array(given, model.get_inputs()[1].dtype)
+    expected = model.explain(x, s)
+    model(x, s)
+    s[...] = 0
+    assert model.explain() == expected
+    assert shown in expected
+
+
+@pytest.mark.parametrize("view", [np.s_[...], np.s_[..., ::-1], np.s_[..., ::2]])
+def test_explain_follows_the_layout_and_the_overrides_but_keeps_no_input(model, view):
+    whole = np.ones((2, 6, 10, 8), np.float32)
+    feed = {"x": whole.transpose(0, 3, 1, 2)[view], "gain": [2], "b": np.ones(16, np.float32)}
+    expected, reference = model.explain(**feed), weakref.ref(whole)
+    model(X, [2])
+    model(**feed)
+    del whole, feed
+    assert reference() is None
+    assert model.explain() == expected
+
+
+def test_an_optional_input_can_be_left_out():
+    model = weldnn.load(parse("(float[2] x, optional(float[2]) o) => (float[2] y)", "y = Neg(x)"))
+    assert "negative" in model.explain()
+    assert model([1, 2]).tolist() == [-1, -2]

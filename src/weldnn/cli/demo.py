@@ -19,6 +19,7 @@ from weldnn.cli.race import median_seconds
 from weldnn.cli.report import Report
 from weldnn.cli.resnet import RESNET_50, Parameters, resnet, seeded_parameters
 from weldnn.core.arrays import Array, Shape
+from weldnn.core.errors import printable
 from weldnn.jit.host import active_target
 
 PHOTOGRAPH = Path(__file__).parent / "data" / "espresso.jpg"
@@ -53,7 +54,7 @@ def demo(image: Path | None, weights: str | None) -> Report:
     isa, threads = active_target().isa, get_num_threads()
     lines = [
         f"{image.name}, by {network.source}:",
-        *(f"{guess['probability']:8.1%}  {guess['label']}" for guess in top),
+        *(f"{guess['probability']:8.1%}  {printable(str(guess['label']))}" for guess in top),
         f"time:  {seconds * 1e3:.1f} ms with {isa}, threads: {threads}",
         f"error: {error:.1e} of the largest logit, against the float64 reference",
     ]

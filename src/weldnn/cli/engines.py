@@ -39,7 +39,9 @@ def _onnxruntime(path: Path, threads: int, precision: str = "float32") -> Engine
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    options.log_severity_level = 3  # errors only
+    options.log_severity_level = (
+        4  # it raises its errors too, and would log a node's name unescaped
+    )
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     return partial(session.run, None)
 

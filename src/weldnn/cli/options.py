@@ -1,5 +1,6 @@
 """The options that commands share, and how every command ends."""
 
+import io
 import signal
 import sys
 import warnings
@@ -10,8 +11,8 @@ from typing import Any
 
 import click
 
-from weldnn.cli.report import Report, printable
-from weldnn.core.errors import WeldnnError
+from weldnn.cli.report import Report
+from weldnn.core.errors import WeldnnError, printable
 from weldnn.graph.options import OPTIMIZATIONS, PRECISIONS
 from weldnn.runtime.pool import MAX_THREADS, set_num_threads
 
@@ -70,6 +71,8 @@ def reporting(command: Callable[..., Report]) -> _Command:
     @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
     @wraps(command)
     def report(threads: int | None, as_json: bool, **arguments: Any) -> None:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # as the standard error stream does
         try:
             with warnings.catch_warnings():
                 warnings.showwarning = lambda message, *_, **__: _say("Warning", message)

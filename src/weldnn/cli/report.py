@@ -19,11 +19,6 @@ class Report(NamedTuple):
         return json.dumps(_finite(self.data), indent=2)
 
 
-def printable(line: str) -> str:
-    """Spells out control characters, so that no name in a model can steer the terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)
-
-
 def _finite(value: object) -> object:
     """JSON has no NaN or infinity, so they become null."""
     if isinstance(value, Mapping):

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+from weldnn.core.errors import printable
+
 Row = Mapping[str, object]
 
 
@@ -26,7 +28,7 @@ def format_cell(value: object) -> str:
     if isinstance(value, list):
         return ", ".join(map(format_cell, value))
     if not isinstance(value, float):
-        return "" if value is None else str(value)
+        return "" if value is None else printable(str(value))
     if value == 0:
         return "0"
     if not 1e-3 <= abs(value) < 1e9:

@@ -9,6 +9,9 @@ from weldnn.core.public import public
 class WeldnnError(Exception):
     """The base of every error below."""
 
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
 
 @public
 class ArgumentError(WeldnnError, ValueError):
@@ -23,6 +26,11 @@ class ArgumentTypeError(WeldnnError, TypeError):
 @public
 class ModelError(WeldnnError, ValueError):
     """A model is damaged, contradicts itself or needs something that weldnn lacks."""
+
+
+def printable(line: str) -> str:
+    """Spells out control characters, so that no name in a model can steer the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:

@@ -3,6 +3,8 @@
 import os
 import sys
 
+from weldnn.core.errors import printable
+
 
 def is_verbose() -> bool:
     return os.environ.get("WELDNN_VERBOSE", "0") not in {"", "0"}
@@ -11,4 +13,4 @@ def is_verbose() -> bool:
 def log_primitive(problem: object, kernel: str) -> None:
     """One line for each primitive planned. `str(problem)` is enough to replay it."""
     if is_verbose():
-        print(f"weldnn: {problem}  # {kernel}", file=sys.stderr)
+        print(printable(f"weldnn: {problem}  # {kernel}"), file=sys.stderr)

@@ -1,6 +1,7 @@
 """A whole network, planned once for each shape of input that it meets."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from copy import deepcopy
 from typing import Any
 
@@ -14,8 +15,7 @@ from weldnn.api.model.source import (
     Tensors,
     restored,
 )
-from weldnn.core.arrays import Shape
-from weldnn.core.errors import ArgumentError, ArgumentTypeError
+from weldnn.core.errors import ArgumentError, ArgumentTypeError, printable
 from weldnn.core.public import public
 from weldnn.core.stored import format1
 from weldnn.core.stored.state import State, Stored
@@ -39,9 +39,10 @@ class Model(Stored):
             source = restored(*format1.model_source(source))
         self._source, self._disabled, self._threads = source, disabled_set(disable), threads
         self._accepted = {info.name: info for info in (*source.inputs, *source.overridable)}
+        self._optional = {i.name: None for i in source.inputs if i.type.startswith("optional(")}
+        """What stands for the inputs that may be left out. None is an empty optional."""
         self._precision = precision
         self._plans = Plans(source, self._disabled, precision_type(precision), saved)
-        self._last_shapes: dict[str, Shape] = {}
 
     def _state(self) -> State:
         """Plans hold addresses, so a copy makes its own."""
@@ -59,7 +60,7 @@ class Model(Stored):
             ", ".join(f"{info.name}{info.shape}" for info in infos)
             for infos in (self._source.inputs, self._source.outputs)
         )
-        return f"<weldnn.Model {inputs} -> {outputs}>"
+        return printable(f"<weldnn.Model {inputs} -> {outputs}>")
 
     def __call__(self, /, *inputs: object, **named: object) -> Any:
         """The output, or a tuple if there are several. Inputs come in order or by name."""
@@ -74,8 +75,7 @@ class Model(Stored):
     ) -> list[Any]:
         """As ONNX Runtime's: the named outputs, or all for None. `run_options` is ignored."""
         names, tensors = self._output_names(output_names), self._conform(input_feed)
-        shapes = {name: getattr(array, "shape", ()) for name, array in tensors.items()}
-        tensors, self._last_shapes = self._compute(tensors), shapes
+        tensors = self._compute(tensors)
         return [tensors[name] for name in names]
 
     def get_inputs(self) -> list[TensorInfo]:
@@ -96,16 +96,14 @@ class Model(Stored):
         return ["CPUExecutionProvider"]
 
     def explain(self, /, *inputs: object, **named: object) -> str:
-        """A table of the steps for these inputs, or else for the shapes of the latest run."""
-        feeds = self._by_name(inputs, named) or self._blank_feeds()
+        """A table of the steps for these inputs, or else of the latest run."""
+        if not (feeds := self._by_name(inputs, named)):
+            with limiting(self._threads) if self._threads else nullcontext():
+                if parts := self._plans.parts_of_latest_run():
+                    return "\n".join(map(Part.explain, parts))
         lines: list[str] = []
-
-        def describe(part: Part) -> None:
-            if part.plan.entries or not part.fallbacks:
-                lines.append(part.plan.explain())
-            lines.extend(part.fallbacks)
-
-        self._compute(self._conform(feeds), describe)
+        tensors = self._conform(feeds or self._blank_feeds())
+        self._compute(tensors, lambda part: lines.append(part.explain()))
         return "\n".join(lines)
 
     def _parts(self, feeds: Mapping[str, object]) -> list[Part]:
@@ -137,6 +135,8 @@ class Model(Stored):
             if name not in self._accepted:
                 names = [info.name for info in self._source.inputs]
                 raise ArgumentError(f"the model has no input {name!r}; its inputs are {names}")
+        if self._optional:
+            feeds = {**self._optional, **feeds}
         for info in self._source.inputs:
             if info.name not in feeds:
                 raise ArgumentError(f"input {info.name!r} is missing; got {list(feeds)}")
@@ -157,11 +157,14 @@ class Model(Stored):
     def _blank_feeds(self) -> dict[str, object]:
         feeds: dict[str, object] = {}
         for info in self._source.inputs:
+            if info.name in self._optional:
+                continue
             # An open batch is no reason to refuse.
             declared: list[Any] = [n if isinstance(n, int) else 1 for n in info.shape[:1]]
-            shape: Any = self._last_shapes.get(info.name, (*declared, *info.shape[1:]))
-            is_known = info.has_rank or info.name in self._last_shapes
-            if not (is_known and info.dtype is not None and all(type(n) is int for n in shape)):
+            shape: Any = *declared, *info.shape[1:]
+            if not (
+                info.has_rank and info.dtype is not None and all(type(n) is int for n in shape)
+            ):
                 raise ArgumentError(
                     f"explain needs an example of input {info.name!r}, whose shape {info.shape} "
                     "is open: pass one, or run the model first"

@@ -28,7 +28,7 @@ from weldnn.core.concurrency.imports import import_whole
 from weldnn.core.concurrency.locks import ForkSafeLock
 from weldnn.core.concurrency.lru import LruCache, WeakCache, total_bytes
 from weldnn.core.dtype import BFLOAT16, DType
-from weldnn.core.errors import WeldnnError
+from weldnn.core.errors import WeldnnError, printable
 from weldnn.core.sizes.symbolic import pinned
 from weldnn.core.sizes.trace import SizeTrace, size_class
 from weldnn.core.verbose import log_primitive
@@ -89,10 +89,18 @@ class Part(NamedTuple):
 
     @property
     def fallbacks(self) -> Sequence[str]:
-        return self.partition.fallbacks
+        return [*map(printable, self.partition.fallbacks)]
+
+    def explain(self) -> str:
+        """A table of its steps, and a line for each fallback."""
+        table = [self.plan.explain()] if self.plan.entries or not self.fallbacks else []
+        return "\n".join([*table, *self.fallbacks])
 
 
 Visit = Callable[[Part], None]
+
+_Sketch = tuple[Shape, DType, Shape, Array | None]
+"""An array's shape, type and strides, and a copy of it if its elements shape a plan."""
 
 
 class _Request(NamedTuple):
@@ -102,6 +110,8 @@ class _Request(NamedTuple):
     form: tuple[Hashable, ...]
     """All but the symbols."""
     symbols: tuple[int, ...]
+    sketches: dict[str, _Sketch | None]
+    """Enough to plan for the tensors again, without keeping them. None for what is no array."""
 
 
 class Plans(LruCache):
@@ -116,6 +126,7 @@ class Plans(LruCache):
         self._determining, self._disabled = source.shape_determining, disabled
         self._precision, self._saved = precision, saved
         self._restored: Hashable = None
+        self._latest_run: list[tuple[Progress, dict[str, _Sketch | None]]] = []
         self._store, self._recycler, self._planning = Store(), Recycler(), ForkSafeLock()
         open_axes = {
             info.name: tuple(a for a, size in enumerate(info.shape) if type(size) is not int)
@@ -129,25 +140,22 @@ class Plans(LruCache):
         """`visit` sees each partition before it runs. The last is then not run."""
         progress: Progress | None = self._start
         misses, threads = self.misses, planning_target().threads
+        this_run = []
         try:
             while progress:
                 request = self._request(progress.rest, tensors)
+                this_run.append((progress, request.sketches))
                 if visit:
-                    planned = self._plan(progress, request, exact=True, keeps_graph=True)
-                    plan, key = planned.plan, ((progress, threads, request.form), request.symbols)
-                    self.get(key, partial(replace, planned, graph=None), evicts=False)
+                    planned, part = self._inspect(progress, request)
+                    visit(part)
+                    if not planned.progress:
+                        return tensors
+                    plan = planned.plan
                 else:
                     planned, plan = self._find(progress, threads, request)
                 partition = planned.partition
-                inputs = [
-                    _as_type(tensors[name], dtype) for name, dtype in partition.inputs.items()
-                ]
-                if visit:
-                    assert planned.graph
-                    visit(Part(planned.graph, cast("Plan", plan), inputs, partition, dict(tensors)))
-                    if not partition.following:
-                        break
                 if partition.outputs:
+                    inputs = _inputs(partition, tensors)
                     tensors.update(zip(partition.outputs, plan.run(*inputs), strict=True))
                 if partition.finish:
                     tensors = partition.finish(tensors)
@@ -155,7 +163,28 @@ class Plans(LruCache):
         finally:
             if self.misses != misses:
                 self.evict()
+        self._latest_run = this_run
         return tensors
+
+    def parts_of_latest_run(self) -> list[Part]:
+        """Plans its partitions again, and runs nothing. Their inputs are blank."""
+        parts = []
+        for progress, sketches in self._latest_run:
+            tensors = {name: sketch and _blank(*sketch) for name, sketch in sketches.items()}
+            parts.append(self._inspect(progress, self._request(progress.rest, tensors))[1])
+        self.evict()
+        return parts
+
+    def _inspect(self, progress: Progress, request: _Request) -> tuple[Planned, Part]:
+        """A new exact plan with its graph. The plan also serves later runs."""
+        planned = self._plan(progress, request, exact=True, keeps_graph=True)
+        key = (progress, planning_target().threads, request.form), request.symbols
+        self.get(key, partial(replace, planned, graph=None), evicts=False)
+        assert planned.graph
+        plan, partition, tensors = cast("Plan", planned.plan), planned.partition, request.tensors
+        return planned, Part(
+            planned.graph, plan, _inputs(partition, tensors), partition, {**tensors}
+        )
 
     def _find(
         self, progress: Progress, threads: int, request: _Request
@@ -196,15 +225,18 @@ class Plans(LruCache):
     def _request(self, rest: Continuation, tensors: Tensors) -> _Request:
         form: list[Hashable] = []
         symbols: list[int] = []
+        sketches: dict[str, _Sketch | None] = {}
         for name, array in tensors.items():
             if not isinstance(array, np.ndarray):
                 form.append(name)
+                sketches[name] = None
                 continue
-            shape, elements, axes = array.shape, None, rest.open_axes.get(name)
+            shape, elements, kept, axes = array.shape, None, None, rest.open_axes.get(name)
             if self._holds_sizes(rest, name, array):
                 symbols += map(int, array.flat)
+                kept = array.copy("K")
             elif determines_shapes(self._determining, name, array):
-                elements = array.tobytes()
+                elements, kept = array.tobytes(), array.copy("K")
             elif axes:
                 symbols += (size for axis, size in enumerate(shape) if axis in axes)
                 shape = tuple(-1 if axis in axes else size for axis, size in enumerate(shape))
@@ -214,7 +246,8 @@ class Plans(LruCache):
                     tensors[name] = array = array.copy("K")
             layout = array.flags.c_contiguous or (_order(array) if -1 in shape else array.strides)
             form.append((name, shape, array.dtype, layout, elements))
-        return _Request(tensors, tuple(form), tuple(symbols))
+            sketches[name] = array.shape, array.dtype, array.strides, kept
+        return _Request(tensors, tuple(form), tuple(symbols), sketches)
 
     def _holds_sizes(self, rest: Continuation, name: str, array: Array) -> bool:
         if name in rest.sizes:
@@ -301,6 +334,21 @@ def _footprint(entries: Iterable[Planned]) -> int:
     entries = list(entries)
     own = total_bytes(part for e in entries for part in (e.partition, e.replay) if part)
     return own + footprint(entry.plan for entry in entries)
+
+
+def _blank(shape: Shape, dtype: DType, strides: Shape, kept: Array | None) -> Array:
+    """An array that gets the same plan as the sketched one. Untouched zeros take no memory."""
+    if kept is not None:
+        return kept
+    if dtype.hasobject or 0 in shape:
+        return np.zeros(shape, dtype)
+    reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+    memory = np.zeros(sum(map(abs, reaches)) + dtype.itemsize, np.uint8)
+    return np.ndarray(shape, dtype, memory, -sum(min(reach, 0) for reach in reaches), strides)
+
+
+def _inputs(partition: Partition, tensors: Tensors) -> list[Array]:
+    return [_as_type(tensors[name], dtype) for name, dtype in partition.inputs.items()]
 
 
 def _as_type(array: Array, dtype: DType) -> Array:

@@ -6,6 +6,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from weldnn.core.arrays import Array, Shape
+from weldnn.core.errors import printable
 from weldnn.core.sizes.trace import settled
 from weldnn.graph.ir import Graph, Node, Value
 from weldnn.graph.lowering import Entry, KernelOp, Lowering
@@ -76,7 +77,7 @@ class Plan(Runnable):
         rows = [("#", "node", "kernel", "shape", "layout", "types", "fused")] + [
             (
                 str(i),
-                e.name,
+                printable(e.name),
                 e.kernel,
                 "×".join(map(str, e.shape)),
                 e.layout,
