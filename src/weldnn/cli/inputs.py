@@ -48,6 +48,12 @@ def read_feeds(
     return feeds
 
 
+def input_files(wanted: Sequence[TensorInfo], words: Sequence[str]) -> list[Path]:
+    """The files that `read_feeds` reads. A shape gives a path that does not exist."""
+    specs = {spec.name: spec for spec in wanted}
+    return [_path(_split_name(word, specs)[1]) for word in words]
+
+
 def has_ranges(word: str) -> bool:
     """Whether it is a shape in which a size is given as FIRST..LAST or FIRST..LAST/STEP."""
     source = word.rpartition("=")[2]
@@ -92,8 +98,12 @@ def _split_name(word: str, specs: Mapping[str, TensorInfo]) -> tuple[str | None,
     raise ArgumentError(f"{word} is no file, and names none of the model's inputs {[*specs]}")
 
 
+def _path(source: str) -> Path:
+    return Path(source).expanduser() if source.startswith("~/") else Path(source)
+
+
 def _read(source: str, spec: TensorInfo, pixels: str | None) -> Array | dict[str, Array]:
-    path = Path(source).expanduser() if source.startswith("~/") else Path(source)
+    path = _path(source)
     if _SHAPE.fullmatch(source) and not path.exists():
         return _noise(spec, [*map(int, re.findall(r"\d+", source))])
     if path.suffix.lower() not in {".npy", ".npz"}:

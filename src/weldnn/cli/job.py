@@ -1,13 +1,13 @@
 """A model or a problem, as the command line names it."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from weldnn.api.model.model import Model
 from weldnn.api.model.signature import TensorInfo
-from weldnn.cli.inputs import read_feeds, with_drawn_sizes, with_noise
+from weldnn.cli.inputs import input_files, read_feeds, with_drawn_sizes, with_noise
 from weldnn.cli.problems import Replay, find_replay
 from weldnn.cli.problems.conv import ConvReplay
 from weldnn.core.arrays import Array
@@ -41,6 +41,13 @@ class Job:
         """With `noise`, that fills the inputs which were not given."""
         model = load(self.path, strict=self.strict, disable=self.disable, precision=self.precision)
         return model, self.feeds(model.get_inputs(), 0, noise=noise)
+
+    def files(self, wanted: Sequence[TensorInfo]) -> Iterator[Path]:
+        """All that it reads."""
+        from weldnn.onnx.read.external import model_files
+
+        yield from input_files(wanted, self.inputs)
+        yield from model_files(self.path)
 
     def feeds(
         self, wanted: Sequence[TensorInfo], number: int, *, noise: bool = True

@@ -1,5 +1,6 @@
 """Draws a profile's steps under the machine's limits."""
 
+import io
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from matplotlib.collections import PathCollection
 from matplotlib.figure import Figure
 
 from weldnn.cli.profiling.limits import Limits
+from weldnn.core.system.files import write_output
 
 _AREA = 3000  # square points, shared among the steps by their time
 _KEY_AREA = 60
@@ -39,7 +41,8 @@ def draw_roofline(
     for handle in axes.legend(loc="lower right").legend_handles:
         if isinstance(handle, PathCollection):
             handle.set_sizes([_KEY_AREA])
-    figure.savefig(path, dpi=120)
+    figure.savefig(picture := io.BytesIO(), format=path.suffix[1:], dpi=120)
+    write_output(path, picture.getbuffer())
 
 
 def _family(step: Mapping[str, Any]) -> str:

@@ -16,6 +16,7 @@ from weldnn.cli.race import median_seconds
 from weldnn.cli.report import Report
 from weldnn.cli.table import format_cell, format_shape, format_table
 from weldnn.core.errors import ArgumentError
+from weldnn.core.system.files import refuse_to_overwrite
 from weldnn.graph.lowering import Entry
 from weldnn.runtime.pool import get_num_threads
 
@@ -32,7 +33,7 @@ def explain(job: Job) -> Report:
     ]
     arena = max(part.plan.program.arena_bytes for part in parts)
     data = {"steps": steps, "fallbacks": _fallbacks(parts), "arena bytes": arena}
-    return Report(model.explain(**feeds), data)
+    return Report("\n".join(map(Part.explain, parts)), data)
 
 
 def profile(job: Job, seconds: float, top: int | None, roofline: Path | None) -> Report:
@@ -41,6 +42,8 @@ def profile(job: Job, seconds: float, top: int | None, roofline: Path | None) ->
     if roofline and not find_spec("matplotlib"):
         raise ArgumentError("--roofline needs matplotlib: pip install matplotlib")
     model, feeds = job.load()
+    if roofline:
+        refuse_to_overwrite("--roofline", roofline, job.files(model.get_inputs()))
     parts = model._parts(feeds)
     entries = [entry for part in parts for entry in part.plan.entries]
     times = _time_entries(parts, seconds * 3 / 4)
