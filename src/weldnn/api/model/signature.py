@@ -1,13 +1,20 @@
 """A model's inputs and outputs, and the check of what a caller feeds it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from weldnn.core.arrays import Array, as_array, as_float32, check_size
-from weldnn.core.dtype import FLOAT32
+from weldnn.core.dtype import COMPUTED, FLOAT32, FLOAT64, HALVES
 from weldnn.core.errors import ArgumentError, ArgumentTypeError
+
+_ELEMENT_TYPES = {
+    **{dtype.name: dtype for dtype in (*COMPUTED, *HALVES)},
+    "float": FLOAT32,
+    "double": FLOAT64,
+    "string": np.dtype(object),
+}
 
 
 @dataclass(frozen=True)
@@ -18,6 +25,7 @@ class TensorInfo:
     shape: list[int | str | None]
     """A size that is left open is a name or None."""
     type: str = "tensor(float)"
+    """It is empty for what a model passes to a loop's body unchecked."""
     dtype: np.dtype[Any] | None = FLOAT32
     """None for what is no tensor, such as a sequence."""
     has_rank: bool = True
@@ -44,8 +52,10 @@ class Metadata:
 
 def conform(info: TensorInfo, value: object) -> Any:
     """`value` as an array of the declared type, once it is found to have the declared shape."""
-    if info.dtype is None:
+    if not info.type:
         return value
+    if info.dtype is None:
+        return _conform_container(info, value)
     name = f"input {info.name!r}"
     array = as_float32(name, value) if info.dtype == FLOAT32 else _cast(name, value, info.dtype)
     if info.has_rank:
@@ -61,8 +71,26 @@ def conform(info: TensorInfo, value: object) -> Any:
     return array
 
 
+def _conform_container(info: TensorInfo, value: object) -> Any:
+    """An optional is None or its element, and a sequence is a list. A map stays as it is."""
+    kind, _, element = info.type.removesuffix(")").partition("(")
+    if kind == "optional":
+        return None if value is None else conform(replace(info, type=element), value)
+    if kind == "seq":
+        if not isinstance(value, list | tuple | np.ndarray):
+            raise ArgumentTypeError(
+                f"input {info.name!r} must be a list, got {type(value).__name__}"
+            )
+        return [conform(replace(info, type=element), item) for item in value]
+    if kind == "tensor" and element in _ELEMENT_TYPES:
+        return conform(replace(info, dtype=_ELEMENT_TYPES[element]), value)
+    return value
+
+
 def _cast(name: str, value: object, dtype: np.dtype[Any]) -> Array:
     """Floats may be rounded. Any other type must hold the elements exactly."""
+    if value is None:
+        raise ArgumentTypeError(f"{name} is not optional, got None")
     if dtype.kind in "Oc" or (isinstance(value, np.ndarray) and value.dtype == dtype):
         return np.asarray(value, dtype)
     array = as_array(name, value)

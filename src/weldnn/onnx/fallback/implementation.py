@@ -37,13 +37,14 @@ class Implementation:
             GraphProto(node=[node]), opsets, new_ops=reference_fixes(opset)
         )
 
-    def run(self, outputs: list[str], tensors: Mapping[str, Any]) -> Any:
+    def run(self, tensors: Mapping[str, Any]) -> Any:
         operation = self._operation
         inputs = [tensors[name] if name else None for name in operation.inputs]
         check_result(operation, inputs)
         _check_lengths(operation, inputs)
         if operation.type == "STFT" and tensors[operation.inputs[0]].ndim != 3:
             raise ModelError("it has no kernel, and onnx.reference needs a signal of three axes")
+        outputs = list(operation.outputs[: operation.used_outputs])
         return self._evaluator.run(outputs, {name: tensors[name] for name in operation.reads})
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from weldnn.api.model.model import Model
 from weldnn.core.arrays import Array
 from weldnn.core.errors import ModelError
+from weldnn.onnx.fallback.containers import GrowingList
 from weldnn.onnx.network import Operation
 from weldnn.onnx.operators.registry import axis_of
 from weldnn.onnx.read.body import Body
@@ -30,12 +31,11 @@ class Repetition:
                 f"got {len(body.inputs)} and {len(body.outputs)}"
             )
 
-    def run(self, outputs: list[str], tensors: Mapping[str, Any]) -> list[Any]:
+    def run(self, tensors: Mapping[str, Any]) -> list[Any]:
         operation = self._operation
         inputs = [tensors[name] if name else None for name in operation.inputs]
         trip = _Trip(self._body, self._model, tensors)
-        results = self._function(trip, *inputs, **operation.attributes)
-        return [results[operation.outputs.index(name)] for name in outputs]
+        return self._function(trip, *inputs, **operation.attributes)
 
 
 class _Trip:
@@ -44,7 +44,8 @@ class _Trip:
     def __init__(self, body: Body, model: Model, tensors: Mapping[str, Any]) -> None:
         self.body, self._model, self._tensors = body, model, tensors
         self._names = [info.name for info in body.inputs]
-        self._outer = {n: tensors[n] for n in body.outer if tensors[n] is not body.defaults.get(n)}
+        unchanged = {name for name, default in body.defaults.items() if tensors[name] is default}
+        self._outer = {name: tensors[name] for name in body.outer if name not in unchanged}
 
     def __call__(self, *inputs: Any) -> list[Any]:
         return self._model.run(None, self._outer | dict(zip(self._names, inputs, strict=True)))
@@ -60,14 +61,22 @@ class _Trip:
 
 
 def _loop(trip: _Trip, most: Any, condition: Any, *state: Any, body: None) -> list[Any]:
+    """The body's condition ends it even if the node has none, as in ONNX Runtime."""
     counter, flag = ((1,) * len(info.shape) for info in trip.body.inputs[:2])
     goes_on, carried, rows = condition is None or condition.item(), len(state), []
+    initial = state
     for number in count() if most is None else range(most.item()):
-        if condition is not None and not goes_on:
+        if not goes_on:
             break
+        state = tuple(GrowingList([*x]) if isinstance(x, list) else x for x in state)
         result, *results = trip(np.full(counter, number), np.full(flag, goes_on), *state)
         goes_on, state = result.item(), tuple(results[:carried])
         rows.append(results[carried:])
+    # A list that came from a loop around this one goes on growing there.
+    state = tuple(
+        [*x] if isinstance(x, GrowingList) and not isinstance(first, GrowingList) else x
+        for x, first in zip(state, initial, strict=True)
+    )
     example = np.full(counter, 0), np.full(flag, True), *state
     return [*state, *trip.stack(rows, 1 + carried, example)]
 
@@ -144,7 +153,7 @@ def _batched_scan(
 
 def _sequence_map(trip: _Trip, sequence: Any, *others: Any, body: None) -> list[Any]:
     """A tensor among the others goes to every trip."""
-    columns = [x if isinstance(x, list) else [x] * len(sequence) for x in others]
+    columns = [[x] * len(sequence) if isinstance(x, np.ndarray) else x for x in others]
     if any(len(column) != len(sequence) for column in columns):
         raise ModelError("its sequences must have one length")
     rows = [trip(*inputs) for inputs in zip(sequence, *columns, strict=True)]

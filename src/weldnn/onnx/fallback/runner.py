@@ -7,9 +7,13 @@ import numpy as np
 
 from weldnn.api.model.model import Model
 from weldnn.core.concurrency.imports import import_whole
+from weldnn.onnx.fallback.containers import CONTAINER_OPERATORS
 from weldnn.onnx.fallback.repetition import REPEATERS, Repetition
 from weldnn.onnx.network import Dtypes, Network, Operation, blaming
 from weldnn.onnx.read.body import Body
+
+WITHOUT_FALLBACK = frozenset({*REPEATERS, *CONTAINER_OPERATORS})
+"""Operators that run between graphs by their nature, so no warning names them."""
 
 
 class FallbackRunner:
@@ -27,6 +31,8 @@ class FallbackRunner:
         load: Callable[[Network], tuple[Model, list[str]]],
     ) -> None:
         """Find its flaws before a run. `load` makes a body's model, and describes its fallbacks."""
+        if operation.type in CONTAINER_OPERATORS:
+            return
         if operation.type not in REPEATERS:
             self.implementation(operation)
             return
@@ -41,6 +47,8 @@ class FallbackRunner:
             if operation in self._within:
                 lines.append(f"loop: {operation} runs its body as a model, once for each trip")
                 lines += (f"  {line}" for line in self._within[operation])
+            elif operation.type in CONTAINER_OPERATORS:
+                lines.append(f"list: {operation} runs in Python, between the kernels")
             else:
                 lines.append(f"fallback: {operation} runs through onnx.reference: {reason}")
         return lines
@@ -56,11 +64,14 @@ class FallbackRunner:
         return self._implementations[operation]
 
     def run(self, operation: Operation, tensors: Mapping[str, Any]) -> dict[str, Any]:
+        if function := CONTAINER_OPERATORS.get(operation.type):
+            inputs = [tensors[name] if name else None for name in operation.inputs]
+            with blaming(operation):
+                return {operation.outputs[0]: function(*inputs, **operation.attributes)}
         implementation = self.implementation(operation)
-        names = [name for name in operation.outputs[: operation.used_outputs] if name]
         with blaming(operation), np.errstate(all="ignore"):
-            results = implementation.run(names, tensors)
-            return {n: self._typed(n, result) for n, result in zip(names, results, strict=True)}
+            named = zip(operation.outputs, implementation.run(tensors), strict=False)
+            return {name: self._typed(name, result) for name, result in named if name}
 
     def _typed(self, name: str, result: Any) -> Any:
         """Some implementations let NumPy widen their results."""

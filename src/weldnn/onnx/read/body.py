@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import GraphProto, NodeProto, helper
+from onnx import helper
 
 from weldnn.api.model.signature import Metadata, TensorInfo
+from weldnn.core.dtype import DType
 from weldnn.onnx.network import Dtypes, Network, Operation
+from weldnn.onnx.read.dtypes import body_of, declared_dtype
 from weldnn.onnx.read.nodes import GraphReader, outer_names
 from weldnn.onnx.read.tensors import describe
 
@@ -23,15 +25,20 @@ class Body:
         self, operation: Operation, opsets: dict[str, int], dtypes: Dtypes, known: Mapping[str, Any]
     ) -> None:
         self._operation, self._opsets = operation, opsets
-        graph, reader = self._graph(), GraphReader(opsets, onnx.IR_VERSION, None)
+        graph, reader = body_of(self._operation), GraphReader(opsets, onnx.IR_VERSION, None)
         self.outer = list(dict.fromkeys(outer_names(graph)))
         operations = reader.read(graph, self.outer)
         self.inputs = [describe(v) for v in graph.input if v.name not in reader.constants]
         self.outputs = [*map(describe, graph.output)]
         self.defaults = {name: known[name] for name in self.outer if name in known}
         # Shapes may change from trip to trip, whatever the body declares.
-        own = [replace(info, shape=[], has_rank=False) for info in self.inputs]
-        taken = [TensorInfo(n, [], dtype=dtypes.get(n), has_rank=False) for n in self.outer]
+        own = [
+            _unchecked(info.name, declared_dtype(info))
+            if info.dtype is None
+            else replace(info, shape=[], has_rank=False)
+            for info in self.inputs
+        ]
+        taken = [_unchecked(name, dtypes.get(name)) for name in self.outer]
         self.network = Network(
             opsets,
             operations,
@@ -42,15 +49,11 @@ class Body:
             Metadata(),
         )
 
-    def _graph(self) -> GraphProto:
-        node = NodeProto.FromString(self._operation.encoded)
-        return next((entry.g for entry in node.attribute if entry.name == "body"), GraphProto())
-
     def foresee(self, inputs: Sequence[Any], tensors: Mapping[str, Any]) -> list[TensorInfo]:
         """The outputs for such inputs, without a run, which might fail on them."""
         if all(info.has_rank for info in self.outputs):
             return self.outputs
-        graph = self._graph()
+        graph = body_of(self._operation)
         given = {info.name: x for info, x in zip(self.inputs, inputs, strict=True)}
         del graph.input[:]
         for name, x in (given | {name: tensors[name] for name in self.outer}).items():
@@ -62,3 +65,8 @@ class Body:
         versions = [helper.make_opsetid(*entry) for entry in self._opsets.items()]
         model = onnx.shape_inference.infer_shapes(helper.make_model(graph, opset_imports=versions))
         return [*map(describe, model.graph.output)]
+
+
+def _unchecked(name: str, dtype: DType | None) -> TensorInfo:
+    """Checking each tensor of a list on each trip would make a loop quadratic."""
+    return TensorInfo(name, [], "", dtype, has_rank=False)

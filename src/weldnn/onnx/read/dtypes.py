@@ -1,18 +1,24 @@
-"""The element type of each tensor, by the operators' schemas. Some stay unknown."""
+"""The element type of each tensor, list and optional, by the schemas. Some stay unknown."""
 
+import re
 from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 
+from weldnn.api.model.signature import TensorInfo
 from weldnn.core.errors import ModelError
 from weldnn.onnx.network import Dtypes, Network, Operation, blaming, with_branches
-from weldnn.onnx.read.tensors import element_type
+from weldnn.onnx.read.tensors import describe, element_type
 
 _WITH_DTYPE = {
     *("Bernoulli", "EyeLike"),
     *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
+}
+_LIKE_FIRST_INPUT = {
+    *("ConcatFromSequence", "SequenceAt", "SequenceConstruct", "SequenceErase", "SplitToSequence"),
+    *("Optional", "OptionalGetElement"),
 }
 
 
@@ -28,8 +34,9 @@ def infer_dtypes(network: Network) -> Dtypes:
     """Raises ModelError for an input of a type that its operator does not take."""
     dtypes = {n: x.dtype for n, x in network.constants.items() if isinstance(x, np.ndarray)}
     for info in (*network.inputs, *network.overridable):
-        if info.dtype is not None and dtypes.setdefault(info.name, info.dtype) != info.dtype:
-            raise ModelError(f"input {info.name!r} is {info.dtype}, but its default is not")
+        dtype = declared_dtype(info)
+        if dtype is not None and dtypes.setdefault(info.name, dtype) != dtype:
+            raise ModelError(f"input {info.name!r} is {dtype}, but its default is not")
     for operation in with_branches(network.operations):
         with blaming(operation):
             found = _output_dtypes(operation, dtypes)
@@ -38,10 +45,30 @@ def infer_dtypes(network: Network) -> Dtypes:
     return dtypes
 
 
+def declared_dtype(info: TensorInfo) -> np.dtype[Any] | None:
+    """Of a tensor's elements, also within a list or an optional."""
+    if info.dtype is not None:
+        return info.dtype
+    found = re.fullmatch(r"(?:optional\(|seq\()+(tensor\(\w+\))\)+", info.type)
+    return _dtypes_by_name().get(found[1]) if found else None
+
+
+def body_of(operation: Operation) -> onnx.GraphProto:
+    node = onnx.NodeProto.FromString(operation.encoded)
+    return next((entry.g for entry in node.attribute if entry.name == "body"), onnx.GraphProto())
+
+
 def _output_dtypes(operation: Operation, dtypes: Dtypes) -> list[np.dtype[Any] | None]:
     if operation.branches:
         return []
-    if operation.type == "Cast":
+    if "body" in operation.attributes:  # a Loop's gives its condition first
+        declared = body_of(operation).output[operation.type == "Loop" :]
+        return [declared_dtype(describe(value)) for value in declared]
+    if operation.type in _LIKE_FIRST_INPUT:
+        return [dtypes.get(name) for name in operation.inputs[:1]]
+    if operation.type == "SequenceInsert":
+        return [dtypes.get(operation.inputs[1])]
+    if operation.type in {"BitCast", "Cast"}:
         return [element_type(operation.attributes["to"])]
     if operation.type in {"QuantizeLinear", "DequantizeLinear"}:
         if code := operation.attributes.get("output_dtype"):
@@ -50,6 +77,8 @@ def _output_dtypes(operation: Operation, dtypes: Dtypes) -> list[np.dtype[Any] |
             return [dtypes.get(operation.inputs[1])]
         if not any(operation.inputs[2:]):
             return [np.dtype(np.uint8)]
+    if operation.type in {"BlackmanWindow", "HammingWindow", "HannWindow", "MelWeightMatrix"}:
+        return [element_type(operation.attributes.get("output_datatype", onnx.TensorProto.FLOAT))]
     if operation.type in _WITH_DTYPE:
         like = dtypes.get(operation.inputs[0]) if operation.inputs else np.dtype(np.float32)
         return [element_type(code) if (code := operation.attributes.get("dtype")) else like]
