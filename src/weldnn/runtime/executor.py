@@ -45,7 +45,6 @@ _SEAT_CLAIMS = 2**_BACK_SHIFT - 1
 _SPIN_DURING_RUN = 2_000_000  # nanoseconds
 _SPIN_AFTER_RUN = 100_000
 _SPIN_BEFORE_YIELDING = 50_000
-_TIME_SLICE = 250_000_000  # then Python gets a turn, to notice Ctrl-C
 
 
 class Call(NamedTuple):
@@ -57,6 +56,7 @@ class Call(NamedTuple):
     scratch: int = 3
     scratch_bytes: int = 4
     timestamps: int = 5
+    time_slice: int = 6
 
 
 _CALL = Call()
@@ -65,12 +65,12 @@ _CALL = Call()
 def execute(k: Kernel, call_address: Value) -> Value:
     """Run steps until they or the time slice end. Returns the address of the next record."""
     call = View.at(call_address, I64)
-    pool_address, first, end, _, _, timestamps = (call[field].scalar() for field in _CALL)
+    pool_address, first, end, _, _, timestamps, time_slice = (call[f].scalar() for f in _CALL)
     pool, has_pool = View.at(pool_address, I64), pool_address.differs(0)
     cursor, started = k.var(first), nanoseconds(k)
     clock = k.var(started)
     with flushing_denormals(k), k.repeat() as leave_if:
-        leave_if((cursor.value >= end) | (clock.value - started > _TIME_SLICE))
+        leave_if((cursor.value >= end) | (clock.value - started > time_slice))
         record = View.at(cursor.value, I64)
         items = record[RECORD.items].scalar()
         for shared in k.branch(has_pool & (items > record[RECORD.grain].scalar())):

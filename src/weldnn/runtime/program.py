@@ -27,11 +27,15 @@ from weldnn.runtime.openmp import borrowed_team
 from weldnn.runtime.pool import Team, pool
 from weldnn.runtime.regions import Buffer, Region, Storage
 from weldnn.runtime.steps import RECORD, SCRATCH_SLOT, Step
+from weldnn.runtime.stopping import stop_if_requested, stop_request
 
 _ABSOLUTE_SLOT, _ARENA_SLOT, _FIRST_EXTERNAL_SLOT = range(3)
 _PAGE = 4096
 _RECORD_BYTES = 8 * len(RECORD)
 _PROGRESS_DELAY = 0.5  # seconds
+# Nanoseconds after which Python gets a turn between two steps, to notice Ctrl-C or a request to
+# stop. Each turn may have to wait for the GIL, so only runs that can be stopped take many.
+_TIME_SLICE, _STOPPABLE_TIME_SLICE = 250_000_000, 20_000_000
 
 
 class Outline(NamedTuple):
@@ -168,11 +172,16 @@ class Program:
         scratch, arena = (start + own_arena, self.scratch_bytes), arena or start
         first = self._encoding.start
         record, end = first + steps.start * _RECORD_BYTES, first + steps.stop * _RECORD_BYTES
+        limit = _STOPPABLE_TIME_SLICE if stop_request.get() else _TIME_SLICE
         while record < end:
             done = (record - first) // _RECORD_BYTES
             clock = timestamps and timestamps + 8 * done
-            call = self._pack_call(workers, record, end, *scratch, clock, 0, arena, *addresses)
+            call = self._pack_call(
+                workers, record, end, *scratch, clock, limit, 0, arena, *addresses
+            )
             record = team.run(self._execute, call) if team else self._execute(call)
+            if record < end:
+                stop_if_requested()
 
     def _place(
         self,
