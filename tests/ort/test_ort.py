@@ -1,6 +1,8 @@
 """`weldnn.ort` beside ONNX Runtime. Most tests run on both, so that they state its behaviour."""
 
+import importlib
 import inspect
+import queue
 import subprocess
 import sys
 
@@ -26,7 +28,7 @@ def ort(request):
 
 
 def test_every_name_and_default_is_onnx_runtimes():
-    for name in set(weldnn.ort.__all__) - {"install"}:
+    for name in set(weldnn.ort.__all__) - {"install", "ModelMetadata", "NodeArg"}:
         ours, theirs = getattr(weldnn.ort, name), getattr(onnxruntime, name)
         if name.endswith("Options"):
             ours, theirs = ours(), theirs()
@@ -41,7 +43,7 @@ def test_every_name_and_default_is_onnx_runtimes():
                 parameters = list(inspect.signature(mine).parameters)
                 assert parameters == list(inspect.signature(other).parameters)[: len(parameters)]
             elif not callable(mine):
-                assert int(mine) == int(other), key
+                assert mine == (other if isinstance(mine, str) else int(other)), key
 
 
 def test_a_subclass_with_its_own_names(ort, tmp_path):
@@ -122,6 +124,48 @@ def test_values_share_their_memory(ort):
     assert (blank.shape(), blank.data_type()) == ([3], "tensor(int64)")
 
 
+def test_values_describe_and_exchange_their_tensors(ort):
+    value = ort.OrtValue.from_dlpack(x := X.copy())
+    assert (value.element_type(), value.tensor_size_in_bytes()) == (TensorProto.FLOAT, 16)
+    assert (value.has_value(), value.is_tensor_sequence()) == (True, False)
+    assert np.from_dlpack(value).ctypes.data == x.ctypes.data
+    bits = np.uint16([0x3F80])
+    value = ort.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, TensorProto.BFLOAT16)
+    assert (value.data_type(), value.data_ptr()) == ("tensor(bfloat16)", bits.ctypes.data)
+
+
+def test_a_run_in_the_background(ort, tmp_path):
+    (path := tmp_path / "model.onnx").write_bytes(MODEL)
+    options, calls = ort.SessionOptions(), queue.Queue()
+    options.intra_op_num_threads = 2
+    session = ort.InferenceSession(path, options)
+    assert session._model_path == str(path)
+    session.run_async(["z"], {"x": X}, lambda *arguments: calls.put(arguments), "mine")
+    (z,), data, error = calls.get(timeout=60)
+    assert (z.tolist(), data, error) == (Z.tolist(), "mine", "")
+    session.run_async(["z"], {"x": X[0]}, lambda *arguments: calls.put(arguments), None)
+    assert "x" in calls.get(timeout=60)[2]
+
+
+@pytest.mark.parametrize("name", ["float", "float16", "int32", "int64", "bool"])
+def test_types_convert_as_in_onnx_runtime(name):
+    pytest.importorskip("torch")
+    helpers = [
+        importlib.import_module(f"{package}.transformers.io_binding_helper").TypeHelper
+        for package in ("weldnn.ort", "onnxruntime")
+    ]
+    ours, theirs = (
+        (
+            helper.ort_type_to_onnx_type(f"tensor({name})"),
+            np.dtype(helper.ort_type_to_numpy_type(f"tensor({name})")),
+            helper.ort_type_to_torch_type(f"tensor({name})"),
+        )
+        for helper in helpers
+    )
+    assert ours == theirs
+    assert helpers[0].torch_type_to_numpy_type(theirs[2]) == theirs[1]
+
+
 def test_bound_memory_is_read_and_written_by_each_run(ort):
     session, x, y = ort.InferenceSession(MODEL), X.copy(), np.zeros_like(X)
     binding = session.io_binding()
@@ -173,7 +217,15 @@ assert importlib.metadata.version("onnxruntime") == weldnn.ort.__version__
 assert "onnxruntime" in importlib.metadata.packages_distributions()["onnxruntime"]
 import onnxruntime.capi.onnxruntime_pybind11_state
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
+from onnxruntime.capi import _pybind_state
+from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
+from onnxruntime.transformers.io_binding_helper import TypeHelper
 
+assert _pybind_state.get_available_providers() == ["CPUExecutionProvider"]
+assert _pybind_state.Fail is Fail
+assert InferenceSession is weldnn.ort.InferenceSession
+assert TypeHelper is weldnn.ort.transformers.io_binding_helper.TypeHelper
+assert not importlib.util.find_spec("onnxruntime.transformers.optimizer")
 assert onnxruntime is weldnn.ort
 assert Fail is weldnn.ort.capi.onnxruntime_pybind11_state.Fail
 assert not importlib.util.find_spec("onnxruntime.quantization")

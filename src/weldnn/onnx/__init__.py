@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from weldnn.api.model.model import Model
+from weldnn.api.model.run_options import is_onnx_runtimes
 from weldnn.api.model.saved import Reading, SavedPlans
 from weldnn.api.model.source import ModelSource
 from weldnn.core.concurrency.imports import import_whole
 from weldnn.core.window import whole_number
 from weldnn.graph.options import disabled_set, precision_type
 from weldnn.onnx.file import ModelFile, read_file
+from weldnn.onnx.options.overrides import Overrides, external_folder
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -39,14 +41,47 @@ def load(
     Operators without a kernel run through `onnx.reference`, with one warning; `strict` refuses
     them. `disable` names optimizations to turn off. The model runs on at most `threads` threads.
     `precision="bfloat16"` permits products of that type, where they are quicker.
-    The others are ONNX Runtime's, and ignored.
+    The others are ONNX Runtime's. Of those, only what `sess_options` replace in the model, and
+    their `optimized_model_filepath`, have an effect.
     """
     disabled = disabled_set(disable)
     precision_type(precision)  # before a large file is read
     threads = None if threads is None else whole_number("threads", threads, least=1)
-    if not isinstance(model, str | PathLike) or "saved_plans" in disabled:
-        return Model(_read(model, strict, disabled)[0], disabled, threads, precision)
-    file = read_file(model)
+    given: object = model
+    if isinstance(model, str | PathLike):
+        given = read_file(model)
+    elif hasattr(model, "read"):
+        given = model.read()
+    overrides, folder, output_path = _read_options(sess_options, given)
+    source = given
+    if overrides or folder:
+        proto, origin = import_whole("weldnn.onnx.options.editing").edited(given, overrides, folder)
+        source = origin or proto
+    loaded = _load(source, strict, disabled, threads, precision)
+    if output_path:
+        saving = import_whole("weldnn.onnx.options.saving")
+        saving.save_model(Path(output_path), given, overrides, sess_options)
+    return loaded
+
+
+def _read_options(options: Any, model: object) -> tuple[Overrides, str, str]:
+    """What they replace, the folder of external data, and the path to write the model to."""
+    if is_onnx_runtimes(options, "SessionOptions"):
+        overrides, path = import_whole("weldnn.onnx.options.probe").read_back(options, model)
+    elif isinstance(getattr(options, "_overrides", None), Overrides):  # those of weldnn.ort
+        overrides, path = options._overrides, options.optimized_model_filepath
+    else:
+        return Overrides(), "", ""
+    return overrides, external_folder(options), path
+
+
+def _load(
+    file: object, strict: bool, disabled: frozenset[str], threads: int | None, precision: str
+) -> Model:
+    """Only a file that options have left as it is has saved plans."""
+    may_save = "saved_plans" not in disabled
+    if not (may_save and isinstance(file, ModelFile) and isinstance(file.contents, bytes)):
+        return Model(_read(file, strict, disabled)[0], disabled, threads, precision)
     read = partial(_read_contents, file.path, strict, disabled)
     settings = strict, sorted(disabled), precision, version("onnx")  # which folds some constants
     saved = SavedPlans(file.contents, settings, read)
@@ -56,11 +91,16 @@ def load(
 def _read(model: object, strict: bool, disabled: frozenset[str]) -> Reading:
     import_whole("weldnn.onnx.partition.partitioner")
     import_whole("weldnn.onnx.read.reader")
+    import_whole("weldnn.onnx.read.shapes")
     from weldnn.onnx.partition.partitioner import Partitioner
     from weldnn.onnx.read.reader import read_network
+    from weldnn.onnx.read.shapes import inferred_outputs
 
     network = read_network(model)
-    return Partitioner(network, strict, disabled).model_source(), network.constants.values()
+    source = Partitioner(network, strict, disabled).model_source()
+    # In place, since the source and the state that it pickles share this list.
+    network.outputs[:] = inferred_outputs(network, source)
+    return source, network.constants.values()
 
 
 def _read_contents(path: Path, strict: bool, disabled: frozenset[str], contents: bytes) -> Reading:

@@ -1,10 +1,16 @@
 """A model's file, as it was at one moment."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from weldnn.core.errors import ModelError
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 MAX_FILE_BYTES = 2**31 - 1
 """Protocol buffers' own limit. External data has none."""
@@ -13,7 +19,8 @@ MAX_FILE_BYTES = 2**31 - 1
 @dataclass
 class ModelFile:
     path: Path
-    contents: bytes
+    contents: bytes | ModelProto
+    """A `ModelProto` if options have changed the model since it was read."""
     has_external_data: bool = False
     """The reader sets it."""
 

@@ -1,6 +1,7 @@
 """Puts `weldnn.ort` where imports and the checks for a package look for ONNX Runtime."""
 
 import importlib
+import pkgutil
 import sys
 from collections.abc import Iterable
 from importlib.metadata import Distribution, DistributionFinder
@@ -29,8 +30,10 @@ def install() -> None:
             "ONNX Runtime is already imported, and libraries would go on using it: "
             "call weldnn.ort.install() before importing them"
         )
-    for suffix in "", ".capi", ".capi.onnxruntime_pybind11_state":
-        sys.modules[_NAME + suffix] = importlib.import_module(ours.__name__ + suffix)
+    # An import under the other name would make a second copy of a module, and of its classes.
+    inner = pkgutil.walk_packages(ours.__path__, f"{ours.__name__}.")
+    for name in ours.__name__, *(module.name for module in inner):
+        sys.modules[name.replace(ours.__name__, _NAME, 1)] = importlib.import_module(name)
     sys.meta_path.insert(0, _Finder())
 
 

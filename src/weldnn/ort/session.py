@@ -1,9 +1,10 @@
 """A model behind ONNX Runtime's methods and errors."""
 
+import os
+import threading
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from os import PathLike
 from typing import Any
 
 from weldnn.api.model.signature import Metadata, TensorInfo
@@ -12,19 +13,11 @@ from weldnn.onnx import load
 from weldnn.onnx.network import NotOnnxError
 from weldnn.ort.binding import IOBinding
 from weldnn.ort.capi import onnxruntime_pybind11_state as errors
+from weldnn.ort.devices import PROVIDER, get_available_providers
 from weldnn.ort.options import RunOptions, SessionOptions
 from weldnn.ort.value import OrtValue
 
-_PROVIDER = "CPUExecutionProvider"
 Providers = Sequence[str | tuple[str, Any]] | None
-
-
-def get_available_providers() -> list[str]:
-    return [_PROVIDER]
-
-
-def get_device() -> str:
-    return "CPU"
 
 
 class InferenceSession:
@@ -32,7 +25,7 @@ class InferenceSession:
 
     def __init__(
         self,
-        path_or_bytes: str | bytes | PathLike[str],
+        path_or_bytes: str | bytes | os.PathLike[str],
         sess_options: SessionOptions | None = None,
         providers: Providers = None,
         provider_options: object = None,
@@ -41,14 +34,21 @@ class InferenceSession:
         self.__options = sess_options or SessionOptions()
         _warn_of_others(providers)
         threads = self.__options.intra_op_num_threads
+        # Private in ONNX Runtime too, but optimum and others read it.
+        is_path = isinstance(path_or_bytes, str | os.PathLike)
+        self._model_path = os.fspath(path_or_bytes) if is_path else None
         try:
-            self.__model = load(path_or_bytes, threads=threads if threads > 0 else None)
+            self.__model = load(
+                path_or_bytes, self.__options, threads=threads if threads > 0 else None
+            )
         except FileNotFoundError as error:
             raise errors.NoSuchFile(error.errno, error.strerror, error.filename) from None
         except NotOnnxError as error:
             raise errors.InvalidProtobuf(*error.args) from None
         except ModelError as error:
             raise errors.InvalidGraph(*error.args) from None
+        except ArgumentError as error:
+            raise errors.InvalidArgument(*error.args) from None
 
     def run(
         self,
@@ -59,11 +59,31 @@ class InferenceSession:
         if run_options and run_options.terminate:
             raise errors.Fail("the run was not started, since its options say to terminate")
         try:
-            return self.__model.run(output_names, input_feed)
+            return self.__model.run(output_names, input_feed, run_options)
         except (ArgumentError, ArgumentTypeError) as error:
             raise errors.InvalidArgument(*error.args) from None
         except ModelError as error:
             raise errors.RuntimeException(*error.args) from None
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, object],
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: object,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """Another thread calls `callback` with the results, `user_data` and any error's text."""
+        feeds = dict(input_feed)
+
+        def serve() -> None:
+            try:
+                results, message = InferenceSession.run(self, output_names, feeds, run_options), ""
+            except Exception as error:  # noqa: BLE001  (the caller is waiting for the callback)
+                results, message = [], str(error) or type(error).__name__
+            callback(results, user_data, message)
+
+        threading.Thread(target=serve).start()
 
     def run_with_ort_values(
         self,
@@ -102,14 +122,24 @@ class InferenceSession:
         return get_available_providers()
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
-        return {_PROVIDER: {}}
+        return {PROVIDER: {}}
 
     def set_providers(self, providers: Providers = None, provider_options: object = None) -> None:
         _warn_of_others(providers)
+
+    def enable_fallback(self) -> None:
+        """There is no other provider to fall back on."""
+
+    def disable_fallback(self) -> None:
+        """There is no other provider to fall back on."""
+
+    def end_profiling(self) -> str:
+        """No profile is written, so its file has no name."""
+        return ""
 
 
 def _warn_of_others(providers: Providers) -> None:
     """As ONNX Runtime does, go on with the CPU."""
     for provider in providers or ():
-        if (name := provider if isinstance(provider, str) else provider[0]) != _PROVIDER:
-            warnings.warn(f"weldnn has no {name}, and uses {_PROVIDER}", stacklevel=3)
+        if (name := provider if isinstance(provider, str) else provider[0]) != PROVIDER:
+            warnings.warn(f"weldnn has no {name}, and uses {PROVIDER}", stacklevel=3)

@@ -1,6 +1,7 @@
 """ONNX's tensors as arrays, and its declarations as TensorInfo."""
 
 import math
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -103,11 +104,24 @@ def _checked_shape(dims: Any) -> Shape:
     return shape
 
 
-def _read_external(
-    tensor: TensorProto, shape: Shape, dtype: np.dtype[Any], origin: ModelFile | None
-) -> Array:
-    fields = {entry.key: entry.value for entry in tensor.external_data}
-    location = fields.get("location", "")
+def external_fields(tensor: TensorProto) -> dict[str, str]:
+    """Where a tensor's external data is: its location, and perhaps an offset and a length."""
+    return {"location": ""} | {entry.key: entry.value for entry in tensor.external_data}
+
+
+def external_span(tensor: TensorProto, file_bytes: int) -> tuple[int, int]:
+    """The offset and the length of a tensor's data, in an external file of that size."""
+    fields, itemsize = external_fields(tensor), element_type(tensor.data_type).itemsize
+    location, offset = fields["location"], int(fields.get("offset", 0))
+    length = int(fields.get("length", math.prod(tensor.dims) * itemsize))
+    if min(offset, length) < 0 or offset + length > file_bytes:
+        raise ModelError(f"its external data {location!r} lacks {length:,} bytes at {offset:,}")
+    return offset, length
+
+
+def external_path(tensor: TensorProto, origin: ModelFile | None) -> Path:
+    """The file with a tensor's external data. It must exist, in the model's folder."""
+    location = external_fields(tensor)["location"]
     if origin is None:
         raise ModelError(f"its data is in the file {location!r}, so load the model by its path")
     origin.has_external_data, folder = True, origin.path.parent
@@ -117,10 +131,14 @@ def _read_external(
         raise ModelError(f"its external data {location!r} is outside the model's folder")
     if not path.is_file():
         raise ModelError(f"its external data {location!r} is missing from {str(folder)!r}")
-    offset = int(fields.get("offset", 0))
-    length = int(fields.get("length", math.prod(shape) * dtype.itemsize))
-    if min(offset, length) < 0 or offset + length > path.stat().st_size:
-        raise ModelError(f"its external data {location!r} lacks {length:,} bytes at {offset:,}")
+    return path
+
+
+def _read_external(
+    tensor: TensorProto, shape: Shape, dtype: np.dtype[Any], origin: ModelFile | None
+) -> Array:
+    path = external_path(tensor, origin)
+    offset, length = external_span(tensor, path.stat().st_size)
     data = np.fromfile(path, np.uint8, length, offset=offset)
     if dtype.kind in "biuf" and length == math.prod(shape) * dtype.itemsize:
         return data.view(dtype).reshape(shape)

@@ -1,1 +1,1 @@
-"""Where libraries look for ONNX Runtime's errors."""
+"""The inner modules of ONNX Runtime that libraries import."""

@@ -3,11 +3,13 @@
 from weldnn.core.errors import ArgumentError, ModelError, WeldnnError
 
 __all__ = [
+    "EPFail",
     "Fail",
     "InvalidArgument",
     "InvalidGraph",
     "InvalidProtobuf",
     "NoSuchFile",
+    "NotImplemented",
     "RuntimeException",
 ]
 
@@ -30,6 +32,14 @@ class InvalidGraph(Fail):
 
 class RuntimeException(Fail):
     """A node cannot be computed. ONNX Runtime raises this or a plain `Fail` here too."""
+
+
+class NotImplemented(Fail):
+    """Libraries catch it. weldnn raises `InvalidGraph` for an operator that it lacks."""
+
+
+class EPFail(Fail):
+    """Libraries catch it in order to fall back on the CPU, so weldnn never raises it."""
 
 
 class InvalidArgument(ArgumentError):

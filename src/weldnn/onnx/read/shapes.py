@@ -1,0 +1,126 @@
+"""Completes the shapes that a file declares for its outputs, as ONNX Runtime does."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import FunctionProto, GraphProto, NodeProto, ValueInfoProto, helper
+
+from weldnn.api.model.signature import TensorInfo
+from weldnn.api.model.source import ModelSource
+from weldnn.onnx.network import Network, Operation
+from weldnn.onnx.read.tensors import describe
+
+_MOST_SIZES = 64
+"""A constant with more elements holds no shape, so inference needs only its own."""
+_INVENTED_NAME = re.compile(r"unk__\d+")
+_OWN_DOMAIN = "weldnn"
+
+
+def inferred_outputs(network: Network, source: ModelSource) -> list[TensorInfo]:
+    """The outputs with every size that follows from the inputs. `source` is the network's."""
+    found = {info.name: info for info in network.outputs}
+    if not all(info.is_fixed for info in found.values()):
+        found |= {info.name: info for info in _by_schemas(network)}
+    if not all(info.is_fixed or found[info.name].is_fixed for info in network.outputs):
+        found |= {info.name: info for info in _by_translation(network, source)}
+    return [_merged(info, found[info.name]) for info in network.outputs]
+
+
+def _merged(declared: TensorInfo, inferred: TensorInfo) -> TensorInfo:
+    """A number is preferred to a name, and the file's name to another. A conflict leaves None."""
+    if not inferred.has_rank or declared.type.startswith(("seq", "optional", "map")):
+        return declared
+    if not declared.has_rank:
+        return inferred
+    if len(declared.shape) != len(inferred.shape):
+        return replace(declared, shape=[], has_rank=False)
+    shape: list[int | str | None] = []
+    for sizes in zip(declared.shape, inferred.shape, strict=True):
+        numbers = {size for size in sizes if isinstance(size, int)}
+        shape.append(None if len(numbers) > 1 else min(numbers, default=sizes[0] or sizes[1]))
+    return replace(declared, shape=shape)
+
+
+def _by_schemas(network: Network) -> list[TensorInfo]:
+    """The onnx package's inference, on a model without the weights."""
+    inputs = [*network.inputs, *network.overridable]
+    known = {size for info in inputs for size in info.shape}
+    model = helper.make_model(GraphProto(), opset_imports=_opset_imports(network.opsets))
+    model.opset_import.add(domain=_OWN_DOMAIN, version=1)
+    graph, functions = model.graph, list[FunctionProto]()
+    for name in network.constants.keys() - {info.name for info in inputs}:
+        if isinstance(array := network.constants[name], np.ndarray):
+            if array.size <= _MOST_SIZES and array.dtype.kind in "biuf":
+                graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+            else:
+                inputs.append(TensorInfo(name, list(array.shape), dtype=array.dtype))
+    for info in inputs:
+        if info.dtype is not None:
+            code, shape = helper.np_dtype_to_tensor_dtype(info.dtype), info.shape
+            value = helper.make_tensor_value_info(info.name, code, shape if info.has_rank else None)
+            graph.input.append(value)
+    graph.node.extend(
+        _node(operation, network.opsets, functions) for operation in network.operations
+    )
+    graph.output.extend(ValueInfoProto(name=info.name) for info in network.outputs)
+    model.functions.extend(functions)
+    try:
+        graph = onnx.shape_inference.infer_shapes(model).graph
+    except Exception:  # noqa: BLE001  (of any type; a run reports the flaw, if it is one)
+        return []
+
+    def is_invented(size: int | str | None) -> bool:
+        return isinstance(size, str) and size not in known and bool(_INVENTED_NAME.fullmatch(size))
+
+    return [
+        replace(info, shape=[None if is_invented(size) else size for size in info.shape])
+        for info in map(describe, graph.output)
+    ]
+
+
+def _node(
+    operation: Operation, opsets: dict[str, int], functions: list[FunctionProto]
+) -> NodeProto:
+    """A node whose opset is not the model's becomes a call of a function that has that opset."""
+    outputs = [name for name in operation.outputs if name]
+    if operation.branches:
+        results = [ValueInfoProto(name=name) for name in outputs]
+        otherwise, then = (
+            GraphProto(node=[_node(inner, opsets, functions) for inner in branch], output=results)
+            for branch in operation.branches
+        )
+        return helper.make_node(
+            "If", operation.inputs, outputs, then_branch=then, else_branch=otherwise
+        )
+    node: NodeProto = NodeProto.FromString(operation.encoded)
+    if operation.opset == opsets.get(operation.domain):
+        return node
+    name, own = str(len(functions)), _opset_imports({operation.domain: operation.opset})
+    functions.append(helper.make_function(_OWN_DOMAIN, name, operation.reads, outputs, [node], own))
+    return helper.make_node(name, operation.reads, outputs, domain=_OWN_DOMAIN)
+
+
+def _opset_imports(opsets: dict[str, int]) -> list[onnx.OperatorSetIdProto]:
+    return [onnx.OperatorSetIdProto(domain=domain, version=n) for domain, n in opsets.items()]
+
+
+def _by_translation(network: Network, source: ModelSource) -> list[TensorInfo]:
+    """With fixed inputs, sizes that the model computes fold to numbers, as in ONNX Runtime."""
+    for info in (*network.inputs, *network.overridable):
+        if not info.is_fixed or info.name in source.shape_determining:
+            return []
+    shapes: dict[str, Any] = {info.name: info.shape for info in network.inputs}
+    graph, partition = source.build(
+        {i.name: np.broadcast_to(np.zeros((), i.dtype), shapes[i.name]) for i in network.inputs}
+    )
+    if partition.finish or partition.following:
+        return []
+    values = dict(zip(partition.outputs, graph.outputs, strict=True))
+    return [
+        replace(info, shape=list(values[info.name].shape), has_rank=True)
+        for info in network.outputs
+        if info.name in values
+    ]

@@ -1,0 +1,15 @@
+"""What there is to run on: the CPU."""
+
+PROVIDER = "CPUExecutionProvider"
+
+
+def get_available_providers() -> list[str]:
+    return [PROVIDER]
+
+
+def get_all_providers() -> list[str]:
+    return [PROVIDER]
+
+
+def get_device() -> str:
+    return "CPU"
