@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 from functools import partial
-from importlib.metadata import version
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -83,7 +82,7 @@ def _load(
     if not (may_save and isinstance(file, ModelFile) and isinstance(file.contents, bytes)):
         return Model(_read(file, strict, disabled)[0], disabled, threads, precision)
     read = partial(_read_contents, file.path, strict, disabled)
-    settings = strict, sorted(disabled), precision, version("onnx")  # which folds some constants
+    settings = strict, sorted(disabled), precision
     saved = SavedPlans(file.contents, settings, read)
     return Model(saved.source(), disabled, threads, precision, saved)
 

@@ -78,4 +78,6 @@ def blaming(subject: object) -> Iterator[None]:
         while cause.__cause__ and not isinstance(cause, ModelError):
             cause = cause.__cause__
         text = " ".join(str(cause).partition("==> Context")[0].split())[:400]
-        raise ModelError(f"{subject}: {text or type(cause).__name__}") from error
+        # A traceback would print the cause as it is, with any control characters from the model.
+        shown = error if str(error).replace("\n", "").isprintable() else None
+        raise ModelError(f"{subject}: {text or type(cause).__name__}") from shown

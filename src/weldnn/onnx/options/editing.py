@@ -1,7 +1,6 @@
 """Changes a model as session options say, before it is read."""
 
 import posixpath
-from collections.abc import Iterator
 from pathlib import Path
 
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TensorShapeProto, numpy_helper
@@ -11,9 +10,15 @@ from weldnn.core.errors import ArgumentError, ModelError
 from weldnn.onnx.file import ModelFile
 from weldnn.onnx.network import blaming
 from weldnn.onnx.options.overrides import Overrides
-from weldnn.onnx.read.nodes import nested_graphs, nested_nodes
+from weldnn.onnx.read.nodes import nested_graphs
 from weldnn.onnx.read.reader import parse_model
-from weldnn.onnx.read.tensors import element_type, external_fields, external_span, read_constant
+from weldnn.onnx.read.tensors import (
+    element_type,
+    external_fields,
+    external_span,
+    external_tensors,
+    read_constant,
+)
 
 
 def parse_beside(source: object, folder: str) -> tuple[ModelProto, ModelFile | None]:
@@ -49,22 +54,6 @@ def constant_nodes(graph: GraphProto) -> list[NodeProto]:
         for node in graph.node
         if node.op_type == "Constant" and len(node.output) == len(node.attribute) == 1
     ]
-
-
-def external_tensors(model: ModelProto) -> list[TensorProto]:
-    return [tensor for tensor in _tensors(model) if tensor.data_location == TensorProto.EXTERNAL]
-
-
-def _tensors(model: ModelProto) -> Iterator[TensorProto]:
-    nodes = nested_nodes(node for owner in (model.graph, *model.functions) for node in owner.node)
-    attributes = [entry for node in nodes for entry in node.attribute]
-    for graph in model.graph, *(entry.g for entry in attributes):
-        yield from graph.initializer
-        yield from (part for t in graph.sparse_initializer for part in (t.values, t.indices))
-    for entry in attributes:
-        yield from (entry.t, *entry.tensors)
-        for sparse in entry.sparse_tensor, *entry.sparse_tensors:
-            yield from (sparse.values, sparse.indices)
 
 
 def _replace_initializers(outermost: GraphProto, overrides: Overrides) -> None:

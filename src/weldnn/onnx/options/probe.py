@@ -24,13 +24,12 @@ from weldnn.onnx.file import ModelFile
 from weldnn.onnx.network import blaming
 from weldnn.onnx.options.editing import (
     constant_nodes,
-    external_tensors,
     input_dimensions,
     parse_beside,
 )
 from weldnn.onnx.options.overrides import Overrides, external_folder
 from weldnn.onnx.read.nodes import nested_graphs
-from weldnn.onnx.read.tensors import external_fields, external_path
+from weldnn.onnx.read.tensors import external_fields, external_path, external_tensors
 
 _UNSET_SHAPE = (0,) * 9
 _OWN = "weldnn probe"
@@ -52,7 +51,7 @@ def read_back(options: Any, source: object) -> tuple[Overrides, str]:
     axes |= {("denotation", d.denotation.lower()) for d in dimensions if d.denotation}
     axes = {axis for axis in axes if isinstance(axis[1], str)}
     with _quietened(options) as kept, blaming(_UNREADABLE):
-        if external := external_tensors(model):
+        if external := list(external_tensors(model)):
             found = _probe_in_folder(options, names, axes, model.graph, external, origin)
         else:
             found = _run(_probe([*map(_unset, names)], axes), options)

@@ -2,17 +2,17 @@
 
 import warnings
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
-import onnx
 from onnx import ModelProto
+from onnx.external_data_helper import set_external_data
 
 from weldnn.core.errors import ArgumentError
+from weldnn.core.system.files import refuse_to_overwrite, write_output
 from weldnn.onnx.file import MAX_FILE_BYTES, ModelFile
-from weldnn.onnx.options.editing import edited, external_tensors, parse_beside
+from weldnn.onnx.options.editing import edited, parse_beside
 from weldnn.onnx.options.overrides import Overrides, config_entry, external_folder
-from weldnn.onnx.read.tensors import embed, external_fields
+from weldnn.onnx.read.tensors import embed, external_fields, external_tensors
 
 _FORMAT_KEY = "session.save_model_format"
 _DATA_FILE_KEY = "session.optimized_model_external_initializers_file_name"
@@ -35,17 +35,16 @@ def save_model(path: Path, source: object, overrides: Overrides, options: Any) -
     data_name = config_entry(options, _DATA_FILE_KEY)
     data_name = data_name or (f"{path.name}.data" if weights > MAX_FILE_BYTES // 2 else "")
     if data_name == path.name or data_name != Path(data_name).name:
-        raise ArgumentError(
-            f"{_DATA_FILE_KEY} must name a file beside the model, got {data_name!r}"
-        )
-    targets = [path.parent / name for name in (data_name, path.name) if name]
-    for target in targets:
-        if _holds(target, source) or _is_external_data(target, source, folder):
-            raise ArgumentError(
-                f"optimized_model_filepath would overwrite {str(target)!r}, which the model is "
-                "loaded from"
-            )
-    _write(model, path, data_name)
+        raise ArgumentError(f"{_DATA_FILE_KEY} must name another file, got {data_name!r}")
+    original, origin = parse_beside(source, folder)
+    locations = {external_fields(tensor)["location"] for tensor in external_tensors(original)}
+    data_files = [origin.path.parent / location for location in locations] if origin else []
+    for target in (path.parent / name for name in (data_name, path.name) if name):
+        inputs = [target] if _holds(target, source) else data_files
+        refuse_to_overwrite("optimized_model_filepath", target, inputs)
+    if data_name:
+        write_output(path.parent / data_name, _take_out_data(model, data_name))
+    write_output(path, model.SerializeToString())
 
 
 def _holds(path: Path, source: object) -> bool:
@@ -58,21 +57,12 @@ def _holds(path: Path, source: object) -> bool:
     return path.read_bytes() == contents
 
 
-def _is_external_data(path: Path, source: object, folder: str) -> bool:
-    model, origin = parse_beside(source, folder)
-    if origin is None or not path.exists():
-        return False
-    files = {origin.path.parent / external_fields(t)["location"] for t in external_tensors(model)}
-    return any(file.exists() and file.samefile(path) for file in files)
-
-
-def _write(model: ModelProto, path: Path, data_name: str) -> None:
-    """Files are moved into place once they are whole, so a failure spoils no earlier one."""
-    with TemporaryDirectory(dir=path.parent) as folder:
-        if data_name:
-            for tensor in model.graph.initializer:
-                if len(tensor.raw_data) >= _LEAST_EXTERNAL_BYTES:
-                    onnx.external_data_helper.set_external_data(tensor, data_name)
-        onnx.save_model(model, Path(folder, path.name), "protobuf")
-        for written in list(Path(folder).iterdir()):
-            written.replace(path.parent / written.name)
+def _take_out_data(model: ModelProto, location: str) -> memoryview:
+    """Make the larger initializers external, and return the contents of their file."""
+    data = bytearray()
+    for tensor in model.graph.initializer:
+        if (length := len(tensor.raw_data)) >= _LEAST_EXTERNAL_BYTES:
+            set_external_data(tensor, location, len(data), length)
+            data += tensor.raw_data
+            tensor.ClearField("raw_data")
+    return memoryview(data)

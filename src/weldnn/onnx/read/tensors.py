@@ -1,12 +1,20 @@
 """ONNX's tensors as arrays, and its declarations as TensorInfo."""
 
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import AttributeProto, SparseTensorProto, TensorProto, TypeProto, ValueInfoProto
+from onnx import (
+    AttributeProto,
+    ModelProto,
+    SparseTensorProto,
+    TensorProto,
+    TypeProto,
+    ValueInfoProto,
+)
 
 from weldnn.api.model.signature import TensorInfo
 from weldnn.core.arrays import Array, Shape, check_size
@@ -102,6 +110,19 @@ def _checked_shape(dims: Any) -> Shape:
         raise ModelError(f"its shape {shape} has a negative size")
     check_size("it", shape)
     return shape
+
+
+def external_tensors(model: ModelProto) -> Iterator[TensorProto]:
+    """Those whose data is in another file, wherever in the model they are, used or not."""
+    pending: list[Any] = [model]
+    while pending:
+        if isinstance(message := pending.pop(), TensorProto):
+            if message.data_location == TensorProto.EXTERNAL:
+                yield message
+            continue
+        for field, value in message.ListFields():
+            if field.message_type:
+                pending += [value] if hasattr(value, "ListFields") else value
 
 
 def external_fields(tensor: TensorProto) -> dict[str, str]:
