@@ -187,6 +187,60 @@ def test_a_bias_that_masks_its_output_still_does():
     np.testing.assert_allclose(*(weldnn.load(m)(OFFSET[0]) for m in (small, original)), 0.01)
 
 
+LOWEST = float(np.finfo(np.float32).min)
+
+
+@pytest.mark.parametrize("filler", [-math.inf, LOWEST, -1e4])
+@pytest.mark.parametrize(
+    "selection",
+    [
+        "p = Pad(a, pads, filler) s = MaxPool <kernel_shape = [3, 3], strides = [2, 2]> (p)",
+        """p = Pad(a, pads, filler) q = Transpose <perm = [0, 1, 3, 2]> (p)
+        r = MaxPool <kernel_shape = [2, 2]> (q) s = MaxPool <kernel_shape = [2, 2]> (r)""",
+        "p = Where(stripes, a, filler) s = MaxPool <kernel_shape = [1, 2]> (p)",
+        "p = Where(stripes, a, filler) s = Slice(p, one, far, three, two)",
+        """f = Add(a, filler) p = Concat <axis = 1> (a, f) s, unused = Split <axis = 1> (p)""",
+    ],
+    ids=["padding", "two pools", "masked pool", "slice", "split"],
+)
+def test_values_that_never_reach_a_layer_do_not_set_its_scale(selection, filler):
+    constants = {"pads": [0, 0, 1, 1] * 2, "stripes": np.arange(12) % 2 == 1, "filler": filler}
+    constants |= {"one": [1], "two": [2], "three": [3], "far": [99]}
+    constants |= {"v": noise(8, 3, 1, 1), "w": noise(4, 8, 1, 1)}
+    body = f"a = Conv(x, v) {selection} y = Conv(s, w)"
+    original = parse("(float[1, 3, 12, 12] x) => (float[1, 4, ?, ?] y)", body, **constants)
+    small = weldnn.quantize(original, SAMPLES, progress=False)
+    assert report(small)["quantized"] == 2
+    assert distance(weldnn.load(small, strict=True), original) < 0.03
+
+
+def test_a_pool_of_ordinary_values_reads_bytes():
+    small = weldnn.quantize(network(), SAMPLES, progress=False)
+    (pool,) = (node for node in small.graph.node if node.op_type == "MaxPool")
+    assert pool.input == ["c (rounded)"]
+
+
+@pytest.mark.parametrize("tolerance", [0.05, math.inf])
+@pytest.mark.parametrize("filler", [math.nan, -math.inf, LOWEST])
+def test_a_layer_that_reads_masked_rows_stays_in_float32(filler, tolerance):
+    body = """a = MatMul(x, v) b = Where(real, a, filler) [masked] c = MatMul(b, w)
+        d = Where(real, c, zero) y = MatMul(d, w)"""
+    constants = {"real": np.arange(12)[:, None] < 9, "filler": filler, "zero": 0.0}
+    signature = "(float[1, 3, 12, 12] x) => (float[1, 3, 12, 12] y)"
+    original = parse(signature, body, v=noise(12, 12), w=noise(12, 12), **constants)
+    small = weldnn.quantize(original, SAMPLES, tolerance=tolerance, progress=False)
+    assert report(small)["float32"] == ["masked"]
+    assert distance(weldnn.load(small), original) < 0.03
+
+
+@pytest.mark.parametrize("filler", [-math.inf, LOWEST, 1e9, -1e4])
+def test_masked_outputs_do_not_hide_the_error_of_the_others(filler):
+    constants = {"mask": np.float32([0, filler]), "d": CANCELLING["d"]}
+    body = "[head] h = MatMul(x, d) y = Add(h, mask)"
+    original = parse("(float[1, 4] x) => (float[1, 2] y)", body, **constants)
+    assert report(weldnn.quantize(original, OFFSET, progress=False))["float32"] == ["head"]
+
+
 def test_a_batch_with_its_labels_is_refused():
     with pytest.raises(weldnn.WeldnnError, match="leave out any labels"):
         weldnn.quantize(network(), [[SAMPLES[0], np.int64([3])]])

@@ -1,17 +1,19 @@
 """Chooses each activation's range from the values that the samples give it."""
 
 from collections.abc import Callable, Iterable, Mapping
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
 
 from weldnn.core.arrays import Array
-from weldnn.core.errors import ArgumentError
 from weldnn.onnx.quantizer.layers import Layer
 
 _BINS = 2048
 _SHARES = np.linspace(1, 0.25, 31)  # of the whole range
 _LEAST_SCALE = 2.0**-30
+_WIDEST_SPAN = 2.0**47  # integer kernels take scales under 2**40
+_MOST_WIDENING = 4
 _TAIL_WEIGHT = 4
 """Clipping counts so many times: it has one sign, and other inputs outreach the samples."""
 
@@ -29,8 +31,10 @@ class Range(NamedTuple):
 
 
 class Calibration(NamedTuple):
+    sources: dict[Layer, str]
+    """The tensor that sets each layer's scale. A layer whose input no scale fits is left out."""
     ranges: dict[str, Range]
-    """For each layer's source."""
+    """For each of those tensors."""
     means: dict[Layer, Array]
     """Of each channel of its input."""
 
@@ -38,27 +42,36 @@ class Calibration(NamedTuple):
 def calibrate(
     layers: list[Layer], observe: Callable[[], Iterable[Mapping[str, Array]]]
 ) -> Calibration:
-    """`observe` runs the samples, and gives the layers' inputs and sources for each."""
-    spans = {layer.source: (0.0, 0.0) for layer in layers}
-    totals: dict[Layer, list[Array]] = {layer: [] for layer in layers}
-    for number, tensors in enumerate(observe()):
+    """`observe` runs the samples, and gives the layers' sources for each."""
+    spans = {name: (0.0, 0.0) for layer in layers for name in layer.sources}
+    for tensors in observe():
         for name, (low, high) in spans.items():
-            spans[name] = (
-                float(tensors[name].min(initial=low)),
-                float(tensors[name].max(initial=high)),
-            )
-            if not np.isfinite(spans[name]).all():
-                raise ArgumentError(f"sample {number} makes {name!r} infinite or NaN")
-        for layer in layers:
-            if (x := np.moveaxis(tensors[layer.node.input[0]], layer.channel_axis, 0)).size:
-                totals[layer].append(x.mean(tuple(range(1, x.ndim))))
+            x = tensors[name]
+            spans[name] = float(x.min(initial=low)), float(x.max(initial=high))
+    widths = {name: high - low for name, (low, high) in spans.items()}
+    sources = {x: _source(x, widths) for x in layers if widths[x.sources[0]] < _WIDEST_SPAN}
+    spans = {name: spans[name] for name in sources.values()}
+    totals: dict[Layer, list[Array]] = {layer: [] for layer in sources}
     counts = {name: np.zeros(_BINS) for name in spans}
     for tensors in observe():
         for name, span in spans.items():
             x = tensors[name].ravel()
             counts[name] += np.histogram(x[x != 0], _BINS, span)[0]  # zero is exact in any range
+        for layer in sources:
+            if (x := np.moveaxis(tensors[layer.sources[0]], layer.channel_axis, 0)).size:
+                totals[layer].append(x.mean(tuple(range(1, x.ndim))))
     ranges = {name: _best_range(counts[name], *span) for name, span in spans.items()}
-    return Calibration(ranges, {layer: np.mean(x, axis=0) for layer, x in totals.items() if x})
+    means = {layer: np.mean(x, axis=0) for layer, x in totals.items() if x}
+    return Calibration(sources, ranges, means)
+
+
+def _source(layer: Layer, widths: Mapping[str, float]) -> str:
+    """The earliest source whose span is not much wider than that of the layer's input.
+
+    A wider one holds values that never reach the layer, such as the padding of a max pool.
+    """
+    widest = _MOST_WIDENING * widths[layer.sources[0]]
+    return [*takewhile(lambda name: widths[name] <= widest, layer.sources)][-1]
 
 
 def _best_range(counts: Array, low: float, high: float) -> Range:

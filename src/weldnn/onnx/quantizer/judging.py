@@ -14,6 +14,8 @@ from weldnn.onnx.quantizer.layers import Prepared, is_a
 from weldnn.onnx.read.nodes import nested_nodes
 
 _CHOOSING = {"NonMaxSuppression", "NonZero", "TopK", "ArgMax", "ArgMin", "Compress", "Unique"}
+_LEAST_MASK = 500
+_MASK_GAP = 10
 
 
 class Judged(NamedTuple):
@@ -54,21 +56,30 @@ def error(found: Sequence[Mapping[str, Any]], expected: Sequence[Mapping[str, An
     """That of the worst tensor: the norm of its differences, over the norm of its values."""
     errors = [0.0]
     for name in expected[0]:
-        ours, theirs = (_floats([run[name] for run in side]) for side in (found, expected))
+        ours, theirs = (floats_of([run[name] for run in side]) for side in (found, expected))
         if [y.shape for y in ours] != [y.shape for y in theirs]:
             return math.inf
         y, right = (np.concatenate([[], *side], axis=None) for side in (ours, theirs))
-        finite = np.isfinite(right)
-        distance = np.nan_to_num(np.linalg.norm(y[finite] - right[finite]), nan=math.inf)
-        errors.append(float(distance / (np.linalg.norm(right[finite]) or 1)))
+        for part in _masks_apart(right):
+            distance = np.nan_to_num(np.linalg.norm(y[part] - right[part]), nan=math.inf)
+            errors.append(float(distance / (np.linalg.norm(right[part]) or 1)))
     return max(errors)
 
 
-def _floats(value: Any) -> list[Array]:
-    """Those of a tensor, a sequence or a map."""
+def _masks_apart(values: Array) -> list[Array]:
+    """Which values to judge together. Masked ones, such as -10,000, would drown the others."""
+    finite, sizes = np.isfinite(values), abs(values)
+    small = sizes < _LEAST_MASK
+    large = finite & ~small
+    has_gap = 0 < _MASK_GAP * sizes[small].max(initial=0) < sizes[large].min(initial=math.inf)
+    return [small, large] if has_gap else [finite]
+
+
+def floats_of(value: Any) -> list[Array]:
+    """The arrays of floats in a tensor, a sequence or a map."""
     if isinstance(value, Mapping):
         value = [*value.values()]
     if isinstance(value, list):
-        return [array for part in value for array in _floats(part)]
+        return [array for part in value for array in floats_of(part)]
     array = np.asarray(value)
     return [array] if array.dtype.kind == "f" else []

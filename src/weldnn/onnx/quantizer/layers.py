@@ -37,8 +37,8 @@ class Layer:
     weight: Array
     bias: Array | None
     """None unless it is a constant with one number for each output."""
-    source: str
-    """The tensor from which its input is only selected, and with which it shares its scale."""
+    sources: tuple[str, ...]
+    """Its input, and each tensor from which that is only selected. They can share a scale."""
 
     @property
     def name(self) -> str:
@@ -62,8 +62,8 @@ class Prepared:
         self._fold_norms()
         self.producers = {name: node for node in self.model.graph.node for name in node.output}
         self.layers = [*filter(None, map(self._layer, self.model.graph.node))]
-        self.roundable = {x for layer in self.layers for x in (layer.source, layer.node.input[0])}
-        """The layers' inputs and sources."""
+        self.roundable = {x for layer in self.layers for x in layer.sources}
+        """The sources of all the layers."""
 
     def assembled(self, nodes: list[NodeProto], more: dict[str, Array]) -> ModelProto:
         """With other nodes, and those constants that they read."""
@@ -88,13 +88,14 @@ class Prepared:
             and (weight.ndim == 2 or node.op_type == "Conv")
         ):
             return None
-        while (earlier := self.producers.get(x)) and _only_selects(earlier):
-            x = earlier.input[0]
-        layer = Layer(node, weight, None, x)
+        sources: tuple[str, ...] = (x,)
+        while (earlier := self.producers.get(sources[-1])) and _only_selects(earlier):
+            sources += (earlier.input[0],)
+        layer = Layer(node, weight, None, sources)
         is_plain = attribute(node, "alpha", 1) == attribute(node, "beta", 1) == 1
         is_vector = bias is not None and bias.shape == (weight.shape[layer.output_axis],)
         has_scale = bias is not None and (abs(bias) < _LARGEST_BIAS).all()
-        return Layer(node, weight, bias, x) if is_plain and is_vector and has_scale else layer
+        return Layer(node, weight, bias, sources) if is_plain and is_vector and has_scale else layer
 
     def _fold_norms(self) -> None:
         nodes, uses = list(self.model.graph.node), _use_counts(self.model)

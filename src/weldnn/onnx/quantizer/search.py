@@ -18,7 +18,7 @@ from weldnn.core.arrays import Array
 from weldnn.core.errors import ArgumentError, ArgumentTypeError, ModelError
 from weldnn.onnx import load
 from weldnn.onnx.quantizer.calibration import calibrate
-from weldnn.onnx.quantizer.judging import error, find_judged
+from weldnn.onnx.quantizer.judging import error, find_judged, floats_of
 from weldnn.onnx.quantizer.layers import Layer, Prepared
 from weldnn.onnx.quantizer.writer import write_qdq
 from weldnn.onnx.read.dtypes import infer_dtypes
@@ -57,16 +57,18 @@ def quantize(
     observer = _showing(plain(), prepared.roundable)
     calibration = calibrate(layers, lambda: _runs(observer, shown(feeds, "Calibrating")))
     measured, after_choice = find_judged(prepared, infer_dtypes(read_network(plain())))
-    judged = [layer for layer in layers if layer.node.input[0] not in after_choice]
+    judged = [layer for layer in calibration.sources if layer.sources[0] not in after_choice]
     written = partial(write_qdq, prepared, calibration, after_choice)
     expected = [*_runs(_showing(plain(), measured), feeds)]
+    if len(calibration.sources) < len(layers):
+        _refuse_bad_samples(layers, _runs(observer, feeds), expected)
 
     @cache
     def error_of(chosen: frozenset[Layer], count: int = len(feeds)) -> float:
         model = _showing(written(chosen), measured)
         return error([*_runs(model, shown(feeds[:count], "Measuring"))], expected[:count])
 
-    chosen = frozenset(layers if tolerance == math.inf else judged)
+    chosen = frozenset(calibration.sources if tolerance == math.inf else judged)
     if error_of(chosen) > tolerance:
         alone = {x: error_of(frozenset([x]), _SAMPLES_TO_RANK_BY) for x in shown(judged, "Ranking")}
         ranked = sorted(judged, key=alone.__getitem__, reverse=True)
@@ -82,6 +84,16 @@ def quantize(
     model.metadata_props.extend(others)
     model.metadata_props.add(key=REPORT_KEY, value=json.dumps(outcome._asdict()))
     return model, outcome
+
+
+def _refuse_bad_samples(
+    layers: list[Layer], observed: Iterable[_Feeds], results: Iterable[_Feeds]
+) -> None:
+    """A layer may read infinities or NaN that the model masks later. A bad sample gives NaN."""
+    for number, (tensors, result) in enumerate(zip(observed, results, strict=True)):
+        spoilt = [x.sources[0] for x in layers if not np.isfinite(tensors[x.sources[0]]).all()]
+        if spoilt and any(np.isnan(y).any() for y in floats_of(result)):
+            raise ArgumentError(f"sample {number} makes {spoilt[0]!r} infinite or NaN")
 
 
 def _as_feeds(model: Model, samples: Iterable[Any]) -> list[_Feeds]:

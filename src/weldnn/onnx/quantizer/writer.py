@@ -23,9 +23,9 @@ def write_qdq(
         _Writer({*prepared.producers, *prepared.constants}),
         {layer.node.output[0]: layer for layer in prepared.layers},
     )
-    sources = {layer.source for layer in chosen}
-    ranges = {name: calibration.ranges[name] for name in sources}
-    ranges |= {layer.node.input[0]: ranges[layer.source] for layer in chosen}
+    sources = {layer.sources[0]: calibration.sources[layer] for layer in chosen}
+    ranges = {name: calibration.ranges[name] for name in sources.values()}
+    ranges |= {x: ranges[source] for x, source in sources.items()}
     for original in prepared.model.graph.node:
         node, layer = NodeProto(), layers.get(next(iter(original.output), ""))
         node.CopyFrom(original)
@@ -33,7 +33,7 @@ def write_qdq(
             node.input[:] = [writer.rounded(x, ranges[x]) if x in ranges else x for x in node.input]
         if layer and layer in chosen:
             parameters = writer.parameters(
-                layer, ranges[layer.source].scale, calibration.means.get(layer)
+                layer, ranges[layer.sources[0]].scale, calibration.means.get(layer)
             )
             node.input[1 : 1 + len(parameters)] = parameters
         writer.nodes.append(node)
