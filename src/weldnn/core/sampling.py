@@ -149,3 +149,5 @@ class BoxPooling(NamedTuple):
     is_max: bool
     is_centred: bool
     """Whether whole coordinates are cells' edges. If not, a box is at least a cell wide."""
+    takes_whole_cells: bool = False
+    """Whether corners round to cells, and a bin is the maximum of the cells that it overlaps."""

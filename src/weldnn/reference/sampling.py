@@ -28,6 +28,12 @@ def pool_boxes(x: Array, boxes: Array, images: Array, bins: Shape, how: BoxPooli
     y = np.zeros((len(boxes), x.shape[1], *bins))
     corners = boxes.astype(np.float32) * np.float32(how.scale) - np.float32(how.is_centred / 2)
     for result, image, (left, top, right, bottom) in zip(y, images, corners, strict=True):
+        if how.takes_whole_cells:
+            rows, columns = _bin_cells(top, bottom, bins[0]), _bin_cells(left, right, bins[1])
+            for i, j in np.ndindex(bins):
+                if (cells := x[image, :, rows[i], columns[j]]).size:
+                    result[:, i, j] = cells.max((1, 2))
+            continue
         down, across = (
             _sample_positions(*side, count, how)
             for side, count in zip([(top, bottom), (left, right)], bins, strict=True)
@@ -40,6 +46,15 @@ def pool_boxes(x: Array, boxes: Array, images: Array, bins: Shape, how: BoxPooli
             stacked = np.where(counts, terms, 0)
             result[...] = stacked.max((0, 3, 5)) if how.is_max else stacked.sum(0).mean((2, 4))
     return y
+
+
+def _bin_cells(start: float, end: float, bins: int) -> list[slice]:
+    """Corners round away from zero. Edges are found in float32, which decides ties."""
+    corners = np.array([start, end], np.float64)
+    first, last = np.trunc(corners + np.copysign(0.5, corners)).astype(np.float32)
+    edges = np.arange(bins + 1, dtype=np.float32) * (np.maximum(last - first + 1, 1) / bins)
+    spans = first + np.stack([np.floor(edges[:-1]), np.ceil(edges[1:])], 1)
+    return [slice(*span) for span in np.nan_to_num(spans).clip(0, 2**31).astype(np.int64)]
 
 
 def _sample_positions(start: float, end: float, bins: int, how: BoxPooling) -> Array:

@@ -8,7 +8,7 @@ import pytest
 from graphs import check
 
 import weldnn
-from tests.onnx_models import parse
+from tests.onnx_models import parse, session
 from weldnn.graph.ops.random import Stream, Uniform
 
 COUNT = 100_003
@@ -44,6 +44,31 @@ def test_bernoulli_follows_each_probability():
     y = load("y = Bernoulli<dtype=9, seed=0.0>(x)", "bool")(np.tile([0, 0.2, 1], (COUNT, 1)))
     assert y.dtype == bool
     assert y.mean(0).tolist() == [0, pytest.approx(0.2, abs=0.005), 1]
+
+
+@pytest.mark.parametrize(("code", "result"), [(6, "int32"), (7, "int64")])
+def test_multinomial_draws_as_onnx_runtime_does(code, result):
+    body = f"y = Multinomial<dtype={code}, sample_size={COUNT}, seed=1.0>(x)"
+    x = np.float32([[0, 1, 2, -1], [900, -np.inf, 901, -np.inf], [np.nan, 0, np.inf, -1e30]])
+    x = np.vstack([x, np.full((1, 4), -np.inf, "f")])
+    model = load(body, result)
+    (expected,) = session(parse(f"(float[] x) => ({result}[] y)", body)).run(None, {"x": x})
+    first, second = model(x), model(x)
+    assert (first.shape, first.dtype) == (expected.shape, expected.dtype)
+    ours, theirs = ((y[..., None] == np.arange(5)).mean(1) for y in (first, expected))
+    np.testing.assert_allclose(ours, theirs, atol=3 / COUNT**0.5)
+    np.testing.assert_array_equal(ours == 0, theirs == 0)
+    assert abs(np.corrcoef(first[0], second[0])[0, 1]) < 4 / COUNT**0.5
+    np.testing.assert_array_equal(load(body, result)(x), first)
+
+
+def test_multinomial_takes_open_sizes_and_refuses_other_ranks():
+    model = load("y = Multinomial(x)", "int32")
+    for batch, classes in (1, 1), (5, 37), (6, 41), (0, 3):
+        picks = np.arange(batch)[:, None] * 7
+        np.testing.assert_array_equal(model(1000.0 * (picks == np.arange(classes))), picks)
+    with pytest.raises(weldnn.ModelError, match=r"logits of shape \(3,\)"):
+        model(np.zeros(3))
 
 
 def test_a_seed_fixes_the_series_of_runs_at_any_size_and_threads(set_threads):

@@ -74,11 +74,7 @@ def pool_boxes(
         return _Side(start, bin_, count, as_value(src.shape[axis]), src.strides[axis])
 
     for box, row in k.work(*dst.shape[:2]):
-        image = images[box].scalar()
-        with k.when(~image.within(src.shape[0])):
-            fault[0].store(1)
-            fault[1].store(image)
-        source = src[select(image.within(src.shape[0]), image, 0)]
+        source = _checked_image(k, src, images[box].scalar(), fault)
         down, across = side(box, 1), side(box, 2)
         total = down.samples * across.samples
         share, initial = 1.0 / total.to(F32), select(total > 0, -math.inf if is_max else 0.0, 0.0)
@@ -90,6 +86,51 @@ def pool_boxes(
                 rows = rows if is_max else [tap._replace(weight=tap.weight * share) for tap in rows]
                 for columns in across.taps(k, column, samples is None):
                     _include(k, crossed(rows, columns), source, zeros, target, is_max)
+
+
+@kernel
+def pool_box_cells(
+    k: Kernel, src: View, boxes: View, images: View, dst: View, fault: View, scale: Value
+) -> None:
+    """The maximum of the whole cells that each bin overlaps, or 0. Axes are as in `pool_boxes`."""
+
+    def cells(box: Value, axis: int, bin_: Value) -> tuple[Value, Value]:
+        first, last = (_round_away(boxes[box, corner - axis].scalar() * scale) for corner in (2, 4))
+        length = maximum(last - first + 1.0, 1.0) / as_value(dst.shape[axis]).to(F32)
+
+        def edge(number: Value, rounding: str) -> Value:
+            cell = (first + (number.to(F32) * length).apply(rounding)).to(I32).to(I64)
+            return minimum(maximum(cell, 0), src.shape[axis])
+
+        return edge(bin_, "floor"), edge(bin_ + 1, "ceil")
+
+    for box, row in k.work(*dst.shape[:2]):
+        source = _checked_image(k, src, images[box].scalar(), fault)
+        top, bottom = cells(box, 1, row)
+        for column in k.loop(dst.shape[2]):
+            left, right = cells(box, 2, column)
+            initial = select((top < bottom) & (left < right), -math.inf, 0.0)
+            for c, count in k.vectors(dst.shape[3]):
+                peak = k.var(initial.splat(k.lanes))
+                for y in k.loop(top, bottom):
+                    for x in k.loop(left, right):
+                        peak.value = larger(peak.value, source[y, x, c].load(count))
+                dst[box, row, column, c].store(peak.value, count)
+
+
+def _round_away(x: Value) -> Value:
+    """To the nearest whole number, with ties away from zero."""
+    whole = abs(x).apply("floor")
+    whole = select(abs(x) - whole >= 0.5, whole + 1.0, whole)
+    return select(x < 0.0, -whole, whole)
+
+
+def _checked_image(k: Kernel, src: View, image: Value, fault: View) -> View:
+    """An index out of range is reported, and counts as zero."""
+    with k.when(~image.within(src.shape[0])):
+        fault[0].store(1)
+        fault[1].store(image)
+    return src[select(image.within(src.shape[0]), image, 0)]
 
 
 def _include(k: Kernel, taps: list[Tap], src: View, zeros: View, dst: View, is_max: bool) -> None:
@@ -107,9 +148,13 @@ def pool_boxes_step(
     src: Region, boxes: Region, images: Region, dst: Region, fault: Region, how: BoxPooling
 ) -> Step:
     count, height, width, channels = dst.shape
-    step = pool_boxes(
-        *(src, boxes, images, dst, padding_run(channels), fault, how.scale, how.samples or None),
-        is_max=how.is_max,
-        is_centred=how.is_centred,
-    )
+    if how.takes_whole_cells:
+        step = pool_box_cells(src, boxes, images, dst, fault, how.scale)
+    else:
+        step = pool_boxes(
+            *(src, boxes, images, dst, padding_run(channels), fault, how.scale),
+            how.samples or None,
+            is_max=how.is_max,
+            is_centred=how.is_centred,
+        )
     return step.over(count * height, cycles=width * (how.samples or 2) ** 2 * (20 + channels // 2))

@@ -3,17 +3,21 @@
 import math
 from weakref import WeakKeyDictionary
 
+from onnx import TensorProto
 from onnx.helper import tensor_dtype_to_np_dtype
 
 from weldnn.core.arrays import Shape
 from weldnn.core.dtype import COMPUTED, FLOAT32, FLOAT64, HALVES, INT64, DType
 from weldnn.core.errors import ModelError
-from weldnn.core.expression import Apply, Operand
+from weldnn.core.expression import Apply, Operand, call
+from weldnn.core.formula_types import cast
 from weldnn.graph.ir import Value
+from weldnn.graph.ops.indexing.along_axis import CumSum
 from weldnn.graph.ops.movement import slice_along
 from weldnn.graph.ops.random import Stream, Uniform
+from weldnn.graph.ops.reduce import Reduce
 from weldnn.onnx.network import Operation
-from weldnn.onnx.operators.registry import Declined, Scope, Shaped, Typed, translates
+from weldnn.onnx.operators.registry import Converted, Declined, Scope, Shaped, Typed, translates
 from weldnn.onnx.operators.selection import positions
 
 _streams: WeakKeyDictionary[Operation, Stream] = WeakKeyDictionary()
@@ -60,6 +64,35 @@ def random_normal(
 @translates("Bernoulli")
 def bernoulli(g: Scope, p: Typed, *, dtype: int | None = None, seed: float | None = None) -> Value:
     return g.cast(g.apply("less", _uniform(g, p.shape, p.dtype, seed), p), _dtype(dtype, p))
+
+
+@translates("Multinomial", dtype=[TensorProto.INT32, TensorProto.INT64])
+def multinomial(
+    g: Scope,
+    logits: Converted,
+    *,
+    dtype: int = TensorProto.INT32,
+    sample_size: int = 1,
+    seed: float | None = None,
+) -> Value:
+    """A sample counts the running sums of the classes' weights that a uniform draw reaches.
+
+    As in ONNX Runtime, a class whose logit is not finite is never drawn.
+    """
+    if len(logits.shape) != 2 or logits.shape[1] < 1 or sample_size < 1:
+        raise ModelError(
+            f"it cannot draw {sample_size} samples from logits of shape {logits.shape}"
+        )
+    batch, classes = logits.shape
+    is_finite = Apply("less", (call("abs", 1), math.inf))
+    peaks = g.add(Reduce("max", (1,), Apply("where", (is_finite, Operand(0), -math.inf))), logits)
+    weight = Apply("where", (is_finite, Apply("exp", (call("subtract", 2),)), 0.0))
+    sums = g.add(CumSum(1), g.cast(g.formula(weight, logits, peaks), FLOAT64))
+    sums = g.reshape(sums, (batch, 1, classes))
+    totals = g.add(slice_along(2, 3, -1, None), sums)
+    draws = g.apply("multiply", _uniform(g, (batch, sample_size, 1), FLOAT64, seed), totals)
+    is_reached = Apply(cast(_dtype(dtype, None)), (call("less_equal", 2),))
+    return g.reshape(g.add(Reduce("sum", (2,), is_reached), sums, draws), (batch, sample_size))
 
 
 @translates("EyeLike")

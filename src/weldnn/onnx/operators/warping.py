@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from weldnn.core.dtype import FLOAT32
+from weldnn.core.dtype import FLOAT32, INT64
 from weldnn.core.errors import ModelError
 from weldnn.core.sampling import BoxPooling, Interpolation
 from weldnn.core.window import Window, make_window
@@ -98,6 +98,21 @@ def roi_align(
     is_centred = is_new and coordinate_transformation_mode == "half_pixel"
     how = BoxPooling(spatial_scale, sampling_ratio, mode == "max", is_centred)
     return g.add(PoolBoxes((output_height, output_width), how), x, boxes, images)
+
+
+@translates("MaxRoiPool")
+def max_roi_pool(
+    g: Scope, x: Value, rois: Value, *, pooled_shape: list[int], spatial_scale: float = 1.0
+) -> Value:
+    """Each row of `rois` is an image's index and a box."""
+    if rois.shape[1:] != (5,) or len(pooled_shape) != 2:
+        raise ModelError(
+            f"rois must be (boxes, 5) and pooled_shape a pair, got {rois.shape} and {pooled_shape}"
+        )
+    images, boxes = (g.add(slice_along(1, 2, *span), rois) for span in ((0, 1), (1, 5)))
+    how = BoxPooling(spatial_scale, 0, is_max=True, is_centred=False, takes_whole_cells=True)
+    images = g.cast(g.reshape(images, rois.shape[:1]), INT64)
+    return g.add(PoolBoxes(tuple(pooled_shape), how), x, boxes, images)
 
 
 @translates("DeformConv")
