@@ -1,1 +1,1 @@
-"""ONNX Runtime's own operators, which its optimizer writes into files, as standard nodes."""
+"""Operators outside the standard that ONNX Runtime runs, as standard nodes."""

@@ -1,7 +1,7 @@
 """Finds ONNX Runtime's own nodes in a graph, and puts their expansions in their place."""
 
 import inspect
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import count, zip_longest
 
 import onnx
@@ -9,8 +9,16 @@ from onnx import GraphProto, NodeProto
 
 from weldnn.core.errors import ModelError
 from weldnn.onnx.network import blaming
-from weldnn.onnx.read.contrib import attention, norms, products, quantized  # noqa: F401  (they register)
-from weldnn.onnx.read.contrib.writer import EXPANSIONS, OPSET, Writer
+from weldnn.onnx.read.contrib import (  # noqa: F401  (they register)
+    attention,
+    decoders,
+    experimental,
+    low_bit,
+    norms,
+    products,
+    quantized,
+)
+from weldnn.onnx.read.contrib.writer import EXPANSIONS, OPSET, Declaration, Writer
 from weldnn.onnx.read.nodes import (
     attribute_value,
     check_node_count,
@@ -34,19 +42,31 @@ def expand_contrib(graph: GraphProto, opsets: dict[str, int], *, may_change: boo
     opsets.setdefault("", OPSET)
     read = {name for node in nested_nodes(graph.node) for name in node.input}
     read |= {value.name for inner in nested_graphs(graph) for value in inner.output}
-    numbers = count()
+    numbers, declarations = count(), dict[str, Declaration]()
     for inner in nested_graphs(graph):
+        declarations |= _declarations(inner)
         nodes: list[NodeProto] = []
         for node in inner.node:
             if expansion := _expansion(node, opsets):
                 with blaming(f"node {label(node)!r} ({node.op_type})"):
-                    nodes += _expanded(node, expansion, read, numbers)
+                    writer = Writer(label(node), numbers, declarations)
+                    nodes += _expanded(node, expansion, read, writer)
                 check_node_count(len(nodes))
             else:
                 nodes.append(node)
         del inner.node[:]
         inner.node.extend(nodes)
     return graph
+
+
+def _declarations(graph: GraphProto) -> dict[str, Declaration]:
+    inputs = {value.name: value.type.tensor_type for value in graph.input}
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    for node in graph.node:
+        if node.op_type == "Constant":
+            constants |= {n: entry.t for n, entry in zip(node.output, node.attribute, strict=False)}
+    declarations = {name: Declaration(x.elem_type, len(x.shape.dim)) for name, x in inputs.items()}
+    return declarations | {n: Declaration(x.data_type, len(x.dims)) for n, x in constants.items()}
 
 
 def _expansion(node: NodeProto, opsets: dict[str, int]) -> _Expansion | None:
@@ -59,9 +79,9 @@ def _expansion(node: NodeProto, opsets: dict[str, int]) -> _Expansion | None:
 
 
 def _expanded(
-    node: NodeProto, expansion: _Expansion, read: Collection[str], numbers: Iterator[int]
+    node: NodeProto, expansion: _Expansion, read: Collection[str], writer: Writer
 ) -> list[NodeProto]:
-    writer, signature = Writer(label(node), numbers), inspect.signature(expansion)
+    signature = inspect.signature(expansion)
     kinds = [parameter.kind for parameter in signature.parameters.values()]
     is_variadic = inspect.Parameter.VAR_POSITIONAL in kinds
     most = (

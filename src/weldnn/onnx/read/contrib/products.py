@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from weldnn.core.errors import ModelError
-from weldnn.onnx.read.contrib.writer import Writer, expands
+from weldnn.onnx.read.contrib.writer import EXPANSIONS, Writer, expands
 
 _PARAMETERS = {
     **dict.fromkeys(("HardSwish", "Relu", "Sigmoid", "Softplus", "Softsign", "Tanh"), ()),
     **dict.fromkeys(("Elu", "LeakyRelu", "ThresholdedRelu"), ("alpha",)),
     "Clip": ("min", "max"),
-    "HardSigmoid": ("alpha", "beta"),
+    **dict.fromkeys(("HardSigmoid", "ParametricSoftplus", "ScaledTanh"), ("alpha", "beta")),
     "Selu": ("alpha", "gamma"),
 }
 _TRANSPOSITIONS = {  # by whether the matrices are transposed, and whether their rows lead the batch
@@ -56,6 +56,8 @@ def _parameters(activation: str) -> tuple[str, ...]:
 def _activate(w: Writer, x: str, activation: str, parameters: dict[str, Any]) -> str:
     if activation == "Clip":
         return w("Clip", x, *("" if n is None else w.number(n, x) for n in parameters.values()))
+    if experimental := EXPANSIONS.get(("", activation)):
+        return experimental(w, x, **{name: n for name, n in parameters.items() if n is not None})[0]
     return w(activation, x, **parameters) if activation else x
 
 
@@ -78,7 +80,7 @@ def fused_matmul(
         return w("Einsum", x, equation=equation) if equation else x
 
     y = w("MatMul", arranged(a, transA, transBatchA), arranged(b, transB, transBatchB))
-    return [y if alpha == 1 else w("Mul", y, w.number(alpha, a))]
+    return [w.times(y, alpha)]
 
 
 @expands("Gelu")

@@ -57,11 +57,28 @@ def _unary(
     zero: str = "",
     **attributes: Any,
 ) -> list[str]:
-    real = _real(w, x, x_scale, x_zero)
-    if not attributes.pop("channels_last", 0):
-        return _coded(w, w(kind, real, **attributes), scale, zero, x)
-    y = w(kind, w("Einsum", real, equation="n...c->nc..."), **attributes)
-    return _coded(w, w("Einsum", y, equation="nc...->n...c"), scale, zero, x)
+    y = _of_image(w, kind, _real(w, x, x_scale, x_zero), **attributes)
+    return _coded(w, y, scale, zero, x)
+
+
+def _of_image(
+    w: Writer, kind: str, x: str, *others: str, channels_last: int = 0, **attributes: Any
+) -> str:
+    """A standard operator, on an image in either layout."""
+    if not channels_last:
+        return w(kind, x, *others, **attributes)
+    y = w(kind, w("Einsum", x, equation="n...c->nc..."), *others, **attributes)
+    return w("Einsum", y, equation="nc...->n...c")
+
+
+@expands("QLinearConv")
+def conv(w: Writer, x: str, *others: str, **attributes: Any) -> list[str]:
+    return [_of_image(w, "QLinearConv", x, *others, **attributes)]
+
+
+@expands("NhwcMaxPool")
+def max_pool(w: Writer, x: str, **window: Any) -> list[str]:
+    return [_of_image(w, "MaxPool", x, channels_last=1, **window)]
 
 
 for _kind in "Add", "Mul":
@@ -160,3 +177,40 @@ def dynamic_matmul(
 ) -> list[str]:
     codes, scale, zero = w.several(3, "DynamicQuantizeLinear", a)
     return matmul_to_float(w, codes, b, scale, b_scale, zero, b_zero, bias)
+
+
+@expands("DynamicQuantizeLSTM")
+def dynamic_lstm(
+    w: Writer,
+    x: str,
+    weight: str,
+    recurrent: str,
+    bias: str,
+    lengths: str,
+    state: str,
+    memory: str,
+    peepholes: str,
+    weight_scale: str,
+    weight_zero: str,
+    recurrent_scale: str,
+    recurrent_zero: str,
+    **attributes: Any,
+) -> list[str]:
+    """The input is rounded to bytes, as in ONNX Runtime, but the state is not.
+
+    How ONNX Runtime rounds the state depends on how its threads share out the batch.
+    """
+
+    def real(codes: str, scale: str, zero: str) -> str:
+        """Codes are (direction, input, column), with a scale for each direction or each column."""
+        scale, zero = (w("Reshape", v, [0, 1, -1]) for v in (scale, zero))
+        steps = w("Sub", w("CastLike", codes, scale), w("CastLike", zero, scale))
+        return w("Transpose", w("Mul", steps, scale), perm=[0, 2, 1])
+
+    rounded = w("DequantizeLinear", *w.several(3, "DynamicQuantizeLinear", x))
+    weights = (
+        real(weight, weight_scale, weight_zero),
+        real(recurrent, recurrent_scale, recurrent_zero),
+    )
+    others = bias, lengths, state, memory, peepholes
+    return w.several(3, "LSTM", rounded, *weights, *others, **attributes)

@@ -5,12 +5,14 @@ the attributes by keyword. It returns the names of its results. An input, attrib
 it does not have is refused. No shape is known yet: nodes that compute sizes vanish in planning.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 from onnx import GraphProto, NodeProto, ValueInfoProto, helper, numpy_helper
 
+from weldnn.core.errors import ModelError
 from weldnn.onnx.read.nodes import OWN_OPSET
 
 OPSET = 24
@@ -28,12 +30,27 @@ def expands(kind: str, domain: str = CONTRIB) -> Callable[[_Function], _Function
     return register
 
 
+def require(name: str, value: object, *supported: object) -> None:
+    """Refuse any other value of an attribute."""
+    if value not in supported:
+        raise ModelError(f"weldnn does not support its {name}={value}")
+
+
+class Declaration(NamedTuple):
+    """What the file says of a constant or an input."""
+
+    element_type: int
+    rank: int
+
+
 class Writer:
     """Every node gets the original's name, so that errors and tables speak of that."""
 
-    def __init__(self, name: str, numbers: Iterator[int]) -> None:
+    def __init__(
+        self, name: str, numbers: Iterator[int], declarations: Mapping[str, Declaration]
+    ) -> None:
         self.nodes: list[NodeProto] = []
-        self._name, self._numbers = name, numbers
+        self._name, self._numbers, self._declarations = name, numbers, declarations
 
     def __call__(self, kind: str, *inputs: Any, **attributes: Any) -> str:
         return self.several(1, kind, *inputs, **attributes)[0]
@@ -50,8 +67,16 @@ class Writer:
         node.metadata_props.add(key=OWN_OPSET, value=str(OPSET))
         self.nodes.append(node)
 
-    def number(self, number: float, like: str) -> str:
-        return self("CastLike", np.float32(number), like)
+    def declared(self, name: str) -> Declaration:
+        if name not in self._declarations:
+            raise ModelError(f"{name!r} must be a constant or an input of the graph")
+        return self._declarations[name]
+
+    def number(self, number: ArrayLike, like: str) -> str:
+        return self("CastLike", np.asarray(number, np.float32), like)
+
+    def times(self, x: str, factor: float) -> str:
+        return x if factor == 1 else self("Mul", x, self.number(factor, x))
 
     def add(self, x: str, optional: str) -> str:
         return self("Add", x, optional) if optional else x
@@ -60,8 +85,11 @@ class Writer:
         """As a vector of one number."""
         return self("Shape", x, start=axis, end=axis + 1 or None)
 
+    def rank(self, x: str) -> str:
+        return self("Size", self("Shape", x))
+
     def has_rank(self, x: str, rank: int) -> str:
-        return self("Equal", self("Size", self("Shape", x)), rank)
+        return self("Equal", self.rank(x), rank)
 
     def choose(
         self, condition: str, then: Callable[[], list[str]], otherwise: Callable[[], list[str]]

@@ -6,26 +6,15 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from contrib_models import model_of
 
 import weldnn
-from tests.onnx_models import agree, kernels, parse
+from tests.onnx_models import agree, kernels
 from tests.support import signed
 
 rng = np.random.default_rng(0)
 BATCH, TOKENS, HIDDEN = 2, 5, 16
 X = signed(rng, BATCH, TOKENS, HIDDEN)
-
-
-def model_of(body, feeds, outputs="y", opset=12, **weights):
-    """Inputs have no declared shape. An output that is not float32 comes with its type."""
-    inputs = ", ".join(
-        f"{x.dtype.name.replace('float32', 'float')}[] {n}" for n, x in feeds.items()
-    )
-    results = ", ".join(name if " " in name else f"float[] {name}" for name in outputs.split(","))
-    body = body.replace("ms.", "com.microsoft.")
-    model = parse(f"({inputs}) => ({results})", body, opset, **weights)
-    model.opset_import.add(domain="com.microsoft", version=1)
-    return model
 
 
 def check(body, feeds, outputs="y", **weights):
@@ -60,6 +49,7 @@ def test_a_fused_conv_fuses_again(activation, residual):
     "attributes",
     [
         'activation="Relu", alpha=0.5, beta=2.0',
+        'activation="ScaledTanh", activation_alpha=1.5, activation_beta=0.7',
         'activation="Selu", activation_alpha=1.5, activation_gamma=0.7',
     ],
 )
@@ -89,10 +79,11 @@ def test_fused_matmul(attributes, a, b):
         ("y = ms.FastGelu(x) z = ms.FastGelu(x, b)", "y,z"),
         ("y = ms.QuickGelu(x) z = ms.QuickGelu<alpha=1.0>(x)", "y,z"),
         ("y, m, d = LayerNormalization<epsilon=0.1>(x, g, b)", "y,m,d"),
-        ("y, unused = SimplifiedLayerNormalization<epsilon=0.1>(x, g)", "y"),
+        ("y, d = SimplifiedLayerNormalization<epsilon=0.1>(x, g)", "y,d"),
+        ("y, d = SimplifiedLayerNormalization<axis=1>(x, s)", "y,d"),
         ("y = ms.SkipLayerNormalization(x, s, g)", "y"),
-        ("y, m, d, z = ms.SkipLayerNormalization<epsilon=0.1>(x, s, g, b, c)", "y,z"),
-        ("y, m, d, z = ms.SkipSimplifiedLayerNormalization<epsilon=0.1>(x, s, g, c)", "y,z"),
+        ("y, m, d, z = ms.SkipLayerNormalization<epsilon=0.1>(x, s, g, b, c)", "y,m,d,z"),
+        ("y, m, d, z = ms.SkipSimplifiedLayerNormalization<epsilon=0.1>(x, s, g, c)", "y,m,d,z"),
     ],
 )
 def test_activations_and_norms(body, outputs):
@@ -175,6 +166,37 @@ def test_an_expansion_within_a_branch():
     agree(model_of(body, feeds[0]), *feeds)
 
 
+@pytest.mark.parametrize(
+    "node",
+    [
+        "Scale<scale=2.5>(x)",
+        "Affine<alpha=2.0, beta=-1.0>(x)",
+        "ImageScaler<scale=0.5, bias=[1.0, 2.0, 3.0]>(x)",
+        "ScaledTanh<alpha=2.0, beta=0.5>(x)",
+        "ParametricSoftplus<alpha=2.0, beta=90.0>(x)",
+        "ThresholdedRelu<alpha=0.3>(x)",
+        "MeanVarianceNormalization(x)",
+        "MeanVarianceNormalization<across_channels=1>(x)",
+        "MeanVarianceNormalization<normalize_variance=0>(x)",
+        "Crop<border=[1, 2, 1, 0]>(x)",
+        "Crop<border=[1, 2, 1, 0], scale=[2, 3]>(x)",
+        "DynamicSlice(x, starts, ends)",
+        "DynamicSlice(x, starts, ends, axes)",
+    ],
+)
+def test_experimental_operators_of_old_files(node):
+    feeds = [{"x": signed(rng, 2, 3, *size)} for size in ((4, 5), (7, 6))]
+    bounds = {"starts": [1, -2], "ends": [99, -1], "axes": [3, 2]}
+    agree(model_of(f"y = {node}", feeds[0], opset=8, **bounds), *feeds)
+
+
+@pytest.mark.parametrize("window", ["border=[3, 0, 3, 0]", "border=[1, 2, 0, 0], scale=[3, 3]"])
+def test_a_crop_that_leaves_the_image_is_refused(window):
+    feeds = {"x": signed(rng, 1, 1, 4, 5)}
+    with pytest.raises(weldnn.ModelError, match="cannot be split"):
+        weldnn.load(model_of(f"y = Crop<{window}>(x)", feeds, opset=8))(**feeds)
+
+
 def test_a_file_that_the_optimizer_saved(tmp_path):
     body = """c = Conv(x, w) r = Relu(c) s = Sigmoid(r) m = Mul(r, s)
         f = Flatten(m) g = Gemm(f, v) y = Tanh(g)"""
@@ -197,9 +219,15 @@ def test_a_file_that_the_optimizer_saved(tmp_path):
         ("y = ms.Attention(x, x)", "num_heads"),
         ('y = ms.Attention<num_heads=2>(x, x, "", "", "", "", x)', "its input 6, 'x'"),
         ("y = ms.MultiHeadAttention<num_heads=2>(x)", "packed together"),
-        ("a, b, c, y = ms.MultiHeadAttention<num_heads=2>(x, x, x)", "its output 3, 'y'"),
-        ("a, y = ms.SkipLayerNormalization(x, x, x)", "its output 1, 'y'"),
-        ('y = ms.FusedGemm<activation="ScaledTanh">(x, x)', "activation 'ScaledTanh'"),
+        ("a, y = ms.Gelu(x)", "its output 1, 'y'"),
+        ('y = ms.FusedGemm<activation="Sin">(x, x)', "activation 'Sin'"),
+        ("y = ms.QAttention<num_heads=2, do_rotary=1>(x, x, x, x, x)", "do_rotary=1"),
+        ("y = ms.Attention<num_heads=2, window=3>(x, x)", "window"),
+        ("y = ms.RotaryEmbedding<is_packed_batching=1>(x, x, x, x)", "is_packed_batching=1"),
+        ("y = ms.MatMulNBits<K=16, N=2, block_size=16, bits=3>(x, x, x)", "bits=3"),
+        ("y = ms.MatMulNBits<K=16, N=2, block_size=0>(x, x, x)", "block_size must be at least 1"),
+        ("y = ms.GatherBlockQuantized(x, x, x)", "its FLOAT"),
+        ("y = Crop<border=[1, 1]>(x)", "border must be 4 sizes"),
         ('y = ms.FusedConv<activation="Clip">(x, x)', "takes 2 activation_params"),
         ("y = ms.Gelu<mode=1>(x)", "mode"),
     ],
