@@ -124,9 +124,10 @@ clean:
 	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-actionlint \
 		--override-channels --channel conda-forge actionlint
 
+# The tests' Transformers needs a later huggingface_hub. test-libraries has the oldest.
 .venv-oldest/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	sed '/^requires/d' $< | grep -oE '[a-z_]+>=[0-9.]+' | sed 's/>=/==/' > $(@D)/bounds.txt
+	sed '/^requires/d; /huggingface_hub/d' $< | grep -oE '[a-z_]+>=[0-9.]+' | sed 's/>=/==/' > $(@D)/bounds.txt
 	$(@D)/bin/pip install --quiet --no-compile --requirement $(@D)/bounds.txt --editable ".[test]"
 	touch $@
 
@@ -137,11 +138,13 @@ clean:
 
 # torchvision needs the build of PyTorch that it was made for, which takes some GB.
 # The OpenCV that these ask for needs a desktop's libraries, so the headless one takes its place.
+# optimum-onnx needs an older Transformers and huggingface_hub, which pip is slow to find by itself.
 .venv-libraries/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --no-compile --editable . \
-		accelerate faster-whisper lightning onnxruntime piper-tts rapidocr_onnxruntime timm \
-		torch==2.14.1 torchvision==0.29.1 transformers ultralytics
+		accelerate faster-whisper "huggingface_hub<1" lightning nudenet onnxruntime optimum-onnx \
+		piper-tts rapidocr_onnxruntime timm torch==2.14.1 torchvision==0.29.1 "transformers<4.58" \
+		ultralytics
 	$(@D)/bin/pip uninstall --quiet --yes opencv-python opencv-python-headless
 	$(@D)/bin/pip install --quiet --no-compile opencv-python-headless
 	touch $@

@@ -6,11 +6,13 @@ Each library is a generator, which loads it and then yields the result of one re
 import argparse
 import contextlib
 import importlib
+import importlib.resources
 import multiprocessing
 import os
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +26,7 @@ SENTENCES = [
     "Turn left at the bakery, and follow the river.",
 ]
 VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+ENCODER, GENERATOR = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2"
 ENGINES = "onnxruntime", "weldnn.ort"
 
 
@@ -68,6 +71,65 @@ def faster_whisper(folder):
         audio = speech[: len(speech) * parts // 6 // 512 * 512]
         spans = [(span["start"], span["end"]) for span in get_speech_timestamps(audio, options)]
         yield {"spans": (spans, 0), "probabilities": (get_vad_model()(audio.copy()), 1e-4)}
+
+
+def optimum_encoder(folder):
+    from optimum.onnxruntime import ORTModelForFeatureExtraction
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(folder / ENCODER)
+    model = ORTModelForFeatureExtraction.from_pretrained(folder / ENCODER)
+    for first in range(len(SENTENCES)):
+        model.use_io_binding = first % 2 == 1
+        batch = tokenizer(SENTENCES[first : first + 3], padding=True, return_tensors="pt")
+        yield {"states": (model(**batch).last_hidden_state.numpy(), 1e-4)}
+
+
+def optimum_generator(folder):
+    from optimum.onnxruntime import ORTModelForCausalLM
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(folder / GENERATOR)
+    model = ORTModelForCausalLM.from_pretrained(folder / GENERATOR)
+    for number, sentence in enumerate(SENTENCES):
+        model.use_io_binding = number % 2 == 1
+        result = model.generate(
+            **tokenizer(sentence, return_tensors="pt"),
+            max_new_tokens=12,
+            pad_token_id=tokenizer.eos_token_id,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        text = tokenizer.decode(result.sequences[0])
+        yield {"text": (text, None), "logits": (np.stack(result.logits), 2e-3)}
+
+
+def nudenet(folder):
+    """A cup of coffee gives no detections, so the network's own output is compared too."""
+    import cv2
+    from nudenet import NudeDetector
+
+    detector, outputs = NudeDetector(), []
+    run = detector.onnx_session.run
+
+    def recording(*arguments):
+        outputs[:] = run(*arguments)
+        return outputs
+
+    detector.onnx_session.run = recording
+    photograph = cv2.imread(str(importlib.resources.files("weldnn") / "cli/data/espresso.jpg"))
+    for count in 1, 1, 2, 3, 4, 1:
+        images = [np.rot90(photograph, turns).copy() for turns in range(count)]
+        classes = [[found["class"] for found in image] for image in detector.detect_batch(images)]
+        boxes, scores = np.split(outputs[0], [4], axis=1)
+        yield {"classes": (repr(classes), None), "boxes": (boxes, 1e-2), "scores": (scores, 1e-4)}
+
+
+def export_transformer(name, task, folder):
+    if not (folder / name / "model.onnx").exists():
+        from optimum.exporters.onnx import main_export
+
+        main_export(name, folder / name, task, library_name="transformers")
 
 
 def fetch_voice(folder):
@@ -123,6 +185,17 @@ LIBRARIES = {  # each with what to import before the clock starts, and what make
     "ultralytics": (ultralytics, "ultralytics.models.yolo", export_detector),
     "piper": (piper, "piper", fetch_voice),
     "faster-whisper": (faster_whisper, "faster_whisper", record_speech),
+    "optimum-encoder": (
+        optimum_encoder,
+        "optimum.onnxruntime.modeling",
+        partial(export_transformer, ENCODER, "feature-extraction"),
+    ),
+    "optimum-generator": (
+        optimum_generator,
+        "optimum.onnxruntime.modeling_decoder",
+        partial(export_transformer, GENERATOR, "text-generation-with-past"),
+    ),
+    "nudenet": (nudenet, "nudenet", None),
 }
 
 
@@ -179,7 +252,7 @@ def main():
         for engine, (_, first, later) in zip(ENGINES, runs, strict=True):
             rows.append((name, engine, f"{first:.3f}", f"{later:.3f}"))
     for row in rows:
-        print("{:16}{:12}{:>16}{:>16}".format(*row))
+        print("{:20}{:12}{:>16}{:>16}".format(*row))
     print("\n".join(faults) or "The results agree.")
     sys.exit(bool(faults))
 

@@ -73,7 +73,7 @@ def blaming(subject: object) -> Iterator[None]:
         yield
     except (MemoryError, Warning):
         raise
-    except Exception as error:
+    except Exception as error:  # noqa: BLE001
         cause: BaseException = error
         while cause.__cause__ and not isinstance(cause, ModelError):
             cause = cause.__cause__
