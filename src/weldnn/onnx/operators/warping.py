@@ -13,7 +13,6 @@ from weldnn.graph.ops.conv import Conv
 from weldnn.graph.ops.movement import Transpose, slice_along
 from weldnn.graph.ops.sampling import PoolBoxes, Sample
 from weldnn.onnx.operators.registry import (
-    Declined,
     Ints,
     Scope,
     Sizes,
@@ -37,8 +36,7 @@ def grid_sample(
     mode: str = "linear",
     padding_mode: str = "zeros",
 ) -> Value:
-    if (rank := len(x.shape) - 2) > 3:
-        raise Declined(f"no kernel for {rank} spatial axes")
+    rank = len(x.shape) - 2
     if (
         rank < 1
         or len(grid.shape) != rank + 2
