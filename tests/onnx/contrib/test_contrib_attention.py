@@ -103,3 +103,11 @@ def test_group_query_attention_through_a_generation(attributes, inputs, capacity
     node = f"ms.GroupQueryAttention<num_heads=4, kv_num_heads=2, {attributes}>({operands})"
     model = agree(model_of(f"y, a, b = {node}", feeds[0], "y,a,b"), *feeds)
     assert "attention" in kernels(model, **feeds[0])
+
+
+def test_a_token_past_the_total_length_is_refused():
+    feeds = {"x": signed(rng, 1, 1, 8), "past": signed(rng, 1, 1, 2, 8)}
+    feeds |= {"last": np.int32([3]), "total": np.array(3, np.int32)}
+    node = "ms.GroupQueryAttention<num_heads=1, kv_num_heads=1>(x, x, x, past, past, last, total)"
+    with pytest.raises(weldnn.ArgumentError, match=r"node 'y'.* 3"):
+        weldnn.load(model_of(f"y = {node}", feeds))(**feeds)

@@ -98,7 +98,8 @@ def group_query_attention(
         )
     tokens = w.size(query, 2)
     total = w("Cast", w("Reshape", total_length, [1]), to=TensorProto.INT64)
-    ends = w("Add", w("Cast", w("Reshape", last_places, [-1, 1]), to=TensorProto.INT64), 1)
+    counts_so_far = w("Range", 1, w("Squeeze", w("Add", total, 1)), 1)
+    ends = w("Gather", counts_so_far, w("Reshape", last_places, [-1, 1]))  # which checks the range
     is_first = w("Equal", tokens, total)
     starts = w("Where", is_first, 0, w("Sub", ends, tokens))
     own = w("Add", starts, token_places(w, query))
