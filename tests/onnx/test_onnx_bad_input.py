@@ -89,7 +89,7 @@ def test_what_is_no_model_at_all(tmp_path):
         ("y = Expand(x, s)", {"s": [1] * 40}, "40 axes, past the limit of 16"),
         ("y = Reshape(x, s)", {"s": [1] * 70 + [-1]}, "71 axes, past the limit of 16"),
         ("y, i = TopK(x, k)", {"k": [-99]}, r"node 'y' \(TopK\)"),
-        ("y = MaxRoiPool<pooled_shape=[1, 1]>(x, x)", {}, r"\(MaxRoiPool\): No registered impl"),
+        ("y = MaxRoiPool<pooled_shape=[1, 1]>(x, x)", {}, r"\(MaxRoiPool\): rois must be"),
     ],
 )
 def test_a_graph_that_cannot_work(body, weights, message):
