@@ -102,5 +102,5 @@ class System(ABC):
         """Tells this user's folders from those of others."""
 
     @abstractmethod
-    def is_open_to_others(self, folder: Path) -> bool:
-        """Whether another user is known to be able to write there."""
+    def is_open_to_others(self, path: Path) -> bool:
+        """Whether another user owns this file or folder, or may write to it."""

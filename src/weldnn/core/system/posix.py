@@ -62,6 +62,6 @@ class Posix(System):
     def user(self) -> str:
         return str(os.getuid())
 
-    def is_open_to_others(self, folder: Path) -> bool:
-        status = folder.stat()
+    def is_open_to_others(self, path: Path) -> bool:
+        status = path.stat()
         return status.st_uid != os.getuid() or bool(status.st_mode & (stat.S_IWGRP | stat.S_IWOTH))

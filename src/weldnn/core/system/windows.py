@@ -1,4 +1,4 @@
-"""Windows, through kernel32."""
+"""Windows, through kernel32 and advapi32."""
 
 import ctypes
 import mmap
@@ -6,14 +6,18 @@ import os
 import platform
 import struct
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 
+from weldnn.core.system.access_lists import lets_others_write, sid_at
 from weldnn.core.system.base import Function, Linking, NativeCalls, System, Thread
 
 _INFINITE = -1
 _RELATION_CORE, _RELATION_CACHE = 0, 2
 _INSTRUCTION_CACHE = 1
 _ARM_DOT_PRODUCTS = 43
+_OWNER_AND_ACCESS_LIST = 1 | 4
+_TOKEN_QUERY, _TOKEN_USER = 8, 1
 _pointer = ctypes.c_void_p
 
 
@@ -35,6 +39,7 @@ class Windows(System):
 
     def __init__(self) -> None:
         self.libc, self._kernel32 = ctypes.CDLL("ucrtbase"), ctypes.CDLL("kernel32")
+        self._advapi32 = ctypes.CDLL("advapi32")
         self._kernel32.CreateThread.restype = _pointer
 
     def cpus_by_core(self) -> list[int]:
@@ -84,8 +89,26 @@ class Windows(System):
     def user(self) -> str:
         return os.getlogin()
 
-    def is_open_to_others(self, folder: Path) -> bool:
-        return False  # left to its access list, which in a user's profile admits no other user
+    def is_open_to_others(self, path: Path) -> bool:
+        name, size = str(path.resolve()), ctypes.c_uint32()  # a link has an access list of its own
+        describe = self._advapi32.GetFileSecurityW
+        describe(name, _OWNER_AND_ACCESS_LIST, None, 0, ctypes.byref(size))
+        descriptor = ctypes.create_string_buffer(size.value)
+        if not describe(name, _OWNER_AND_ACCESS_LIST, descriptor, size, ctypes.byref(size)):
+            raise PermissionError(f"Windows does not say who may write to {path}")
+        return lets_others_write(descriptor.raw, self._user_sid)
+
+    @cached_property
+    def _user_sid(self) -> str:
+        token, size, this_process = _pointer(), ctypes.c_uint32(), _pointer(-1)
+        user = ctypes.create_string_buffer(256)  # a pointer to the identifier, which follows it
+        self._advapi32.OpenProcessToken(this_process, _TOKEN_QUERY, ctypes.byref(token))
+        describe = self._advapi32.GetTokenInformation
+        is_known = describe(token, _TOKEN_USER, user, len(user), ctypes.byref(size))
+        self._kernel32.CloseHandle(token)
+        if not is_known:
+            raise PermissionError("Windows does not say which user this process runs as")
+        return sid_at(user.raw, struct.unpack_from("P", user)[0] - ctypes.addressof(user))
 
     def _processor_records(self, relation: int) -> Iterator[bytes]:
         """Each SYSTEM_LOGICAL_PROCESSOR_INFORMATION_EX of one kind, without its header."""
