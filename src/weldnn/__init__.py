@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from weldnn import _old_names  # noqa: F401  (it takes part in the imports that follow)
 from weldnn.core.concurrency.imports import import_whole as _import_whole
+from weldnn.core.system import installation as _installation  # noqa: F401  (it notes the files now)
 
 if TYPE_CHECKING:
     from weldnn.api.builder.builder import GraphBuilder

@@ -9,7 +9,7 @@ import importlib
 import sys
 from collections.abc import Sequence
 from functools import partial
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
@@ -86,7 +86,8 @@ class _Finder:
     def find_spec(name: str, path: Sequence[str] | None, _: object = None) -> ModuleSpec | None:
         if name not in _MODULES:
             return None
-        spec = PathFinder.find_spec(name, path) or ModuleSpec(name, None, is_package=True)
+        others = (finder.find_spec(name, path) for finder in sys.meta_path if finder is not _Finder)
+        spec = next(filter(None, others), None) or ModuleSpec(name, None, is_package=True)
         spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
         return spec
 

@@ -1,10 +1,13 @@
+import ctypes
 import os
 import shutil
 import stat
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -70,12 +73,9 @@ def test_an_unusable_folder_only_costs_time(emitted, tmp_path, monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="has access lists in place of modes")
-def test_a_folder_that_others_can_write_is_not_trusted(emitted):
+def test_the_folder_is_private(emitted):
     run(7)
     assert stat.S_IMODE(disk_cache.folder().stat().st_mode) == 0o700
-    disk_cache.folder().chmod(0o777)
-    assert run(7) == 7
-    assert emitted == [7, 7]
 
 
 def test_the_key_covers_the_generator_and_the_target(emitted, monkeypatch):
@@ -156,3 +156,69 @@ def test_kernels_compile_side_by_side(emitted, monkeypatch, set_threads):
     Program([write_number(region[n - 21 :], number=n) for n in (21, 22)], [region]).run(result)
     assert result.tolist() == [21, 22]
     assert sorted(emitted) == [21, 22]
+
+
+def names():
+    return {path.name for path in disk_cache.folder().iterdir()}
+
+
+@pytest.mark.parametrize("error", [OSError("disk full"), KeyboardInterrupt()])
+def test_a_failed_write_leaves_nothing(emitted, monkeypatch, error):
+    monkeypatch.setattr(Path, "replace", Mock(side_effect=error))
+    with suppress(KeyboardInterrupt):
+        disk_cache.write("a1", bytes(1000))
+    assert not names()
+
+
+def test_the_next_writer_clears_up_after_killed_ones_and_older_versions(emitted):
+    script = (
+        "import os, pathlib; from weldnn.jit import disk_cache\n"
+        "pathlib.Path.replace = lambda *_: os._exit(9)\n"
+        "disk_cache.write('a1', bytes(1000))"
+    )
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 9
+    assert len(names()) == 1
+    for name in "0123456789abcdef" * 4, "tmpq_3x81ab", "notes.txt":
+        (disk_cache.folder() / name).write_bytes(b"weights")
+    disk_cache.write("b1", bytes(1000))
+    assert names() == {"b1", "notes.txt"}
+    disk_cache.prune(0)
+    assert names() == {"notes.txt"}
+
+
+def open_to_everyone(path):
+    if sys.platform != "win32":
+        path.chmod(0o777)
+        return
+    advapi32, descriptor, access_list = ctypes.CDLL("advapi32"), ctypes.c_void_p(), 4
+    convert = advapi32.ConvertStringSecurityDescriptorToSecurityDescriptorW
+    assert convert("D:(A;;FA;;;WD)", 1, ctypes.byref(descriptor), None)
+    assert advapi32.SetFileSecurityW(str(path), access_list, descriptor)
+
+
+@pytest.mark.parametrize("what", ["folder", "entry"])
+def test_what_others_can_write_is_not_trusted(emitted, what):
+    run(7), run(7)
+    (entry,) = disk_cache.folder().iterdir()
+    open_to_everyone(entry if what == "entry" else entry.parent)
+    assert run(7) == 7
+    assert emitted == [7, 7]
+
+
+def test_a_kernel_whose_file_is_unknown_or_new_is_not_cached(emitted, tmp_path):
+    path = tmp_path / "plugin.py"
+    path.write_text("# upgraded since")
+    for file in "<stdin>", str(path):
+        for number in 1, 2:
+            scope = {"__name__": __name__}
+            exec(compile(f"def emit(k, dst): dst.store({number})", file, "exec"), scope)
+            result, region = np.zeros(1, np.float32), external([1])
+            Program([kernel(scope["emit"])(region)], [region]).run(result)
+            assert result == number
+
+
+@pytest.mark.parametrize("library", ["numpy", "llvmlite"])
+def test_the_key_covers_the_libraries_that_run(monkeypatch, library):
+    before = disk_cache.key_for("")
+    monkeypatch.setattr(f"{library}.__version__", "99")
+    assert disk_cache.key_for("") != before

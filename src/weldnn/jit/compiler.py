@@ -2,7 +2,6 @@
 
 import _thread
 import inspect
-import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -14,6 +13,7 @@ import llvmlite.binding as llvm
 
 from weldnn.core.concurrency.lru import LruCache
 from weldnn.core.system import system, system_of
+from weldnn.core.system.installation import installation
 from weldnn.core.target import Target
 from weldnn.jit import disk_cache
 from weldnn.jit.entrance import DESKS, in_llvm
@@ -103,22 +103,33 @@ def assembly_of_listing(listing: str, target: Target) -> str:
 
 
 def _object_image(source: Source, target: Target, desk: int) -> bytes:
-    identity = (source.emit.__module__, source.emit.__qualname__, _describe(source.constants))
-    registers = target.lanes, target.registers
-    key = disk_cache.key_for(repr((identity, _processor(target), registers)))
-    image = disk_cache.read(key)
+    key = None
+    with suppress(_UnknownCode):
+        identity = _describe((source.emit, source.constants))
+        registers = target.lanes, target.registers
+        key = disk_cache.key_for(repr((identity, _processor(target), registers)))
+    image = disk_cache.read(key) if key else None
     if image is None:
         machine = _machine(*_processor(target), desk)
         image = emit_object(machine, _optimized(_listing(source, target), machine))
-        disk_cache.write(key, image)
+        if key:
+            disk_cache.write(key, image)
     return image
 
 
+class _UnknownCode(Exception):
+    """No file is known to hold a function's code, so no key can stand for it."""
+
+
 def _describe(constant: object) -> object:
-    """Replace functions, whose repr holds an address, by their name and their file's digest."""
+    """Replace functions, whose repr holds an address, by their name and their code's digest."""
     if inspect.isfunction(constant):
-        file = sys.modules[constant.__module__].__file__
-        return constant.__module__, constant.__qualname__, disk_cache.digest_of(file)
+        name = constant.__module__, constant.__qualname__
+        if disk_cache.covers(constant.__module__):
+            return name
+        if digest := installation.digest_of_foreign(inspect.unwrap(constant).__code__.co_filename):
+            return name, digest
+        raise _UnknownCode
     if type(constant) is tuple:
         return tuple(map(_describe, constant))
     return constant

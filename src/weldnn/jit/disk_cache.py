@@ -1,27 +1,34 @@
 """Compiled objects and saved plans on disk. An entry is a checksum followed by its contents.
 
-The cache only ever saves time: an entry that is damaged, and a folder that cannot be written or
-that another user could write to, are passed over.
+The cache only ever saves time. It is passed over if an entry is damaged, if the folder cannot be
+written or another user could write to it, and if weldnn's files are not the code that runs.
 """
 
 import hashlib
 import os
-import tempfile
-from collections.abc import Iterable
+import re
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+import llvmlite
 import llvmlite.binding as llvm
+import numpy as np
 import platformdirs
 
 from weldnn.core.system import system
+from weldnn.core.system.files import DRAFT, write_atomically
+from weldnn.core.system.installation import installation
 
 BYTES_LIMIT = 256 * 2**20
-UNUSABLE = (OSError, RuntimeError)  # the latter for a user who has no home folder
+UNUSABLE = (OSError, RuntimeError)  # the latter for a user without a home, or for unknown code
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+_KEY_DIGITS = 48
+_ENTRY = re.compile("[0-9a-f]+")
+_OBSOLETE = re.compile(r"[0-9a-f]{64}|tmp\w{8}")
+"""The entries and drafts of versions whose saved plans held weights."""
 _GENERATOR_PACKAGES = ("core", "jit", "runtime", "kernels")
-_PLANNER_PACKAGES = ("reference", "graph", "api/model", "onnx")
+_PLANNER_PACKAGES = ("reference", "graph", "api.model", "onnx")
 _BYTES_BETWEEN_PRUNINGS = 2**19
 
 
@@ -32,25 +39,34 @@ def folder() -> Path:
 
 def key_for(description: str) -> str:
     """For what depends on no other code than writes kernels."""
-    text = f"{_generator_digest()}{llvm.llvm_version_info}{description}"
-    return hashlib.sha256(text.encode()).hexdigest()
+    libraries = llvmlite.__version__, llvm.llvm_version_info, np.__version__
+    text = f"{_generator_digest()}{libraries}{description}"
+    return hashlib.sha256(text.encode()).hexdigest()[:_KEY_DIGITS]
+
+
+def covers(module: str) -> bool:
+    """Whether every key covers the code of this module."""
+    return module.startswith(tuple(f"weldnn.{package}." for package in _GENERATOR_PACKAGES))
 
 
 def read(key: str) -> bytes | None:
     with suppress(*UNUSABLE):
-        entry = (_private_folder() / key).read_bytes()
+        path = _usable_folder() / key
+        entry = path.read_bytes()
         checksum, image = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
-        if checksum == _checksum(key, image):
+        if checksum == _checksum(key, image) and not system.is_open_to_others(path):
             return image
     return None
 
 
 def write(key: str, image: bytes) -> None:
     with suppress(*UNUSABLE):
-        home = _private_folder()
-        with tempfile.NamedTemporaryFile(dir=home, delete=False) as draft:
-            draft.write(_checksum(key, image) + image)
-        Path(draft.name).replace(home / key)
+        home, entry = _usable_folder(), _checksum(key, image) + image
+        _sweep(home)
+        try:
+            write_atomically(home / key, entry, 0o600)
+        except FileNotFoundError:  # another's sweep took the draft
+            write_atomically(home / key, entry, 0o600)
         # Listing the folder costs more than a compilation, so the odds grow with the entry.
         if int(key, 16) % _BYTES_BETWEEN_PRUNINGS < len(image):
             prune()
@@ -58,9 +74,8 @@ def write(key: str, image: bytes) -> None:
 
 def prune(limit: int = BYTES_LIMIT) -> None:
     """Delete the oldest entries until the rest fit."""
-    entries = [(path.stat(), path) for path in _private_folder().iterdir()]
     kept = 0
-    for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
+    for status, path in sorted(_entries(), key=lambda entry: -entry[0].st_mtime):
         kept += status.st_size
         if kept > limit:
             path.unlink(missing_ok=True)
@@ -68,44 +83,44 @@ def prune(limit: int = BYTES_LIMIT) -> None:
 
 def entry_sizes() -> list[int]:
     """Raises one of `UNUSABLE` if the cache is passed over."""
-    return [path.stat().st_size for path in _private_folder().iterdir()]
-
-
-@cache
-def digest_of(file: str | None) -> str:
-    return hashlib.sha256(Path(file).read_bytes()).hexdigest() if file else ""
+    return [status.st_size for status, _ in _entries()]
 
 
 @cache
 def _generator_digest() -> str:
-    return _digest_of_all(generator_files())
+    return installation.digest(_GENERATOR_PACKAGES)
 
 
 @cache
 def planner_digest() -> str:
     """Of all else that can change a model's plan."""
-    return _digest_of_all(_files_of(_PLANNER_PACKAGES))
+    return installation.digest(_PLANNER_PACKAGES)
 
 
 def generator_files() -> list[Path]:
     """All the code that can change a kernel."""
-    return _files_of(_GENERATOR_PACKAGES)
+    return [*map(Path, installation.files(_GENERATOR_PACKAGES))]
 
 
-def _files_of(packages: Iterable[str]) -> list[Path]:
-    root = Path(__file__).parent.parent
-    return [file for name in packages for file in sorted((root / name).rglob("*.py"), key=str)]
+def _entries() -> list[tuple[os.stat_result, Path]]:
+    return [(p.stat(), p) for p in _usable_folder().iterdir() if _ENTRY.fullmatch(p.name)]
 
 
-def _digest_of_all(files: Iterable[Path]) -> str:
-    return hashlib.sha256(b"\0".join(map(Path.read_bytes, files))).hexdigest()
+@cache
+def _sweep(home: Path) -> None:
+    """Once in each process that writes: delete what killed writers and older versions have left."""
+    for name in os.listdir(home):  # noqa: PTH208  (there are thousands)
+        if DRAFT.fullmatch(name) or _OBSOLETE.fullmatch(name):
+            with suppress(OSError):
+                (home / name).unlink()
 
 
 def _checksum(key: str, image: bytes) -> bytes:
     return hashlib.sha256(key.encode() + image).digest()
 
 
-def _private_folder() -> Path:
+def _usable_folder() -> Path:
+    installation.verify()
     home = folder()
     home.mkdir(mode=0o700, parents=True, exist_ok=True)
     if system.is_open_to_others(home):

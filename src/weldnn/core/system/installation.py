@@ -1,0 +1,138 @@
+"""Identifies the code that this process runs, for the keys of the disk cache.
+
+Modules are imported lazily, and their files can be replaced at any time. So each file's status is
+noted when weldnn is imported, and a digest counts only while the files that it read, and those of
+all modules imported so far, still had that status.
+"""
+
+# ruff: noqa: PTH116, PTH123  (a Path for each of some hundred files would slow every start)
+
+import hashlib
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib.machinery import ModuleSpec, all_suffixes
+from importlib.util import source_hash
+from pathlib import Path
+
+_ROOT = str(Path(__file__).parents[2])
+_UNCHECKED_HASH = 1  # the flags of bytecode that Python runs whatever its source says
+
+_Status = tuple[int, ...]
+
+
+class Installation:
+    """weldnn's files as they are when this is made: sources or bytecode, or what holds them all."""
+
+    def __init__(self) -> None:
+        self._modules = dict(_module_files())
+        self._archives = [str(Path(file).absolute()) for file in _archives()]
+        self._statuses = {file: _status(file) for file in (*self._modules, *self._archives)}
+        self._time = time.time_ns()
+        self._checked: dict[str, ModuleSpec] = {}
+        self._doubt = "" if self._statuses else "weldnn's code comes from no file"
+
+    def files(self, packages: tuple[str, ...]) -> list[str]:
+        """Those that hold the code of these subpackages."""
+        prefixes = tuple(f"weldnn.{package}." for package in packages)
+        own = (file for file, name in self._modules.items() if f"{name}.".startswith(prefixes))
+        return [*sorted(own), *self._archives]
+
+    def digest(self, packages: tuple[str, ...]) -> str:
+        """Of these subpackages' code. It means nothing if `verify` then raises."""
+        digests = (self._read_unchanged(file) for file in self.files(packages))
+        return hashlib.sha256(b"".join(digests)).hexdigest()
+
+    def digest_of_foreign(self, file: str) -> str | None:
+        """Of any other source file, or None if it is newer than this, and may not be what runs."""
+        with suppress(OSError):
+            digest, status = hashlib.sha256(Path(file).read_bytes()), Path(file).stat()
+            if max(status.st_mtime_ns, status.st_ctime_ns) < self._time:
+                return digest.hexdigest()
+        return None
+
+    def verify(self) -> None:
+        """Raise RuntimeError unless the digests describe every module that has been imported."""
+        for file, name in self._modules.items():
+            spec = getattr(sys.modules.get(name), "__spec__", None)
+            if spec and spec is not self._checked.get(name):  # a reload makes a new spec
+                self._check(file)
+                if _has_stale_bytecode(spec):
+                    self._doubt = f"{spec.cached} was not compiled from the present {file}"
+                self._checked[name] = spec
+        for archive in self._archives:
+            self._check(archive)
+        if self._doubt:
+            raise RuntimeError(self._doubt)
+
+    def _read_unchanged(self, file: str) -> bytes:
+        digest = b""
+        try:
+            with open(file, "rb", buffering=0) as stream:
+                digest = hashlib.sha256(stream.readall()).digest()
+        except OSError as error:
+            self._doubt = str(error)
+        self._check(file)
+        return digest
+
+    def _check(self, file: str) -> None:
+        if _status(file) != self._statuses[file]:
+            self._doubt = f"{file} has changed since weldnn was imported"
+
+
+def library_versions(name: str) -> tuple[str | None, str | None]:
+    """The one that runs, and the one that is installed. They differ after an upgrade.
+
+    This imports nothing: until a library is imported, the installed one is the one that would run.
+    """
+    from importlib.metadata import PackageNotFoundError, version
+
+    installed = None
+    with suppress(PackageNotFoundError):  # as in a frozen program
+        installed = version(name)
+    return getattr(sys.modules.get(name), "__version__", installed), installed
+
+
+def _module_files() -> Iterator[tuple[str, str]]:
+    """Each file that Python could import from weldnn's folder, with its module's name."""
+    suffixes = tuple(all_suffixes())
+    for folder, subfolders, names in os.walk(_ROOT, followlinks=True):
+        subfolders[:] = (name for name in subfolders if name != "__pycache__")
+        package = "weldnn" + folder.removeprefix(_ROOT).replace(os.sep, ".")
+        for name in names:
+            if name.endswith(suffixes):
+                module = f"{package}.{name.partition('.')[0]}".removesuffix(".__init__")
+                yield f"{folder}{os.sep}{name}", module
+
+
+def _archives() -> Iterator[str]:
+    if archive := getattr(__spec__.loader, "archive", None):  # a zip file
+        yield archive
+    if getattr(sys, "frozen", False):
+        yield sys.executable
+
+
+def _status(file: str) -> _Status | None:
+    """Where dates are kept or forged, the inode or the time of its last change still tells."""
+    with suppress(OSError):
+        status = os.stat(file)
+        return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+    return None
+
+
+def _has_stale_bytecode(spec: ModuleSpec) -> bool:
+    """Python dates a source in whole seconds, and some bytecode it never compares at all."""
+    if spec.origin and spec.cached and spec.origin != spec.cached:
+        with suppress(OSError), open(spec.cached, "rb", buffering=0) as bytecode:
+            header, compiled = bytecode.read(16), os.fstat(bytecode.fileno()).st_mtime
+            if flags := int.from_bytes(header[4:8], "little"):
+                source = Path(spec.origin)
+                return flags == _UNCHECKED_HASH and header[8:] != source_hash(source.read_bytes())
+            edited = os.stat(spec.origin).st_mtime
+            return int(edited) <= compiled < edited
+    return False
+
+
+installation = Installation()
