@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from weldnn.api.model.plans import Part, Plans, Visit
+from weldnn.api.model.run_options import applying
 from weldnn.api.model.saved import SavedPlans
 from weldnn.api.model.signature import Metadata, TensorInfo, conform
 from weldnn.api.model.source import (
@@ -73,9 +74,13 @@ class Model(Stored):
         input_feed: Mapping[str, object],
         run_options: object = None,
     ) -> list[Any]:
-        """As ONNX Runtime's: the named outputs, or all for None. `run_options` is ignored."""
+        """As ONNX Runtime's: the named outputs, or all for None. `run_options` can stop it."""
         names, tensors = self._output_names(output_names), self._conform(input_feed)
-        tensors = self._compute(tensors)
+        if run_options is None:
+            tensors = self._compute(tensors)
+        else:
+            with applying(run_options, self._source.overridable) as adapted:
+                tensors = self._compute(self._conform(tensors | adapted) if adapted else tensors)
         return [tensors[name] for name in names]
 
     def get_inputs(self) -> list[TensorInfo]:

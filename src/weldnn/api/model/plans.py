@@ -38,6 +38,7 @@ from weldnn.runtime import planning_target
 from weldnn.runtime.memory import Recycler
 from weldnn.runtime.regions import dense_strides, strides_in_order
 from weldnn.runtime.sizes import SizeReplay
+from weldnn.runtime.stopping import stop_if_requested
 
 if TYPE_CHECKING:
     from weldnn.graph.ir import Graph
@@ -143,6 +144,7 @@ class Plans(LruCache):
         this_run = []
         try:
             while progress:
+                stop_if_requested()
                 request = self._request(progress.rest, tensors)
                 this_run.append((progress, request.sketches))
                 if visit:

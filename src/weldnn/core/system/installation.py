@@ -82,19 +82,6 @@ class Installation:
             self._doubt = f"{file} has changed since weldnn was imported"
 
 
-def library_versions(name: str) -> tuple[str | None, str | None]:
-    """The one that runs, and the one that is installed. They differ after an upgrade.
-
-    This imports nothing: until a library is imported, the installed one is the one that would run.
-    """
-    from importlib.metadata import PackageNotFoundError, version
-
-    installed = None
-    with suppress(PackageNotFoundError):  # as in a frozen program
-        installed = version(name)
-    return getattr(sys.modules.get(name), "__version__", installed), installed
-
-
 def _module_files() -> Iterator[tuple[str, str]]:
     """Each file that Python could import from weldnn's folder, with its module's name."""
     suffixes = tuple(all_suffixes())

@@ -2,22 +2,13 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
-
-from onnx import TensorProto
 
 from weldnn.onnx.read.reader import parse_model
+from weldnn.onnx.read.tensors import external_fields, external_tensors
 
 
 def model_files(path: Path) -> Iterator[Path]:
     """The model's own file, and that of each tensor with external data, used or not."""
     yield path
-    pending: list[Any] = [parse_model(path)[0]]
-    while pending:
-        message = pending.pop()
-        if isinstance(message, TensorProto):
-            yield from (path.parent / e.value for e in message.external_data if e.key == "location")
-            continue
-        for field, value in message.ListFields():
-            if field.message_type:
-                pending += [value] if hasattr(value, "ListFields") else value
+    for tensor in external_tensors(parse_model(path)[0]):
+        yield path.parent / external_fields(tensor)["location"]
