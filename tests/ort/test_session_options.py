@@ -185,6 +185,11 @@ def test_reading_real_options_leaves_no_trace(path, tmp_path, capfd):
     assert (list(tmp_path.iterdir()), capfd.readouterr().err) == ([path], "")
 
 
+def test_real_options_where_a_program_has_replaced_the_session(load, path, monkeypatch):
+    monkeypatch.setattr(onnxruntime, "InferenceSession", load)
+    assert answer(onnxruntime.InferenceSession(path, replacing(onnxruntime, w=OTHER))) == [17, 28]
+
+
 def test_the_written_model_stands_alone_and_has_the_overrides(ort, load, split, tmp_path):
     (folder := tmp_path / "out").mkdir()
     options = replacing(ort, w=OTHER)

@@ -56,8 +56,6 @@ class InferenceSession:
         input_feed: Mapping[str, object],
         run_options: RunOptions | None = None,
     ) -> list[Any]:
-        if run_options and run_options.terminate:
-            raise errors.Fail("the run was not started, since its options say to terminate")
         try:
             return self.__model.run(output_names, input_feed, run_options)
         except (ArgumentError, ArgumentTypeError) as error:

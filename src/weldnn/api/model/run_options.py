@@ -1,6 +1,5 @@
 """What ONNX Runtime's `RunOptions`, the real ones or `weldnn.ort`'s, do to a run."""
 
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -12,10 +11,9 @@ from weldnn.runtime.stopping import Stopped, stoppable
 
 
 def is_onnx_runtimes(options: object, class_name: str) -> bool:
-    """Whether it is of that class of the real ONNX Runtime, which its owner has then imported."""
-    extension = sys.modules.get("onnxruntime.capi.onnxruntime_pybind11_state")
-    is_real = extension is not None and extension.__name__.startswith("onnxruntime")
-    return is_real and isinstance(options, getattr(extension, class_name))
+    """Whether it is of that class of the real ONNX Runtime."""
+    classes = type(options).__mro__
+    return any(c.__name__ == class_name and c.__module__.startswith("onnxruntime") for c in classes)
 
 
 @contextmanager

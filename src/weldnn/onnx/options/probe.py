@@ -31,13 +31,13 @@ from weldnn.onnx.options.overrides import Overrides, external_folder
 from weldnn.onnx.read.nodes import nested_graphs
 from weldnn.onnx.read.tensors import external_fields, external_path, external_tensors
 
+_MODULE = "onnxruntime.capi.onnxruntime_inference_collection"
 _UNSET_SHAPE = (0,) * 9
 _OWN = "weldnn probe"
 """Starts the names that are not the user's."""
 _QUIET = {"optimized_model_filepath": "", "enable_profiling": False, "log_severity_level": 4}
 _UNREADABLE = (
-    "weldnn cannot read these onnxruntime.SessionOptions back (weldnn.ort.SessionOptions need no "
-    "reading). ONNX Runtime says"
+    "use weldnn.ort.SessionOptions, since ONNX Runtime cannot show what these options hold"
 )
 _changing_options = ForkSafeLock()
 
@@ -63,14 +63,14 @@ def adapter_inputs(options: Any, overridable: Sequence[TensorInfo]) -> dict[str,
     inputs = tuple((info.name, info.dtype) for info in overridable if info.dtype is not None)
     if options.terminate or not inputs:
         return {}
-    with blaming("weldnn cannot read these onnxruntime.RunOptions back. ONNX Runtime says"):
+    with blaming("ONNX Runtime cannot show what these RunOptions hold"):
         arrays = _adapter_probe(inputs).run(None, {}, options)
     return {n: x for (n, _), x in zip(inputs, arrays, strict=True) if x.shape != _UNSET_SHAPE}
 
 
 @lru_cache(16)
 def _adapter_probe(inputs: tuple[tuple[str, np.dtype[Any]], ...]) -> Any:
-    options = sys.modules["onnxruntime"].SessionOptions()
+    options = _real_module().C.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, _QUIET["log_severity_level"]
     defaults = [_unset(name, helper.np_dtype_to_tensor_dtype(dtype)) for name, dtype in inputs]
     graph = _probe(defaults, ())
@@ -187,4 +187,11 @@ def _serialized(graph: GraphProto) -> bytes:
 
 
 def _session(model: bytes | Path, options: Any) -> Any:
-    return sys.modules["onnxruntime"].InferenceSession(model, options, ["CPUExecutionProvider"])
+    return _real_module().InferenceSession(model, options, ["CPUExecutionProvider"])
+
+
+def _real_module() -> Any:
+    """Where its classes are defined, since a program may have put weldnn's in the package."""
+    if getattr(module := sys.modules.get(_MODULE), "__name__", None) != _MODULE:
+        raise ModelError("it is no longer imported")
+    return module
