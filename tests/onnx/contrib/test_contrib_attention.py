@@ -46,6 +46,18 @@ def test_causal_attention_at_any_lengths(mask, has_past):
     assert "attention" in kernels(model, **feeds[0])
 
 
+def test_the_standard_operator_with_a_lone_query_or_a_row_masked_by_the_lowest_float():
+    feeds = []
+    for queries, keys, past in (1, 4, 2), (1, 4, 0), (2, 4, 2), (3, 3, 0):
+        feed = {"q": signed(rng, BATCH, 2, queries, 4), "k": signed(rng, BATCH, 2, keys, 4)}
+        feed["past"] = signed(rng, BATCH, 2, past, 4)
+        feed["mask"] = np.zeros((BATCH, 1, queries, keys + past), np.float32)
+        feed["mask"][0, ..., : past + 1] = np.finfo(np.float32).min
+        feeds.append(feed)
+    body = "y, a, b = Attention<is_causal=1>(q, k, k, mask, past, past)"
+    agree(model_of(body, feeds[0], "y,a,b", opset=23), *feeds)
+
+
 def test_the_scores_are_an_output():
     feeds = {"x": signed(rng, BATCH, 3, 8), "extra": signed(rng, 1, 2, 3, 3)}
     body = 'y, a, b, z = ms.MultiHeadAttention<num_heads=2>(x, x, x, "", "", extra)'

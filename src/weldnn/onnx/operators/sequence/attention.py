@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 from onnx import TensorProto
 
 from weldnn.core.activation import Activation
@@ -18,6 +19,7 @@ from weldnn.graph.ops.softmax import Softmax
 from weldnn.onnx.operators.registry import Converted, Scope, Typed, translates
 
 _X = Operand(0)
+_LOWEST = float(np.finfo(np.float32).min)
 _SWAP = Transpose((0, 2, 1, 3))
 
 
@@ -80,6 +82,8 @@ def attention(
         rows = g.reshape(_positions(g, length), (length, 1))
         return g.apply("add", rows, g.apply("add", offset, g.number(shift)))
 
+    if is_causal and length == 1 and past_key and past_key.shape[2] > 0:
+        is_causal = 0  # in ONNX Runtime a lone query after a past sees all the new keys
     if is_causal or right_window_size >= 0:
         bias.forbid(
             "less", query_places(0 if is_causal else right_window_size), _positions(g, keys)
@@ -144,7 +148,7 @@ class _Bias:
         if not (rank := max((len(value.shape) for value in self._operands), default=0)):
             return x
         peaks = self._g.add(Reduce("max", (rank - 1,), self._formula), *self._operands)
-        is_masked = Apply("equal", (Operand(1), -math.inf))
+        is_masked = Apply("less_equal", (Operand(1), _LOWEST))  # ONNX Runtime's rule
         return self._g.formula(Apply("where", (is_masked, 0.0, _X)), x, peaks)
 
     def _operand(self, value: Value) -> Operand:
