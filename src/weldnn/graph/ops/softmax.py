@@ -30,9 +30,14 @@ class Softmax(KernelOp):
     def evaluate(self, x: Array) -> Sequence[Array]:
         with np.errstate(invalid="ignore"):
             shifted = x.astype(np.float64) - x.max(self.axis, keepdims=True, initial=-np.inf)
-        total = np.exp(shifted).sum(self.axis, keepdims=True)
+        powers = np.exp(shifted)
+        if not self.log:
+            return [powers / powers.sum(self.axis, keepdims=True)]
+        # The peak's own 1 is left out of the sum, or it would swallow the smallest terms.
+        is_peak = shifted == 0
+        rest = powers.sum(self.axis, keepdims=True, where=~is_peak)
         with np.errstate(divide="ignore"):
-            return [shifted - np.log(total) if self.log else np.exp(shifted) / total]
+            return [shifted - np.log1p(rest + (is_peak.sum(self.axis, keepdims=True) - 1))]
 
     def lower(self, plan: Lowering, node: Node) -> None:
         (x,) = node.operands
