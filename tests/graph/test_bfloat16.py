@@ -135,8 +135,7 @@ def test_a_file_of_bfloat16_runs_on_kernels(bfloat16_target):
     assert normal.dtype == BFLOAT16
     np.testing.assert_array_equal(normal.astype(float), signs)
     assert_close(y, np.einsum("oi,nihw->nohw", w[..., 0, 0].astype(float), signs))
-    is_narrow = any("bf" in entry.kernel.split(", ")[-1] for entry in entries(model, x))
-    assert is_narrow == multiplies_in_bfloat16(bfloat16_target)
+    assert not any("bf" in entry.kernel.split(", ")[-1] for entry in entries(model, x))
 
 
 def test_other_precisions_are_refused():

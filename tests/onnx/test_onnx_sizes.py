@@ -163,3 +163,11 @@ def test_heavy_layers_keep_to_small_tiles_at_open_sizes(channels, tile):
     for size in 70, 71, 72:
         chosen = kernels(model, x=signed(RNG, 1, channels, size, size))
     assert any(tile in kernel for kernel in chosen), chosen
+
+
+def test_a_selection_from_sizes_that_met_a_weight():
+    body = """s = Shape(x) f = Cast<to = 1>(s) p = MatMul(f, w) y = Compress(p, wanted)"""
+    model = parse(
+        "(float[n, m] x) => (float[] y)", body, w=weight(2, 3), wanted=[True, False, True]
+    )
+    agree(model, *({"x": signed(RNG, 5, size)} for size in (5, 6, 7)))

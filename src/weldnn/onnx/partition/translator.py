@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from weldnn.api.model.source import OpenTensor
-from weldnn.core.dtype import BFLOAT16, BYTES, COMPUTED, FLOAT32
+from weldnn.core.dtype import BYTES, COMPUTED, FLOAT32
 from weldnn.core.errors import ModelError, WeldnnError
 from weldnn.core.sizes.arrays import OpenArray
 from weldnn.core.sizes.trace import settled
+from weldnn.core.stored.derivations import derived
 from weldnn.graph.ir import Value
-from weldnn.graph.ops.conv import Convolution
 from weldnn.graph.ops.sizes import Numbers
 from weldnn.onnx.fallback.runner import FallbackRunner
 from weldnn.onnx.network import Dtypes, Operation, blaming
@@ -232,7 +232,7 @@ class Translator:
         with np.errstate(all="ignore"):
             arrays, dtypes = scope.graph.evaluate(), self._context.dtypes
             for name, value in values.items():
-                results[name] = np.asarray(arrays[value], dtypes.get(name, value.dtype))
+                results[name] = derived(np.asarray, arrays[value], dtypes.get(name, value.dtype))
         for name, (room, axis, length) in counted.items():
             results[name] = trimmed(np.asarray(arrays[room], room.dtype), axis, arrays[length])
         return results
@@ -252,11 +252,8 @@ class Translator:
             check_shape_limits(listed[0].shape)
         except WeldnnError as error:
             raise ModelError(f"{operation}: {error}") from None
-        is_bfloat16 = any(scope.dtypes.get(name) == BFLOAT16 for name in operation.inputs[:1])
         for node in nodes[first_node:]:
             node.name = node.output.name = operation.name
-            if is_bfloat16 and isinstance(node.op, Convolution):
-                node.op = node.op.in_bfloat16()
         return {name: r for name, r in zip(operation.outputs, listed, strict=False) if name}
 
     def _converted(self, scope: Scope, given: Any, need: Need) -> Any:
@@ -275,7 +272,7 @@ class Translator:
             weight
             and need is Need.VALUE
             and weight.dtype == FLOAT32
-            and self.known.get(name) is self._permanent[name]
+            and self.known.get(name) is self._permanent.get(name)
         ):
             return weight  # the commonest case, on the path of every new size
         wants_elements = need in ELEMENTS
@@ -314,5 +311,5 @@ class Translator:
             return self._values[name]
         values = self._context.weights if self._permanent.get(name) is array else self._values
         if name not in values:
-            values[name] = shared_constant(np.require(array, dtype, "A"), name)
+            values[name] = shared_constant(derived(np.require, array, dtype, "A"), name)
         return values[name]
