@@ -86,6 +86,7 @@ def test_what_is_no_model_at_all(tmp_path):
         ("y = Add(x, b)", {"b": [1.0, 2.0]}, "operands must broadcast together"),
         ("a, y = Split<axis=1>(x, s)", {"s": [1, 2]}, "4 cells cannot be split"),
         ("y = Gather(x, i)", {"i": 1}, "indices must lie within 1 cells"),
+        ("y = Expand(x, s)", {"s": [-1, 4, 6, 6]}, "shape must be one that"),
         ("y = Expand(x, s)", {"s": [1] * 40}, "40 axes, past the limit of 16"),
         ("y = Reshape(x, s)", {"s": [1] * 70 + [-1]}, "71 axes, past the limit of 16"),
         ("y, i = TopK(x, k)", {"k": [-99]}, r"node 'y' \(TopK\)"),

@@ -27,6 +27,7 @@ TYPES = {onnx.TensorProto.FLOAT16, *map(onnx.helper.np_dtype_to_tensor_dtype, CO
 DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 # They expect the rounding noise of a float32 FFT, where the result is zero.
 NOISY = ("test_dft_inverse", "test_dft_inverse_opset19")
+WITHOUT_NODE_TESTS = ("MaxRoiPool", "Multinomial", "Random")
 LEFT_OUT = {DISPUTED, *NOISY}
 FALLING_BACK = "dropout.*mask|training_dropout(_default)?$"
 FALLING_BACK += "|mvn_epsilon|logsoftmax.*(float64|tied_maxima)"
@@ -57,7 +58,7 @@ def test_every_operator_passes_its_node_tests(cases, subtests, monkeypatch):
     monkeypatch.setattr(plans, "log_primitive", refuse_to_fix_sizes)
     general = 0
     for operator, own in cases.items():
-        assert own or operator.startswith("Random"), f"{operator} has no test"
+        assert own or operator.startswith(WITHOUT_NODE_TESTS), f"{operator} has no test"
         for case in own:
             if case.name not in LEFT_OUT:
                 with subtests.test(case.name):

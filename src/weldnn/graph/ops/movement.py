@@ -104,7 +104,7 @@ class Expand(Movement):
     shape: Shape
 
     def shapes(self, x: Shape) -> Sequence[Shape]:
-        if broadcast_shape(x, self.shape) != self.shape:
+        if broadcast_shape(x, self.shape) != self.shape or any(n < 0 for n in self.shape):
             raise ArgumentError(f"shape must be one that {x} broadcasts to, got {self.shape}")
         return [self.shape]
 

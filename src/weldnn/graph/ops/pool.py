@@ -62,7 +62,12 @@ class Pool(BandOp):
 
 
 def make_pool(
-    window: Window, *, average: bool, ceil_mode: bool = False, count_padding: bool = False
+    window: Window,
+    *,
+    average: bool,
+    ceil_mode: bool = False,
+    count_padding: bool = False,
+    may_be_empty: bool = False,
 ) -> Pool:
     """`ceil_mode` keeps a last window that overhangs the padding, if it starts before that."""
     after = list(window.after)
@@ -71,7 +76,9 @@ def make_pool(
         start = count * stride - window.before[axis]
         if start < size and start - stride + reach < size + after[axis]:
             after[axis] = start + reach - size
-    whole = check_fit(window._replace(after=tuple(after)))
+    whole = window._replace(after=tuple(after))
+    if not may_be_empty or any(count < 0 for count in whole.output):
+        check_fit(whole)
     if not (average and count_padding):
         return Pool(whole, whole if average else None)
     counted = whole._replace(

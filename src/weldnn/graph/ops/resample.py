@@ -172,7 +172,7 @@ class Extend(Surround, Resampling):
         mode: Any = self.mode
         return [
             Taps(np.pad(np.arange(size), sides, mode)[:, None]) if any(sides) else None
-            for size, *sides in zip(x, self.before, self.after, strict=True)
+            for size, *sides in zip(*pinned((x, self.before, self.after)), strict=True)
         ]
 
     def border_steps(

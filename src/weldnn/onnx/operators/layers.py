@@ -94,7 +94,7 @@ def batch_norm(
 def instance_norm(
     g: Scope, x: Value, scale: Value, shift: Value, *, epsilon: float = 1e-5
 ) -> Value:
-    return compose.group_norm(g.graph, x, math.prod(x.shape[1:2]), scale, shift, epsilon)
+    return compose.group_norm(g.graph, x, math.prod(x.shape[1:2]) or 1, scale, shift, epsilon)
 
 
 @translates("GroupNormalization", stash_type=[TensorProto.FLOAT])

@@ -22,6 +22,9 @@ from weldnn.onnx.operators.registry import (
     translates,
 )
 
+_TO_THE_END = (2**31 - 1, 2**63 - 1)
+"""The ends of a slice that ONNX Runtime reads as "all the way", also when going backward."""
+
 
 @translates("Transpose")
 def transpose(g: Scope, x: Typed, *, perm: Ints = None) -> Value:
@@ -79,6 +82,8 @@ def slice_of(
     cells = {}
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         size = x.shape[axis]
+        if step < 0 and any(end == mark for mark in _TO_THE_END):
+            end = -size - 1
         # Unlike Python, ONNX moves a start from before the first cell onto it when going backward.
         cells[axis] = Span.of(
             size, slice(at_least(start, -size) if start < 0 else start, end, step)

@@ -1,6 +1,6 @@
 """Convolutions and pooling."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from weldnn.core.arrays import Shape
 from weldnn.core.dtype import FLOAT32, FLOAT64
@@ -10,11 +10,13 @@ from weldnn.core.window import Padding, Window, check_fit, make_window
 from weldnn.graph.ir import Value
 from weldnn.graph.ops.conv import Conv, ConvTranspose
 from weldnn.graph.ops.indexing.pool import IndexedMaxPool
+from weldnn.graph.ops.movement import Expand
 from weldnn.graph.ops.pool import POOLED_INTEGERS, make_pool, summing_pool
 from weldnn.onnx.operators.reductions import power_and_root
 from weldnn.onnx.operators.registry import Ints, Scope, Typed, translates
 
 _make_window = lru_cache(1024)(make_window)  # its checks would be repeated for every new size
+_make_pool = partial(make_pool, may_be_empty=True)
 
 
 @translates("Conv")
@@ -32,7 +34,17 @@ def conv(
     strides: Ints = None,
 ) -> Value:
     window = conv_window(x, weight, auto_pad, dilations, kernel_shape, pads, strides)
+    if 0 in weight.shape[:2] and x.shape[1] == weight.shape[1] * group:
+        return _only_bias(g, bias, (x.shape[0], weight.shape[0], *window.output))
     return g.add(Conv(window, group), x, weight, bias)
+
+
+def _only_bias(g: Scope, bias: Value | None, shape: Shape) -> Value:
+    """The result of a layer whose input or weight is empty."""
+    if bias and bias.shape != shape[1:2]:
+        raise ModelError(f"bias must have shape {shape[1:2]}, got {bias.shape}")
+    column = g.reshape(bias, (shape[1], *(1 for _ in shape[2:]))) if bias else g.number(0)
+    return g.add(Expand(shape), column)
 
 
 def conv_window(
@@ -67,8 +79,9 @@ def conv_transpose(
     kernel, size = _kernel(x, weight, kernel_shape), _image_size(x)
     padding = _padding(auto_pad, pads, len(size))
     is_implied = bool(output_shape) or padding == "same"
+    is_empty = 0 in size and not is_implied
     window = make_transposed_window(
-        size,
+        tuple(n or 1 for n in size) if is_empty else size,
         kernel,
         strides or 1,
         0 if is_implied else padding,
@@ -80,6 +93,10 @@ def conv_transpose(
             min(n * s, full) for n, s, full in zip(size, window.stride, window.size, strict=True)
         ]
         window = _cropped(window, output_shape or scaled, odd_cell_after=auto_pad == "SAME_UPPER")
+    if (is_empty or 0 in weight.shape[:2]) and x.shape[1] == weight.shape[0]:
+        axes = zip(size, window.size, window.stride, strict=True)
+        result = (full if n else full - stride for n, full, stride in axes)
+        return _only_bias(g, bias, (x.shape[0], weight.shape[1] * group, *result))
     return g.add(ConvTranspose(window, group), x, weight, bias)
 
 
@@ -108,7 +125,7 @@ def max_pool(
 ) -> list[Value]:
     size = _image_size(x)
     window = pool_window(size, kernel_shape, auto_pad, dilations, pads, strides, ceil_mode)
-    op = make_pool(window, average=False, ceil_mode=bool(ceil_mode))
+    op = _make_pool(window, average=False, ceil_mode=bool(ceil_mode))
     is_plain = x.dtype in {FLOAT32, FLOAT64, *POOLED_INTEGERS} and g.operation.used_outputs <= 1
     g.add(op if is_plain else IndexedMaxPool(op.window, bool(storage_order)), x)
     return [*g.graph.nodes[-1].outputs]
@@ -130,7 +147,7 @@ def average_pool(
     size, counts = _image_size(x), bool(count_include_pad)
     window = pool_window(size, kernel_shape, auto_pad, dilations, pads, strides, ceil_mode)
     return g.add(
-        make_pool(window, average=True, ceil_mode=bool(ceil_mode), count_padding=counts), x
+        _make_pool(window, average=True, ceil_mode=bool(ceil_mode), count_padding=counts), x
     )
 
 
@@ -150,7 +167,7 @@ def lp_pool(
     window = pool_window(
         _image_size(x), kernel_shape, auto_pad, dilations, pads, strides, ceil_mode
     )
-    whole = make_pool(window, average=False, ceil_mode=bool(ceil_mode)).window
+    whole = _make_pool(window, average=False, ceil_mode=bool(ceil_mode)).window
     power, root = power_and_root(p)
     return g.formula(root, g.add(summing_pool(whole), g.formula(power, x)))
 
@@ -170,16 +187,20 @@ def pool_window(
     sides = zip(window.before + window.after, window.reach * 2, strict=True)
     if any(side >= reach for side, reach in sides):
         raise ModelError(f"pads {pads} must be smaller than the kernel {kernel_shape}")
-    return window if ceil_mode else _filled_up(window)
+    return _filled_up(window, ceil_mode=bool(ceil_mode))
 
 
-def _filled_up(window: Window) -> Window:
-    """ONNX Runtime pools an input that falls short of one window by less than a stride."""
+def _filled_up(window: Window, *, ceil_mode: bool) -> Window:
+    """Pads an input that falls short of one window, to give as many results as ONNX Runtime does.
+
+    It rounds the count toward zero: there is one if less than a stride is lacking, and none if
+    less than two are. Ceiling mode adds the cells for that one itself.
+    """
     after = list(window.after)
-    for axis, size in enumerate(window.size):
+    for axis, (size, stride) in enumerate(zip(window.size, window.stride, strict=True)):
         lacking = window.reach[axis] - window.before[axis] - size - after[axis]
-        if size and 0 < lacking < window.stride[axis]:
-            after[axis] += lacking
+        if 0 < lacking < 2 * stride and (lacking > stride or (size and not ceil_mode)):
+            after[axis] += lacking % stride
     return window._replace(after=tuple(after))
 
 

@@ -5,7 +5,7 @@ import math
 from weldnn.core.errors import ModelError
 from weldnn.graph import compose
 from weldnn.graph.ir import Value
-from weldnn.graph.ops.movement import Transpose, slice_along
+from weldnn.graph.ops.movement import Expand, Transpose, slice_along
 from weldnn.graph.ops.sequence.fourier import FourierBasis, Frames
 from weldnn.onnx.operators.registry import Declined, Ints, Scope, axis_of, translates
 
@@ -30,6 +30,9 @@ def dft(
     natural = 2 * (x.shape[along] - 1) if inverse and onesided else x.shape[along]
     last = Transpose((*(a for a in range(rank - 1) if a != along), along, rank - 1))
     length = _number("dft_length", dft_length, natural)
+    if dft_length is None and length == 0:
+        parts = 1 if inverse and onesided else 2
+        return g.add(Expand((*x.shape[:along], 0, *x.shape[along + 1 : -1], parts)), g.number(0))
     return g.add(last.inverse, _transform(g, g.add(last, x), length, bool(inverse), bool(onesided)))
 
 
