@@ -342,3 +342,10 @@ def test_the_log_can_be_parsed_back(monkeypatch, capsys):
     assert NormProblem.parse(text) == NormProblem(
         X.shape, Layout.CHANNELS_FIRST, 0.125, scale=True, activation=slope, workspace=True
     )
+
+
+def test_backward_refuses_a_workspace_from_another_epsilon():
+    x = np.arange(12.0).reshape(4, 3)
+    r = batch_norm(x, epsilon=0.5, activation="relu")
+    with pytest.raises(ArgumentError, match=r"epsilon must be the forward pass's, 0\.5"):
+        batch_norm_backward(x, x, None, r.mean, r.variance, workspace=r.workspace)

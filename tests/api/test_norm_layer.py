@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from tests.support import assert_close, signed
-from weldnn import Activation, ArgumentError, BatchNorm
+from weldnn import Activation, ArgumentError, BatchNorm, Tensor
 from weldnn.reference import norm as reference
 
 every_width = pytest.mark.parametrize("channels", [3, 8, 17, 24])
@@ -170,3 +170,49 @@ def test_state_holds_every_setting(options, tmp_path):
         twin = BatchNorm.from_state(state)
     for training in False, True:
         np.testing.assert_array_equal(twin(x, training), layer(x, training))
+
+
+def add_result(x, y):
+    x += y
+
+
+def swap_two_images(x, y):
+    x[:2] = x[1::-1].copy()
+
+
+def nudge_last_value(x, y):
+    x[-1, -1, -1, -1] = np.nextafter(x[-1, -1, -1, -1], np.float32(9))
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("change", [add_result, swap_two_images, nudge_last_value])
+@pytest.mark.parametrize(
+    "view", [lambda x: x, lambda x: x.swapaxes(0, 3), lambda x: x[::-1, :, ::2]]
+)
+def test_backward_raises_if_x_has_changed(view, change, training):
+    rng = np.random.default_rng(0)
+    layer, x = BatchNorm(5), view(signed(rng, 3, 5, 21, 19))
+    change(x, y := layer.forward(x, training))
+    with pytest.raises(ArgumentError, match="x has changed since forward"):
+        layer.backward(y)
+    assert not layer.dshift.any()
+
+
+def test_backward_raises_if_a_blocked_tensor_has_changed():
+    rng = np.random.default_rng(0)
+    layer, x = BatchNorm(5), Tensor(signed(rng, 3, 5, 4, 4), "nChw8c")
+    layer.backward(y := layer.forward(x))
+    x.storage[...] += y.storage
+    with pytest.raises(ArgumentError, match="x has changed since forward"):
+        layer.backward(y)
+
+
+def test_backward_keeps_all_else_as_forward_had_it():
+    rng, layer = np.random.default_rng(0), BatchNorm(5, activation="relu")
+    x, dy = signed(rng, 3, 5, 4, 5).astype(np.float64), signed(rng, 3, 5, 4, 5)
+    y = layer.forward(x)
+    expected = layer.backward(dy)
+    x += y  # the layer has its own float32 copy
+    y[...], layer.scale[...], layer.shift[...], layer.moving_mean[...] = -1, 3, -9, 7
+    layer.epsilon, layer.channel_axis, layer.activation, layer.use_global_stats = 1, -1, None, True
+    assert_array_equal(layer.backward(dy), expected)

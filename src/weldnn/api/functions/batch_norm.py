@@ -169,6 +169,10 @@ def _read_workspace(problem: NormProblem, workspace: object, operands: Operands)
             f"workspace must come from a tensor of (batch, channels, ...) = {problem.shape},"
             f" got one from {forward.shape}"
         )
+    if np.float32(forward.epsilon) != np.float32(problem.epsilon):
+        raise ArgumentError(
+            f"epsilon must be the forward pass's, {forward.epsilon:g}, got {problem.epsilon:g}"
+        )
     if not forward.workspace:
         raise ArgumentError(
             f"workspace must come from an activation among {', '.join(MASKED_ACTIVATIONS)};"

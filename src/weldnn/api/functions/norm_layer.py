@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from weldnn.api.functions.batch_norm import Workspace, batch_norm, batch_norm_backward
+from weldnn.api.functions.digest import digest_of
 from weldnn.api.functions.norm_state import SETTINGS, VECTORS, read_state, write_settings
 from weldnn.api.norm_program import moving_average, unbiased
 from weldnn.api.operands import Operands
+from weldnn.api.tensor import Tensor
 from weldnn.core.activation import Activation, as_activation
 from weldnn.core.arrays import Array, as_float32, check_shape
 from weldnn.core.concurrency.locks import awaited_by_forks
@@ -42,12 +44,20 @@ class _Vector:
 class _Pass(NamedTuple):
     """What `backward` needs from the last `forward`."""
 
-    x: object
+    x: Array | Tensor
+    digest: bytes
+    """Of `x`, which is the caller's memory."""
     scale: Array
     mean: Array
     variance: Array
     use_global_stats: bool
     workspace: Workspace | None
+    epsilon: float
+    channel_axis: int
+
+
+def _digest(x: Array | Tensor) -> bytes:
+    return digest_of(x.storage if isinstance(x, Tensor) else x)
 
 
 @public
@@ -98,7 +108,8 @@ class BatchNorm(Stored):
         return len(self.scale)
 
     def forward(self, x: object, training: bool = True) -> Any:
-        """The layer keeps a reference to `x`, which must not change before `backward`."""
+        """The layer keeps a reference to `x`, and `backward` raises if that has changed."""
+        x = x if isinstance(x, Tensor) else as_float32("x", x).view()
         shape = Operands(self.channel_axis).read("x", x).shape
         check_rank("x", shape)
         if shape[1] != self.channels:
@@ -117,7 +128,17 @@ class BatchNorm(Stored):
             activation=self.activation,
             channel_axis=self.channel_axis,
         )
-        self._last = _Pass(x, scale, r.mean, r.variance, is_global, r.workspace)
+        self._last = _Pass(
+            x,
+            _digest(x),
+            scale,
+            r.mean,
+            r.variance,
+            is_global,
+            r.workspace,
+            self.epsilon,
+            self.channel_axis,
+        )
         if training and not is_global and 0 not in shape:
             variance = unbiased(r.variance, shape) if self.unbiased_moving_variance else r.variance
             fraction = self.moving_average_fraction
@@ -133,16 +154,21 @@ class BatchNorm(Stored):
         last = self._last
         if last is None:
             raise ArgumentError("backward needs a forward pass first, and this layer has had none")
+        if _digest(last.x) != last.digest:
+            raise ArgumentError(
+                "x has changed since forward, and backward needs its old values: "
+                "write x = x + y for x += y, or give forward a copy"
+            )
         g = batch_norm_backward(
             dy,
             last.x,
             last.scale,
             last.mean,
             last.variance,
-            epsilon=self.epsilon,
+            epsilon=last.epsilon,
             use_global_stats=last.use_global_stats,
             workspace=last.workspace,
-            channel_axis=self.channel_axis,
+            channel_axis=last.channel_axis,
         )
         with _state_lock:
             self.dscale, self.dshift = g.dscale, g.dshift

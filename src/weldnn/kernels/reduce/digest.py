@@ -34,9 +34,14 @@ def digest_blocks(k: Kernel, words: View, keys: View, digests: View) -> None:
 _BLOCK = 2048  # elements; so many keys stay in L1
 
 
+def digest_count(size: int) -> int:
+    """How many digests a tensor of so many elements has."""
+    return ceil_div(size, _BLOCK)
+
+
 def digest_steps(tensors: Sequence[Region]) -> tuple[list[Step], Region]:
     """The steps, and the external that they fill. Tensors are dense, in any order of axes."""
-    bounds = [*accumulate((ceil_div(tensor.size, _BLOCK) for tensor in tensors), initial=0)]
+    bounds = [*accumulate((digest_count(tensor.size) for tensor in tensors), initial=0)]
     digests = external([bounds[-1]], np.int64)
     steps = []
     for tensor, (start, stop) in zip(tensors, pairwise(bounds), strict=True):
