@@ -1,6 +1,7 @@
 """Two gloo processes on loopback against one process on the whole batch, in float64."""
 
 import copy
+import inspect
 import os
 import warnings
 from datetime import timedelta
@@ -34,6 +35,7 @@ CASES = {
     "empty": Case([(0, 3), (3, 0), (0, 0)], channels_last=True),
     "cumulative": Case([(2, 3), (3, 1)], options={"momentum": None}, channels_last=True),
     "bare": Case([(1, 5)], (4,), {"affine": False, "track_running_stats": False}),
+    "no bias": Case([(2, 3)], options={"bias": False}),
     "volumes": Case([(2, 1)], (3, 2, 4, 5)),
     "far from zero": Case([(1, 3)], mean=1e4),
     "compiled": Case([(2, 3), (2, 0)], (3, 9, 9), channels_last=True, compiled=True),
@@ -197,3 +199,15 @@ def test_conversion_refuses_what_it_would_change_and_leaves_the_model_whole():
         with pytest.raises(TypeError, match=f"cannot convert 1, a {type(odd).__name__}"):
             convert(model)
         assert type(model[0]) is nn.BatchNorm2d
+
+
+def test_the_constructor_is_pytorchs():
+    ours, theirs = (
+        [(p.name, p.kind, p.default) for p in inspect.signature(kind).parameters.values()]
+        for kind in (SyncBatchNorm, nn.SyncBatchNorm)
+    )
+    assert ours == theirs
+    norm = SyncBatchNorm(4, 1e-3, 0.2, True, True, None, "meta", torch.float64, bias=False)
+    assert norm.bias is None
+    assert norm.weight.is_meta
+    assert norm.weight.dtype == norm.running_var.dtype == torch.float64

@@ -30,8 +30,13 @@ class SyncBatchNorm(BatchNormBase):
         affine: bool = True,
         track_running_stats: bool = True,
         process_group: dist.ProcessGroup | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        bias: bool = True,
     ) -> None:
-        super().__init__(num_features, check_epsilon(eps), momentum, affine, track_running_stats)
+        settings = check_epsilon(eps), momentum, affine, track_running_stats
+        super().__init__(num_features, *settings, device, dtype, bias=bias)
         self.process_group = process_group
 
     @classmethod
