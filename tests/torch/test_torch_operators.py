@@ -49,6 +49,8 @@ def pools(x, conv):
         F.max_pool2d(y, (2, 3), dilation=(2, 1), ceil_mode=True),
         F.avg_pool2d(y, 3, 2, 1, ceil_mode=True),
         F.avg_pool2d(y, 3, 1, 1, count_include_pad=False),
+        F.avg_pool2d(y, 1280, ceil_mode=True),
+        F.max_pool2d(y, 20, ceil_mode=True),
         F.adaptive_avg_pool2d(y, (3, 5)),
         F.adaptive_avg_pool2d(y, 1),
         F.interpolate(y, scale_factor=2),

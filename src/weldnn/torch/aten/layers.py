@@ -104,7 +104,7 @@ def _max_pool(
     ceil_mode: bool = False,
 ) -> Sequence[Value | None]:
     geometry = (each(entry, rank) for entry in (kernel, stride or kernel, padding, dilation))
-    window = make_window(_image_size(x, rank), *geometry)
+    window = make_window(_image_size(x, rank), *geometry, may_overhang=True)
     return g.add(make_pool(window, average=False, ceil_mode=ceil_mode), x), None
 
 
@@ -121,7 +121,7 @@ def _average_pool(
 ) -> Value:
     require(divisor_override is None, "divisor_override")
     geometry = (each(entry, rank) for entry in (kernel, stride or kernel, padding))
-    window = make_window(_image_size(x, rank), *geometry)
+    window = make_window(_image_size(x, rank), *geometry, may_overhang=True)
     pool = make_pool(window, average=True, ceil_mode=ceil_mode, count_padding=count_include_pad)
     return g.add(pool, x)
 
