@@ -2,7 +2,9 @@
 
 import copy
 import gc
+import logging
 from collections import Counter
+from logging.handlers import BufferingHandler
 
 import pytest
 import torch
@@ -237,3 +239,20 @@ def test_planning_collects_no_garbage_and_leaves_the_collector_as_it_was(
         assert (seen, gc.isenabled()) == ([False], is_collecting)
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("pads", [(-1, -2, 1, -1), (-1, -1, -1, -1)])
+def test_an_attempt_with_symbols_that_fails_logs_nothing(made, pads):
+    def script(call, module, images):
+        dtype = images().dtype
+        return [call(torch.randn(n, 3, h, w).to(dtype)) for n, h, w in WARM_UP + LATER]
+
+    log, records = logging.getLogger("torch._subclasses.fake_tensor"), BufferingHandler(100)
+    log.addHandler(records)
+    try:
+        play(script, Of(lambda x, a: a(F.pad(x, pads)), conv()))
+        log.error("the user's own")
+    finally:
+        log.removeHandler(records)
+    assert [record.msg for record in records.buffer] == ["the user's own"]
+    assert made["trace"] > len(WARM_UP + LATER)

@@ -232,10 +232,10 @@ def test_a_pass_whose_result_is_added_to_its_input_is_freed():
     assert alive() is None
 
 
-def test_second_derivatives_refuse_inputs_that_have_changed():
-    conv, x = nn.Conv2d(3, 3, 1), images().requires_grad_()
+def test_second_derivatives_refuse_a_change_that_eager_mode_refuses():
+    conv, x = nn.Conv2d(3, 3, 1).requires_grad_(False), images().requires_grad_()
     y = compiled(lambda x: conv(x).tanh())(x)
-    conv.bias.detach().add_(1)
+    conv.weight.add_(1)
     with pytest.raises(weldnn.WeldnnError, match="changed in place"):
         torch.autograd.grad(y.sum(), x, create_graph=True)
 

@@ -23,7 +23,7 @@ from weldnn.graph.ir import Graph
 from weldnn.graph.lowering import channels_last
 from weldnn.graph.ops.elementwise import Elementwise
 from weldnn.runtime.regions import strides_in_order
-from weldnn.torch.aten import SYNC_NORM
+from weldnn.torch.aten import PRODUCTS, SYNC_NORM
 from weldnn.torch.filters import MOVEMENTS
 from weldnn.torch.forms import Form, Open, Sizes
 from weldnn.torch.options import Options
@@ -31,6 +31,8 @@ from weldnn.torch.report import Fallback, fallback, is_in_place, operator_name
 from weldnn.torch.segment import Eager, Segment
 from weldnn.torch.tracing import Trace, keeps_its_order
 from weldnn.torch.translation import Translation, is_view, unmade, why_unsupported
+
+_BIAS_POSITIONS = {"aten.convolution.default": 2, "aten.addmm.default": 0}
 
 
 def partition(
@@ -62,6 +64,8 @@ class _Part(NamedTuple):
     outputs: list[fx.Node]
     passed_on: set[fx.Node]
     """The outputs that only the other segments of its turn read."""
+    changeable: list[int]
+    """The positions of the inputs that eager mode lets the caller overwrite before `backward`."""
 
 
 class Partition:
@@ -116,11 +120,14 @@ class Partition:
                 graph,
                 [i for i, node in enumerate(inputs) if node in steady],
                 [i for i, node in enumerate(inputs) if node.op != "placeholder"],
+                changeable,
                 [_strides(sizes.result(node), node in passed_on) for node in outputs],
                 options,
                 cache(partial(_in_pytorch, inputs, outputs, sizes)),
             )
-            for graph, (_, inputs, outputs, passed_on) in zip(graphs, self._parts, strict=True)
+            for graph, (_, inputs, outputs, passed_on, changeable) in zip(
+                graphs, self._parts, strict=True
+            )
         ]
         return partial(self._forward, segments, sizes.numbers)
 
@@ -193,7 +200,7 @@ class _Rewriter:
         self.graph, self.parts, self.translated = fx.Graph(), list[_Part](), set[fx.Node]()
         # Gradients must pass through the very view that the caller holds, so segments read that.
         self.views = {node for node in views if not (node in trace.active and _is_result(node))}
-        self._sizes = sizes
+        self._trace, self._sizes = trace, sizes
         self._segments, self._numbers = map(self.graph.placeholder, ("segments", "sizes"))
         self._copies: dict[fx.Node, fx.Node] = {}
 
@@ -215,7 +222,8 @@ class _Rewriter:
             call = self.graph.call_method("run", (segment, *map(self.copy, translation.inputs)))
             self._copies |= {node: self._item(call, i) for i, node in enumerate(outputs)}
             passed_on = set(outputs).difference(self._read_outside(outputs, turn))
-            self.parts.append(_Part(nodes, translation.inputs, outputs, passed_on))
+            changeable = _changeable_inputs(translation, self._trace)
+            self.parts.append(_Part(nodes, translation.inputs, outputs, passed_on, changeable))
             self.translated.update(translation.nodes)
         return True
 
@@ -246,6 +254,39 @@ def _translate(
         translation.add(node)
     translation.give(outputs)
     return translation
+
+
+def _changeable_inputs(translation: Translation, trace: Trace) -> list[int]:
+    """The positions of the inputs that the caller can reach, and that must be saved as copies.
+
+    A plan's backward part may recompute any value from the inputs, where eager mode has kept the
+    value itself. It never recomputes a product, though. So an input needs no copy if only products
+    use it, and their gradients read it in eager mode too. That autograd saves it is not enough:
+    pools and pads save operands that they never read.
+    """
+    inside = set(translation.nodes)
+
+    def is_only_a_factor(x: fx.Node) -> bool:
+        return all(
+            is_only_a_factor(user)
+            if getattr(user.target, "is_view", False)
+            else _gradient_reads_factor(user, x, trace.active)
+            for user in inside.intersection(x.users)
+        )
+
+    inputs = enumerate(translation.inputs)
+    return [i for i, x in inputs if x in trace.exposed and not is_only_a_factor(x)]
+
+
+def _gradient_reads_factor(node: fx.Node, x: fx.Node, active: Collection[fx.Node]) -> bool:
+    """Whether the node is a product in which `x` meets another factor that needs a gradient."""
+    if (name := operator_name(node)) not in PRODUCTS:
+        return False
+    operands = [*node.args, *node.kwargs.values()]
+    if name in _BIAS_POSITIONS and operands.pop(_BIAS_POSITIONS[name]) is x:
+        return False
+    operands.remove(x)
+    return any(isinstance(other, fx.Node) and other in active for other in operands)
 
 
 def _strides(x: Form, is_passed_on: bool) -> Shape:

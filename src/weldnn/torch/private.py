@@ -1,6 +1,9 @@
 """All that weldnn uses of PyTorch's private names, which any release may drop."""
 
-from collections.abc import Callable, Hashable, Sequence
+import logging
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -8,7 +11,10 @@ from torch import Tensor
 
 try:
     from torch._C import _are_functorch_transforms_active, _has_storage
-    from torch._C._autograd import _get_current_graph_task_keep_graph
+    from torch._C._autograd import (
+        _get_current_graph_task_keep_graph,
+        _top_saved_tensors_default_hooks,
+    )
     from torch._C._dynamo.guards import TensorGuards
     from torch._dynamo import register_backend
     from torch._dynamo.source import LocalSource
@@ -49,6 +55,31 @@ BatchNormBase = _BatchNorm
 has_storage = _has_storage
 keeps_graph = _get_current_graph_task_keep_graph
 without_dispatch_modes: Callable[[], Any] = _disable_current_modes
+
+_is_quiet = ContextVar("is_quiet", default=False)
+for _module in (
+    "torch._subclasses.fake_tensor",
+    *(f"torch.fx.experimental.{name}" for name in ("recording", "sym_node", "symbolic_shapes")),
+):
+    logging.getLogger(_module).addFilter(
+        lambda record: record.levelno < logging.WARNING or not _is_quiet.get()
+    )
+
+
+@contextmanager
+def without_tracing_logs() -> Iterator[None]:
+    """Keep fake tensors and symbols from logging, in this thread, the errors that they raise."""
+    token = _is_quiet.set(True)
+    try:
+        yield
+    finally:
+        _is_quiet.reset(token)
+
+
+def has_foreign_saving_hooks() -> bool:
+    """Whether saved tensors pass through hooks other than checkpointing's, which are exact."""
+    hooks = _top_saved_tensors_default_hooks(True)
+    return bool(hooks) and getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint"
 
 
 def is_transformed() -> bool:

@@ -1,9 +1,11 @@
 """Runs one of weldnn's graphs on tensors, in place of the operators that it stands for."""
 
 import gc
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
@@ -14,7 +16,6 @@ from weldnn.core.dtype import BFLOAT16, UINT16
 from weldnn.core.errors import WeldnnError
 from weldnn.core.target import CACHE_LINE
 from weldnn.graph.ir import Graph
-from weldnn.graph.ops.elementwise import BatchNorm
 from weldnn.graph.plan.plan import Plan
 from weldnn.graph.plan.prepacked import LatestPrepacked, Prepacked, PrepackingPlan
 from weldnn.graph.plan.training import TrainingPlan, order_of
@@ -24,6 +25,7 @@ from weldnn.torch.filters import Restrictions, find_filters, judge_all, with_res
 from weldnn.torch.forms import DTYPES
 from weldnn.torch.options import Options
 from weldnn.torch.report import Fallback, record_fallbacks, record_plan
+from weldnn.torch.saved import BlockLayout, check_seal
 from weldnn.torch.threads import pytorchs_threads
 
 _MOST_PLANS, _MOST_PLAN_BYTES = 8, 64 * 2**20
@@ -43,13 +45,15 @@ class Eager(NamedTuple):
 
 class Segment:
     """`weights` are the dense inputs that seldom change. `made` are those that PyTorch computes on
-    the way, whose form is not known for sure until they arrive."""
+    the way, whose form is not known for sure until they arrive. `changeable` are those that
+    the caller may overwrite before the backward pass."""
 
     def __init__(
         self,
         graph: Graph,
         weights: Sequence[int],
         made: Sequence[int],
+        changeable: Sequence[int],
         output_strides: Sequence[Shape],
         options: Options,
         eager: Callable[[], Eager],
@@ -57,8 +61,8 @@ class Segment:
         self._graph, self._weights, self._made, self._options = graph, weights, made, options
         self._output_strides, self._eager = output_strides, eager
         self._plans = LruCache(_MOST_PLANS, _MOST_PLAN_BYTES)
-        frozen = {v for n in graph.nodes if isinstance(n.op, BatchNorm) for v in n.inputs[3:]}
-        self._statistics = {i for i, value in enumerate(graph.inputs) if value in frozen}
+        self._changeable = changeable
+        self._layouts = WeakKeyDictionary[TrainingPlan, BlockLayout]()
         self._filters = [*find_filters(graph)]
         self._weight_filters = [f for f in self._filters if set(f.positions) <= set(weights)]
         self._other_filters = [f for f in self._filters if not set(f.positions) <= set(weights)]
@@ -73,13 +77,10 @@ class Segment:
             record_plan(plan)
             if not learns:
                 return [*map(_as_tensor, plan.run_at(addresses, prepacked), self._output_strides)]
-        # A pass in training mode may move the running statistics before this one's backward.
-        own = [
-            x.clone() if i in self._statistics and x.is_contiguous() else x
-            for i, x in enumerate(inputs)
-        ]
-        call = _Call(plan, prepacked, self._output_strides, self._eager)
-        return _Differentiable.apply(call, *own)  # type: ignore[no-any-return, no-untyped-call]
+            if plan not in self._layouts:
+                self._layouts[plan] = BlockLayout(plan, inputs, self._changeable)
+        call = _Call(plan, prepacked, self._layouts[plan], self._output_strides, self._eager)
+        return _Differentiable.apply(call, *inputs)  # type: ignore[no-any-return, no-untyped-call]
 
     def _prepare(
         self, inputs: Sequence[Tensor], addresses: Sequence[int], learns: bool
@@ -153,27 +154,29 @@ class Segment:
 class _Call(NamedTuple):
     plan: TrainingPlan
     prepacked: Prepacked
+    layout: BlockLayout
     output_strides: Sequence[Shape]
     eager: Callable[[], Eager]
 
 
 class _Differentiable(torch.autograd.Function):
-    """The arena is a saved tensor, so autograd frees it, and checkpointing can drop it."""
+    """The block is a saved tensor, so autograd frees it, and checkpointing can drop it."""
 
     @staticmethod
     def forward(ctx: Any, call: _Call, *inputs: Tensor) -> Any:
-        plan, ctx.prepacked, strides, eager = call
+        plan, ctx.prepacked, layout, strides, ctx.eager = call
+        addresses = _addresses(inputs)
         with pytorchs_threads():
-            arrays, arena = plan.forward(_addresses(inputs), ctx.prepacked)
+            arrays, block = plan.forward(addresses, ctx.prepacked, layout.nbytes)
+            layout.fill(block, addresses)
         outputs = tuple(map(_as_tensor, arrays, strides))
-        saved = [inputs[i] for i in plan.saved]
-        ctx.plan, ctx.inputs, ctx.arena_shape = plan, len(inputs), arena.shape
-        # Only a second derivative reads the other inputs, so changing them is no error before that.
-        others = {i: _as_it_is_now(inputs[i]) for i in {*range(len(inputs))}.difference(plan.saved)}
-        ctx.eager, ctx.others = eager, {i: (x, private.version_of(x)) for i, x in others.items()}
-        ctx.saved_forms = [(x.shape, x.stride(), x.dtype) for x in saved]
+        ctx.plan, ctx.layout, ctx.inputs, ctx.block_shape = plan, layout, len(inputs), block.shape
+        # Only a second derivative needs these, so changing one is no error before that.
+        ctx.origins = {i: _origin(inputs[i]) for i in layout.copies if inputs[i].requires_grad}
+        rest = {*range(len(inputs))}.difference(layout.referenced, layout.copies)
+        ctx.others = {i: (_as_it_is_now(inputs[i]), private.version_of(inputs[i])) for i in rest}
         ctx.forms = [(outputs[i].shape, strides[i], outputs[i].dtype) for i in plan.sources]
-        ctx.save_for_backward(torch.from_numpy(arena), *saved)
+        ctx.save_for_backward(torch.from_numpy(block), *(inputs[i] for i in layout.referenced))
         ctx.mark_non_differentiable(*(y for i, y in enumerate(outputs) if i not in plan.sources))
         ctx.set_materialize_grads(False)
         return outputs
@@ -194,60 +197,90 @@ class _Differentiable(torch.autograd.Function):
                 "an operator passed gradients to only some of its operands, which the weldnn "
                 "backend cannot follow: call it once for each, or under torch.compiler.disable"
             )
-        arena, *saved = ctx.saved_tensors
-        arena = _as_planned(arena, ctx.arena_shape, (1,), torch.uint8)
+        block, inputs = _unpack(ctx, plan.saved)
         prepacked = ctx.prepacked
-        if not private.keeps_graph():  # a loss that is kept for a log keeps this node
-            ctx.others = ctx.prepacked = None
-        if private.keeps_graph() or arena.data_ptr() % CACHE_LINE:
-            arena = arena.clone()
-        saved = [_as_planned(x, *form) for x, form in zip(saved, ctx.saved_forms, strict=True)]
+        if private.keeps_graph():
+            block = block.clone()
+        else:  # a loss that is kept for a log keeps this node
+            ctx.others = ctx.origins = ctx.prepacked = None
+        saved = [_as_planned(inputs[i], *ctx.layout.forms[i]) for i in plan.saved]
         given = [
-            arena.new_empty_strided(*form[:2], dtype=form[2]).zero_()
+            block.new_empty_strided(*form[:2], dtype=form[2]).zero_()
             if i in missing
             else _as_planned(dys[i], *form)
             for i, form in zip(plan.sources, ctx.forms, strict=True)
         ]
         with pytorchs_threads():
-            arrays = plan.backward(_addresses(saved), _addresses(given), prepacked, arena.numpy())
+            arrays = plan.backward(_addresses(saved), _addresses(given), prepacked, block.numpy())
         gradients = dict(zip(plan.reached, map(_from_array, arrays), strict=True))
         return None, *map(gradients.get, range(ctx.inputs))
 
 
-class _Alias(torch.autograd.Function):
-    """Shares a tensor's memory and version, but unlike a view does not refer to it."""
+def _unpack(ctx: Any, positions: Collection[int]) -> tuple[Tensor, dict[int, Tensor]]:
+    """The block, and by position the inputs that autograd saved and the copies among these."""
+    block, *referenced = ctx.saved_tensors
+    block = _as_planned(block, ctx.block_shape, (1,), torch.uint8)
+    if block.data_ptr() % CACHE_LINE or block.storage_offset():
+        block = block.clone()
+    with pytorchs_threads():
+        check_seal(block.numpy())
+    inputs = dict(zip(ctx.layout.referenced, referenced, strict=True))
+    return block, inputs | ctx.layout.read(block, positions)
+
+
+class _StandIn(torch.autograd.Function):
+    """Has the memory and version of `value`, and passes its gradient to `x`. Unlike a view, it
+    refers to neither."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        return x.detach()
+    def forward(ctx: Any, x: Tensor, value: Tensor) -> Tensor:
+        return value.detach()
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Tensor:
-        return dy
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+        return dy, None
+
+
+def _stand_in(x: Tensor, value: Tensor) -> Tensor:
+    with torch.enable_grad():
+        return _StandIn.apply(x, value.detach())  # type: ignore[no-any-return, no-untyped-call]
 
 
 def _as_it_is_now(x: Tensor) -> Tensor:
     """After `x += f(x)`, x owns the node of f. Were it kept there, neither would ever be freed."""
     if not x.requires_grad:
         return x.detach()
-    if x.is_leaf:
-        return x
-    with torch.enable_grad():
-        return _Alias.apply(x)  # type: ignore[no-any-return, no-untyped-call]
+    return x if x.is_leaf else _stand_in(x, x)
+
+
+def _origin(x: Tensor) -> Tensor:
+    """A tensor that passes gradients on as `x` does now, and keeps no more memory alive."""
+    return x if x.is_leaf else _stand_in(x, x.new_empty(()).expand(x.shape))
+
+
+def _forward_inputs(ctx: Any) -> list[Tensor]:
+    """All inputs as the forward pass had them, each in its place in autograd's graph."""
+    _, found = _unpack(ctx, range(ctx.inputs))
+    found |= {i: _stand_in(origin, found[i]) for i, origin in ctx.origins.items()}
+    found |= {i: x for i, (x, _) in ctx.others.items()}
+    inputs = [_as_planned(found[i], *form) for i, form in enumerate(ctx.layout.forms)]
+    has_changed = any(private.version_of(x) != version for x, version in ctx.others.values())
+    if ctx.layout.checked:
+        with pytorchs_threads():
+            digests = ctx.plan.digest(_addresses(inputs))
+        has_changed |= not np.array_equal(digests, ctx.prepacked.digests)
+    if has_changed:
+        raise WeldnnError(
+            "a weight or an input was changed in place after the forward pass, "
+            "which create_graph=True has to repeat"
+        )
+    return inputs
 
 
 def _differentiable_gradients(ctx: Any, dys: Sequence[Tensor | None]) -> list[Tensor | None]:
     """PyTorch repeats the forward pass, and records its gradient."""
-    inputs = dict(zip(ctx.plan.saved, ctx.saved_tensors[1:], strict=True))
-    for i, (x, version) in ctx.others.items():
-        if private.version_of(x) != version:
-            raise WeldnnError(
-                f"a tensor of shape {tuple(x.shape)} was changed in place after the forward pass, "
-                "which create_graph=True has to repeat"
-            )
-        inputs[i] = x
     # Through views, or an input that another was made from would get that one's gradient too.
-    own, eager = [inputs[i].view_as(inputs[i]) for i in range(ctx.inputs)], ctx.eager()
+    own, eager = [x.view_as(x) for x in _forward_inputs(ctx)], ctx.eager()
     record_fallbacks(eager.fallbacks)
     with torch.autocast("cpu", enabled=False):
         outputs, used = eager.run(*own), [i for i in ctx.plan.sources if dys[i] is not None]
@@ -297,4 +330,7 @@ def _as_planned(x: Tensor, shape: Shape, strides: Shape, dtype: torch.dtype) -> 
     x = x.to_dense().resolve_neg().to("cpu", dtype)
     if not private.has_storage(x):
         raise WeldnnError("the weldnn backend has no batched gradients: take them one at a time")
-    return x if x.stride() == strides else x.new_empty_strided(x.shape, strides).copy_(x)
+    if x.stride() == strides:
+        return x
+    once = x[tuple(slice(None if stride else 1) for stride in strides)]  # of each broadcast axis
+    return x.new_empty_strided(once.shape, strides).copy_(once).expand(shape)

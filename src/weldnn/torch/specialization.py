@@ -41,7 +41,8 @@ class Specialization:
         self.takes_plain_tensors = self._is_flat and not reason
         if not reason:
             try:
-                self._trace, sizes, partitions = find_trace()
+                with private.without_tracing_logs():
+                    self._trace, sizes, partitions = find_trace()
             except Exception as error:  # noqa: BLE001 - PyTorch raises it again if it is the user's
                 self._failure = f"{type(error).__name__}: {error}".strip().splitlines()[0]
                 reason = f"it cannot be traced: {self._failure}"

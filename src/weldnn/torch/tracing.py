@@ -47,6 +47,11 @@ class Trace(NamedTuple):
     constants: dict[str, Tensor]
     active: set[fx.Node]
     """The nodes that require gradients."""
+    exposed: set[fx.Node]
+    """The nodes whose memory the caller can write to later: inputs, results and their aliases.
+
+    A `mutated` input is not among them, since a pass with gradients works on a copy of it.
+    """
     mutated: list[int]
     statistics: set[int]
     """Those of `mutated` that only batch norms change, which autograd is not told of."""
@@ -204,10 +209,13 @@ class _Recorder(private.TorchDispatchMode):
         _splits_to_slices(self._graph)
         _free_from_models(self._graph)
         _restriding_to_aliases(self._graph)
+        callers = {*map(_memory, (*self._inputs, *computed))}.difference(map(_memory, mutated))
+        values = {node: node.meta.get("val") for node in self._graph.nodes}
         return Trace(
             self._graph,
             self._constants,
             self._active,
+            {node for node, x in values.items() if isinstance(x, Tensor) and _memory(x) in callers},
             [self._inputs[x] for x in mutated],
             {self._inputs[x] for x in mutated if x not in self._changed_openly},
             {self._writers[_memory(x)]: _WRITES_SHARED for x in mutated},

@@ -72,10 +72,15 @@ class TrainingPlan(PrepackingPlan):
             output_orders=[*orders, *(order_of(strides[i]) for i in joint.reached)],
         )
 
-    def forward(self, inputs: Sequence[int], prepacked: Prepacked) -> tuple[list[Array], Array]:
-        """Run on the inputs at these addresses. Returns the outputs, and the arena."""
+    def forward(
+        self, inputs: Sequence[int], prepacked: Prepacked, least_bytes: int = 0
+    ) -> tuple[list[Array], Array]:
+        """Run on the inputs at these addresses. Returns the outputs, and the arena.
+
+        The arena has at least `least_bytes`. Those past `program.arena_bytes` are the caller's.
+        """
         outputs = self._new_outputs(slice(self._outputs))
-        arena = empty([max(self.program.arena_bytes, _ALIGNED_BYTES)], np.uint8)
+        arena = empty([max(self.program.arena_bytes, least_bytes, _ALIGNED_BYTES)], np.uint8)
         addresses = [*inputs, *[0] * len(self.sources), *map(address_of, outputs)]
         addresses += [*[0] * len(self.reached), *prepacked.addresses]
         self._run_part(addresses, self._forward, arena)
@@ -120,6 +125,9 @@ class TrainingPlan(PrepackingPlan):
         assert not any(region.buffer in read for region in outputs[: self._outputs])
         self.saved = [i for i in range(self._inputs) if inputs[i].buffer in read]
         """The inputs that `backward` reads. They must not change after `forward`."""
+        checked = buffers_of(lowering.steps[: self._checking.stop])
+        self.digested = [i for i in range(self._inputs) if inputs[i].buffer in checked]
+        """The frozen weights that `digest` covers."""
         return externals
 
     def _lower_rest(
