@@ -74,12 +74,15 @@ def test_fused_steps_pass_data_through_scratch(set_threads):
 
 
 @pytest.mark.parametrize("threads", [1, 2])
-def test_denormals_are_flushed_inside_and_kept_outside(set_threads, threads):
+def test_denormals_are_flushed_only_in_the_steps_that_ask(set_threads, threads):
     set_threads(threads)
     tiny = np.full(100_000, 1e-40, np.float32)
-    result, regions = np.ones_like(tiny), [external_like(tiny), external_like(tiny)]
-    Program([affine(*regions, 1e10, 0.0)], regions).run(tiny, result)
-    assert not result.any()
+    flushed, kept = np.ones((2, len(tiny)), np.float32)
+    x, first, second = (external_like(tiny) for _ in range(3))
+    steps = [affine(x, first, 1e10, 0.0).flushing_denormals(), affine(x, second, 1e10, 0.0)]
+    Program(steps, [x, first, second]).run(tiny, flushed, kept)
+    assert not flushed.any()
+    np.testing.assert_array_equal(kept, tiny * np.float32(1e10))
     assert (tiny * np.float32(0.5)).view(np.int32).all()
 
 

@@ -46,6 +46,7 @@ class Count(nn.Module):
 
 FILTERS = {
     "a parameter": lambda m: m.learned,
+    "the exponential of a parameter": lambda m: m.learned.exp(),
     "a buffer": lambda m: m.fixed,
     "a buffer with repeats": lambda m: m.repeating,
     "an attribute": lambda m: m.attribute,

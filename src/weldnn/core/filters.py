@@ -1,9 +1,9 @@
-"""What a convolution's weights say about Winograd's algorithm.
+"""Recognizes filters that are better served by a direct kernel, or by small Winograd tiles.
 
-Its rounding errors scale with all the inputs under a tile, and not with the result. So it turns
-the exact zeros of a count or a blur into noise of either sign. Large tiles also let through some
-of a mean that the filters are there to remove. Tiles of two start by subtracting neighbours,
-and so are more exact there than even a direct kernel.
+Winograd's kernels check their own results, so this is for speed and for the last digits. Counts
+and blurs are exact in a direct kernel, and their many exact zeros would each fail that check.
+Large tiles let through some of a mean that filters which sum to zero are there to remove. Tiles of
+two start by subtracting neighbours, and so are more exact there than even a direct kernel.
 """
 
 import math

@@ -128,10 +128,12 @@ class Kernel:
             yield whole, left
 
     @contextmanager
-    def when(self, condition: Value | bool) -> Iterator[None]:
+    def when(self, condition: Value | bool, *, is_rare: bool = False) -> Iterator[None]:
+        """With `is_rare`, the body takes no registers from the code around it."""
         then, after = self._listing.fresh("then"), self._listing.fresh("after")
         flag = condition if isinstance(condition, Value) else f"i1 {int(condition)}"
-        self._listing.do(f"br {flag}, label %{then}, label %{after}\n{then}:")
+        odds = ', !prof !{!"branch_weights", i32 1, i32 100000}' * is_rare
+        self._listing.do(f"br {flag}, label %{then}, label %{after}{odds}\n{then}:")
         yield
         self._listing.do(f"br label %{after}\n{after}:")
 

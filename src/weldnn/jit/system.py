@@ -11,7 +11,8 @@ from weldnn.jit.types import BOOL, I32, I64
 from weldnn.jit.values import Index, Value, as_value, compute, constant, intrinsic
 from weldnn.jit.views import View
 
-_X86_FLUSHING = 0x9FC0  # flush results and inputs to zero, round to nearest, mask all exceptions
+_X86_STANDARD = 0x1F80  # round to nearest, and mask all exceptions
+_X86_FLUSHING = 0x8040  # take denormal results and inputs for zero
 _ARM_FLUSHING = 1 << 24
 
 
@@ -63,17 +64,35 @@ def pause(k: Kernel) -> None:
 
 
 @contextmanager
-def flushing_denormals(k: Kernel) -> Iterator[None]:
-    """Run the body in one known floating-point state, and then restore the thread's own."""
+def standard_float_state(k: Kernel) -> Iterator[None]:
+    """Run the body with IEEE's default arithmetic, and then restore the thread's own state."""
     if k.target.is_x86:
-        state = k.local(2, element=I32)
-        intrinsic("llvm.x86.sse.stmxcsr", None, state[0].pointer)
-        state[1].store(_X86_FLUSHING)
-        intrinsic("llvm.x86.sse.ldmxcsr", None, state[1].pointer)
+        saved = k.local(1, element=I32)
+        intrinsic("llvm.x86.sse.stmxcsr", None, saved.pointer)
+        _set_float_state(k, flushing=False)
         yield
-        intrinsic("llvm.x86.sse.ldmxcsr", None, state[0].pointer)
+        intrinsic("llvm.x86.sse.ldmxcsr", None, saved.pointer)
     else:
-        saved = intrinsic("llvm.aarch64.get.fpcr", I64)
-        intrinsic("llvm.aarch64.set.fpcr", None, constant(_ARM_FLUSHING))
+        state = intrinsic("llvm.aarch64.get.fpcr", I64)
+        _set_float_state(k, flushing=False)
         yield
-        intrinsic("llvm.aarch64.set.fpcr", None, saved)
+        intrinsic("llvm.aarch64.set.fpcr", None, state)
+
+
+@contextmanager
+def flushing_denormals(k: Kernel, condition: Value) -> Iterator[None]:
+    """If the condition holds, the body takes denormals for zero, and leaves IEEE's state behind."""
+    with k.when(condition):
+        _set_float_state(k, flushing=True)
+    yield
+    with k.when(condition):
+        _set_float_state(k, flushing=False)
+
+
+def _set_float_state(k: Kernel, *, flushing: bool) -> None:
+    if k.target.is_x86:
+        state = k.local(1, element=I32)
+        state.store(_X86_STANDARD | _X86_FLUSHING * flushing)
+        intrinsic("llvm.x86.sse.ldmxcsr", None, state.pointer)
+    else:
+        intrinsic("llvm.aarch64.set.fpcr", None, constant(_ARM_FLUSHING * flushing))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from weldnn.jit.listing import current
-from weldnn.jit.types import BOOL, I32, Type
+from weldnn.jit.types import BOOL, I32, I64, Type
 from weldnn.jit.values import Index, Value, as_value, compute, constant
 
 _HALF_LANES = 4  # x86 shuffles are cheap within 128 bits
@@ -88,6 +88,11 @@ def pack_mask(mask: Value) -> Value:
     """A mask as an integer of one bit a lane, lowest lane first, and at least a byte wide."""
     bits = max(mask.type.lanes, 8)
     return mask.bits_as(_integer(mask.type.lanes)).to(_integer(bits))
+
+
+def count_lanes(mask: Value) -> Value:
+    """How many lanes of a mask are set."""
+    return pack_mask(mask).to(I64).apply("ctpop")
 
 
 def unpack_mask(bits: Value, lanes: int) -> Value:

@@ -4,12 +4,13 @@ from weldnn.runtime.memory import empty
 from weldnn.runtime.openmp import planning_target
 from weldnn.runtime.program import Program
 from weldnn.runtime.regions import Region, constant, external, external_like, scratch, temporary
-from weldnn.runtime.steps import Step, fuse, kernel
+from weldnn.runtime.steps import Step, Subroutine, fuse, kernel
 
 __all__ = [
     "Program",
     "Region",
     "Step",
+    "Subroutine",
     "constant",
     "empty",
     "external",

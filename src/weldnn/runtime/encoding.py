@@ -86,6 +86,9 @@ class Encoder:
             self._words[first + position + 1] += offset
             if buffer.array is not None:
                 self._references += (first + position + 1, self._numbers[buffer])
+        for position, subroutine in step.subroutines:
+            self._words[first + position] = self._add_records([subroutine], rounds=1)
+            self._links.append(first + position)
         return first
 
     def _add_bands(self, step: Step) -> int:

@@ -19,10 +19,10 @@ from weldnn.jit.system import (
     atomic_store,
     call_system,
     compare_and_swap,
-    flushing_denormals,
     nanoseconds,
     native_calls,
     pause,
+    standard_float_state,
 )
 from weldnn.runtime.steps import RECORD
 
@@ -69,7 +69,7 @@ def execute(k: Kernel, call_address: Value) -> Value:
     pool, has_pool = View.at(pool_address, I64), pool_address.differs(0)
     cursor, started = k.var(first), nanoseconds(k)
     clock = k.var(started)
-    with flushing_denormals(k), k.repeat() as leave_if:
+    with standard_float_state(k), k.repeat() as leave_if:
         leave_if((cursor.value >= end) | (clock.value - started > time_slice))
         record = View.at(cursor.value, I64)
         items = record[RECORD.items].scalar()
@@ -100,7 +100,7 @@ def serve(k: Kernel, ticket_address: Value) -> None:
         is_new = latest.value.differs(served.value) & (thread < _sharers(latest.value))
         return is_new | atomic_load(pool[STOPPING]).differs(0)
 
-    with flushing_denormals(k), k.repeat() as leave_if:
+    with standard_float_state(k), k.repeat() as leave_if:
         _wait_until(k, pool, thread, is_wanted)
         leave_if(atomic_load(pool[STOPPING]).differs(0))
         served.value = latest.value

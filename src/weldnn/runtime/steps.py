@@ -16,6 +16,7 @@ from weldnn.core.sizes.symbolic import pinned, typical, upper_bound
 from weldnn.core.sizes.trace import Estimate, Size
 from weldnn.jit import F32, F64, I64, Index, Kernel, Type, Value, View, select
 from weldnn.jit.compiler import Source
+from weldnn.jit.system import flushing_denormals
 from weldnn.runtime.regions import Buffer, Region
 
 SCRATCH_SLOT = -1
@@ -28,7 +29,10 @@ _MAX_CLAIMS = 2**30
 class Step:
     source: Source
     words: list[int] = field(default_factory=list)
-    """The run-time arguments. A region takes a slot, a byte offset, its shape and its strides."""
+    """Whether to flush denormals, and then the run-time arguments.
+
+    A region takes a slot, a byte offset, its shape and its strides.
+    """
     buffers: list[tuple[int, Buffer]] = field(default_factory=list)
     """The words that wait for a buffer's slot."""
     items: int = 1
@@ -36,6 +40,8 @@ class Step:
     """Threads take items in multiples of this."""
     bands: Sequence[Sequence[Step]] = ()
     rounds: int = 1
+    subroutines: list[tuple[int, Step]] = field(default_factory=list)
+    """The words that wait for the address of another step's record."""
 
     def over(self, items: int, *, cycles: float = _SHARING_COST) -> Step:
         """Set the number of work items, and about how long each takes."""
@@ -44,9 +50,20 @@ class Step:
         self.grain = max(worth_sharing, ceil_div(upper_bound(items, 4), _MAX_CLAIMS), 1)
         return self
 
+    def flushing_denormals(self) -> Step:
+        """Let its kernels take denormals for zero, since some processors are slow on them."""
+        if not self.bands:
+            self.words[0] = 1
+        for band in self.bands:
+            for step in band:
+                step.flushing_denormals()
+        return self
+
     def leaves(self) -> Iterator[Step]:
-        """This step, and those fused into it."""
+        """This step, those that it calls, and those fused into it."""
         yield self
+        for _, subroutine in self.subroutines:
+            yield from subroutine.leaves()
         for band in self.bands:
             for step in band:
                 yield from step.leaves()
@@ -56,7 +73,7 @@ class Step:
 
         A fused step inside this one stays whole, since its rounds come back to its start.
         """
-        yield [self]
+        yield [self] if self.bands else self.leaves()
         for band in self.bands:
             for step in band:
                 yield step.leaves()
@@ -66,18 +83,19 @@ def kernel(emit: Callable[..., None]) -> Callable[..., Step]:
     """Turn a loop nest into a function that makes steps.
 
     Positional arguments reach the kernel when it runs: a region as a `View`, an int as an int64,
-    a float as a float32, and tuples of these. Only their form is compiled in: None or not, a
-    tuple's length, a region's rank and type, and whether its last axis has stride 1. Activations
-    and keyword arguments are compiled in whole. Equal forms and keywords share one piece of code.
+    a float as a float32, a step as a `Subroutine`, and tuples of these. Only their form is
+    compiled in: None or not, a tuple's length, a region's rank and type, and whether its last axis
+    has stride 1. Activations and keyword arguments are compiled in whole. Equal forms and keywords
+    share one piece of code.
     """
 
     @wraps(emit)
     def make_step(*arguments: Any, **constants: Hashable) -> Step:
-        words: list[int] = []
-        buffers: list[tuple[int, Buffer]] = []
-        form = _encode(arguments, words, buffers)
+        step = Step(Source(_entry), words=[0])
+        form = _encode(arguments, step)
         known = (("emit", emit), ("form", form), ("constants", pinned(tuple(constants.items()))))
-        return Step(Source(_entry, known), words, buffers)
+        step.source = Source(_entry, known)
+        return step
 
     return make_step
 
@@ -101,9 +119,10 @@ class _RegionForm(NamedTuple):
 _region_form = cache(_RegionForm)
 
 
-def _encode(values: Sequence[Any], words: list[int], buffers: list[tuple[int, Buffer]]) -> Hashable:
+def _encode(values: Sequence[Any], step: Step) -> Hashable:
     """Append the words of some arguments, and return their form. Planning spends much time here."""
     forms: list[Hashable] = []
+    words, buffers = step.words, step.buffers
     for value in values:
         if type(value) is int or type(value) is Size:
             words.append(value)  # type: ignore[arg-type]
@@ -116,7 +135,11 @@ def _encode(values: Sequence[Any], words: list[int], buffers: list[tuple[int, Bu
         elif value is None or type(value) is Activation:
             forms.append(value)
         elif isinstance(value, (tuple, list)):
-            forms.append(_encode(value, words, buffers))
+            forms.append(_encode(value, step))
+        elif type(value) is Step:
+            step.subroutines.append((len(words), value))
+            words.append(0)
+            forms.append("step")
         elif isinstance(value, float | Estimate):
             words += struct.unpack("q", struct.pack("d", value))
             forms.append("float")
@@ -157,12 +180,15 @@ def _entry(
         if isinstance(form, tuple):
             named, entries = form[0], [decode(entry) for entry in form[1]]
             return named(*entries) if named else tuple(entries)
+        if form == "step":
+            return Subroutine(k, View.at(word(), I64), bases, scratch)
         if form == "float":
             return word().bits_as(F64).to(F32)
         return word() if form == "int" else form
 
     k.begin, k.end = begin, end
-    emit(k, *decode(form), **dict(constants))
+    with flushing_denormals(k, word().differs(0)):
+        emit(k, *decode(form), **dict(constants))
 
 
 class Record(NamedTuple):
@@ -177,6 +203,20 @@ class Record(NamedTuple):
 RECORD = Record()
 
 
+class Subroutine(NamedTuple):
+    """Another step, as a kernel sees it. A rare path goes there, and is compiled only once."""
+
+    k: Kernel
+    record: View
+    bases: Value
+    scratch: Value
+
+    def run(self, begin: Index, end: Index) -> None:
+        """Run these of its work items on this thread."""
+        code, arguments = (self.record[field].scalar() for field in RECORD[:2])
+        self.k.call(code, arguments, self.bases, begin, end, self.scratch)
+
+
 def _run_bands(
     k: Kernel, arguments: Value, bases: Value, begin: Value, end: Value, scratch: Value
 ) -> None:
@@ -185,6 +225,6 @@ def _run_bands(
     for round_, band in k.grid((0, words[0].scalar()), begin, end):
         for address in k.loop(words[band + 1].scalar(), words[band + 2].scalar(), 8 * len(RECORD)):
             record = View.at(address, I64)
-            code, own, share = (record[field].scalar() for field in RECORD[:3])
+            share = record[RECORD.items].scalar()
             with k.when(share > 0):
-                k.call(code, own, bases, round_ * share, (round_ + 1) * share, scratch)
+                Subroutine(k, record, bases, scratch).run(round_ * share, (round_ + 1) * share)

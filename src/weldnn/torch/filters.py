@@ -16,10 +16,9 @@ from weldnn.graph.ir import Graph, Node, Value
 from weldnn.graph.ops.elementwise import Elementwise
 from weldnn.graph.ops.movement import Concat, Expand, Pad, Reshape, Slice, Transpose
 from weldnn.graph.ops.reduce import Reduce
-from weldnn.graph.passes.filters import judge, may_take_winograd, restricted
+from weldnn.graph.passes.filters import judge, may_be_inexact, restricted
 
 MOVEMENTS = Concat | Expand | Pad | Reshape | Slice | Transpose
-_GLANCE = 16
 
 Restrictions = tuple[tuple[Node, Restriction], ...]
 
@@ -36,7 +35,7 @@ def find_filters(graph: Graph) -> Iterator[Filters]:
     """Those that can be known before a run, with about as little work as packing them takes."""
     producers, places = graph.producers(), {node: i for i, node in enumerate(graph.nodes)}
     positions = {value: i for i, value in enumerate(graph.inputs)}
-    for conv in filter(may_take_winograd, graph.nodes):
+    for conv in filter(may_be_inexact, graph.nodes):
         weight = conv.operands[1]
         if (values := _origins(weight, producers)) is not None:
             given = [value for value in values if value in positions]
@@ -57,20 +56,13 @@ def _origins(weight: Value, producers: dict[Value, Node]) -> set[Value] | None:
 
 
 def judge_all(filters: Iterable[Filters], inputs: Sequence[Tensor], learning: bool) -> Restrictions:
-    """Weights that learn would cost this on each step, and keep no design: they get a glance."""
+    """Each convolution's restriction. Filters that are being trained get none."""
     found = []
     for conv, making, positions in filters:
-        learns = learning and any(inputs[i].requires_grad for i in positions)
-        if not making.nodes:
-            weight = _as_array(inputs[positions[0]])
-            if learns and min(taps := weight.flat[:_GLANCE].tolist()) < 0 < max(taps):
-                continue
-        elif learns:
+        if learning and any(inputs[i].requires_grad for i in positions):
             continue
-        else:
-            with np.errstate(all="ignore"):
-                values = making.evaluate(*(_as_array(inputs[i]) for i in positions))
-            weight = values[making.outputs[0]]
+        with np.errstate(all="ignore"):
+            weight = making.evaluate(*(_as_array(inputs[i]) for i in positions))[making.outputs[0]]
         if restriction := judge(conv, weight):
             found.append((conv, restriction))
     return tuple(found)

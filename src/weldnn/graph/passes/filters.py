@@ -16,7 +16,7 @@ def restrict_algorithms(graph: Graph, plan: Lowering) -> Graph:
     """A constant weight is judged once for all the plans of a model."""
 
     def judged(node: Node) -> Node:
-        if not may_take_winograd(node) or (weight := node.operands[1].data) is None:
+        if not may_be_inexact(node) or (weight := node.operands[1].data) is None:
             return node
         key = judge_filters, _transposed_groups(node)
         (words,) = plan.derive(key, [weight], lambda: [np.array(judge(node, weight) or ())])
@@ -25,12 +25,12 @@ def restrict_algorithms(graph: Graph, plan: Lowering) -> Graph:
     return graph.with_nodes([*map(judged, graph.nodes)])
 
 
-def may_take_winograd(node: Node) -> bool:
-    """In floats, that is. On integers it is exact."""
+def may_be_inexact(node: Node) -> bool:
+    """Whether it may take bfloat16, or Winograd's algorithm in floats."""
     if not isinstance(node.op, Convolution) or node.operands[1].dtype != FLOAT32:
         return False
     is_depthwise = node.op.groups == node.operands[0].shape[1] > 1
-    return node.op.window.taps > 1 and not is_depthwise
+    return node.op.window.taps > 1 and (not is_depthwise or node.op.precision != FLOAT32)
 
 
 def judge(node: Node, weight: Array) -> Restriction | None:

@@ -96,8 +96,9 @@ class ByPhases(ImageSchedule):
     @property
     def packings(self) -> list[Packing]:
         return [
-            PhasePacking(schedule.packings[0], self.problem.groups, tuple(p.taps for p in chosen))
+            PhasePacking(packing, self.problem.groups, tuple(p.taps for p in chosen))
             for chosen, schedule in self.pieces.items()
+            for packing in schedule.packings
         ]
 
     def for_band(self, window: Window) -> ImageSchedule:
@@ -110,11 +111,13 @@ class ByPhases(ImageSchedule):
 
     def steps(self, operands: ConvOperands, rounds: int = 1) -> list[Step]:
         (src, packed, epilogue, dst), steps = operands, list[Step]()
-        for (chosen, schedule), weights in zip(self.pieces.items(), packed, strict=True):
+        remaining = iter(packed)
+        for chosen, schedule in self.pieces.items():
+            weights = [next(remaining) for _ in schedule.packings]
             cells = itemgetter((slice(None), *(phase.cells.as_slice for phase in chosen)))
             image = src[:, *(phase.sources.as_slice for phase in chosen)]
             image = image if schedule.reads(image) else dense_copy(image, steps, self.target)
-            piece = ConvOperands(image, [weights], epilogue.with_add(cells), cells(dst))
+            piece = ConvOperands(image, weights, epilogue.with_add(cells), cells(dst))
             steps += schedule.steps(piece, rounds) if piece.dst.size else []
         return steps + zero_fill_steps(epilogue, dst, _phases_by_axis(self.problem.window))
 

@@ -11,17 +11,19 @@ from weldnn.core.conv import ConvProblem
 from weldnn.core.epilogue import Epilogue
 from weldnn.core.integers import ceil_div, round_up
 from weldnn.core.target import Target
-from weldnn.jit import F32, Accumulators, Index, Kernel, Value, View, minimum
+from weldnn.jit import F32, Accumulators, Index, Kernel, Value, View, minimum, select
+from weldnn.jit.vectors import count_lanes
 from weldnn.kernels.common.epilogue import Destination
 from weldnn.kernels.common.schedule import Algorithm, ConvOperands, Declined, ImageSchedule, Packing
 from weldnn.kernels.common.windows import either, padding_run, pixels_or_spare
 from weldnn.kernels.conv.direct import direct_cycles
-from weldnn.kernels.conv.first_layer import RowFilter, schedule_first_layer
+from weldnn.kernels.conv.first_layer import FirstLayer, RowFilter, schedule_first_layer
 from weldnn.kernels.gemm.microkernel import Microtile, Panels, multiply_row, new_accumulators
+from weldnn.kernels.winograd.checks import is_uneven
 from weldnn.kernels.winograd.filters import FilterPacking
 from weldnn.kernels.winograd.linear import transform
 from weldnn.kernels.winograd.matrices import F
-from weldnn.runtime import Region, Step, kernel, scratch
+from weldnn.runtime import Region, Step, Subroutine, kernel, scratch
 from weldnn.runtime.regions import viewed
 
 
@@ -42,6 +44,7 @@ def convolve_image_by_rows(
     margins: Margins,
     zeros: View,
     rows: View,
+    direct: Subroutine,
     *,
     tall: F,
     taps: int,
@@ -49,6 +52,8 @@ def convolve_image_by_rows(
     panels: Panels,
 ) -> None:
     """An item is `tall.outputs` rows. A row of the input is one run, or one for each channel.
+
+    Rows whose inputs fail their check are left to `direct`, of which an item is one row.
 
     src:      [image, y, run, element]
     add, dst: [image, y, x, channel]
@@ -63,8 +68,12 @@ def convolve_image_by_rows(
     for image, band in k.work(images, (output_rows + tall.outputs - 1) // tall.outputs):
         top = band * tall.outputs
         first = top * tall.stride - margins.top
-        _transform_rows(k, src[image], first, margins.left * pitch, zeros, rows, tall)
-        for x, panel in ((x, panel) for x in k.loop(0, width, height) for panel in k.loop(count)):
+        real = minimum(output_rows - top, tall.outputs)
+        fails = _transform_rows(k, src[image], first, margins.left * pitch, zeros, rows, tall, real)
+        with k.when(fails, is_rare=True):
+            direct.run(image * output_rows + top, image * output_rows + top + real)
+        starts = k.loop(0, select(fails, 0, width), height)
+        for x, panel in ((x, panel) for x in starts for panel in k.loop(count)):
             inputs, column = rows[:, :, x * stride * pitch :], panel * panels.width
             for channels in panels.widths(k, panel.equals(count - 1)):
                 for i in k.loop(tall.size):
@@ -93,9 +102,17 @@ def _multiply(
 
 
 def _transform_rows(
-    k: Kernel, image: View, first: Value, margin: Index, zeros: View, rows: View, tall: F
-) -> None:
-    height, runs, length = image.shape
+    k: Kernel,
+    image: View,
+    first: Value,
+    margin: Index,
+    zeros: View,
+    rows: View,
+    tall: F,
+    windows: Index,
+) -> Value:
+    """Returns whether the inputs fail their check."""
+    (height, runs, length), failures = image.shape, k.var(0)
     for run in k.loop(runs):
         for row in k.loop(tall.size):
             for start, stop in [(0, margin), (margin + length, rows.shape[-1] - k.lanes)]:
@@ -107,6 +124,8 @@ def _transform_rows(
             values = [source[i].load(count) for source in sources]
             for position, value in enumerate(transform(tall.input_matrix, values)):
                 rows[position, run, margin + i].store(value)
+            failures.value += count_lanes(is_uneven(values, tall, windows))
+    return failures.value > 0
 
 
 _MOST_SPAN = 24
@@ -117,6 +136,10 @@ class FirstWinograd(ImageSchedule):
     microtile: Microtile
     tall: F
     is_winograd = runs_on_bands = reads_planes = True
+
+    @property
+    def direct(self) -> FirstLayer:
+        return FirstLayer(self.problem, self.target, self.microtile)
 
     @property
     def name(self) -> str:
@@ -131,14 +154,14 @@ class FirstWinograd(ImageSchedule):
         outputs, inputs, _, across = self.problem.weight_shape
         width = self.microtile.width(self.target.lanes)
         shape = (ceil_div(outputs, width), self.tall.size, across, 1, inputs, width)
-        return [FilterPacking((self.tall, F(1, across)), shape, 1)]
+        return [FilterPacking((self.tall, F(1, across)), shape, 1), *self.direct.packings]
 
     def reads(self, src: Region) -> bool:
         """Planar, or channels-last without gaps."""
         return src.strides[-2] == 1 or src.strides[-2:] == (src.shape[-1], 1)
 
     def steps(self, operands: ConvOperands, rounds: int = 1) -> list[Step]:
-        problem, (src, (packed,), epilogue, dst) = self.problem, operands
+        problem, (src, (packed, plain), epilogue, dst) = self.problem, operands
         window, lanes, pitch = problem.window, self.target.lanes, src.strides[-2]
         runs = (
             src.move_axis(-1, -2)
@@ -155,6 +178,7 @@ class FirstWinograd(ImageSchedule):
             Margins(*window.before),
             padding_run(runs.shape[-1]),
             scratch((self.tall.size, runs.shape[2], length), src.dtype),
+            *self.direct.steps(operands._replace(packed=[plain])),
             tall=self.tall,
             taps=window.kernel[1],
             row_filter=RowFilter(

@@ -4,13 +4,13 @@ After Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks" (2016)
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from operator import attrgetter, itemgetter
 
 from weldnn.core.conv import ConvProblem
-from weldnn.core.dtype import BFLOAT16, INT16, DType
+from weldnn.core.dtype import BFLOAT16, FLOAT32, INT16, DType
 from weldnn.core.integers import ceil_div, round_up, trailing_zeros
 from weldnn.core.sizes.symbolic import typical
 from weldnn.core.target import CACHE_LINE, LINE_FLOATS, Target
@@ -26,17 +26,16 @@ from weldnn.kernels.common.schedule import (
 from weldnn.kernels.common.windows import padding_run
 from weldnn.kernels.conv.direct import direct_cycles
 from weldnn.kernels.gemm.dot import FMA, fitting_dots
-from weldnn.kernels.winograd.matrices import Axes, F, Matrix
+from weldnn.kernels.winograd.checks import Extremes
+from weldnn.kernels.winograd.matrices import Axes, F, Matrix, mix_windows
 from weldnn.kernels.winograd.on_the_fly import OnTheFlyProduct
 from weldnn.kernels.winograd.prepacked import PrepackedProduct
+from weldnn.kernels.winograd.recompute import direct_row
 from weldnn.kernels.winograd.sharing import By, choose_sharing
-from weldnn.kernels.winograd.transforms import (
-    CHANNELS_AT_ONCE,
-    Tiles,
-    transform_inputs,
-    transform_outputs,
-)
+from weldnn.kernels.winograd.tiles import CHANNELS_AT_ONCE, TiledInput, Tiles
+from weldnn.kernels.winograd.transforms import transform_inputs, transform_outputs
 from weldnn.runtime import Region, Step, fuse, scratch, temporary
+from weldnn.runtime.regions import viewed
 
 _MOST_REPEATS = 4
 _LEAST_SHARE = 64  # output channels
@@ -105,29 +104,41 @@ class Winograd(ImageSchedule):
         blocks = ceil_div(count, block_tiles)
         depth = problem.in_channels * _planes(problem.window)
         repeats = by is By.SLICE and blocks == 1 and self._repeats_transform()
-        dtype = self.product.dot.inputs
-        inputs = transformed_tiles(
-            blocks, self.axes, block_tiles, depth, dtype, private=by is By.BLOCK or repeats
-        )
-        entering, first = [], 0
+        dtype, private = self.product.dot.inputs, by is By.BLOCK or repeats
+        inputs = transformed_tiles(blocks, self.axes, block_tiles, depth, dtype, private=private)
+        readers, extremes, entering, first = [], [], [], 0
         for image, zoom, stacking in sources:
             channels = image.shape[-1]
+            padding = padding_run(CHANNELS_AT_ONCE, problem.fill, image.dtype)
+            reader = TiledInput(
+                planar_image(image), zoom, stacking, window.before, window.dilation, padding
+            )
+            noted = _extremes(blocks, block_tiles, private) if mix_windows(self.axes) else None
             step = transform_inputs(
-                planar_image(image),
+                reader,
                 inputs.narrow(-1, first, first + channels),
                 tiles,
-                window.before,
-                zoom,
-                stacking,
-                padding_run(CHANNELS_AT_ONCE, problem.fill, image.dtype),
+                window.output,
+                noted,
                 axes=self.axes,
                 last_lanes=channels % (self.target.lanes * (2 if dtype == INT16 else 1)),
             )
             entering.append(step.over(blocks * block_tiles, cycles=channels * _TRANSFORM_CYCLES))
+            readers.append(reader)
+            extremes += [noted] if noted else []
             first += channels
+
+        def finish(products: Region) -> Step:
+            by_product = [
+                Extremes(*(viewed(r, blocks * block_tiles, 1) for r in noted))
+                for noted in extremes
+                if by is By.POSITION
+            ]
+            return self._finish(products, tiles, operands, pooled, readers, by_product or extremes)
+
         if by is By.POSITION:
-            return [*entering, *self._multiply_then_finish(inputs, tiles, operands, pooled)]
-        leaving = self._multiply_and_finish(inputs, tiles, operands, pooled)
+            return [*entering, *self._multiply_then_finish(inputs, operands.packed[0], finish)]
+        leaving = self._multiply_and_finish(inputs, operands.packed[0], finish)
         if repeats:
             return [fuse([[fuse([entering] * self.target.threads), leaving]], self.target.threads)]
         return [fuse([[*entering, leaving]], blocks)] if by is By.BLOCK else [*entering, leaving]
@@ -142,17 +153,16 @@ class Winograd(ImageSchedule):
         return is_cheap and slices % threads == 0
 
     def _multiply_and_finish(
-        self, inputs: Region, tiles: Tiles, operands: ConvOperands, pooled: Region | None
+        self, inputs: Region, packed: Region, finish: Callable[[Region], Step]
     ) -> Step:
         """An item is one slice of the output channels for one block."""
         (blocks, _, _, block_tiles, _), (slices, _) = inputs.shape, self.product.slices
         products = self._products(blocks, block_tiles, private=True).new_axis(1, slices)
-        multiply = self.product.step(inputs, operands.packed[0], products)
-        finish = self._finish(products, tiles, operands, pooled)
-        return fuse([[multiply, finish.over(blocks * slices)]], blocks * slices)
+        multiply = self.product.step(inputs, packed, products)
+        return fuse([[multiply, finish(products).over(blocks * slices)]], blocks * slices)
 
     def _multiply_then_finish(
-        self, inputs: Region, tiles: Tiles, operands: ConvOperands, pooled: Region | None
+        self, inputs: Region, packed: Region, finish: Callable[[Region], Step]
     ) -> list[Step]:
         """An item multiplies at one position, or transforms one slice of one tile back."""
         (blocks, _, _, block_tiles, _), (slices, width) = inputs.shape, self.product.slices
@@ -160,9 +170,8 @@ class Winograd(ImageSchedule):
         products = self._products(slices, count, private=False)
         in_blocks = products.split_axis(3, blocks, block_tiles).move_axis(3, 0)
         one_by_one = products.split_axis(3, count, 1).move_axis(3, 0)
-        multiply = self.product.step(inputs, operands.packed[0], in_blocks)
-        finish = self._finish(one_by_one, tiles, operands, pooled)
-        return [multiply, finish.over(count * slices, cycles=width * _TRANSFORM_CYCLES)]
+        multiply = self.product.step(inputs, packed, in_blocks)
+        return [multiply, finish(one_by_one).over(count * slices, cycles=width * _TRANSFORM_CYCLES)]
 
     def _products(self, copies: int, tiles: int, *, private: bool) -> Region:
         """[copy, row, column, tile, channel in slice], with room for whole vectors."""
@@ -172,14 +181,26 @@ class Winograd(ImageSchedule):
         return room.narrow(-1, 0, width)
 
     def _finish(
-        self, products: Region, tiles: Tiles, operands: ConvOperands, pooled: Region | None
+        self,
+        products: Region,
+        tiles: Tiles,
+        operands: ConvOperands,
+        pooled: Region | None,
+        readers: Sequence[TiledInput],
+        extremes: Sequence[Extremes],
     ) -> Step:
+        direct = None
+        if not self.problem.is_integer:
+            filters = self.product.stored_filters(operands.packed[0])
+            direct = direct_row(readers, filters, self.problem.groups, self.axes, self.target.lanes)
         return transform_outputs(
             products,
             operands.epilogue.with_add(planar_image),
             planar_image(operands.dst),
             pooled,
             tiles,
+            extremes,
+            direct,
             axes=self.axes,
             last_lanes=self.problem.group_outputs % self.target.lanes,
         )
@@ -217,7 +238,8 @@ def with_tiles_of(outputs: int, problem: ConvProblem, target: Target) -> Winogra
             return Declined("its transforms or sums would not fit their integers")
     elif problem.dtypes[0] == BFLOAT16:
         dots = fitting_dots(*problem.dtypes, target)
-        if not dots or problem.group_inputs % 2 or max(tall.span, wide.span) > _MOST_BFLOAT16_SPAN:
+        is_small = max(tall.span, wide.span) <= _MOST_BFLOAT16_SPAN and not mix_windows(axes)
+        if not dots or problem.group_inputs % 2 or not is_small:
             return Declined("bfloat16 takes pairs of inputs, a dot product for them, and F(2,3)")
         dot = dots[0]
     # Volumes run one after the other, with their planes as the images.
@@ -276,6 +298,14 @@ def transformed_tiles(
     buffer = scratch((block,), dtype) if private else temporary((blocks * block,), dtype)
     strides = (0 if private else block, wide * plane, plane, pitch, 1)
     return buffer.restrided((blocks, tall, wide, tiles, channels), strides)
+
+
+def _extremes(blocks: int, tiles: int, private: bool) -> Extremes:
+    if private:
+        both = scratch((tiles, 2), FLOAT32).new_axis(0, blocks)
+    else:
+        both = temporary((blocks, tiles, 2), FLOAT32)
+    return Extremes(both[:, :, 0], both[:, :, 1])
 
 
 def tile_grid(batch: int, window: Window, axes: Axes) -> tuple[int, int, int]:

@@ -9,15 +9,14 @@ from dataclasses import dataclass
 from functools import reduce
 from itertools import product
 from operator import or_
-from typing import NamedTuple
 
 from weldnn.core.conv import ConvProblem
 from weldnn.core.integers import ceil_div, round_up
 from weldnn.core.target import LINE_FLOATS, Target
-from weldnn.jit import I64, Index, Kernel, Value, View, maximum, minimum
+from weldnn.jit import F32, I64, Index, Kernel, Value, View, fma, maximum, minimum
 from weldnn.kernels.common.prefetch import Lookahead
 from weldnn.kernels.common.schedule import Algorithm, Declined, GradientSchedule
-from weldnn.kernels.common.windows import either, padding_run
+from weldnn.kernels.common.windows import padding_run
 from weldnn.kernels.conv.direct_gradient import DirectGradient
 from weldnn.kernels.gemm.outer_products import (
     SumBlock,
@@ -34,6 +33,7 @@ from weldnn.kernels.gemm.split_k import (
     summed_shares,
 )
 from weldnn.kernels.movement.adjacent import with_adjacent_channels
+from weldnn.kernels.winograd import checks
 from weldnn.kernels.winograd.forward import (
     Winograd,
     planar_image,
@@ -44,7 +44,7 @@ from weldnn.kernels.winograd.forward import (
 )
 from weldnn.kernels.winograd.linear import transform
 from weldnn.kernels.winograd.matrices import Axes, Matrix
-from weldnn.kernels.winograd.transforms import CHANNELS_AT_ONCE, Tiles
+from weldnn.kernels.winograd.tiles import CHANNELS_AT_ONCE, Patch, Tiles, channel_runs
 from weldnn.runtime import Region, Step, kernel
 
 
@@ -81,13 +81,13 @@ def sum_winograd_gradient(
     filled = k.local(tall.size, wide.size, element=I64)
     spreading = [_turned(axis.output_matrix) for axis in axes]
 
-    def patches(block: SumBlock, start: Value, stop: Value) -> Iterator[tuple[_Patch, _Patch]]:
+    def patches(block: SumBlock, start: Value, stop: Value) -> Iterator[tuple[Patch, Patch]]:
         """For a range of tiles: each one's gradients and inputs."""
         for _, image, down, across in tiles.between(k, start, stop, axes):
             top, left = down - margins[0], across - margins[1]
-            gradients = _Patch(dy[image, :, :, block.top :], (top, left), tiles.dilation, zeros)
+            gradients = Patch(dy[image, :, :, block.top :], (top, left), tiles.dilation, zeros)
             origin = top - before[0], left - before[1]
-            inputs = _Patch(x[image, :, :, block.left :], origin, tiles.dilation, zeros)
+            inputs = Patch(x[image, :, :, block.left :], origin, tiles.dilation, zeros)
             yield gradients, inputs
 
     for share, down, across in k.work(shares, *blocking.blocks):
@@ -115,25 +115,16 @@ def sum_winograd_gradient(
                 side = side_by_side(factors[at])
                 terms = maximum(filled[at].scalar(), 1)  # a term that was not kept is zero
                 block.add_products(side, vectors[at], sums[at], terms, chunk.is_first, ahead)
+        start, stop = share * blocking.share, (share + 1) * blocking.share
         for row in k.loop(block.rows):
-            _leave(k, axes, sums[:, :, row], half, target[row], block.columns)
+            for column, is_finite in _leave(
+                k, axes, sums[:, :, row], half, target[row], block.columns
+            ):
+                filters = target[row, :, :, column : block.columns]
+                _sum_directly(k, axes, patches(block, start, stop), row, column, filters, is_finite)
 
 
-class _Patch(NamedTuple):
-    """The pixels of an image under one tile."""
-
-    image: View
-    corner: tuple[Value, Value]
-    dilation: tuple[Index, Index]
-    zeros: View
-
-    def cell(self, i: Index, j: Index, channel: Index = 0) -> View:
-        y, x = self.corner[0] + i * self.dilation[0], self.corner[1] + j * self.dilation[1]
-        inside = y.within(self.image.shape[0]) & x.within(self.image.shape[1])
-        return either(inside, self.image[y, x, channel:], self.zeros)
-
-
-def _keep_terms(filled: View, gradients: _Patch, matrices: Sequence[Matrix]) -> None:
+def _keep_terms(filled: View, gradients: Patch, matrices: Sequence[Matrix]) -> None:
     """Count a tile's terms, but those of nothing but padding, which the next tile overwrites.
 
     The first and the last point each see one gradient alone. So a tile that overhangs the image
@@ -152,7 +143,7 @@ def _keep_terms(filled: View, gradients: _Patch, matrices: Sequence[Matrix]) -> 
         filled[i, j].store(filled[i, j].scalar() + (in_row & in_column).to(I64))
 
 
-def _note(k: Kernel, ahead: Lookahead, patch: _Patch, cells: list[range], channels: Index) -> None:
+def _note(k: Kernel, ahead: Lookahead, patch: Patch, cells: list[range], channels: Index) -> None:
     for i in k.loop(cells[0].start, cells[0].stop):
         for j in k.loop(cells[1].start, cells[1].stop):
             ahead.note(patch.cell(i, j), channels)
@@ -161,7 +152,7 @@ def _note(k: Kernel, ahead: Lookahead, patch: _Patch, cells: list[range], channe
 def _enter(
     k: Kernel,
     matrices: Sequence[Matrix],
-    patch: _Patch,
+    patch: Patch,
     half: View,
     target: View,
     filled: View,
@@ -169,11 +160,13 @@ def _enter(
 ) -> None:
     """`target[:, :, filled] = down @ patch @ acrossᵀ`, with zeros up to the end of a vector."""
     down, across = matrices
-    for first, run in _runs(k, channels):
+    for first, run in channel_runs(k, channels):
         for j in k.loop(len(across[0])):
             column = [patch.cell(i, j, first) for i in range(len(down[0]))]
             for c, count in k.vectors(run):
-                _store_product(down, [pixel[c].load(count) for pixel in column], half[:, j, c])
+                _store_all(
+                    transform(down, [pixel[c].load(count) for pixel in column]), half[:, j, c]
+                )
         for i in k.loop(len(down)):
             places = [target[i, j, filled[i, j].scalar(), first:] for j in range(len(across))]
             for c in k.loop(0, run, k.lanes, never_empty=True):
@@ -182,34 +175,71 @@ def _enter(
                     place[c].store(value)
 
 
-def _leave(k: Kernel, axes: Axes, sums: View, half: View, target: View, channels: Index) -> None:
+def _leave(
+    k: Kernel, axes: Axes, sums: View, half: View, target: View, channels: Index
+) -> Iterator[tuple[Value, Value]]:
+    """Transform one output's sums back, and loop over the vectors that fail their check.
+
+    Each comes as its first channel, and whether its sums were finite.
+    """
     c: Index
     tall, wide = axes
-    down, across = (_turned(axis.filter_matrix) for axis in axes)
-    for first, run in _runs(k, channels):
+    down, across = matrices = [_turned(axis.filter_matrix) for axis in axes]
+    norms, fails = k.local(CHANNELS_AT_ONCE, element=F32), k.local(CHANNELS_AT_ONCE, element=I64)
+    for first, run in channel_runs(k, channels):
+        for c in k.loop(0, run, k.lanes, never_empty=True):
+            norms[c].store(k.zeros(F32))
+            fails[c].store(0)
         for j in k.loop(wide.size):
             for c in k.loop(0, run, k.lanes, never_empty=True):
                 column = [cell.load() for cell in sums[:, j, first + c].rows(tall.size)]
-                _store_product(down, column, half[:, j, c])
+                norms[c].store(norms[c].load() + checks.sum_of_magnitudes(column))
+                _store_all(transform(down, column), half[:, j, c])
         for i in k.loop(tall.taps):
             for c, count in k.vectors(run):
-                row = [half[i, j, c].load() for j in range(wide.size)]
-                _store_product(across, row, target[i, :, first + c], count)
+                taps = transform(across, [half[i, j, c].load() for j in range(wide.size)])
+                _store_all(taps, target[i, :, first + c], count)
+                least = reduce(minimum, map(abs, taps))
+                is_doubtful = checks.is_doubtful(least, norms[c].load(), count, matrices)
+                fails[c].store(fails[c].scalar() | is_doubtful.to(I64))
+        for c in k.loop(0, run, k.lanes, never_empty=True):
+            with k.when(fails[c].scalar() > 0, is_rare=True):
+                yield first + c, ~checks.is_not_finite([norms[c].load()], run - c)
+
+
+def _sum_directly(
+    k: Kernel,
+    axes: Axes,
+    patches: Iterator[tuple[Patch, Patch]],
+    row: Value,
+    column: Value,
+    filters: View,
+    is_finite: Value,
+) -> None:
+    """Overwrite the first vector of `filters`, which are [y, x, input from `column` on].
+
+    Most faults are exact zeros, from sparse gradients. So those are skipped, unless they hide NaN.
+    """
+    (tall, wide), count = axes, minimum(filters.shape[-1], k.lanes)
+    for tap in k.grid((tall.taps, wide.taps), 0, tall.taps * wide.taps):
+        filters[tap].store(k.zeros(F32), count)
+    for gradients, cells in patches:
+        acc = k.accumulators(tall.taps, wide.taps, F32)
+        for y, x in k.grid((tall.outputs, wide.outputs), 0, tall.outputs * wide.outputs):
+            factor = gradients.cell(y, x, row).scalar()
+            with k.when(gradients.has(y, x) & (factor.differs(0.0) | ~is_finite)):
+                for i, j in acc:
+                    acc[i, j] = fma(cells.cell(y + i, x + j, column).load(count), factor, acc[i, j])
+        for at in acc:
+            filters[at].store(filters[at].load(count) + acc[at], count)
 
 
 def _turned(matrix: Matrix) -> Matrix:
     return tuple(zip(*matrix, strict=True))
 
 
-def _runs(k: Kernel, channels: Index) -> Iterator[tuple[Value, Index]]:
-    for first in k.loop(0, channels, CHANNELS_AT_ONCE, never_empty=True):
-        yield first, minimum(channels - first, CHANNELS_AT_ONCE)
-
-
-def _store_product(
-    matrix: Matrix, vectors: Sequence[Value], target: View, count: Index | None = None
-) -> None:
-    for place, value in zip(target.rows(len(matrix)), transform(matrix, vectors), strict=True):
+def _store_all(vectors: Sequence[Value], target: View, count: Index | None = None) -> None:
+    for place, value in zip(target.rows(len(vectors)), vectors, strict=True):
         place.store(value, count)
 
 

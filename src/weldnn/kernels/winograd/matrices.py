@@ -12,6 +12,8 @@ from functools import cache
 from math import lcm, prod
 from typing import NamedTuple
 
+import numpy as np
+
 from weldnn.core.integers import even_share
 
 Matrix = tuple[tuple[float, ...], ...]
@@ -61,6 +63,16 @@ class F(NamedTuple):
         return _matrices(self)[2]
 
     @property
+    def recovery_matrix(self) -> Matrix:
+        """A left inverse of G, which reads as few of the transformed taps as there are taps."""
+        return _recovery_matrix(self)
+
+    @property
+    def mixes_windows(self) -> bool:
+        """Whether inputs outside an output's window reach it, and cancel only up to rounding."""
+        return _mixes_windows(self)
+
+    @property
     def divisor(self) -> int:
         """How many times too large the outputs are."""
         return _divisor(self)
@@ -78,6 +90,23 @@ def _size(f: F) -> int:
 def _divisor(f: F) -> int:
     scales = (scale for taps in _pieces(f) for scale in _toom_cook(f, len(taps))[3])
     return lcm(*map(int, scales)) if f.is_integer else 1
+
+
+@cache
+def _recovery_matrix(f: F) -> Matrix:
+    transforms, chosen = np.array(f.filter_matrix), list[int]()
+    for row in np.argsort(np.count_nonzero(transforms, axis=1), kind="stable"):
+        if np.linalg.matrix_rank(transforms[[*chosen, row]]) > len(chosen):
+            chosen.append(row)
+    inverse = np.zeros((f.taps, f.size))
+    inverse[:, chosen] = np.linalg.inv(transforms[chosen]).round(12)
+    return tuple(map(tuple, (inverse + 0.0).tolist()))
+
+
+@cache
+def _mixes_windows(f: F) -> bool:
+    reached = np.abs(f.output_matrix) @ np.abs(f.input_matrix)
+    return bool((np.count_nonzero(reached, axis=1) > f.taps).any())
 
 
 def _pieces(f: F) -> list[range]:
@@ -149,3 +178,8 @@ def _with_roots(roots: list[Fraction]) -> list[Fraction]:
 
 
 Axes = tuple[F, F]
+
+
+def mix_windows(axes: Axes) -> bool:
+    """Whether rounding lets a result depend on inputs outside its window. Integers do not round."""
+    return any(f.mixes_windows and not f.is_integer for f in axes)

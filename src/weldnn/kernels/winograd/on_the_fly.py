@@ -15,6 +15,7 @@ from weldnn.kernels.gemm.dot import FMA, Dot
 from weldnn.kernels.gemm.packing import PanelPacking, panel_packing
 from weldnn.kernels.winograd.linear import transform
 from weldnn.kernels.winograd.matrices import Axes, F, Matrix
+from weldnn.kernels.winograd.recompute import StoredFilters
 from weldnn.runtime import Region, Step, kernel
 
 TILES_AT_ONCE = 4
@@ -103,6 +104,10 @@ class OnTheFlyProduct(NamedTuple):
     @property
     def slices(self) -> tuple[int, int]:
         return self.packing.shape[1], self.packing.width
+
+    def stored_filters(self, packed: Region) -> StoredFilters:
+        identity = ((1.0, 0.0, 0.0), (0.0, 1.0, 0.0), (0.0, 0.0, 1.0))
+        return StoredFilters(packed.transpose(1, 3, 4, 0, 2, 5), (identity, identity))
 
     def operations(self, tiles: int) -> float:
         filters = self.packing.shape[1] * self.packing.reduction[0]

@@ -16,7 +16,8 @@ from weldnn.kernels.gemm.microkernel import Microtile, choose_microtile
 from weldnn.kernels.gemm.packing import interleaved
 from weldnn.kernels.winograd.filters import FilterPacking
 from weldnn.kernels.winograd.matrices import Axes
-from weldnn.kernels.winograd.transforms import CHANNELS_AT_ONCE
+from weldnn.kernels.winograd.recompute import StoredFilters
+from weldnn.kernels.winograd.tiles import CHANNELS_AT_ONCE
 from weldnn.runtime import Region, Step
 
 _LEAST_SLICE = 32  # output channels, which is two cache lines
@@ -57,6 +58,10 @@ class PrepackedProduct(NamedTuple):
     @property
     def packing(self) -> Packing:
         return interleaved(self.filters, self.dot.terms, self.filters.shape[-1])
+
+    def stored_filters(self, packed: Region) -> StoredFilters:
+        tall, wide = self.filters.axes
+        return StoredFilters(packed, (tall.recovery_matrix, wide.recovery_matrix), self.dot.terms)
 
     def operations(self, tiles: int) -> float:
         pairs = self.target.lanes * self.dot.terms * self.dot.rate

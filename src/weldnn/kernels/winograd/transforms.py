@@ -4,99 +4,57 @@ Each is two passes of a one-axis transform, with a stack array between them. The
 runs over channels, so every cache line is touched once and only a few addresses are live.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Sequence
 from functools import reduce
-from typing import NamedTuple
+from operator import add
 
 from weldnn.core.epilogue import Epilogue
-from weldnn.jit import F32, Index, Kernel, Value, View, minimum
+from weldnn.jit import F32, Index, Kernel, Value, View, maximum, minimum, reduce_lanes, select
 from weldnn.jit.functions import larger
 from weldnn.jit.kernel import unravel
 from weldnn.kernels.common.epilogue import Destination
 from weldnn.kernels.common.windows import either
+from weldnn.kernels.winograd import checks
 from weldnn.kernels.winograd.linear import divide_exactly, transform
 from weldnn.kernels.winograd.matrices import Axes
+from weldnn.kernels.winograd.recompute import DirectRow
+from weldnn.kernels.winograd.tiles import CHANNELS_AT_ONCE, TiledInput, Tiles, channel_runs
 from weldnn.runtime import kernel
-
-CHANNELS_AT_ONCE = 64
-
-
-class Tiles(NamedTuple):
-    """The tiles of a batch, numbered in row-major order.
-
-    With dilation d, the pixels d apart form an image of their own, which has its own tiles.
-    """
-
-    grid: tuple[Index, Index, Index]
-    dilation: tuple[Index, Index]
-
-    def between(
-        self, k: Kernel, start: Index, stop: Index, axes: Axes
-    ) -> Iterator[tuple[Value, Value, Value, Value]]:
-        """The number, image and first output pixel of each tile in a range, up to the last."""
-        images, down, across = self.grid
-        number = k.var(start)
-        for image, *place in k.grid(self.grid, start, minimum(stop, images * down * across)):
-            y, x = (
-                _first_pixel(k, tile, step, axis.outputs)
-                for tile, step, axis in zip(place, self.dilation, axes, strict=True)
-            )
-            yield number.value, image, y, x
-            number.value += 1
-
-
-def _first_pixel(k: Kernel, tile: Value, dilation: Index, outputs: int) -> Value:
-    pixel = k.var(tile * outputs)
-    with k.when(dilation > 1):  # spare the usual case a division
-        whole, phase = unravel(tile, (0, dilation))
-        pixel.value = whole * dilation * outputs + phase
-    return pixel.value
 
 
 @kernel
 def transform_inputs(
     k: Kernel,
-    src: View,
+    src: TiledInput,
     dst: View,
     tiles: Tiles,
-    before: tuple[Value, Value],
-    zoom: Value,
-    planes: tuple[Value, Value] | None,
-    padding: View,
+    output_size: tuple[Value, Value],
+    extremes: checks.Extremes | None,
     *,
     axes: Axes,
     last_lanes: int,
 ) -> None:
-    """An item is a tile. `src` is read as if upsampled by 2 ** `zoom`.
+    """An item is a tile.
 
-    With `planes`, a stride and a start, tiles pick their images as a window does, padding included.
-
-    src: [image, y, x, channel]
     dst: [block, row, column, tile in block, channel]
     """
     i: Index
     j: Index
     tall, wide = axes
-    _, height, width, channels = src.shape
     block_tiles, element = dst.shape[3], dst.element.computed
     lanes = k.lanes * 32 // element.bits
     half = k.local(tall.size, wide.span, CHANNELS_AT_ONCE, element=element)
     for number, image, top, left in tiles.between(k, k.begin, k.end, axes):
         block, member = unravel(number, (0, block_tiles))
-        image = image * planes[0] + planes[1] if planes else image
-        is_real = image.within(src.shape[0]) if planes else True
-        top, left = top * tall.stride - before[0], left * wide.stride - before[1]
-        ys = [(top + i * tiles.dilation[0]) >> zoom for i in range(tall.span)]
-        for first in k.loop(0, channels, CHANNELS_AT_ONCE):
-            run = minimum(channels - first, CHANNELS_AT_ONCE)
+        patch, sizes = src.patch(image, top, left, axes), k.var(k.zeros(F32))
+        for first, run in channel_runs(k, src.images.shape[-1]):
             for j in k.loop(wide.span):
-                x = (left + j * tiles.dilation[1]) >> zoom
-                inside = x.within(width) & is_real
-                column = [
-                    either(y.within(height) & inside, src[image, y, x, first:], padding) for y in ys
-                ]
+                column = [patch.cell(i, j, first) for i in range(tall.span)]
                 for c, count in k.vectors(run, lanes, rest=last_lanes):
                     values = [pixel[c].load(count, lanes=lanes).to(element) for pixel in column]
+                    if extremes:
+                        sizes.value = maximum(sizes.value, checks.largest_magnitude(values))
                     for i, value in enumerate(transform(tall.input_matrix, values)):
                         half[i, j, c].store(value)
             for i in k.loop(tall.size):
@@ -104,6 +62,12 @@ def transform_inputs(
                     values = [half[i, j, c].load(lanes=lanes) for j in range(wide.span)]
                     for j, value in enumerate(transform(wide.input_matrix, values)):
                         dst[block, i, j, member, first + c].store(value.to(dst.element), count)
+        if extremes:
+            largest = reduce_lanes(sizes.value, maximum)
+            room = output_size[0] - top, output_size[1] - left
+            extremes.largest[block, member].store(largest)
+            weakest = checks.weakest_window(k, patch, axes, room, largest, last_lanes)
+            extremes.weakest[block, member].store(weakest)
 
 
 @kernel
@@ -114,11 +78,16 @@ def transform_outputs(
     dst: View,
     pooled: View | None,
     tiles: Tiles,
+    extremes: Sequence[checks.Extremes],
+    direct: DirectRow | None,
     *,
     axes: Axes,
     last_lanes: int,
 ) -> None:
     """An item is one slice of the channels, for one block of tiles.
+
+    A row of results that fails its check is taken from `direct`. Tiles that mix their windows
+    bring the `extremes` of each part of their input.
 
     products: [block, slice, row, column, tile in block, channel in slice]
     add, dst: [image, y, x, channel]
@@ -130,18 +99,27 @@ def transform_outputs(
     _, height, width, channels = dst.shape
     blocks, slices, _, _, block_tiles, slice_width = products.shape
     half = k.local(tall.outputs, wide.size, CHANNELS_AT_ONCE, element=products.element)
-    spare = k.local(CHANNELS_AT_ONCE, element=F32)
+    matrices = [axis.output_matrix for axis in axes]
+    spare, norms = (k.local(CHANNELS_AT_ONCE, element=F32) for _ in range(2))
     for block, part in k.work(blocks, slices):
         start, first = block * block_tiles, part * slice_width
         run = minimum(channels - first, slice_width)
         for number, image, top, left in tiles.between(k, start, start + block_tiles, axes):
             sums = products[block, part, :, :, number - start]
+            if extremes:
+                initial = checks.initial_norm(extremes, block, number - start).splat(k.lanes)
+                for c in k.loop(0, run, k.lanes, never_empty=True):
+                    norms[c].store(initial)
             for j in k.loop(wide.size):
                 for c in k.loop(0, run, k.lanes):
                     values = [sums[i, j, c].load() for i in range(tall.size)]
+                    if extremes:
+                        norms[c].store(norms[c].load() + checks.sum_of_magnitudes(values))
                     for i, value in enumerate(transform(tall.output_matrix, values)):
                         half[i, j, c].store(value)
             xs = [left + j * tiles.dilation[1] for j in range(wide.outputs)]
+            # A pixel past the image's edge must not count as the smallest result.
+            handicaps = [select(x < width, 0.0, math.inf) for x in xs[1:]]
             for i in k.loop(tall.outputs):
                 y = top + i * tiles.dilation[0]
                 with k.when(y < height):
@@ -155,6 +133,14 @@ def transform_outputs(
                             divide_exactly(value, tall.divisor * wide.divisor)
                             for value in transform(wide.output_matrix, values)
                         ]
+                        if direct:
+                            if extremes:
+                                first_size, *sizes = map(abs, results)
+                                least = reduce(minimum, map(add, sizes, handicaps), first_size)
+                                fails = checks.is_doubtful(least, norms[c].load(), count, matrices)
+                            else:
+                                fails = checks.is_not_finite(results, count)
+                            results = direct.where(k, fails, results, image, y, left, part, c)
                         Destination(epilogue, pixels, first).store(results, c, count)
             if pooled:
                 tile = dst[image, top:, left:, first : first + run]

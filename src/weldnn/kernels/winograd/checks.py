@@ -1,0 +1,135 @@
+"""Finds the results that Winograd's rounding may have spoilt, so that they are computed directly.
+
+Its rounding errors scale with all the inputs under a tile, and not with those in a result's own
+window. Neither of the two checks is complete alone:
+
+- The inputs show a window that is far smaller than its tile, whatever the filters are. They miss
+  a filter that heeds only the smaller channels.
+- The results show that they are far smaller than the products that they were summed from. They
+  miss an outlier that the filters cancel between channels.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from functools import reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from weldnn.jit import F32, I32, Index, Kernel, Value, fma, maximum, minimum, select
+from weldnn.jit.vectors import count_lanes, first_lanes, reduce_lanes
+from weldnn.kernels.winograd.matrices import Axes, F, Matrix
+from weldnn.kernels.winograd.tiles import CHANNELS_AT_ONCE, Patch, channel_runs
+
+_MOST_CONTRAST = 32.0
+"""How many times larger than a window's largest input the largest one under its tile may be."""
+_NOISE = 2.0**-19
+"""Of the size of the terms that a result is summed from: below this, it may be all rounding."""
+_CANCELLATION = 2.0**-10
+"""Of that size: results are this small by chance, but not most of a vector's at once."""
+_MOST_INPUT = 2.0**100
+"""Transforms of larger inputs might overflow."""
+
+
+class Extremes(NamedTuple):
+    """Where the input transform notes two magnitudes for each tile. Both are [block, tile]."""
+
+    largest: Any
+    weakest: Any
+    """No window of the tile has a largest input that is smaller than this."""
+
+
+def largest_magnitude(values: Iterable[Value]) -> Value:
+    """Lane by lane. It may pass over NaN, which the results show."""
+    sizes = [*map(abs, values)]
+    while len(sizes) > 1:
+        sizes = [*sizes[2:], maximum(*sizes[:2])]
+    return sizes[0]
+
+
+def weakest_window(
+    k: Kernel, patch: Patch, axes: Axes, room: Sequence[Index], largest: Value, last_lanes: int
+) -> Value:
+    """A lower bound on the largest input of each window in a tile.
+
+    It is exact where it matters, which is where a few pixels fail to show a low contrast with the
+    tile's `largest` input. `room` is how far the result extends from the tile's first pixel.
+    """
+
+    def least_over(steps: list[int], taps: list[range], channels: Index) -> Value:
+        (tall, wide), least = axes, k.var(largest)
+        for y in k.loop(0, tall.outputs, steps[0], never_empty=True):
+            for x in k.loop(0, wide.outputs, steps[1], never_empty=True):
+                size = k.var(k.zeros(F32))
+                with k.when((y * patch.dilation[0] < room[0]) & (x * patch.dilation[1] < room[1])):
+                    for i in k.each(len(taps[0]), unroll_up_to=1):
+                        for j in k.each(len(taps[1]), unroll_up_to=1):
+                            at = y * tall.stride + taps[0][0] + i, x * wide.stride + taps[1][0] + j
+                            for first, run in channel_runs(k, channels):
+                                pixel = patch.cell(*at, first)
+                                for c, count in k.vectors(run, rest=last_lanes):
+                                    inputs = pixel[c].load(count).to(F32)
+                                    size.value = maximum(size.value, abs(inputs))
+                    least.value = minimum(least.value, reduce_lanes(size.value, maximum))
+        return least.value
+
+    # The middle of one window also lies in the next few.
+    middles, channels = [range(f.taps // 2, f.taps // 2 + 1) for f in axes], patch.image.shape[-1]
+    steps = [f.taps // 2 // f.stride + 1 for f in axes]
+    weakest = k.var(least_over(steps, middles, minimum(channels, CHANNELS_AT_ONCE)))
+    with k.when(_has_high_contrast(largest, weakest.value), is_rare=True):
+        weakest.value = least_over([1, 1], [range(f.taps) for f in axes], channels)
+    return weakest.value
+
+
+def _has_high_contrast(largest: Value, weakest: Value, most: float = _MOST_CONTRAST) -> Value:
+    return weakest < largest * (1 / most)
+
+
+def initial_norm(parts: Sequence[Extremes], block: Value, tile: Value) -> Value:
+    """Zero, or infinity if the inputs show a fault, which then fails all the tile's results."""
+    largest, weakest = (
+        reduce(maximum, [part[block, tile].scalar() for part in kind])
+        for kind in zip(*parts, strict=True)
+    )
+    return select(_has_high_contrast(largest, weakest), math.inf, 0.0)
+
+
+def sum_of_magnitudes(products: Sequence[Value]) -> Value:
+    return reduce(Value.__add__, map(abs, products))
+
+
+def is_doubtful(least: Value, norm: Value, count: Index, matrices: Sequence[Matrix]) -> Value:
+    """Whether to compute some results again, in vectors of which `count` lanes are in use.
+
+    Each lane has its results' `least` magnitude, and the L1 `norm` of the products that `matrices`
+    made them from. A norm that is not finite fails.
+    """
+    # From the norm to the size of the terms of a typical result.
+    gain = math.prod(math.sqrt(np.square(m).mean() / len(m[0])) for m in matrices)
+    used = first_lanes(count, norm.type.lanes)
+    is_noise = ~(fma(norm, -gain * _NOISE, least) >= 0.0)
+    has_cancelled = least < norm * (gain * _CANCELLATION)
+    return (count_lanes(is_noise & used) > 0) | (count_lanes(has_cancelled & used) * 2 > count)
+
+
+def is_uneven(column: Sequence[Value], axis: F, windows: Index) -> Value:
+    """The whole check for a transform along one axis, of inputs that have not met a ReLU.
+
+    Each lane is one channel of one pixel, which makes it hold for any filter. Only the first
+    `windows` have a result.
+    """
+    sizes = [abs(value).bits_as(I32) for value in column]  # as integers, NaN is the largest
+    largest = reduce(maximum, sizes).bits_as(F32)
+    fails = ~(largest < _MOST_INPUT)
+    for window in range(axis.outputs):
+        own = reduce(maximum, sizes[window * axis.stride :][: axis.taps]).bits_as(F32)
+        # One transform rounds less than two do.
+        fails |= _has_high_contrast(largest, own, 4 * _MOST_CONTRAST) & (window < windows)
+    return fails
+
+
+def is_not_finite(results: Sequence[Value], count: Index) -> Value:
+    """The whole check, for tiles in which each result depends on its own window alone."""
+    total = reduce(Value.__add__, results)
+    return count_lanes((total - total).is_nan() & first_lanes(count, total.type.lanes)) > 0

@@ -1,0 +1,133 @@
+"""Computes a row of a tile directly, where Winograd's results have failed their check.
+
+The filters are recovered from their transforms, so no second copy of the weights is kept.
+"""
+
+from collections.abc import Sequence
+from functools import reduce
+from itertools import product
+from typing import Any, NamedTuple
+
+from weldnn.core.dtype import FLOAT32, INT64
+from weldnn.jit import F32, Index, Kernel, Value, View, fma, maximum, minimum, shuffle
+from weldnn.kernels.winograd.linear import transform
+from weldnn.kernels.winograd.matrices import Axes, Matrix
+from weldnn.kernels.winograd.tiles import CHANNELS_AT_ONCE, TiledInput
+from weldnn.runtime import Region, fuse, kernel, scratch
+
+
+class StoredFilters(NamedTuple):
+    """Packed weights, with the matrices that give their taps along each axis."""
+
+    packed: Region
+    """[slice, row, column, panel in slice, input, width]"""
+    recovery: tuple[Matrix, Matrix]
+    terms: int = 1
+    """So many inputs have their weights side by side."""
+
+
+class DirectRow(NamedTuple):
+    """A subroutine, with the scratch that holds its arguments and its results."""
+
+    step: Any
+    place: Any
+    sums: Any
+
+    def where(self, k: Kernel, fails: Value, sums: list[Value], *place: Index) -> list[Value]:
+        """The `sums` of a row's pixels, or direct ones if they have failed their check.
+
+        The row starts at the `place` (image, y, x, slice, channel in slice).
+        """
+        results = [*map(k.var, sums)]
+        with k.when(fails, is_rare=True):
+            for index, coordinate in enumerate(place):
+                self.place[index].store(coordinate)
+            for pixel in range(len(sums)):
+                self.sums[pixel].store(k.zeros(F32))
+            self.step.run(0, 1)
+            for pixel, result in enumerate(results):
+                result.value = self.sums[pixel].load()
+        return [result.value for result in results]
+
+
+def direct_row(
+    parts: Sequence[TiledInput], filters: StoredFilters, groups: int, axes: Axes, lanes: int
+) -> DirectRow:
+    """For an input that is the concatenation of `parts`."""
+    place, sums = scratch((5,), INT64), scratch((axes[1].outputs, lanes), FLOAT32)
+    (packed, recovery, terms), steps, first = filters, [], 0
+    by_group = packed.split_axis(0, groups, packed.shape[0] // groups)
+    for part in parts:
+        steps.append(
+            add_row(part, first, by_group, place, sums, axes=axes, recovery=recovery, terms=terms)
+        )
+        first += part.images.shape[-1]
+    return DirectRow(fuse([steps]), place, sums)
+
+
+@kernel
+def add_row(
+    k: Kernel,
+    src: TiledInput,
+    first_input: Value,
+    weights: View,
+    place: View,
+    sums: View,
+    *,
+    axes: Axes,
+    recovery: tuple[Matrix, Matrix],
+    terms: int,
+) -> None:
+    """Add what `src`, whose channels start at `first_input`, gives to one vector of outputs.
+
+    weights: [group, slice, row, column, panel in slice, input, width]
+    sums:    [pixel, lane]
+    """
+    (tall, wide), (_, slices, _, _, _, depth, width) = axes, weights.shape
+    image, y, x, part, output = (place[index].scalar() for index in range(5))
+    group, patch = part // slices, src.patch(image, y, x, axes)
+    filters = weights[group, part % slices, :, :, output // width].shifted(output % width * terms)
+    start = maximum(group * depth, first_input)
+    stop = minimum((group + 1) * depth, first_input + patch.image.shape[-1])
+    # A part may start or end between inputs whose weights lie side by side. Zeros stand in there.
+    inputs = k.local(tall.taps, wide.span, CHANNELS_AT_ONCE + k.lanes, element=F32)
+    for first in k.loop(start - start % terms, stop, CHANNELS_AT_ONCE):
+        run, skipped = minimum(stop - first, CHANNELS_AT_ONCE), maximum(start - first, 0)
+        for i, j in k.grid(inputs.shape[:2], 0, tall.taps * wide.span):
+            pixel, copy = patch.cell(i, j, first + skipped - first_input), inputs[i, j]
+            for edge in (0, run) if terms > 1 else ():
+                copy[edge].store(0.0)
+            for c, count in k.vectors(run - skipped):
+                copy[skipped + c].store(pixel[c].load(count).to(F32))
+        acc = k.accumulators(wide.outputs, 1, F32)
+        for c in k.loop(0, run, terms, never_empty=True):
+            for term in range(terms):
+                stored = filters[:, :, first - group * depth + c]
+                taps = _recovered(k, stored, recovery, term, terms)
+                for p in range(wide.outputs):
+                    window = inputs[:, p * wide.stride :, c + term]
+                    acc[p, 0] += _dot([(window[at].broadcast(), w) for at, w in taps.items()])
+        for p in range(wide.outputs):
+            sums[p].store(sums[p].load() + acc[p, 0])
+
+
+def _recovered(
+    k: Kernel, stored: View, recovery: tuple[Matrix, Matrix], term: int, terms: int
+) -> dict[tuple[int, int], Value]:
+    """The taps of one input's filters, by (y, x). LLVM drops the loads that they do not need."""
+
+    def load(i: int, j: int) -> Value:
+        weights = stored[i, j].load(lanes=k.lanes * terms)
+        return shuffle(weights, range(term, k.lanes * terms, terms)).to(F32)
+
+    down, across = recovery
+    columns = [
+        transform(down, [load(i, j) for i in range(len(down[0]))]) for j in range(len(across[0]))
+    ]
+    rows = [transform(across, row) for row in zip(*columns, strict=True)]
+    return {(y, x): rows[y][x] for y, x in product(range(len(down)), range(len(across)))}
+
+
+def _dot(pairs: Sequence[tuple[Value, Value]]) -> Value:
+    (a, b), *rest = pairs
+    return reduce(lambda total, pair: fma(pair[0], pair[1], total), rest, a * b)
