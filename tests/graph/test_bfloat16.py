@@ -161,3 +161,19 @@ def test_a_sum_overwrites_its_addend_only_when_nothing_reads_that_later(target):
         assert_close(plan.run(x, w)[0], graph.evaluate(x, w)[graph.outputs[0]])
         sizes.append(plan.program.arena_bytes)
     assert sizes[0] - sizes[1] > x.nbytes / 2
+
+
+def test_a_file_of_bfloat16_multiplies_in_float32_unless_asked(bfloat16_target):
+    rng = np.random.default_rng(0)
+    x, w = (signed(rng, *shape).astype(BFLOAT16) for shape in [(1, 64, 28, 28), (64, 64, 3, 3)])
+    file = parse("(bfloat16[1, 64, 28, 28] x) => (bfloat16[] y)", "y = Conv(x, w)", opset=22, w=w)
+    expected = weldnn.conv(x.astype(float), w.astype(float), algorithm="direct").astype(BFLOAT16)
+    assert (weldnn.load(file)(x) != expected).mean() < 0.005
+
+
+def test_a_depthwise_filter_that_sums_to_zero_stays_float32(bfloat16_target):
+    rng, g = np.random.default_rng(0), weldnn.GraphBuilder()
+    edges = np.tile(np.float32([[0, 1, 0], [1, -4, 1], [0, 1, 0]]), (64, 1, 1, 1))
+    y = g.conv(g.input("x", (1, 64, 28, 28)), edges, groups=64)
+    x = signed(rng, 1, 64, 28, 28) + 50
+    assert_close(g.compile(y, precision="bfloat16")(x), g.evaluate(y, x))

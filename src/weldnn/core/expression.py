@@ -57,3 +57,10 @@ def interpret(
 
 def substitute(expression: Expression, operands: Sequence[Expression]) -> Expression:
     return interpret(expression, operands, float, lambda function, *parts: Apply(function, parts))
+
+
+def functions_of(expression: Expression) -> set[str | Activation]:
+    """All that a formula applies."""
+    if not isinstance(expression, Apply):
+        return set()
+    return {expression.function}.union(*map(functions_of, expression.arguments))

@@ -12,26 +12,32 @@ _HUGE = 2.0**28  # beside its square, 1 vanishes
 
 
 def exp(x: Value) -> Value:
-    """Near the largest number, the power of two in the quick form would overflow first."""
-    is_large = x > precision_of(x).largest_log
-    return exp_below_88(select(is_large, x - 1.0, x)) * select(
-        is_large, constant(math.e, x.type), 1
-    )
+    """The power of two in the quick form is never denormal, and would overflow too soon."""
+    precision = precision_of(x)
+    is_large, is_small = x > precision.largest_log, x < 8 - precision.largest_log
+
+    def by_size(large: float, small: float, otherwise: float) -> Value:
+        return select(is_large, large, select(is_small, constant(small, x.type), otherwise))
+
+    shifted = x - by_size(1, -precision.places, 0)
+    return exp_below_88(shifted) * by_size(math.e, math.exp(-precision.places), 1)
 
 
 def log(x: Value) -> Value:
     """Of `2**n * m`, with m between the square roots of a half and of two."""
     precision = precision_of(x)
-    bits = x.bits_as(precision.integer)
+    is_denormal = x < 2.0 ** (1 - precision.bias)
+    bits = select(is_denormal, x * 2.0**precision.places, x).bits_as(precision.integer)
     n = (bits - constant(math.sqrt(0.5), x.type).bits_as(precision.integer)) >> precision.places
     m = (bits - (n << precision.places)).bits_as(x.type.element)
+    n = select(is_denormal, n - precision.places, n)
     result = fma(n.to(x.type), math.log(2), _log_near_one(m - 1.0))
     result = select(x > 0.0, result, select(x < 0.0, constant(math.nan, x.type), -math.inf))
     return select(x < math.inf, result, x)
 
 
 def softplus(x: Value) -> Value:
-    return maximum(x, 0.0) + _log_near_one(exp_below_88(-abs(x)))
+    return maximum(x, 0.0) + _log_near_one(exp(-abs(x)))
 
 
 def _log_near_one(excess: Value) -> Value:

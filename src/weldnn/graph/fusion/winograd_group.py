@@ -26,5 +26,5 @@ class WinogradGroup(Group):
         epilogue, dst = op.epilogue(plan, self.conv), plan.write_image(self.conv.output)
         operands = ConvOperands(parts[0].image, packed, epilogue, dst)
         pooled = [plan.write_image(self.pooled)] if self.pooled else []
-        steps = schedule.steps_from(parts, operands, *pooled)
+        steps = op.with_float_state(schedule.steps_from(parts, operands, *pooled))
         plan.emit(node, schedule.name, steps, flops=schedule.problem.flops)

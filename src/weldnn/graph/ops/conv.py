@@ -64,6 +64,8 @@ class Convolution(BandOp):
     """What integers are padded with."""
     precision: DType = FLOAT32
     """The least exact type that the factors of its products may have."""
+    may_flush: bool = False
+    """Whether no result of the graph can tell if it takes denormals for zero."""
 
     direction: ClassVar[Direction]
 
@@ -110,10 +112,13 @@ class Convolution(BandOp):
                 )
             own = epilogue.with_add(partial(rows_of, rows=band.writes))
             operands = ConvOperands(src, packed, own, band.result(node.output))
-            return copying + part.steps(operands, band.rounds)
+            return copying + self.with_float_state(part.steps(operands, band.rounds))
 
         flops, grain = schedule.problem.flops, schedule.band_grain
         return Work(schedule.name, steps, flops, reads=schedule.reads, grain=grain)
+
+    def with_float_state(self, steps: list[Step]) -> list[Step]:
+        return [step.flushing_denormals() for step in steps] if self.may_flush else steps
 
     def epilogue(self, plan: Lowering, node: Node) -> Epilogue[Region]:
         _, _, bias, add, *_, slope = ConvInputs.of(node)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from weldnn.core.activation import Activation
 from weldnn.core.dtype import BFLOAT16, FLOAT32
-from weldnn.core.expression import Expression, interpret
+from weldnn.core.expression import Expression, functions_of
 from weldnn.core.formula_types import cast
 from weldnn.graph.ir import Graph, Node, Value
 from weldnn.graph.ops.conv import ConvInputs, Convolution
@@ -28,7 +28,7 @@ from weldnn.graph.ops.softmax import Softmax
 from weldnn.graph.ops.sweep import SweepOp, images_among
 
 NARROW, WIDEN = Elementwise.of(cast(BFLOAT16)), Elementwise.of(cast(FLOAT32))
-_FORGIVING = {
+_TOLERANT = {
     *("add", "subtract", "multiply", "divide", "multiply_add", "negative", "abs", "sqrt"),
     *("maximum", "minimum", "prelu", "where_positive", "tanh", "erf", "softplus", "gelu_slope"),
     *("round_to_bfloat16", "round_to_float16", NARROW.function, WIDEN.function),
@@ -100,18 +100,15 @@ def _role(node: Node) -> _Role:
         return _Role(ends=operands)
     if isinstance(op, SweepOp):  # what only statistics see is an end too, having no image to write
         return _Role((), images_among(operands), images_among(node.outputs))
-    if isinstance(op, Elementwise | Reduce) and _forgives(op.expression):
+    if isinstance(op, Elementwise | Reduce) and _tolerates_bfloat16(op.expression):
         return _Role((), operands, () if isinstance(op, Reduce) else node.outputs)
     if _is_tied(node) or isinstance(op, Pool | MaxPoolWithChoices | PoolGradient):
         return _Role((), operands, node.outputs)
     return _Role()
 
 
-def _forgives(formula: Expression) -> bool:
-    def apply(function: str | Activation, *arguments: bool) -> bool:
-        return all(arguments) and (isinstance(function, Activation) or function in _FORGIVING)
-
-    return interpret(formula, defaultdict(lambda: True), lambda _: True, apply)  # type: ignore[arg-type]
+def _tolerates_bfloat16(formula: Expression) -> bool:
+    return all(isinstance(f, Activation) or f in _TOLERANT for f in functions_of(formula))
 
 
 def _coarse(roles: dict[Node, _Role]) -> set[Value]:

@@ -8,6 +8,7 @@ from weldnn.graph.passes.bfloat16 import store_in_bfloat16
 from weldnn.graph.passes.chains import form_chains
 from weldnn.graph.passes.constants import Constants
 from weldnn.graph.passes.dead_code import drop_unused
+from weldnn.graph.passes.denormals import permit_flushing
 from weldnn.graph.passes.epilogues import fuse_epilogues
 from weldnn.graph.passes.filters import restrict_algorithms
 from weldnn.graph.passes.formulas import merge_formulas, simplify_powers, spell_out_norms
@@ -47,7 +48,7 @@ def optimize(graph: Graph, plan: Lowering) -> Graph:
         graph = drop_unused(merge_formulas(graph))
     if "recompute" not in plan.disabled:
         graph = recompute_norms(graph)
-    graph = store_in_bfloat16(choose_schedules(graph, plan))
+    graph = store_in_bfloat16(choose_schedules(permit_flushing(graph), plan))
     if "fuse_training" not in plan.disabled:
         graph = form_sliced_groups(gate_while_summing(graph), plan)
     graph = group_around_winograd(graph, plan)

@@ -7,7 +7,7 @@ from weldnn.core.integers import ceil_div
 from weldnn.core.target import Target
 from weldnn.jit import F32, F64, Index, Kernel, View, constant, maximum, minimum, reduce_lanes
 from weldnn.jit.functions import exp_below_88
-from weldnn.jit.special import log
+from weldnn.jit.special import exp, log
 from weldnn.kernels.reduce.axes import padded
 from weldnn.runtime import Region, Step, kernel
 from weldnn.runtime.regions import merge_axes
@@ -53,7 +53,7 @@ def _softmax(k: Kernel, vectors: _Vectors, logarithm: bool, *, across_lanes: boo
         highest.value = maximum(highest.value, padded(source.load(count), count, -math.inf))
     peak = reduce_lanes(highest.value, maximum) if across_lanes else highest.value
     for source, target, count in vectors():
-        weights = exp_below_88(source.load(count) - peak)
+        weights = (exp_below_88 if logarithm else exp)(source.load(count) - peak)
         total.value += padded(weights, count, 0.0).to(F64)
         if not logarithm:
             target.store(weights, count)

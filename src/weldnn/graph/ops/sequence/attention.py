@@ -77,7 +77,7 @@ class Attention(KernelOp):
         heads = Heads(queries, keys, values, regions, dst, totals)
         step = attention_step(heads, self.scale, self.formula, self.zeroes_nan, plan.target)
         flops = 2 * dst.size // columns * k.shape[-1] * (q.shape[-1] + columns)
-        plan.emit(node, self.label, [step], flops=flops)
+        plan.emit(node, self.label, [step.flushing_denormals()], flops=flops)
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ class AttentionGradient(KernelOp):
         ]
         step = attention_gradient_step(given, results, self.scale, self.formula, plan.target)
         flops = 2 * math.prod(scores) * (3 * k.shape[-2] + 2 * v.shape[-1])
-        plan.emit(node, self.label, [step], flops=flops)
+        plan.emit(node, self.label, [step.flushing_denormals()], flops=flops)
 
 
 def _weights(scores: Array, totals: Array) -> Array:

@@ -94,4 +94,4 @@ class Recurrence(KernelOp):
             y,
         )
         step = recurrent_step(layer, self.cells, self.first_backward, plan.target)
-        plan.emit(node, self.label, [step], flops=2 * x.size * hidden)
+        plan.emit(node, self.label, [step.flushing_denormals()], flops=2 * x.size * hidden)

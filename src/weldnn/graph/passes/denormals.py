@@ -1,0 +1,52 @@
+"""Lets convolutions take denormals for zero, where no result of the graph can tell.
+
+Trained networks have filters that decayed into that range, and some processors multiply such
+numbers a hundred times more slowly. But a logarithm, a quotient or a comparison tells them from
+zero, and so can whoever gets a result.
+"""
+
+from dataclasses import replace
+
+from weldnn.core.activation import Activation
+from weldnn.core.expression import functions_of
+from weldnn.graph.ir import Graph, Node, Value
+from weldnn.graph.ops.conv import ConvInputs, Convolution
+from weldnn.graph.ops.elementwise import Elementwise
+from weldnn.graph.ops.movement import Movement
+from weldnn.graph.ops.pool import Pool
+from weldnn.graph.ops.reduce import Reduce
+from weldnn.graph.ops.resample import Resize
+from weldnn.graph.ops.sweep import SweepOp
+
+_KEEPING_TINY = {"add", "subtract", "multiply", "multiply_add", "maximum", "minimum", "prelu"}
+_LEAST_BIAS = 2.0**-64  # beside it, a sum of denormals is lost in rounding
+
+
+def permit_flushing(graph: Graph) -> Graph:
+    observed, nodes = set(graph.outputs), []
+    for node in reversed(graph.nodes):
+        is_observed = not observed.isdisjoint(node.outputs)
+        observed.update(_observed_operands(node, is_observed))
+        if isinstance(node.op, Convolution) and not is_observed:
+            node = replace(node, op=replace(node.op, may_flush=True))
+        nodes.append(node)
+    return graph.with_nodes(nodes[::-1])
+
+
+def _observed_operands(node: Node, is_observed: bool) -> list[Value]:
+    """Those in which a denormal must not become zero, given whether that holds for its results."""
+    op = node.op
+    if isinstance(op, SweepOp) or (isinstance(op, Convolution) and _has_bias(node)):
+        return []  # an epsilon or a bias drowns them
+    keeps_tiny = isinstance(op, Convolution | Movement | Pool | Resize) or (
+        isinstance(op, Elementwise | Reduce)
+        and all(
+            isinstance(f, Activation) or f in _KEEPING_TINY for f in functions_of(op.expression)
+        )
+    )
+    return node.operands if is_observed or not keeps_tiny else []
+
+
+def _has_bias(node: Node) -> bool:
+    bias = ConvInputs.of(node).bias
+    return bias is not None and (bias.data is None or bool((abs(bias.data) > _LEAST_BIAS).all()))
