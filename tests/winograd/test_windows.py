@@ -273,3 +273,27 @@ def test_a_weight_gradient_is_zero_where_inputs_and_gradients_never_meet():
     dweight = weldnn.conv_backward(dy, x, weight, padding=1, algorithm="winograd_f4").dweight
     assert dweight[..., 0].all()
     assert not dweight[..., 1:].any()
+
+
+def test_sparse_gradients_keep_their_exact_zeros(target):
+    rng = np.random.default_rng(0)
+    x, dy = (signed(rng, 2, 40, 16, 16) * (rng.random((2, 40, 16, 16)) < 0.02) for _ in range(2))
+    actual, expected = (
+        weldnn.conv_backward(dy, x, np.ones((40, 40, 3, 3)), padding=1, algorithm=algorithm).dweight
+        for algorithm in ("winograd_f4", "direct")
+    )
+    assert not actual[expected == 0].any()
+    assert_close(actual, expected)
+
+
+def test_faults_give_the_same_bits_at_any_thread_count(set_threads):
+    rng = np.random.default_rng(0)
+    x, weight = signed(rng, 1, 96, 14, 14), signed(rng, 160, 96, 3, 3)
+    x[..., 3, 4], x[:, 7, 13, 13], x[..., 8:12, 2:7] = -1e9, np.nan, 0
+    dy, results = signed(rng, 1, 160, 14, 14), []
+    dy[..., 2:5, 3:6] = 0
+    for threads in 1, 2, 3, 16:
+        set_threads(threads)
+        y = weldnn.conv(x, weight, padding=1, algorithm="winograd_f4")
+        results.append([y, *weldnn.conv_backward(dy, x, weight, padding=1, algorithm="winograd")])
+        np.testing.assert_equal(results[-1], results[0])

@@ -12,6 +12,7 @@ window. Neither of the two checks is complete alone:
 import math
 from collections.abc import Iterable, Sequence
 from functools import reduce
+from operator import or_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -105,12 +106,32 @@ def is_doubtful(least: Value, norm: Value, count: Index, matrices: Sequence[Matr
     Each lane has its results' `least` magnitude, and the L1 `norm` of the products that `matrices`
     made them from. A norm that is not finite fails.
     """
-    # From the norm to the size of the terms of a typical result.
-    gain = math.prod(math.sqrt(np.square(m).mean() / len(m[0])) for m in matrices)
-    used = first_lanes(count, norm.type.lanes)
+    gain, used = _gain(matrices), first_lanes(count, norm.type.lanes)
     is_noise = ~(fma(norm, -gain * _NOISE, least) >= 0.0)
     has_cancelled = least < norm * (gain * _CANCELLATION)
     return (count_lanes(is_noise & used) > 0) | (count_lanes(has_cancelled & used) * 2 > count)
+
+
+def checked_taps(
+    taps: Sequence[Value], norm: Value, count: Index, matrices: Sequence[Matrix]
+) -> tuple[list[Value], Value]:
+    """Some taps of a weight gradient, and whether to compute them again. See `is_doubtful`.
+
+    Sparse gradients leave exact zeros in most vectors, too many to compute again. So a tap fails
+    only if the rounding of one lane is large beside all its lanes, and mere noise becomes zero.
+    """
+    terms, used = norm * _gain(matrices), first_lanes(count, norm.type.lanes)
+    cleaned, fails = [], list[Value]()
+    for tap in taps:
+        largest = reduce_lanes(select(used, abs(tap), 0.0), maximum)
+        fails.append(~(fma(terms, -_CANCELLATION, largest) >= 0.0))
+        cleaned.append(select(abs(tap) < minimum(terms, largest * 4.0) * _NOISE, 0.0, tap))
+    return cleaned, count_lanes(reduce(or_, fails)) > 0
+
+
+def _gain(matrices: Sequence[Matrix]) -> float:
+    """From the L1 norm of a tile's products to the size of the terms of a typical result."""
+    return math.prod(math.sqrt(np.square(m).mean() / len(m[0])) for m in matrices)
 
 
 def is_uneven(column: Sequence[Value], axis: F, windows: Index) -> Value:

@@ -13,7 +13,7 @@ from operator import or_
 from weldnn.core.conv import ConvProblem
 from weldnn.core.integers import ceil_div, round_up
 from weldnn.core.target import LINE_FLOATS, Target
-from weldnn.jit import F32, I64, Index, Kernel, Value, View, fma, maximum, minimum
+from weldnn.jit import F32, I64, Index, Kernel, Value, View, maximum, minimum
 from weldnn.kernels.common.prefetch import Lookahead
 from weldnn.kernels.common.schedule import Algorithm, Declined, GradientSchedule
 from weldnn.kernels.common.windows import padding_run
@@ -44,6 +44,7 @@ from weldnn.kernels.winograd.forward import (
 )
 from weldnn.kernels.winograd.linear import transform
 from weldnn.kernels.winograd.matrices import Axes, Matrix
+from weldnn.kernels.winograd.recompute_gradient import Failures
 from weldnn.kernels.winograd.tiles import CHANNELS_AT_ONCE, Patch, Tiles, channel_runs
 from weldnn.runtime import Region, Step, kernel
 
@@ -79,15 +80,18 @@ def sum_winograd_gradient(
     positions, (images, rows, columns) = tall.size * wide.size, tiles.grid
     half = k.local(tall.size, max(wide.span, wide.size), CHANNELS_AT_ONCE, element=sums.element)
     filled = k.local(tall.size, wide.size, element=I64)
+    failures = Failures(k, axes)
     spreading = [_turned(axis.output_matrix) for axis in axes]
 
-    def patches(block: SumBlock, start: Value, stop: Value) -> Iterator[tuple[Patch, Patch]]:
-        """For a range of tiles: each one's gradients and inputs."""
+    def patches(
+        row: Value, column: Value, start: Value, stop: Value
+    ) -> Iterator[tuple[Patch, Patch]]:
+        """For a range of tiles: each one's gradients and inputs, from these channels on."""
         for _, image, down, across in tiles.between(k, start, stop, axes):
             top, left = down - margins[0], across - margins[1]
-            gradients = Patch(dy[image, :, :, block.top :], (top, left), tiles.dilation, zeros)
+            gradients = Patch(dy[image, :, :, row:], (top, left), tiles.dilation, zeros)
             origin = top - before[0], left - before[1]
-            inputs = Patch(x[image, :, :, block.left :], origin, tiles.dilation, zeros)
+            inputs = Patch(x[image, :, :, column:], origin, tiles.dilation, zeros)
             yield gradients, inputs
 
     for share, down, across in k.work(shares, *blocking.blocks):
@@ -96,13 +100,13 @@ def sum_winograd_gradient(
         for chunk in chunks(k, blocking, share, images * rows * columns):
             for at in k.grid(filled.shape, 0, positions):
                 filled[at].store(0)
-            for gradients, cells in patches(block, chunk.start, chunk.stop):
+            for gradients, cells in patches(block.top, block.left, chunk.start, chunk.stop):
                 _enter(k, spreading, gradients, half, factors, filled, block.rows)
                 matrices = [axis.input_matrix for axis in axes]
                 _enter(k, matrices, cells, half, vectors, filled, block.columns)
                 _keep_terms(filled, gradients, spreading)
             ahead = Lookahead(k, lines)
-            for gradients, cells in patches(block, chunk.stop, chunk.next_stop):
+            for gradients, cells in patches(block.top, block.left, chunk.stop, chunk.next_stop):
                 _note(k, ahead, gradients, [range(a.outputs) for a in axes], block.rows)
                 fresh = [range(a.taps - 1, a.span) for a in axes]  # earlier tiles read the rest
                 _note(k, ahead, cells, fresh, block.columns)
@@ -116,12 +120,14 @@ def sum_winograd_gradient(
                 terms = maximum(filled[at].scalar(), 1)  # a term that was not kept is zero
                 block.add_products(side, vectors[at], sums[at], terms, chunk.is_first, ahead)
         start, stop = share * blocking.share, (share + 1) * blocking.share
-        for row in k.loop(block.rows):
-            for column, is_finite in _leave(
-                k, axes, sums[:, :, row], half, target[row], block.columns
-            ):
-                filters = target[row, :, :, column : block.columns]
-                _sum_directly(k, axes, patches(block, start, stop), row, column, filters, is_finite)
+        for first, run in channel_runs(k, block.columns):
+            for top in k.loop(0, block.rows, failures.outputs, never_empty=True):
+                group = slice(top, minimum(top + failures.outputs, block.rows))
+                filters = target[group, :, :, first : first + run]
+                _leave(k, axes, sums[:, :, group, first:], half, filters, failures)
+                for c in k.loop(0, run, k.lanes, never_empty=True):
+                    own = patches(block.top + top, block.left + first, start, stop)
+                    failures.repair(c, own, filters)
 
 
 def _keep_terms(filled: View, gradients: Patch, matrices: Sequence[Matrix]) -> None:
@@ -175,63 +181,29 @@ def _enter(
                     place[c].store(value)
 
 
-def _leave(
-    k: Kernel, axes: Axes, sums: View, half: View, target: View, channels: Index
-) -> Iterator[tuple[Value, Value]]:
-    """Transform one output's sums back, and loop over the vectors that fail their check.
-
-    Each comes as its first channel, and whether its sums were finite.
-    """
+def _leave(k: Kernel, axes: Axes, sums: View, half: View, target: View, failures: Failures) -> None:
+    """Transform the sums back and check them, for a group of outputs and a run of inputs."""
     c: Index
-    tall, wide = axes
+    (tall, wide), run = axes, target.shape[-1]
     down, across = matrices = [_turned(axis.filter_matrix) for axis in axes]
-    norms, fails = k.local(CHANNELS_AT_ONCE, element=F32), k.local(CHANNELS_AT_ONCE, element=I64)
-    for first, run in channel_runs(k, channels):
+    norms = k.local(CHANNELS_AT_ONCE, element=F32)
+    for c in k.loop(0, run, k.lanes, never_empty=True):
+        failures.clear(c)
+    for output in k.loop(target.shape[0], never_empty=True):
         for c in k.loop(0, run, k.lanes, never_empty=True):
             norms[c].store(k.zeros(F32))
-            fails[c].store(0)
         for j in k.loop(wide.size):
             for c in k.loop(0, run, k.lanes, never_empty=True):
-                column = [cell.load() for cell in sums[:, j, first + c].rows(tall.size)]
+                column = [cell.load() for cell in sums[:, j, output, c].rows(tall.size)]
                 norms[c].store(norms[c].load() + checks.sum_of_magnitudes(column))
                 _store_all(transform(down, column), half[:, j, c])
         for i in k.loop(tall.taps):
             for c, count in k.vectors(run):
                 taps = transform(across, [half[i, j, c].load() for j in range(wide.size)])
-                _store_all(taps, target[i, :, first + c], count)
-                least = reduce(minimum, map(abs, taps))
-                is_doubtful = checks.is_doubtful(least, norms[c].load(), count, matrices)
-                fails[c].store(fails[c].scalar() | is_doubtful.to(I64))
-        for c in k.loop(0, run, k.lanes, never_empty=True):
-            with k.when(fails[c].scalar() > 0, is_rare=True):
-                yield first + c, ~checks.is_not_finite([norms[c].load()], run - c)
-
-
-def _sum_directly(
-    k: Kernel,
-    axes: Axes,
-    patches: Iterator[tuple[Patch, Patch]],
-    row: Value,
-    column: Value,
-    filters: View,
-    is_finite: Value,
-) -> None:
-    """Overwrite the first vector of `filters`, which are [y, x, input from `column` on].
-
-    Most faults are exact zeros, from sparse gradients. So those are skipped, unless they hide NaN.
-    """
-    (tall, wide), count = axes, minimum(filters.shape[-1], k.lanes)
-    for tap in k.grid((tall.taps, wide.taps), 0, tall.taps * wide.taps):
-        filters[tap].store(k.zeros(F32), count)
-    for gradients, cells in patches:
-        acc = k.accumulators(tall.taps, wide.taps, F32)
-        for y, x in k.grid((tall.outputs, wide.outputs), 0, tall.outputs * wide.outputs):
-            factor = gradients.cell(y, x, row).scalar()
-            with k.when(gradients.has(y, x) & (factor.differs(0.0) | ~is_finite)):
-                for i, j in acc:
-                    acc[i, j] = fma(cells.cell(y + i, x + j, column).load(count), factor, acc[i, j])
-        for at in acc:
-            filters[at].store(filters[at].load(count) + acc[at], count)
+                norm = norms[c].load(count)
+                taps, fails = checks.checked_taps(taps, norm, count, matrices)
+                _store_all(taps, target[output, i, :, c], count)
+                failures.note(output, c, fails, checks.is_not_finite([norm], count))
 
 
 def _turned(matrix: Matrix) -> Matrix:
