@@ -17,7 +17,7 @@ from weldnn.core.integers import ceil_div
 from weldnn.jit import I64, Kernel, Value, View
 from weldnn.jit.compiler import Source, load
 from weldnn.jit.host import host_targets
-from weldnn.jit.system import flushing_denormals
+from weldnn.jit.system import standard_float_state
 from weldnn.runtime import Program
 from weldnn.runtime.memory import Pages, address_of
 from weldnn.runtime.steps import RECORD
@@ -120,7 +120,7 @@ def _time_calls(
 
     cursor, started = k.var(first), now()
     clock = k.var(started)
-    with flushing_denormals(k), k.repeat() as leave_if:
+    with standard_float_state(k), k.repeat() as leave_if:
         leave_if((cursor.value >= end) | (clock.value - started > _TURN))
         call = View.at(cursor.value, I64)
         code, arguments, begin, stop = (
