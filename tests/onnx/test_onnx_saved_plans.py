@@ -12,6 +12,7 @@ from onnx_models import parse
 
 import weldnn
 from weldnn.api.model import saved
+from weldnn.graph.passes import constants
 from weldnn.jit import disk_cache
 from weldnn.jit.host import active_target, using_target
 from weldnn.onnx.read import reader
@@ -73,14 +74,82 @@ def test_a_new_process_imports_neither_onnx_nor_the_compiler(tmp_path):
     assert (first[1].strip(), second[1].strip()) == ("['onnx', 'weldnn.kernels']", "[]")
 
 
-def test_the_files_weights_stay_out_of_the_cache(readings, tmp_path, monkeypatch):
-    model, entries = network(), []
-    monkeypatch.setattr(disk_cache, "write", lambda key, entry: entries.append(entry))
-    weldnn.load(write(model, tmp_path))(X)
-    raw = {tensor.name: tensor.raw_data[:64] for tensor in model.graph.initializer}
-    assert not any(raw[name] in entry for entry in entries for name in "wv")
-    folded = (-np.frombuffer(raw["j"], np.float32)).tobytes()
-    assert any(folded in entry for entry in entries)
+def halves():
+    """Its weights are widened, and one is transposed too."""
+    return parse(
+        "(float[1,32,12,12] x) => (float[?,?] y)",
+        """h = Cast<to=10>(x)  a = Conv(h, w, b)  d = GlobalMaxPool(a)  e = Flatten(d)
+        t = Cast<to=1>(v)  f = Cast<to=1>(e)  y = Gemm<transB=1>(f, t)""",
+        w=weights(48, 32, 3, 3).astype(np.float16),
+        b=weights(48).astype(np.float16),
+        v=weights(300, 48).astype(np.float16),
+    )
+
+
+def small_vectors():
+    """Slopes, a norm on its own, a scale that moves into the next filters, and taps of a resize."""
+    return parse(
+        "(float[1,32,12,12] x) => (float[?,?,?,?] y)",
+        """n = BatchNormalization(x, s, m, m, s)  a = Conv(n, w)  p = PRelu(a, slope)
+        g = Mul(p, gain)  c = Conv(g, v)  r = Resize<mode="linear">(c, "", scales)
+        y = Add(r, image)""",
+        s=weights(32) ** 2 + 1,
+        m=weights(32),
+        w=weights(6, 32, 1, 1),
+        slope=weights(6, 1, 1),
+        gain=weights(6, 1, 1),
+        v=weights(4, 6, 1, 1),
+        scales=[1.0, 1.0, 1.5, 1.5],
+        image=weights(4, 18, 18),
+    )
+
+
+def quantized():
+    return weldnn.quantize(network(), [X], tolerance=1, progress=False)
+
+
+@pytest.mark.parametrize("make", [network, halves, small_vectors, quantized])
+def test_no_weights_reach_the_cache_as_given_or_derived(readings, tmp_path, monkeypatch, make):
+    model = weldnn.load(path := write(make(), tmp_path))
+    written, write_entry = [], disk_cache.write
+    monkeypatch.setattr(disk_cache, "write", lambda *e: write_entry(*e) or written.append(e[1]))
+    first = model(X)
+    readings.clear()
+    assert np.array_equal(weldnn.load(path)(X), first)
+    assert not readings
+
+    (part,) = model._parts({"x": X})
+    arrays = [onnx.numpy_helper.to_array(t) for t in onnx.load(path).graph.initializer]
+    arrays += [a for held in part.plan.held for a in (*held.arrays, *held.sources) if a is not None]
+    runs = [array.ravel("K").tobytes()[:16] for array in arrays if array.size > 1]
+    telling = [run for run in runs if len(set(run)) > 8]
+    assert len(telling) > 5
+    assert not [run for run in telling if any(run in entry for entry in written)]
+
+
+@pytest.mark.parametrize("way", ["unrecorded", "local", "changed afterward"])
+def test_a_plan_is_not_saved_if_an_array_cannot_be_made_again(readings, tmp_path, monkeypatch, way):
+    def derived(function, *arguments):
+        if way == "local":
+            return record(lambda *a: function(*a), *arguments)  # noqa: PLW0108
+        result = function(*arguments) if way == "unrecorded" else record(function, *arguments)
+        if function is np.asarray and result.flags.owndata:
+            result *= 2
+        return result
+
+    record, path = constants.derived, write(network(), tmp_path)
+    monkeypatch.setattr(constants, "derived", derived)
+    assert np.array_equal(weldnn.load(path)(X), weldnn.load(path)(X))
+    assert len(readings) == 2
+
+
+def test_an_upgrade_of_onnx_under_a_process_saves_nothing(readings, tmp_path, monkeypatch):
+    model = weldnn.load(path := write(network(), tmp_path))
+    with monkeypatch.context() as upgrade:
+        upgrade.setattr("importlib.metadata.version", lambda _: "99")
+        model(X)
+    weldnn.load(path)(X)
+    assert len(readings) == 2
 
 
 def test_a_changed_weight_is_seen_whatever_the_files_dates(readings, tmp_path):
@@ -114,7 +183,7 @@ def test_a_plan_serves_only_what_it_was_made_for(readings, tmp_path, monkeypatch
     if change == "source":
         monkeypatch.setattr(disk_cache, "planner_digest", lambda: f"edited {tmp_path}")
     if change == "onnx":
-        monkeypatch.setattr(weldnn.onnx, "version", lambda _: "99")
+        monkeypatch.setattr(onnx, "__version__", "99")
     target = active_target(weldnn.get_num_threads())
     with using_target(target._replace(l2=2**17) if change == "target" else target):
         y = weldnn.load(path, **options.get(change, {}))(x)

@@ -19,6 +19,7 @@ from weldnn.core.arrays import MAX_ELEMENTS, Array, Shape, check_size
 from weldnn.core.dtype import FLOAT32, DType
 from weldnn.core.errors import ArgumentTypeError
 from weldnn.core.sizes.trace import settled
+from weldnn.core.stored.derivations import derived
 
 
 @final
@@ -141,6 +142,6 @@ class Graph:
         known = dict(zip(self.inputs, inputs, strict=True))
         known |= {value: value.data for value in self.use_counts() if value.data is not None}
         for node in self.nodes:
-            results = node.op.evaluate(*(value and known[value] for value in node.inputs))
+            results = derived(node.op.evaluate, *(value and known[value] for value in node.inputs))
             known.update(zip(node.outputs, results, strict=True))
         return known

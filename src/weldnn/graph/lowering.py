@@ -17,6 +17,7 @@ import numpy as np
 from weldnn.core.arrays import Array, Shape
 from weldnn.core.dtype import FLOAT32, INT64, DType
 from weldnn.core.sizes.trace import value_of
+from weldnn.core.stored.derivations import derived
 from weldnn.core.target import Target
 from weldnn.graph.ir import Node, Op, Value
 from weldnn.graph.store import Derived, Store
@@ -223,7 +224,7 @@ class Lowering:
         data = value.data
         assert data is not None, f"{value} is read before it is written"
         (copy,) = self.derive(
-            order, [data], lambda: [np.require(data.transpose(order), None, ["C", "A"])]
+            order, [data], lambda: [derived(np.require, data.transpose(order), None, ["C", "A"])]
         )
         return constant(copy).restrided(value.shape, strides_in_order(value.shape, order))
 

@@ -13,6 +13,7 @@ from weldnn.core.arrays import Array
 from weldnn.core.dtype import BFLOAT16, DType
 from weldnn.core.expression import Expression, interpret
 from weldnn.core.formula_types import CASTS, TRIGONOMETRY
+from weldnn.core.stored.derivations import derived
 from weldnn.reference.activation import activate, prelu
 from weldnn.reference.quantized import nearest_within
 
@@ -68,6 +69,10 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
 
 def evaluate(expression: Expression, operands: Sequence[Array]) -> Array:
     """Floats are computed in float64, and other types as they are."""
+    return derived(_evaluate, expression, operands)  # to repeat this, no compiler need be imported
+
+
+def _evaluate(expression: Expression, operands: Sequence[Array]) -> Array:
     arrays: list[Any] = [*map(_widened, operands)]
     with np.errstate(all="ignore"):
         return _widened(interpret(expression, arrays, float, _apply))

@@ -8,9 +8,10 @@ Both kinds take the same choices wherever those change bits.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, cast
+from operator import is_
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
@@ -180,6 +181,8 @@ class Plans(LruCache):
     def _inspect(self, progress: Progress, request: _Request) -> tuple[Planned, Part]:
         """A new exact plan with its graph. The plan also serves later runs."""
         planned = self._plan(progress, request, exact=True, keeps_graph=True)
+        if saved := self._saved:
+            saved.close()  # later plans share arrays with this one, whose making was not recorded
         key = (progress, planning_target().threads, request.form), request.symbols
         self.get(key, partial(replace, planned, graph=None), evicts=False)
         assert planned.graph
@@ -220,8 +223,9 @@ class Plans(LruCache):
         if found := saved.find(description, self._recycler):
             self._restored = key
             return Planned(None, *found)
-        planned = self._plan(before, request, exact=True)
-        saved.save(description, planned.partition, cast("Plan", planned.plan))
+        with saved.recording():
+            planned = self._plan(before, request, exact=True)
+            saved.save(description, planned.partition, cast("Plan", planned.plan))
         return planned
 
     def _request(self, rest: Continuation, tensors: Tensors) -> _Request:
@@ -295,10 +299,8 @@ class Plans(LruCache):
             finally:
                 trace.close()
             planned.graph = planned.graph if keeps_graph else None
-            for value in (
-                [*planned.graph.inputs, *planned.graph.producers()] if planned.graph else ()
-            ):
-                value.shape = pinned(value.shape)
+            if planned.graph:
+                _pin_sizes(planned.graph)
             plans, nbytes = before.plans + 1, before.nbytes + _footprint([planned])
             self.capacity = max(self.capacity, _SHAPES_KEPT_AT_LEAST * plans)
             self.byte_limit = max(self.byte_limit, _SHAPES_KEPT_AT_LEAST * nbytes)
@@ -336,6 +338,25 @@ def _footprint(entries: Iterable[Planned]) -> int:
     entries = list(entries)
     own = total_bytes(part for e in entries for part in (e.partition, e.replay) if part)
     return own + footprint(entry.plan for entry in entries)
+
+
+def _pin_sizes(graph: Graph) -> None:
+    """Put plain numbers in place of symbols, so that tools can evaluate and plan the graph."""
+
+    def plain(thing: Any) -> Any:
+        if is_dataclass(thing) and not isinstance(thing, type):
+            old = {field.name: getattr(thing, field.name) for field in fields(thing)}
+            new = {name: plain(value) for name, value in old.items()}
+            return thing if all(map(is_, old.values(), new.values())) else replace(thing, **new)
+        if isinstance(thing, tuple):
+            parts = [*map(plain, thing)]
+            return thing if all(map(is_, thing, parts)) else getattr(thing, "_make", tuple)(parts)
+        return pinned(thing)
+
+    for value in (*graph.inputs, *graph.producers()):
+        value.shape = pinned(value.shape)
+    for node in graph.nodes:
+        node.op = plain(node.op)
 
 
 def _blank(shape: Shape, dtype: DType, strides: Shape, kept: Array | None) -> Array:

@@ -1,38 +1,48 @@
 """Keeps the first plan of a model's file on disk, so that a later process need not read or plan.
 
-An entry has the plan's code and words, and says where in the file its weights lie. They are packed
-again from there, which is as quick as reading them packed, and takes no room in the cache.
+An entry has the plan's code and words, but no weights. It says where in the file they lie, and how
+planning derived others from them. They are derived and packed again from there. A plan with an
+array that cannot be accounted for in that way is not saved.
 """
 
 from __future__ import annotations
 
-import ctypes
 import hashlib
+import io
 import pickle
+import sys
 import weakref
-from bisect import bisect_right
-from collections.abc import Callable, Collection, Iterable, Sequence
-from enum import Enum, auto
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
 from weldnn.api.model.source import ModelSource, Partition
 from weldnn.core.arrays import Array
+from weldnn.core.concurrency.imports import import_whole
 from weldnn.core.concurrency.locks import ForkSafeLock
+from weldnn.core.stored.derivations import (
+    Block,
+    Call,
+    InFile,
+    Journal,
+    Repeated,
+    bytes_of,
+    owner_of,
+)
 from weldnn.graph.plan.runnable import OutputForm, Runnable
 from weldnn.jit import disk_cache
 from weldnn.jit.compiler import link
 from weldnn.runtime import Program
-from weldnn.runtime.memory import Recycler, Slabs, address_of, shared_recycler
+from weldnn.runtime.memory import Recycler, Slabs, shared_recycler
 from weldnn.runtime.program import Outline
 
 if TYPE_CHECKING:
     from weldnn.graph.plan.plan import Plan
 
 MOST_ENTRY_BYTES = disk_cache.BYTES_LIMIT // 8
-_LEAST_WORTH_FINDING = 4096  # bytes
+_SMALL = 2**15  # bytes. Planning may swap an array up to this size for an equal one.
 _PREFIX = 64
 _MOST_MISSES = 8  # each takes a search of the whole file
 
@@ -41,14 +51,17 @@ Reading = tuple[ModelSource, Collection[Any] | None]
 
 
 class SavedPlans:
-    """`settings` are all that the plans depend on, besides the file, weldnn and the request."""
+    """`settings` are all that the plans depend on, besides the file, the code and the request."""
 
     def __init__(self, file: bytes, settings: object, read: Callable[[bytes], Reading]) -> None:
         self._file: bytes | None = file
         self._read, self._lock = read, ForkSafeLock()
         self._source: ModelSource | None = None
-        self._originals: list[_Original] | None = None
-        identity = hashlib.sha256(file).hexdigest(), disk_cache.planner_digest(), np.__version__
+        self._originals: _Originals | None = None
+        self._journal: Journal | None = Journal()
+        """Until the first plan is found or made."""
+        self._onnx = _onnx_versions()
+        identity = hashlib.sha256(file).hexdigest(), disk_cache.planner_digest(), self._onnx
         self._name = repr((identity, settings))
 
     def source(self) -> ModelSource:
@@ -66,29 +79,52 @@ class SavedPlans:
         if file is None or (found := disk_cache.read(self._key(request))) is None:
             return None
         entry, slabs = _Entry(*pickle.loads(found)), Slabs()
-        kept = {number for number, _ in entry.running.constants}
-        blocks = [block.restored(file, slabs, i in kept) for i, block in enumerate(entry.blocks)]
-        _restored(entry.packing, blocks, shared_recycler).run()
-        plan = Runnable(_restored(entry.running, blocks, recycler), *entry.results, recycler)
-        plan.nbytes += sum(entry.blocks[number].nbytes for number in kept)
+        blocks: list[Block] = pickle.loads(entry.blocks)
+        kept, known = {number for number, _ in entry.running.constants}, dict[Block, Array]()
+        for number, block in enumerate(blocks):
+            # What is only packed is read where it lies, aligned or not.
+            contents = np.empty(0) if block.origin is None else block.memory(file, dict(known))
+            if number in kept or block.origin is None:
+                known[block] = slabs.empty([block.nbytes], np.uint8)
+                known[block][: contents.size] = contents
+            else:
+                known[block] = contents
+        memory = [*known.values()]
+        _restored(entry.packing, memory, shared_recycler).run()
+        plan = Runnable(_restored(entry.running, memory, recycler), *entry.results, recycler)
+        plan.nbytes += sum(blocks[number].nbytes for number in kept)
+        self.close()
         return entry.partition, plan
 
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """The first plan is made and saved within this."""
+        try:
+            with self._journal.recording() if self._journal else nullcontext():
+                yield
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        """No plan will be saved from now on, so free what that would take."""
+        self._journal = self._originals = None
+
     def save(self, request: object, partition: Partition, plan: Plan) -> None:
-        """Unless Python has a part in its runs, or they change it."""
-        source, originals = self._source, self._originals
-        if not source or originals is None or partition.finish or plan.has_state:
+        """Unless Python has a part in its runs, or they change it, or it would take weights."""
+        source, journal, originals = self._source, self._journal, self._originals
+        if not (source and journal and originals) or partition.finish or plan.has_state:
             return
         packed = [entry for entry in dict.fromkeys(plan.held) if entry.steps]
-        spans = [_Span.of(entry.arrays[0], _Kind.PACKED) for entry in packed]
-        alive = [(array, offset) for found, offset in originals if (array := found()) is not None]
-        blocks = _Blocks([*spans, *(_Span.of(a, _Kind.FILE, offset) for a, offset in alive)])
+        blocks = _Blocks(journal, [entry.arrays[0] for entry in packed])
         packing = blocks.saved(Program([step for entry in packed for step in entry.steps]))
         running = blocks.saved(plan.program)
-        if sum(b.nbytes for b in blocks.used if b.kind is _Kind.COPIED) > MOST_ENTRY_BYTES:
+        if (recipes := blocks.pickled(originals)) is None:
             return
         results = [([*map(int, sizes)], *rest) for sizes, *rest in plan.output_forms], plan.faults
-        entry = partition, results, [*map(_Block.of, blocks.used)], packing, running
-        disk_cache.write(self._key(request), pickle.dumps(entry))
+        entry = pickle.dumps((partition, results, recipes, packing, running))
+        if len(entry) > MOST_ENTRY_BYTES or _onnx_versions() != self._onnx:
+            return
+        disk_cache.write(self._key(request), entry)
         signature = vars(source).items()
         plain = {name: value for name, value in signature if not callable(value)}
         disk_cache.write(self._key("signature"), pickle.dumps(plain))
@@ -100,65 +136,15 @@ class SavedPlans:
         with self._lock:
             if self._source is None:
                 assert self._file is not None
-                source, constants = self._read(self._file)
-                self._originals = None if constants is None else _found_in(self._file, constants)
+                with self._journal.recording() if self._journal else nullcontext():
+                    source, constants = self._read(self._file)
+                if constants is None:
+                    self.close()
+                elif self._journal:
+                    self._originals = _Originals(self._file, constants)
                 self._source = source
             self._file = None
             return self._source
-
-
-class _Original(NamedTuple):
-    """A constant that is in the file. Once it has died, its memory may hold something else."""
-
-    array: weakref.ref[Array]
-    offset: int
-
-
-class _Kind(Enum):
-    FILE = auto()
-    PACKED = auto()
-    COPIED = auto()
-
-
-class _Span(NamedTuple):
-    """Memory of this process."""
-
-    start: int
-    nbytes: int
-    kind: _Kind
-    offset: int = 0
-    """In the file."""
-
-    @staticmethod
-    def of(array: Array, kind: _Kind, offset: int = 0) -> _Span:
-        low, high = byte_bounds(array)
-        return _Span(low, high - low, kind, offset)
-
-
-class _Block(NamedTuple):
-    """A span, as another process makes it again."""
-
-    kind: _Kind
-    nbytes: int
-    offset: int
-    contents: bytes
-
-    @staticmethod
-    def of(span: _Span) -> _Block:
-        contents = ctypes.string_at(span.start, span.nbytes) if span.kind is _Kind.COPIED else b""
-        return _Block(span.kind, span.nbytes, span.offset, contents)
-
-    def restored(self, file: bytes, slabs: Slabs, is_kept: bool) -> Array:
-        """What is only packed is read where it lies, aligned or not."""
-        if self.kind is _Kind.FILE:
-            contents = np.frombuffer(file, np.uint8, self.nbytes, self.offset)
-        else:
-            contents = np.frombuffer(self.contents, np.uint8)
-        if not is_kept and self.kind is not _Kind.PACKED:
-            return contents
-        memory = slabs.empty([self.nbytes], np.uint8)
-        memory[: contents.size] = contents
-        return memory
 
 
 class _SavedProgram(NamedTuple):
@@ -171,51 +157,121 @@ class _SavedProgram(NamedTuple):
 class _Entry(NamedTuple):
     partition: Partition
     results: tuple[Sequence[OutputForm], Sequence[str]]
-    blocks: list[_Block]
+    blocks: bytes
+    """A pickle of their list."""
     packing: _SavedProgram
     running: _SavedProgram
 
 
-class _Blocks:
-    """Numbers the spans that programs use. What lies in none of the known ones is copied."""
+class _Originals:
+    """Where the constants lie whose very bytes are in the file. It keeps none of them alive."""
 
-    def __init__(self, known: Iterable[_Span]) -> None:
-        self._known = sorted(known, key=lambda span: span.start)
-        self._starts = [span.start for span in self._known]
-        self.used: dict[_Span, int] = {}
+    def __init__(self, file: bytes, constants: Iterable[Any]) -> None:
+        self._large: dict[int, tuple[weakref.ref[Array], int]] = {}
+        self._small: dict[bytes, int] = {}
+        end, misses = 0, 0  # each is looked for after the one before
+        for array in (owner_of(c) for c in constants if isinstance(c, np.ndarray)):
+            if not _is_plain(array) or misses > _MOST_MISSES:
+                continue
+            contents = bytes_of(array).data
+            if array.dtype.kind in "biu" and array.nbytes < _PREFIX:
+                offset = file.find(contents, end, end + _SMALL)  # sizes are often encoded otherwise
+            elif (offset := _find(file, contents, end)) < 0:
+                offset, misses = _find(file, contents, 0), misses + 1
+            if offset < 0:
+                continue
+            end = offset + array.nbytes if array.nbytes >= _PREFIX or offset < end else end
+            if array.nbytes <= _SMALL:
+                self._small[hashlib.sha256(contents).digest()] = offset
+            else:
+                self._large[id(array)] = weakref.ref(array), offset
+
+    def origin(self, array: Array) -> InFile | Repeated | None:
+        """How to fill an array without holding more of it than one number, if there is a way."""
+        if not _is_plain(array):
+            return None
+        if (found := self._large.get(id(array))) and found[0]() is array:
+            return InFile(found[1])
+        contents = bytes_of(array)
+        if (
+            array.nbytes <= _SMALL
+            and (key := hashlib.sha256(contents.data).digest()) in self._small
+        ):
+            return InFile(self._small[key])
+        elements = contents.reshape(-1, array.itemsize)
+        return Repeated(elements[0].tobytes()) if (elements == elements[0]).all() else None
+
+
+class _Blocks:
+    """Numbers the blocks that programs use. Kernels fill the `packed` arrays."""
+
+    def __init__(self, journal: Journal, packed: Sequence[Array]) -> None:
+        self._journal, self._packed = journal, {id(a): Block(a.nbytes, None) for a in packed}
+        self._numbers: dict[Block, int] = {}
+        self._derived: dict[Block, Array] = {}
 
     def saved(self, program: Program) -> _SavedProgram:
         images = [code.image for code in program.code]
         return _SavedProgram(program.outline(), images, [*map(self._place, program.constants)])
 
+    def pickled(self, originals: _Originals) -> bytes | None:
+        """None unless each block can be made again, to the bit, from the file."""
+        try:
+            _WeightlessPickler(stream := io.BytesIO(), originals).dump([*self._numbers])
+        except (pickle.PicklingError, AttributeError, RecursionError):  # as for a local function
+            return None
+        known: dict[Block, Array] = {}
+        for block, array in self._derived.items():
+            if not np.array_equal(block.memory(b"", dict(known)), bytes_of(array)):
+                return None
+            known[block] = bytes_of(array)
+        return stream.getvalue()
+
     def _place(self, array: Array) -> tuple[int, int]:
-        span = _Span.of(array, _Kind.COPIED)
-        if index := bisect_right(self._starts, span.start):
-            outer = self._known[index - 1]
-            span = outer if span.start + span.nbytes <= outer.start + outer.nbytes else span
-        return self.used.setdefault(span, len(self.used)), address_of(array) - span.start
+        if block := self._packed.get(id(array)):
+            offset = 0
+        else:
+            block, (_, _, offset, _) = self._journal.view(array)
+            if isinstance(block.origin, Call):
+                self._derived[block] = owner_of(array)
+        return self._numbers.setdefault(block, len(self._numbers)), offset
 
 
-def _restored(saved: _SavedProgram, blocks: Sequence[Array], recycler: Recycler) -> Program:
-    constants = [blocks[number][offset:] for number, offset in saved.constants]
+class _WeightlessPickler(pickle.Pickler):
+    """Every array passes through here, and none comes out with its elements."""
+
+    def __init__(self, stream: io.BytesIO, originals: _Originals) -> None:
+        super().__init__(stream)
+        self._originals = originals
+
+    def reducer_override(self, thing: Any) -> Any:
+        if isinstance(thing, np.ndarray):
+            raise pickle.PicklingError("an array is neither in the file nor derived from it")
+        if isinstance(thing, Block) and isinstance(thing.origin, np.ndarray):
+            return Block, (thing.nbytes, self._originals.origin(thing.origin) or thing.origin)
+        return NotImplemented
+
+
+def _onnx_versions() -> tuple[str | None, str | None]:
+    """The one that runs, or would, and the installed one. onnx infers types and folds constants."""
+    metadata, installed = import_whole("importlib.metadata"), None
+    with suppress(metadata.PackageNotFoundError):  # as in a frozen program
+        installed = metadata.version("onnx")
+    return getattr(sys.modules.get("onnx"), "__version__", installed), installed
+
+
+def _restored(saved: _SavedProgram, memory: Sequence[Array], recycler: Recycler) -> Program:
+    constants = [memory[number][offset:] for number, offset in saved.constants]
     return Program.from_outline(saved.outline, link(saved.images), constants, recycler)
 
 
-def _found_in(file: bytes, constants: Iterable[Any]) -> list[_Original]:
-    """Those whose very bytes are in the file. Each is looked for after the one before."""
-    originals, end, misses = [], 0, 0
-    for array in constants:
-        while isinstance(getattr(array, "base", None), np.ndarray):
-            array = array.base
-        is_plain = isinstance(array, np.ndarray) and array.flags.c_contiguous
-        if not is_plain or array.nbytes < _LEAST_WORTH_FINDING or array.dtype.hasobject:
-            continue
-        contents = array.reshape(-1).view(np.uint8).data
-        if (offset := file.find(contents[:_PREFIX], end)) < 0:
-            offset, misses = file.find(contents[:_PREFIX]), misses + 1
-        if offset >= 0 and file.startswith(contents, offset):
-            originals.append(_Original(weakref.ref(array), offset))
-            end = offset + array.nbytes
-        if misses > _MOST_MISSES:
-            break
-    return originals
+def _is_plain(array: Array) -> bool:
+    return bool(array.size) and array.flags.c_contiguous and not array.dtype.hasobject
+
+
+def _find(file: bytes, contents: memoryview, start: int) -> int:
+    """As `file.find`, which is slow to prepare for long contents."""
+    offset = file.find(contents[:_PREFIX], start)
+    return (
+        offset if offset < 0 or file.startswith(contents, offset) else file.find(contents, offset)
+    )

@@ -11,6 +11,7 @@ import numpy as np
 
 from weldnn.core.arrays import Array
 from weldnn.core.sizes.symbolic import is_open
+from weldnn.core.stored.derivations import derived
 from weldnn.graph.ir import Graph, Node, Value, constant_value
 from weldnn.graph.ops.elementwise import BatchNorm
 
@@ -46,7 +47,7 @@ class Constants:
     def apply(self, function: Callable[..., Array], *values: Value) -> Value:
         """A function of constants, for what no operation can express."""
         arrays = [self.resolve(value).data for value in values]
-        (result,) = self._derive(function, arrays, lambda: [function(*arrays)])
+        (result,) = self._derive(function, arrays, lambda: [derived(function, *arrays)])
         return constant_value(result, values[0].name)
 
     def largest(self, value: Value | None) -> float:
@@ -101,9 +102,9 @@ class Constants:
 
 
 def _evaluate(node: Node, arrays: list[Array | None]) -> list[Array]:
-    results = zip(node.op.evaluate(*arrays), node.outputs, strict=True)
+    results = zip(derived(node.op.evaluate, *arrays), node.outputs, strict=True)
     with np.errstate(over="ignore"):
-        return [np.asarray(result, value.dtype) for result, value in results]
+        return [derived(np.asarray, result, value.dtype) for result, value in results]
 
 
 def _largest(array: Array | None) -> float:

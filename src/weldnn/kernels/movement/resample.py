@@ -8,6 +8,7 @@ import numpy as np
 
 from weldnn.core.integers import ceil_div
 from weldnn.core.sampling import Taps
+from weldnn.core.stored.derivations import from_sizes
 from weldnn.jit import Index, Kernel, Value, View, fma, minimum
 from weldnn.runtime import Region, Step, constant, kernel, temporary
 
@@ -159,10 +160,10 @@ def _step(src: Region, dst: Region, axes: Sequence[Taps | None]) -> Step:
 
 
 def _table(taps: Taps, stride: int) -> tuple[Region, Region | None]:
-    offsets = constant(np.array(taps.indices.T * stride, np.int64, order="C"))
+    offsets = constant(from_sizes(np.array(taps.indices.T * stride, np.int64, order="C")))
     if taps.weights is None:
         return offsets, None
-    return offsets, constant(np.array(taps.weights.T, np.float32, order="C"))
+    return offsets, constant(from_sizes(np.array(taps.weights.T, np.float32, order="C")))
 
 
 def _count(taps: Taps | None) -> int:
