@@ -246,6 +246,7 @@ def test_a_fallback_is_reported_or_refused():
     assert "Det" in data("explain", model)["fallbacks"][0]
     (warning,) = command("check", model).stderr.splitlines()
     assert warning.startswith("Warning: ")
+    assert "Det" in data("check", model)["not checked"][0]
     assert "Det" in command("explain", model, "--strict", code=2).stderr
 
 

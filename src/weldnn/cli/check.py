@@ -10,6 +10,7 @@ import numpy as np
 from weldnn.api.model.plans import Part
 from weldnn.cli.engines import (
     BFLOAT16_TOLERANCE,
+    FLOAT16_TOLERANCE,
     LAYER_TOLERANCE,
     NETWORK_TOLERANCE,
     relative_error,
@@ -18,9 +19,10 @@ from weldnn.cli.job import Job
 from weldnn.cli.report import Report
 from weldnn.cli.table import format_table
 from weldnn.core.arrays import Array
-from weldnn.core.dtype import BYTES
+from weldnn.core.dtype import BFLOAT16, BYTES
 from weldnn.graph.ir import Graph, Node, Value
 from weldnn.graph.ops.conv import Convolution
+from weldnn.graph.ops.indexing.counted import NonZero, Suppress
 from weldnn.graph.ops.matmul import MatMul
 from weldnn.graph.ops.movement import Movement
 from weldnn.graph.ops.pool import Pool
@@ -29,6 +31,8 @@ from weldnn.graph.ops.quantized.conv import ConvInteger
 from weldnn.graph.plan.plan import Plan
 
 _LAYERS = Convolution, ConvInteger, MatMul
+_ROUNDINGS = {"round_to_float16": FLOAT16_TOLERANCE, "round_to_bfloat16": BFLOAT16_TOLERANCE}
+_COUNTED_AXES: dict[type, int] = {NonZero: 1, Suppress: 0}
 
 
 def check(job: Job, tolerance: float | None) -> Report:
@@ -39,12 +43,15 @@ def check(job: Job, tolerance: float | None) -> Report:
         results = zip(replay.expected().items(), replay.prepare(disabled)(), strict=True)
         errors = [(name, relative_error(found, expected)) for (name, expected), found in results]
         return _report(errors, LAYER_TOLERANCE if tolerance is None else tolerance)
-    tolerance = NETWORK_TOLERANCE if tolerance is None else tolerance
     model, feeds = job.load()
-    errors, culprit = [], None
-    for part in model._parts(feeds):
-        reference = part.graph.evaluate(*part.inputs)
-        if any(isinstance(node.op, ConvInteger | Conversion) for node in part.graph.nodes):
+    parts, errors, culprit = model._parts(feeds), [], None
+    if tolerance is None:
+        nodes = (node for part in parts for node in part.graph.nodes)
+        tolerance = max(map(_tolerance_after, nodes), default=NETWORK_TOLERANCE)
+    for part in parts:
+        with np.errstate(all="ignore"):
+            reference = part.graph.evaluate(*part.inputs)
+        if any(map(_is_quantized, part.graph.nodes)):
             layers = _layer_errors(part, reference, disabled)
             errors += [(row["node"], row["error"]) for row in layers]
             culprit = culprit or next((row for row in layers if row["error"] > tolerance), None)
@@ -53,11 +60,34 @@ def check(job: Job, tolerance: float | None) -> Report:
         errors += zip((value.name for value in part.graph.outputs), own, strict=True)
         if culprit is None and max(own, default=0) > tolerance:
             culprit = _first_difference(part, reference, disabled, tolerance)
-    return _report(errors, tolerance, culprit)
+    return _report(errors, tolerance, culprit, [line for part in parts for line in part.fallbacks])
+
+
+def _is_quantized(node: Node) -> bool:
+    """With scales from the data, or one for each channel, a conversion is a formula."""
+    return isinstance(node.op, ConvInteger | Conversion) or "nearest_within" in node.op.label
+
+
+def _tolerance_after(node: Node) -> float:
+    """Where a model asks for 16 bits, a value near a tie may round either way."""
+    if isinstance(node.op, Convolution) and node.op.precision == BFLOAT16:
+        return BFLOAT16_TOLERANCE
+    return _ROUNDINGS.get(node.op.label, NETWORK_TOLERANCE)
 
 
 def _errors(graph: Graph, found: Sequence[Array], reference: Mapping[Value, Array]) -> list[float]:
-    return [*map(relative_error, found, (reference[value] for value in graph.outputs))]
+    errors, producers = [], graph.producers()
+    for value, result in zip(graph.outputs, found, strict=True):
+        expected, node = reference[value], producers.get(value)
+        if node and type(node.op) in _COUNTED_AXES and value is node.output:
+            filled = np.arange(reference[node.outputs[1]].item())  # the rest is spare room
+            result, expected = (
+                y.take(filled, _COUNTED_AXES[type(node.op)]) for y in (result, expected)
+            )
+        with np.errstate(all="ignore"):
+            rounded = np.asarray(expected).astype(result.dtype)
+        errors.append(relative_error(result, np.where(np.isinf(rounded), rounded, expected)))
+    return errors
 
 
 def _first_difference(
@@ -115,7 +145,8 @@ def _layer_errors(
     for value, found in zip(cut.outputs, Plan(cut, disabled=disabled).run(*inputs), strict=True):
         maker, expected = layers.get(value) or graph.producer(value), reference[value].astype(float)
         largest = 255 if value.dtype in BYTES else abs(expected).max(initial=0) or 1
-        error = abs(found - expected).sum() / max(found.size, 1) / largest
+        tie = 1 if value.dtype in BYTES else 0  # one would count for much in a small tensor
+        error = max(abs(found - expected).sum() - tie, 0) / max(found.size, 1) / largest
         rows.append(
             {
                 "node": (maker and maker.name) or value.name,
@@ -141,15 +172,22 @@ def _layer_inputs(graph: Graph) -> list[Value]:
 
 
 def _report(
-    errors: Sequence[tuple[str, float]], tolerance: float, culprit: Mapping[str, Any] | None = None
+    errors: Sequence[tuple[str, float]],
+    tolerance: float,
+    culprit: Mapping[str, Any] | None = None,
+    unchecked: Sequence[str] = (),
 ) -> Report:
     rows = [{"result": name, "error": error} for name, error in errors]
     passed = all(error <= tolerance for _, error in errors)
-    lines = [format_table(rows), f"{'Within' if passed else 'Past'} the tolerance {tolerance:g}."]
+    lines = [
+        format_table(rows) or "No kernel has a part in this model.",
+        f"{'Within' if passed else 'Past'} the tolerance {tolerance:g}.",
+    ]
     if culprit:
         lines.append(
             "The first node that differs is {node!r}, a {operation} of shape {shape}, "
             "by {error:.1e}.".format_map(culprit)
         )
     data = {"passed": passed, "tolerance": tolerance, "results": rows, "first difference": culprit}
-    return Report("\n".join(lines), data, passed)
+    lines += (f"Not checked: {line.strip()}" for line in unchecked)
+    return Report("\n".join(lines), data | {"not checked": unchecked}, passed)

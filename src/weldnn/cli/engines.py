@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from weldnn.cli.race import Call, Entrant
+from weldnn.core.dtype import BFLOAT16
 from weldnn.onnx import load
 from weldnn.runtime.pool import set_num_threads
 
@@ -24,6 +25,7 @@ TUNED_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(64 << 30)
 LAYER_TOLERANCE = 2e-5
 NETWORK_TOLERANCE = 1e-4
 BFLOAT16_TOLERANCE = 5e-2
+FLOAT16_TOLERANCE = BFLOAT16_TOLERANCE / 8  # it has three more bits
 
 
 def _weldnn(
@@ -56,8 +58,20 @@ def _openvino(path: Path, threads: int, precision: str = "float32") -> Engine:
     import openvino
 
     settings = openvino_settings(threads, precision)
-    request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
-    return lambda feeds: list(request.infer(feeds, share_inputs=True, share_outputs=True).values())
+    compiled = openvino.Core().compile_model(path, "CPU", settings)
+    request, bf16 = compiled.create_infer_request(), openvino.Type.bf16
+
+    def infer(feeds: Feeds) -> list[NDArray[Any]]:
+        return list(request.infer(feeds, share_inputs=True, share_outputs=True).values())
+
+    def infer_with_bfloat16(feeds: Feeds) -> list[NDArray[Any]]:
+        """OpenVINO passes the bits of bfloat16 in arrays of float16."""
+        bits = {n: x.view(np.float16) if x.dtype == BFLOAT16 else x for n, x in feeds.items()}
+        results = zip(infer(bits), compiled.outputs, strict=True)
+        return [y.view(BFLOAT16) if port.element_type == bf16 else y for y, port in results]
+
+    has_bfloat16 = any(port.element_type == bf16 for port in (*compiled.inputs, *compiled.outputs))
+    return infer_with_bfloat16 if has_bfloat16 else infer
 
 
 LOADERS: dict[str, Callable[..., Engine]] = {

@@ -77,7 +77,7 @@ def with_noise(wanted: Sequence[TensorInfo], feeds: Mapping[str, Array]) -> dict
     """Fills the inputs that are missing, at batch 1, provided the model fixes their other sizes."""
     filled = dict(feeds)
     for spec in wanted:
-        if spec.name not in feeds:
+        if spec.name not in feeds and not is_optional(spec):
             shape = [_fixed(size) for size in spec.shape]
             if None in shape[1:] or not spec.has_rank:
                 example = "x".join(str(size or (224 if i else 1)) for i, size in enumerate(shape))
@@ -87,6 +87,10 @@ def with_noise(wanted: Sequence[TensorInfo], feeds: Mapping[str, Array]) -> dict
                 )
             filled[spec.name] = _noise(spec, [1 if size is None else size for size in shape])
     return filled
+
+
+def is_optional(spec: TensorInfo) -> bool:
+    return spec.type.startswith("optional(")
 
 
 def _split_name(word: str, specs: Mapping[str, TensorInfo]) -> tuple[str | None, str]:
@@ -138,11 +142,11 @@ def _image_for(spec: TensorInfo, path: Path, pixels: str | None) -> Array:
 def _noise(spec: TensorInfo, shape: Sequence[int]) -> Array:
     check_size(spec.name, shape)
     random, dtype = np.random.default_rng([*spec.name.encode()]), _dtype(spec)
-    if dtype.kind == "f":
-        return np.asarray(random.standard_normal(tuple(shape), np.float32), dtype)
+    if "float" in dtype.name:
+        return np.asarray(random.standard_normal(tuple(shape), np.float32)).astype(dtype)
     if dtype == np.uint8:
         return random.integers(256, size=tuple(shape), dtype=np.uint8)
-    if dtype.kind in "biu":
+    if dtype.kind == "b" or "int" in dtype.name:
         return np.ones(shape, dtype)  # as a token, a mask or a length, a one is nearly always valid
     raise ArgumentError(f"the input {spec.name} is a {spec.type}, which only a file can give")
 

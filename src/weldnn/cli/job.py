@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from weldnn.api.model.model import Model
-from weldnn.api.model.signature import TensorInfo
-from weldnn.cli.inputs import input_files, read_feeds, with_drawn_sizes, with_noise
+from weldnn.api.model.signature import TensorInfo, conform
+from weldnn.cli.inputs import input_files, is_optional, read_feeds, with_drawn_sizes, with_noise
 from weldnn.cli.problems import Replay, find_replay
 from weldnn.cli.problems.conv import ConvReplay
 from weldnn.core.arrays import Array
@@ -54,6 +54,9 @@ class Job:
     ) -> dict[str, Array]:
         """`number` seeds the sizes that are given as ranges."""
         feeds = read_feeds(wanted, [with_drawn_sizes(w, number) for w in self.inputs], self.pixels)
-        if not noise and (missing := [info.name for info in wanted if info.name not in feeds]):
+        missing = [info.name for info in wanted if info.name not in feeds and not is_optional(info)]
+        if missing and not noise:
             raise ArgumentError(f"give a file or a shape for each input; missing are {missing}")
-        return with_noise(wanted, feeds)
+        specs = {info.name: info for info in wanted}
+        typed = {n: conform(specs[n], x) if n in specs else x for n, x in feeds.items()}
+        return with_noise(wanted, typed)  # in the model's own types, on which peers insist

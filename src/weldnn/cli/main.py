@@ -90,7 +90,7 @@ def explain(**job: Any) -> Report:
     "--tolerance",
     type=click.FloatRange(0),
     help="As a share of the largest value.  "
-    "[default: 1e-4 for a model, 2e-5 for a problem, 5e-2 in bfloat16]",
+    "[default: 1e-4 for a model, 2e-5 for a problem, more with 16-bit floats]",
 )
 @model_options("MODEL|PROBLEM")
 @reporting
