@@ -1,4 +1,4 @@
-"""Operators without a kernel, which run through onnx.reference between graphs of kernels."""
+"""Operators without a kernel, which run in NumPy between graphs of kernels."""
 
 import pickle
 import warnings
@@ -27,7 +27,7 @@ def test_kernels_run_on_both_sides_of_a_fallback():
     model = agree(sandwich(), *feeds, strict=False)
     assert [len(part.fallbacks) for part in model._parts(feeds[0])] == [2, 0]
     text = model.explain()
-    assert "fallback: node 'wave' (ReverseSequence) runs through onnx.reference: no kernel" in text
+    assert "fallback: node 'wave' (ReverseSequence) runs in NumPy: no kernel" in text
     assert text.index("\n2  a ") < text.index("fallback") < text.index("  b ")
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(model))(**feeds[1]), model(**feeds[1]))
 

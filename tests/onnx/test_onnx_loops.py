@@ -61,10 +61,11 @@ def test_weights_from_around_the_body_are_its_constants(monkeypatch):
     assert fed == [{"x", "n"}, {"i", "go", "p", "r"}]
 
 
+@pytest.mark.parametrize("condition", ["yes", '""'])
 @pytest.mark.parametrize("most", ["n", '""'])
-def test_a_loop_ends_on_its_condition_and_its_state_may_grow(most):
+def test_a_loop_ends_on_its_bodys_condition_and_its_state_may_grow(most, condition):
     step = "q = Concat<axis=0>(p, r) on = Less(i, two) s = Neg(r)"
-    agree(loop(step, f"{most}, yes", two=2, yes=True), *trips(2, 9))
+    agree(loop(step, f"{most}, {condition}", two=2, yes=True), *trips(2, 9))
 
 
 @pytest.mark.parametrize("scanned", ["int32[2, 3] s", "int32[] s"])
@@ -150,13 +151,18 @@ def test_a_scan_of_opset_8_has_a_batch(lengths):
     agree(scan("directions=[1, 0],", f"{lengths}, start, a, b", opset=8), feeds)
 
 
-@pytest.mark.filterwarnings("ignore:weldnn runs some nodes")
 def test_a_sequence_map():
     body = """rows = SplitToSequence(x)
         sums = SequenceMap(rows, x) <body = each (float[] u, float[] v) => (float[] s) {
             s = Add(u, v)
         }> y = ConcatFromSequence<axis=0>(sums)"""
-    agree(parse("(float[2, 3] x) => (float[] y)", body), {"x": X}, strict=False)
+    agree(parse("(float[2, 3] x) => (float[] y)", body), {"x": X})
+
+
+def test_what_follows_a_loop_of_float16_is_float16():
+    body = """last = Loop(n, "", x) <body = step (int64 i, bool go, float16[] p) =>
+        (bool on, float16[] q) { on = Identity(go) q = Add(p, p) }> y = Neg(last)"""
+    agree(parse("(float16[2] x) => (float16[] y)", body, n=2), {"x": np.float16([1, 2])})
 
 
 def test_what_does_not_fit_is_named():

@@ -37,7 +37,7 @@ def load(
 ) -> Model:
     """Read an ONNX model from a path, from bytes or a binary file, or from a `ModelProto`.
 
-    Operators without a kernel run through `onnx.reference`, with one warning; `strict` refuses
+    Operators without a kernel run in NumPy, with one warning; `strict` refuses
     them. `disable` names optimizations to turn off. The model runs on at most `threads` threads.
     `precision="bfloat16"` permits products of that type, where they are quicker.
     The others are ONNX Runtime's. Of those, only what `sess_options` replace in the model, and

@@ -32,7 +32,7 @@ class Operation:
     reads: tuple[str, ...]
     """The inputs that are present, and what the node's subgraphs take from around them."""
     encoded: bytes
-    """The NodeProto, for `onnx.reference`."""
+    """The NodeProto, for the fallback and for pickles."""
     branches: tuple[list[Operation], ...] = ()
     """What takes the place of an If, for false and for true. Their own names are unique."""
     used_outputs: int = 0

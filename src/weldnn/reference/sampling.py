@@ -13,9 +13,9 @@ from weldnn.core.sampling import CUBIC_A, BoxPooling, Interpolation, tap_weights
 def sample(x: Array, points: Array, how: Interpolation) -> Array:
     """`x` is (images, channels, *spatial), and `points` (images, points, spatial axes).
 
-    The nearest cell is found in float32, which decides ties.
+    The nearest cell is found in the points' own type, which decides ties.
     """
-    points = points.astype(np.float32 if how.mode == "nearest" else np.float64)
+    points = points if how.mode == "nearest" else points.astype(np.float64)
     positions = [how.position(points[..., axis], size) for axis, size in enumerate(x.shape[2:])]
     y = np.zeros((*x.shape[:2], points.shape[1]))
     for image, cells in enumerate(x):
@@ -26,7 +26,7 @@ def sample(x: Array, points: Array, how: Interpolation) -> Array:
 def pool_boxes(x: Array, boxes: Array, images: Array, bins: Shape, how: BoxPooling) -> Array:
     """A maximum is that of the weighted cells around the samples, as in ONNX's tests."""
     y = np.zeros((len(boxes), x.shape[1], *bins))
-    corners = boxes.astype(np.float32) * np.float32(how.scale) - np.float32(how.is_centred / 2)
+    corners = boxes * np.float32(how.scale) - np.float32(how.is_centred / 2)
     for result, image, (left, top, right, bottom) in zip(y, images, corners, strict=True):
         if how.takes_whole_cells:
             rows, columns = _bin_cells(top, bottom, bins[0]), _bin_cells(left, right, bins[1])

@@ -131,18 +131,3 @@ def test_bad_layers_are_named(attributes, changed, message):
     model, feeds = layer("GRU", attributes)
     with pytest.raises(weldnn.ModelError, match=message):
         weldnn.load(model)(**feeds | changed)
-
-
-@pytest.mark.filterwarnings("ignore:weldnn runs some nodes")
-@pytest.mark.parametrize(
-    ("node", "message"),
-    [
-        ("RNN<hidden_size=2, clip=0.5>(x, w, w)", "ignores its clip"),
-        ('RNN<hidden_size=2>(x, w, w, "", n)', "sequence_lens must all be 4"),
-    ],
-)
-def test_float64_is_refused_where_the_fallback_would_misread_it(node, message):
-    weights = {"w": np.ones((1, 2, 2)), "n": np.int32([2])}
-    model = parse("(double[4, 1, 2] x) => (double[] y)", f"y = {node}", **weights)
-    with pytest.raises(weldnn.ModelError, match=message):
-        weldnn.load(model)(np.ones((4, 1, 2)))

@@ -77,8 +77,8 @@ def test_a_long_transform_falls_back_or_is_refused_by_name():
     with pytest.raises(weldnn.ModelError, match="no kernel for a transform of length 8,192"):
         weldnn.load(model, strict=True)(**feeds)
     feeds = {"x": feeds["x"][..., 0]}
-    with pytest.raises(weldnn.ModelError, match="needs a signal of three axes"):
-        weldnn.load(model_of("STFT(x, step)", feeds, step=1))(**feeds)
+    y = weldnn.load(model_of("STFT(x, step)", feeds, step=1))(**feeds)
+    assert_close(y[:, 0] @ [1, 1j], np.fft.rfft(feeds["x"].astype(float)))
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,1 @@
-"""Runs the operators that have no kernel through `onnx.reference`."""
+"""Runs what has no kernel: loops, lists, optionals, and the fallback, which computes in NumPy."""

@@ -108,6 +108,16 @@ def _split(x: Array, split: Array | None = None, *, axis: int = 0, keepdims: int
     return parts
 
 
+def _zip_map(
+    x: Array, *, classlabels_int64s: Sequence[int] = (), classlabels_strings: Sequence[str] = ()
+) -> list[dict[Any, float]]:
+    """For each row, a map from the labels to its scores."""
+    labels: Sequence[Any] = classlabels_strings or classlabels_int64s
+    if x.ndim > 2 or x.shape[-1:] != (len(labels),):
+        raise ModelError(f"it needs rows of {len(labels)} scores, got shape {x.shape}")
+    return [dict(zip(labels, row, strict=True)) for row in np.atleast_2d(x).tolist()]
+
+
 def _element(optional: Any) -> Any:
     if optional is None:
         raise ModelError("its optional is empty")
@@ -136,5 +146,6 @@ CONTAINER_OPERATORS: dict[str, Callable[..., Any]] = {
     "SequenceInsert": _of_list(_insert),
     "SequenceLength": _of_list(lambda tensors: np.array(len(tensors), np.int64)),
     "SplitToSequence": _split,
+    "ZipMap": _zip_map,
 }
 """Each takes the node's inputs, and its attributes by keyword, and returns its one output."""

@@ -1,72 +1,86 @@
-"""`onnx.reference`, with fixes where it lacks an old operator or would answer wrongly."""
+"""Chooses how the fallback computes a node."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from onnx import GraphProto, NodeProto
-from onnx.helper import make_attribute
-from onnx.reference import ReferenceEvaluator
+import numpy as np
+import onnx
+from onnx import AttributeProto, GraphProto, NodeProto
 
+from weldnn.core.arrays import Array
 from weldnn.core.errors import ModelError
-from weldnn.onnx.fallback.reference_fixes import reference_fixes
+from weldnn.onnx.fallback.admitted import ADMITTED, Reference
+from weldnn.onnx.fallback.definition import Definition
+from weldnn.onnx.fallback.ml import ML_OPERATORS
+from weldnn.onnx.fallback.own import OWN_OPERATORS
+from weldnn.onnx.fallback.stand_ins import with_stand_ins
 from weldnn.onnx.network import Operation
-from weldnn.onnx.read.nodes import nested_nodes
+from weldnn.onnx.operators.registry import TRANSLATIONS
+from weldnn.onnx.read.dtypes import output_dtypes
+from weldnn.onnx.read.nodes import attribute_value
+from weldnn.onnx.read.tensors import read_tensor
 from weldnn.onnx.size_guard import check_result
 
-_DEFAULT_ACTIVATIONS = {
-    "LSTM": [b"sigmoid", b"tanh", b"tanh"],
-    "GRU": [b"sigmoid", b"tanh"],
-    "RNN": [b"tanh"],
-}
-_FIRST_OPSET_WITH_DEQUANTIZE = 19
-_FIRST_OPSET_WITH_CENTRED_ROIS = 16
+Compute = Callable[..., Array | Sequence[Any]]
+"""From a node's inputs, with None for those left out, to its output or its outputs."""
+
+Subgraph = Callable[[GraphProto], Compute]
 
 
 class Implementation:
-    def __init__(self, operation: Operation, opsets: dict[str, int]) -> None:
-        node = NodeProto.FromString(operation.encoded)
-        opsets = opsets | {operation.domain: operation.opset}
-        opset = opsets.get("", 0)
-        for inner in nested_nodes([node]):
-            _check_recurrent(inner)
-            _modernize(inner, opset)
-        if node.op_type == "DequantizeLinear":  # its later forms only add features
-            opsets = {"": max(opset, _FIRST_OPSET_WITH_DEQUANTIZE)}
+    """One node, by weldnn's own function, its translation's definition, or `onnx.reference`."""
+
+    def __init__(self, operation: Operation, subgraph: Subgraph) -> None:
+        """Raises ModelError if none of them takes it. `subgraph` makes a graph a function."""
         self._operation = operation
-        self._evaluator = ReferenceEvaluator(
-            GraphProto(node=[node]), opsets, new_ops=reference_fixes(opset)
-        )
+        self._compute: Compute
+        if own := (OWN_OPERATORS | ML_OPERATORS).get(operation.type):
+            attributes = _attributes(operation, subgraph)
+            is_prepared = isinstance(own, type)
+            self._compute = own(**attributes) if is_prepared else partial(own, **attributes)
+        elif operation.type == "BatchNormalization" and operation.attributes.get("spatial") == 0:
+            spatial = replace(operation, attributes=operation.attributes | {"spatial": 1})
+            self._compute = partial(_norm_of_each_cell, Definition(spatial))
+        elif operation.type in TRANSLATIONS:
+            self._compute = partial(with_stand_ins, operation, Definition(operation))
+        elif operation.type in ADMITTED:
+            self._compute = Reference(operation)
+        else:
+            raise ModelError("it has no kernel and no fallback")
 
-    def run(self, tensors: Mapping[str, Any]) -> Any:
+    def run(self, tensors: Mapping[str, Any]) -> list[Any]:
         operation = self._operation
-        inputs = [tensors[name] if name else None for name in operation.inputs]
+        given = {name: tensors[name] for name in operation.inputs if name}
+        for name, tensor in given.items():
+            if not isinstance(tensor, np.ndarray) and operation.type != "DictVectorizer":
+                what = "an empty optional" if tensor is None else "a list or a map"
+                raise ModelError(f"{name!r} must be a tensor, but is {what}")
+        dtypes = {name: x.dtype for name, x in given.items() if isinstance(x, np.ndarray)}
+        due = output_dtypes(operation, dtypes)  # which checks the inputs' types
+        inputs = [given.get(name) for name in operation.inputs]
         check_result(operation, inputs)
-        _check_lengths(operation, inputs)
-        if operation.type == "STFT" and tensors[operation.inputs[0]].ndim != 3:
-            raise ModelError("it has no kernel, and onnx.reference needs a signal of three axes")
-        outputs = list(operation.outputs[: operation.used_outputs])
-        return self._evaluator.run(outputs, {name: tensors[name] for name in operation.reads})
+        results = self._compute(*inputs)
+        listed = results if isinstance(results, list | tuple) else [results]
+        return [np.asarray(y, dtype) for y, dtype in zip(listed, due, strict=False)]
 
 
-def _modernize(node: NodeProto, opset: int) -> None:
-    """The package knows only the newest form of these."""
-    if node.op_type == "Scatter":
-        node.op_type = "ScatterElements"
-    if node.op_type == "RoiAlign" and opset < _FIRST_OPSET_WITH_CENTRED_ROIS:
-        node.attribute.append(make_attribute("coordinate_transformation_mode", "output_half_pixel"))
+def _attributes(operation: Operation, subgraph: Subgraph) -> dict[str, Any]:
+    """With the schema's defaults. A tensor comes as an array, and a graph as a function."""
+
+    def value(entry: AttributeProto) -> Any:
+        if entry.type == AttributeProto.TENSOR:
+            return read_tensor(entry.t, None)
+        return subgraph(entry.g) if entry.type == AttributeProto.GRAPH else attribute_value(entry)
+
+    schema = onnx.defs.get_schema(operation.type, operation.opset, operation.domain)
+    defaults = (a.default_value for a in schema.attributes.values() if a.default_value.type)
+    given = NodeProto.FromString(operation.encoded).attribute
+    return {entry.name: value(entry) for entry in (*defaults, *given)}
 
 
-def _check_recurrent(node: NodeProto) -> None:
-    if defaults := _DEFAULT_ACTIVATIONS.get(node.op_type):
-        for entry in node.attribute:
-            names = [name.lower() for name in entry.strings]
-            is_odd = entry.name == "activations" and names not in (defaults, 2 * defaults)
-            if is_odd or entry.name == "clip" or (entry.name == "input_forget" and entry.i):
-                raise ModelError(f"it has no kernel, and onnx.reference ignores its {entry.name}")
-
-
-def _check_lengths(operation: Operation, inputs: Sequence[Any]) -> None:
-    if operation.type in _DEFAULT_ACTIVATIONS and len(inputs) > 4 and inputs[4] is not None:
-        steps = inputs[0].shape[operation.attributes.get("layout", 0)]
-        if (inputs[4] != steps).any():
-            raise ModelError(f"sequence_lens must all be {steps}, which onnx.reference assumes")
+def _norm_of_each_cell(norm: Definition, x: Array, *statistics: Array) -> Array:
+    """With `spatial=0`, each cell of an image is a channel of its own."""
+    rows = x.reshape(len(x), statistics[0].size)
+    return norm(rows, *(vector.ravel() for vector in statistics))[0].reshape(x.shape)

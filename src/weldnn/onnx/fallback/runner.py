@@ -1,9 +1,10 @@
-"""Runs single operations outside the graph: loops over their bodies, and `onnx.reference`."""
+"""Runs single operations outside the graph: loops, lists and optionals, and the fallback."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import onnx
 
 from weldnn.api.model.model import Model
 from weldnn.core.concurrency.imports import import_whole
@@ -11,6 +12,7 @@ from weldnn.onnx.fallback.containers import CONTAINER_OPERATORS
 from weldnn.onnx.fallback.repetition import REPEATERS, Repetition
 from weldnn.onnx.network import Dtypes, Network, Operation, blaming
 from weldnn.onnx.read.body import Body
+from weldnn.onnx.read.nodes import GraphReader
 
 WITHOUT_FALLBACK = frozenset({*REPEATERS, *CONTAINER_OPERATORS})
 """Operators that run between graphs by their nature, so no warning names them."""
@@ -50,7 +52,7 @@ class FallbackRunner:
             elif operation.type in CONTAINER_OPERATORS:
                 lines.append(f"list: {operation} runs in Python, between the kernels")
             else:
-                lines.append(f"fallback: {operation} runs through onnx.reference: {reason}")
+                lines.append(f"fallback: {operation} runs in NumPy: {reason}")
         return lines
 
     def implementation(self, operation: Operation) -> Any:
@@ -60,7 +62,7 @@ class FallbackRunner:
             from weldnn.onnx.fallback.implementation import Implementation
 
             with blaming(operation):
-                self._implementations[operation] = Implementation(operation, self._opsets)
+                self._implementations[operation] = Implementation(operation, self._as_function)
         return self._implementations[operation]
 
     def run(self, operation: Operation, tensors: Mapping[str, Any]) -> dict[str, Any]:
@@ -73,7 +75,31 @@ class FallbackRunner:
             named = zip(operation.outputs, implementation.run(tensors), strict=False)
             return {name: self._typed(name, result) for name, result in named if name}
 
+    def _as_function(self, graph: onnx.GraphProto) -> Callable[..., list[Any]]:
+        """A subgraph of a fallback, all of whose nodes fall back too."""
+        reader, runner = (
+            GraphReader(self._opsets, onnx.IR_VERSION, None),
+            FallbackRunner(self._opsets, {}),
+        )
+        operations = reader.read(graph, outer=())
+
+        def run(operations: Sequence[Operation], tensors: dict[str, Any]) -> None:
+            for operation in operations:
+                if operation.branches:
+                    run(operation.branches[bool(tensors[operation.inputs[0]])], tensors)
+                else:
+                    tensors |= runner.run(operation, tensors)
+
+        def function(*inputs: Any) -> list[Any]:
+            tensors = reader.constants | {
+                v.name: x for v, x in zip(graph.input, inputs, strict=True)
+            }
+            run(operations, tensors)
+            return [tensors[value.name] for value in graph.output]
+
+        return function
+
     def _typed(self, name: str, result: Any) -> Any:
-        """Some implementations let NumPy widen their results."""
+        """Some types follow only from the model's declarations, such as those of a map's values."""
         is_tensor = isinstance(result, np.ndarray | np.generic)
         return np.asarray(result, self._dtypes.get(name)) if is_tensor else result

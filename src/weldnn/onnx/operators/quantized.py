@@ -6,7 +6,7 @@ import numpy as np
 from onnx import TensorProto
 
 from weldnn.core.conv import broadcasts_to
-from weldnn.core.dtype import BYTES, FLOAT32, HALVES, INT8, INT16, INT32, UINT8, UINT16
+from weldnn.core.dtype import BYTES, FLOAT32, INT8, INT16, INT32, UINT8, UINT16
 from weldnn.core.errors import ModelError
 from weldnn.core.expression import Apply, Operand
 from weldnn.core.formula_types import cast
@@ -60,8 +60,7 @@ def quantize_linear(
     precision: int = 0,
     saturate: int = 1,
 ) -> Value:
-    if g.dtypes.get(g.operation.inputs[1]) in HALVES and not precision:
-        raise Declined(f"no kernel divides in {g.dtypes[g.operation.inputs[1]]}")
+    """It divides in float32 even if the scale has 16 bits, as ONNX Runtime does."""
     zero = zero or g.number(0, _CODES.get(output_dtype, UINT8))  # type: ignore[call-overload]
     x, scale = g.cast(x, FLOAT32), g.cast(scale, FLOAT32)
     return _quantize(g, x, *(_along(g, v, x, axis, block_size) for v in (scale, zero)))

@@ -31,7 +31,7 @@ from weldnn.core.sizes.symbolic import is_open
 from weldnn.core.stored.state import State
 from weldnn.graph.ir import Graph
 from weldnn.onnx.fallback.repetition import REPEATERS
-from weldnn.onnx.fallback.runner import FallbackRunner
+from weldnn.onnx.fallback.runner import WITHOUT_FALLBACK, FallbackRunner
 from weldnn.onnx.network import Network, Operation, blaming, with_branches
 from weldnn.onnx.operators.registry import MAX_AXES, Trimmed, trimmed
 from weldnn.onnx.partition.support import find_fallbacks, find_objections, find_shape_determining
@@ -126,15 +126,17 @@ class Partitioner:
         if self._outermost:
             self._outermost._report(fallbacks)
             return
-        fallbacks = {op: reason for op, reason in fallbacks.items() if op.type not in REPEATERS}
+        fallbacks = {
+            op: reason for op, reason in fallbacks.items() if op.type not in WITHOUT_FALLBACK
+        }
         if fallbacks and self._strict:
             operation, reason = next(iter(fallbacks.items()))
-            raise ModelError(f"{operation}: {reason}, and strict=True refuses onnx.reference")
+            raise ModelError(f"{operation}: {reason}, and strict=True refuses the fallback")
         if fallbacks and not self._has_warned:
             self._has_warned = True
             types = ", ".join(sorted({operation.type for operation in fallbacks}))
             warnings.warn(
-                f"weldnn runs some nodes through onnx.reference, which is slow: {types}. "
+                f"weldnn runs some nodes in NumPy, which is slow: {types}. "
                 "model.explain() says which and why.",
                 stacklevel=_first_foreign_frame(),
             )

@@ -18,7 +18,7 @@ _WITH_DTYPE = {
 }
 _LIKE_FIRST_INPUT = {
     *("ConcatFromSequence", "SequenceAt", "SequenceConstruct", "SequenceErase", "SplitToSequence"),
-    *("Optional", "OptionalGetElement"),
+    *("DictVectorizer", "Optional", "OptionalGetElement"),
 }
 
 
@@ -39,17 +39,17 @@ def infer_dtypes(network: Network) -> Dtypes:
             raise ModelError(f"input {info.name!r} is {dtype}, but its default is not")
     for operation in with_branches(network.operations):
         with blaming(operation):
-            found = _output_dtypes(operation, dtypes)
+            found = output_dtypes(operation, dtypes)
         named = zip(operation.outputs, found, strict=False)
         dtypes |= {name: dtype for name, dtype in named if name and dtype is not None}
     return dtypes
 
 
 def declared_dtype(info: TensorInfo) -> np.dtype[Any] | None:
-    """Of a tensor's elements, also within a list or an optional."""
+    """Of a tensor's elements, also within a list, an optional or a map."""
     if info.dtype is not None:
         return info.dtype
-    found = re.fullmatch(r"(?:optional\(|seq\()+(tensor\(\w+\))\)+", info.type)
+    found = re.fullmatch(r"(?:optional\(|seq\(|map\(\w+,)+(tensor\(\w+\))\)+", info.type)
     return _dtypes_by_name().get(found[1]) if found else None
 
 
@@ -58,7 +58,8 @@ def body_of(operation: Operation) -> onnx.GraphProto:
     return next((entry.g for entry in node.attribute if entry.name == "body"), onnx.GraphProto())
 
 
-def _output_dtypes(operation: Operation, dtypes: Dtypes) -> list[np.dtype[Any] | None]:
+def output_dtypes(operation: Operation, dtypes: Dtypes) -> list[np.dtype[Any] | None]:
+    """For each output, its type or None. `dtypes` has those of the inputs, as far as known."""
     if operation.branches:
         return []
     if "body" in operation.attributes:  # a Loop's gives its condition first
@@ -79,6 +80,8 @@ def _output_dtypes(operation: Operation, dtypes: Dtypes) -> list[np.dtype[Any] |
             return [np.dtype(np.uint8)]
     if operation.type in {"BlackmanWindow", "HammingWindow", "HannWindow", "MelWeightMatrix"}:
         return [element_type(operation.attributes.get("output_datatype", onnx.TensorProto.FLOAT))]
+    if operation.type == "Multinomial":
+        return [element_type(operation.attributes.get("dtype", onnx.TensorProto.INT32))]
     if operation.type in _WITH_DTYPE:
         like = dtypes.get(operation.inputs[0]) if operation.inputs else np.dtype(np.float32)
         return [element_type(code) if (code := operation.attributes.get("dtype")) else like]
@@ -91,6 +94,10 @@ def _output_dtypes(operation: Operation, dtypes: Dtypes) -> list[np.dtype[Any] |
                 raise ModelError(f"it does not take {dtype} for {name!r}")
             if bound.setdefault(slot.variable, dtype) != dtype:
                 raise ModelError(f"{name!r} must be {bound[slot.variable]} too, but is {dtype}")
+    if operation.type == "LinearAttention" and "T" in bound:  # without a past, its state is a T
+        bound.setdefault("S", bound["T"])
+    if operation.type == "LayerNormalization":  # the type of its statistics
+        bound["U"] = element_type(operation.attributes.get("stash_type", onnx.TensorProto.FLOAT))
     return [
         next(iter(slot.allowed)) if len(slot.allowed) == 1 else bound.get(slot.variable)
         for _, slot in _paired(operation.outputs, outputs)
