@@ -125,9 +125,7 @@ def checked_taps(
     for tap in taps:
         largest = reduce_lanes(select(used, abs(tap), 0.0), maximum)
         fails.append(~(fma(terms, -_CANCELLATION, largest) >= 0.0))
-        # Where all lanes are small beside their terms, less is taken for noise, to keep its digits.
-        noise = maximum(minimum(terms, largest * 4.0), terms * 0.125) * _NOISE
-        cleaned.append(select(abs(tap) < noise, 0.0, tap))
+        cleaned.append(select(abs(tap) < terms * _NOISE, 0.0, tap))
     return cleaned, count_lanes(reduce(or_, fails)) > 0
 
 
