@@ -43,7 +43,7 @@ def multiplying_loops(problem, schedule, target, instruction=None):
     """The innermost loops of the kernel that multiplies, as lists of instructions."""
     src, packed, bias, dst = (
         temporary((1, *problem.window.size, problem.in_channels), problem.dtypes[0]),
-        temporary(schedule.packings[0].shape, schedule.packed_dtype),
+        [temporary(packing.shape, schedule.packed_dtype) for packing in schedule.packings],
         temporary([problem.out_channels], FLOAT32),
         temporary((1, *problem.window.output, problem.out_channels), problem.dtypes[0]),
     )
@@ -52,9 +52,9 @@ def multiplying_loops(problem, schedule, target, instruction=None):
     )
     if problem.is_integer:
         epilogue = epilogue._replace(gain=bias, requantization=Requantization(bounds=(0.0, 9.0)))
-    steps = schedule.steps(ConvOperands(src, [packed], epilogue, dst))
+    steps = schedule.steps(ConvOperands(src, packed, epilogue, dst))
     sources = [leaf.source for step in steps for leaf in step.leaves()]
-    (source,) = [s for s in sources if re.search("function (convolve|multiply)", repr(s))]
+    source = next(s for s in sources if re.search("function (convolve|multiply)", repr(s)))
     blocks = re.findall(r"(?ms)^(\.LBB\w+):(.*?)(?=^\.LBB|\Z)", assembly(source, target))
     loops = [re.match(rf"(.*){re.escape(label)}\b", body, re.DOTALL) for label, body in blocks]
     bodies = [loop[1].splitlines() for loop in loops if loop]

@@ -70,7 +70,8 @@ class Encoder:
         first = len(self._words)
         for step in steps:
             self._references += (len(self._words) + RECORD.code, self._numbers[step.source])
-            self._words += (self._code[step.source].address, 0, step.items // rounds, step.grain)
+            code, items = self._code[step.source].address, step.items // rounds
+            self._words += (code, 0, items, step.grain, int(step.flushes))
         for index, step in enumerate(steps):
             link = first + index * len(RECORD) + RECORD.arguments
             self._words[link] = self._add_bands(step) if step.bands else self._add_arguments(step)

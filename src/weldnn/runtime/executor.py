@@ -19,6 +19,7 @@ from weldnn.jit.system import (
     atomic_store,
     call_system,
     compare_and_swap,
+    flushing_denormals,
     nanoseconds,
     native_calls,
     pause,
@@ -240,7 +241,7 @@ def _run_items(
 ) -> None:
     scratch = call[_CALL.scratch].scalar() + call[_CALL.scratch_bytes].scalar() * thread
     code, arguments = record[RECORD.code].scalar(), record[RECORD.arguments].scalar()
-    with k.when(end > begin):
+    with k.when(end > begin), flushing_denormals(k, record[RECORD.flushes].scalar() > 0):
         k.call(code, arguments, call[len(_CALL)].address, begin, end, scratch)
 
 

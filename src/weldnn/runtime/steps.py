@@ -29,10 +29,7 @@ _MAX_CLAIMS = 2**30
 class Step:
     source: Source
     words: list[int] = field(default_factory=list)
-    """Whether to flush denormals, and then the run-time arguments.
-
-    A region takes a slot, a byte offset, its shape and its strides.
-    """
+    """The run-time arguments. A region takes a slot, a byte offset, its shape and its strides."""
     buffers: list[tuple[int, Buffer]] = field(default_factory=list)
     """The words that wait for a buffer's slot."""
     items: int = 1
@@ -42,6 +39,7 @@ class Step:
     rounds: int = 1
     subroutines: list[tuple[int, Step]] = field(default_factory=list)
     """The words that wait for the address of another step's record."""
+    flushes: bool = False
 
     def over(self, items: int, *, cycles: float = _SHARING_COST) -> Step:
         """Set the number of work items, and about how long each takes."""
@@ -52,8 +50,7 @@ class Step:
 
     def flushing_denormals(self) -> Step:
         """Let its kernels take denormals for zero, since some processors are slow on them."""
-        if not self.bands:
-            self.words[0] = 1
+        self.flushes = not self.bands
         for band in self.bands:
             for step in band:
                 step.flushing_denormals()
@@ -91,7 +88,7 @@ def kernel(emit: Callable[..., None]) -> Callable[..., Step]:
 
     @wraps(emit)
     def make_step(*arguments: Any, **constants: Hashable) -> Step:
-        step = Step(Source(_entry), words=[0])
+        step = Step(Source(_entry))
         form = _encode(arguments, step)
         known = (("emit", emit), ("form", form), ("constants", pinned(tuple(constants.items()))))
         step.source = Source(_entry, known)
@@ -187,8 +184,7 @@ def _entry(
         return word() if form == "int" else form
 
     k.begin, k.end = begin, end
-    with flushing_denormals(k, word().differs(0)):
-        emit(k, *decode(form), **dict(constants))
+    emit(k, *decode(form), **dict(constants))
 
 
 class Record(NamedTuple):
@@ -198,6 +194,8 @@ class Record(NamedTuple):
     arguments: int = 1
     items: int = 2
     grain: int = 3
+    flushes: int = 4
+    """The caller sees to that: LLVM spills registers in a function that sets the float state."""
 
 
 RECORD = Record()
@@ -226,5 +224,5 @@ def _run_bands(
         for address in k.loop(words[band + 1].scalar(), words[band + 2].scalar(), 8 * len(RECORD)):
             record = View.at(address, I64)
             share = record[RECORD.items].scalar()
-            with k.when(share > 0):
+            with k.when(share > 0), flushing_denormals(k, record[RECORD.flushes].scalar() > 0):
                 Subroutine(k, record, bases, scratch).run(round_ * share, (round_ + 1) * share)
