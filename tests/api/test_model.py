@@ -280,6 +280,13 @@ def test_explain_follows_the_layout_and_the_overrides_but_keeps_no_input(model, 
     assert model.explain() == expected
 
 
+def test_explain_describes_a_run_on_a_list():
+    body = "a = SequenceAt(items, i) y = Tanh(a)"
+    model = weldnn.load(parse("(seq(float[n]) items, int64 i) => (float[n] y)", body))
+    model([np.ones(3, np.float32), np.ones(37, np.float32)], 1)
+    assert "tanh  37" in model.explain()
+
+
 def test_an_optional_input_can_be_left_out():
     model = weldnn.load(parse("(float[2] x, optional(float[2]) o) => (float[2] y)", "y = Neg(x)"))
     assert "negative" in model.explain()

@@ -117,3 +117,11 @@ def test_an_old_output_keeps_its_mode_and_its_links():
     assert CliRunner().invoke(main, ["run", "m.onnx", "scan.npy", "-o", "link.npy"]).exit_code == 0
     assert np.load("old.npy").shape == (1, 8, 6, 6)
     assert stat.S_IMODE(Path("old.npy").stat().st_mode) == 0o600
+
+
+def test_a_later_write_deletes_what_a_killed_one_has_left():
+    abandoned, in_use = (Path(f".weldnn-{digit * 16}.tmp") for digit in "01")
+    abandoned.touch(), in_use.touch()
+    os.utime(abandoned, (0, 0))
+    assert CliRunner().invoke(main, ["run", "m.onnx", "scan.npy", "-o", "y.npy"]).exit_code == 0
+    assert [*Path().glob(".*")] == [in_use]

@@ -13,7 +13,7 @@ import pickle
 import sys
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -100,7 +100,7 @@ class SavedPlans:
     def recording(self) -> Iterator[None]:
         """The first plan is made and saved within this."""
         try:
-            with self._journal.recording() if self._journal else nullcontext():
+            with self._recording():
                 yield
         finally:
             self.close()
@@ -129,6 +129,10 @@ class SavedPlans:
         plain = {name: value for name, value in signature if not callable(value)}
         disk_cache.write(self._key("signature"), pickle.dumps(plain))
 
+    def _recording(self) -> AbstractContextManager[None]:
+        journal = self._journal  # which another thread may drop
+        return journal.recording() if journal else nullcontext()
+
     def _key(self, request: object) -> str:
         return disk_cache.key_for(f"{self._name}{request!r}")
 
@@ -136,7 +140,7 @@ class SavedPlans:
         with self._lock:
             if self._source is None:
                 assert self._file is not None
-                with self._journal.recording() if self._journal else nullcontext():
+                with self._recording():
                     source, constants = self._read(self._file)
                 if constants is None:
                     self.close()

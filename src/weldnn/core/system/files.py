@@ -3,6 +3,7 @@
 import os
 import re
 import stat
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +12,7 @@ from weldnn.core.errors import ArgumentError
 
 DRAFT = re.compile(r"\.weldnn-[0-9a-f]{16}\.tmp")
 """The name of a file while it is being written. Only a killed process leaves one behind."""
+_ABANDONED_AFTER = 3600  # seconds
 
 
 def refuse_to_overwrite(option: str, output: Path, inputs: Iterable[Path]) -> None:
@@ -25,12 +27,17 @@ def write_output(path: Path, contents: bytes | memoryview) -> None:
     if path.exists() and not path.is_file():  # a pipe or a device, which has nothing to lose
         path.write_bytes(contents)
         return
+    target = Path(os.path.realpath(path))
+    with suppress(OSError):
+        for file in target.parent.glob(".weldnn-*"):
+            if DRAFT.fullmatch(file.name) and file.stat().st_mtime < time.time() - _ABANDONED_AFTER:
+                file.unlink()
     try:
         mode = None
         if path.exists():
             path.open("ab").close()  # raises if it is write-protected, which a rename would ignore
             mode = stat.S_IMODE(path.stat().st_mode)
-        write_atomically(Path(os.path.realpath(path)), contents, mode, is_durable=True)
+        write_atomically(target, contents, mode, is_durable=True)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
 
