@@ -1,11 +1,13 @@
 """Lists and optionals, which are weldnn's own: `strict=True` accepts them."""
 
+import io
 import pickle
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 
 import weldnn
 from tests.onnx_models import parse, session
@@ -188,3 +190,27 @@ def test_a_loop_reads_an_empty_optional_from_around_it():
         on = Identity(go) has = OptionalHasElement(o) }>"""
     model = parse("(optional(float[]) o) => (bool[] y)", body, n=2)
     agree(model, {"o": None}, {"o": X})
+
+
+class Scripted(torch.nn.Module):
+    def forward(self, x, addend: torch.Tensor | None = None):
+        rows: list[torch.Tensor] = []
+        for i in range(x.size(0)):
+            rows.append(x[i] * 2)  # noqa: PERF401
+        rows.insert(len(rows), x[0])
+        rows.insert(1, x[-1])
+        rows.pop(0)
+        y = torch.stack(rows)
+        if addend is not None:
+            y = y + addend
+        return y
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_what_pytorch_exports_for_scripted_lists_and_none():
+    file, example = io.BytesIO(), (torch.tensor(X), torch.tensor(X[0]))
+    options = {"input_names": ["x", "addend"], "dynamic_axes": {"x": {0: "rows"}}}
+    torch.onnx.export(torch.jit.script(Scripted()), example, file, dynamo=False, **options)
+    model = weldnn.load(file.getvalue(), strict=True)
+    for inputs in [X], [X[:1]], [X, X[1]]:
+        same(model(*inputs), Scripted()(*map(torch.tensor, inputs)).numpy())

@@ -5,6 +5,7 @@ import warnings
 import ml_dtypes
 import numpy as np
 import onnx
+import pytest
 from onnx import helper
 
 import weldnn
@@ -15,6 +16,12 @@ BATCH = 5
 """The examples give this size only to the axes that may be empty."""
 
 rng = np.random.default_rng(0)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """A test's numbers do not depend on which tests ran before it."""
+    rng.bit_generator.state = np.random.default_rng(1).bit_generator.state
 
 
 def floats(*shape):
@@ -57,7 +64,9 @@ def load(model):
 def fallback_results(model, feeds):
     """Asserts that the fallback ran, that it changed no input, and that it repeats itself."""
     copies = {name: x.copy() for name, x in feeds.items()}
-    first = model.run(None, copies)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "weldnn runs some nodes")
+        first = model.run(None, copies)
     assert "fallback:" in model.explain(**copies)
     for again, result in zip(model.run(None, copies), first, strict=True):
         assert_same(again, result, 0)

@@ -15,14 +15,16 @@ from tests.onnx.fallback.differential import (
     fallback_results,
     load,
     model_of,
+    rng,
+    seeded,  # noqa: F401
     texts,
 )
 from tests.onnx_models import session
 
-rng = np.random.default_rng(1)
-X = rng.integers(-3, 4, (BATCH, 3)).astype(np.float32)
-MANY = rng.integers(-3, 4, (60, 3)).astype(np.float32)
-HOLES = np.where(rng.random(MANY.shape) < 0.2, np.nan, MANY)
+_tables = np.random.default_rng(2)
+X = _tables.integers(-3, 4, (BATCH, 3)).astype(np.float32)
+MANY = _tables.integers(-3, 4, (60, 3)).astype(np.float32)
+HOLES = np.where(_tables.random(MANY.shape) < 0.2, np.nan, MANY)
 TYPES = ["float32", "float64", "int32", "int64"]
 TRANSFORMS = ["NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT"]
 TESTS = [f"BRANCH_{name}" for name in ("LEQ", "LT", "GTE", "GT", "EQ", "NEQ")]

@@ -21,6 +21,7 @@ from tests.onnx.fallback.differential import (
     floats,
     load,
     model_of,
+    seeded,  # noqa: F401
     texts,
     with_nan,
     without_batch,
@@ -103,6 +104,14 @@ def test_windows_over_four_axes():
 def test_a_split_whose_many_sizes_are_an_input():
     outputs = ", ".join(f"y{i}" for i in range(300))
     agree(f"{outputs} = Split(x, n)", {"x": floats(300), "n": np.ones(300, np.int64)}, 21)
+
+
+def test_scatters_that_combine_strings_and_complex_numbers():
+    words = {"x": texts("a", "b"), "i": np.array([1, 1]), "u": texts("c", "d")}
+    agree('y = ScatterElements<reduction="add">(x, i, u)', words, 21)
+    numbers = words | {"x": np.complex64([1, 2j]), "u": np.complex64([1j, 3])}
+    (y,) = run('y = ScatterElements<reduction="mul">(x, i, u)', **numbers)
+    assert_same(y, np.complex64([1, -6]))
 
 
 def test_half_precision_quantization_saturates():
@@ -280,6 +289,7 @@ def test_decoding_an_image():
         "y = HannWindow(huge)",
         "y = CenterCropPad(words, n)",
         "y = DFT(x, huge)",
+        "y = Conv<pads=[2000000000, 0], strides=[2000000000]>(x, x)",
     ],
 )
 def test_an_outsized_result_is_refused(node):

@@ -44,6 +44,9 @@ class GrowingList:
         shared.append(tensor)
         return GrowingList(shared)
 
+    def without_last(self) -> "GrowingList":
+        return GrowingList(self._shared, self._length - 1)
+
 
 TensorList = list[Array] | GrowingList
 
@@ -58,6 +61,8 @@ def _insert(tensors: TensorList, tensor: Array, position: Array | None = None) -
 
 def _erase(tensors: TensorList, position: Array | None = None) -> TensorList:
     index = _index(np.array(-1) if position is None else position, tensors)
+    if isinstance(tensors, GrowingList) and index == len(tensors) - 1:
+        return tensors.without_last()
     return type(tensors)([*islice(tensors, index), *islice(tensors, index + 1, None)])
 
 

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 
 from weldnn.core.arrays import Array
-from weldnn.core.dtype import FLOAT32, FLOAT64, DType
+from weldnn.core.dtype import COMPUTED, FLOAT32, FLOAT64, DType
 from weldnn.core.errors import ModelError
 from weldnn.core.expression import call
 from weldnn.core.formula_types import cast
 from weldnn.graph.ir import Value
+from weldnn.graph.ops.conv import Conv
 from weldnn.graph.ops.random import Uniform
-from weldnn.onnx.fallback.stand_ins import blends
+from weldnn.onnx.fallback.stand_ins import blends, reduces
 from weldnn.onnx.network import Operation
 from weldnn.onnx.operators.registry import (
     ELEMENTS,
@@ -46,7 +47,8 @@ class Definition:
         self._is_smooth_resize = blends(operation) and operation.type != "GridSample"
 
     def __call__(self, *inputs: Any) -> list[Array]:
-        if any(x is not None and x.dtype.kind == "c" for x in inputs):
+        is_complex = any(x is not None and x.dtype.kind == "c" for x in inputs)
+        if is_complex and not reduces(self._operation):
             return self._of_complex(inputs)
         needs = [need for need, _ in zip(self._translation.needs(), inputs, strict=False)]
         if self._is_smooth_resize:
@@ -58,11 +60,9 @@ class Definition:
         return results
 
     def _of_complex(self, inputs: tuple[Any, ...]) -> list[Array]:
-        """The operators that take complex numbers are linear, so each part goes on its own."""
+        """The other operators on complex numbers are linear, so each part goes on its own."""
         if self._operation.type == "NonZero":
             return self(inputs[0] != 0)
-        if self._operation.attributes.get("reduction", "none") not in {"none", "add", "mean"}:
-            raise ModelError("complex numbers can only be reduced by adding")
         real, imaginary = (
             self(*(part(x) if x is not None and x.dtype.kind == "c" else x for x in inputs))
             for part in (np.real, np.imag)
@@ -79,7 +79,7 @@ class Definition:
                 is_real = need in {Need.VALUE, Need.CONVERTED} or (
                     x.dtype == FLOAT64 and Need.VALUE in needs
                 )
-                scope.dtypes[name] = FLOAT32 if is_real else x.dtype
+                scope.dtypes[name] = FLOAT32 if is_real or x.dtype not in COMPUTED else x.dtype
                 if need in ELEMENTS:
                     argument = x.ravel().tolist()
                 elif need is not Need.SHAPE:
@@ -93,6 +93,10 @@ class Definition:
         scope.graph.outputs = [result for result in listed if isinstance(result, Value)]
         for value in scope.graph.producers():
             guard_size(value.shape)
+        for node in scope.graph.nodes:
+            if isinstance(node.op, Conv):  # its definition pads the input
+                window, lead = node.op.window, node.operands[0].shape[:2]
+                guard_size([*lead, *np.sum([window.size, window.before, window.after], 0)])
         known = scope.graph.evaluate(*arrays)
         for node in scope.graph.nodes:
             if isinstance(node.op, Uniform):  # its definition only says what the next run draws

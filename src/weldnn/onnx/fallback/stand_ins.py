@@ -20,6 +20,11 @@ def blends(operation: Operation) -> bool:
     return bool(default and operation.attributes.get("mode", default) != "nearest")
 
 
+def reduces(operation: Operation) -> bool:
+    """Whether it is a scatter that combines cells by one function, which takes any type."""
+    return bool(operation.attributes.get("reduction", "none") not in {"none", "mean"})
+
+
 def widened(x: Array) -> Array:
     """Float32 for the types that NumPy cannot compute in, all of whose numbers it holds."""
     return x if x.dtype in COMPUTED or x.dtype.kind in "cO" else x.astype(FLOAT32)
@@ -30,10 +35,10 @@ def with_stand_ins(
 ) -> list[Array]:
     """Narrow types are `widened`. Each string becomes its rank, so "" is the 0 that pads."""
     texts = [x for x in inputs if x is not None and x.dtype == object]
-    if not texts:
+    if not texts or reduces(operation):
         return [*compute(*(x if x is None else widened(x) for x in inputs))]
-    if blends(operation) or operation.attributes.get("reduction", "none") != "none":
-        raise ModelError("strings cannot be blended or reduced")
+    if blends(operation) or operation.attributes.get("reduction") == "mean":
+        raise ModelError("strings cannot be blended or averaged")
     words = np.unique(np.concatenate([np.array([""], object), *(x.ravel() for x in texts)]))
     ranks = (
         np.asarray(words.searchsorted(x), INT64) if x is not None and x.dtype == object else x

@@ -67,6 +67,8 @@ def columns_to_image(
     window = make_window(size, block_shape.tolist(), strides or 1, padding, dilations or 1)
     if x.ndim != 3 or x.shape[1] % window.taps or x.shape[2] != math.prod(window.output):
         raise ModelError(f"shape {x.shape} does not hold {window.output} blocks of {window.kernel}")
+    if x.dtype == object:
+        raise ModelError("strings cannot be added up")
     lead = len(x), x.shape[1] // window.taps
     guard_size(shape := (*lead, *np.sum([size, window.before, window.after], 0)))
     blocks = widened(x).reshape(*lead, *window.kernel, *window.output)
