@@ -1,76 +1,104 @@
-"""Plans every case with the weldnn on the path, compiles and runs nothing, and writes JSON."""
+"""Plans every case with the weldnn on the path, compiles and runs nothing, and writes JSON.
 
+What is recorded is each native call that a case would make. It thus plays no part whether the
+steps that pack weights, or those of a backward pass, share a program with the others.
+"""
+
+import gzip
 import hashlib
 import json
+import runpy
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from functools import cache
-from itertools import chain
 from pathlib import Path
 from types import SimpleNamespace
-from unittest import mock
 
-from benchmarks.fingerprint.cases import Case, call_cases, network_cases
-from weldnn.core.target import TARGETS
-from weldnn.jit import I64, Kernel, Value
+import weldnn
+from benchmarks.fingerprint.cases import Case, all_cases
+from benchmarks.fingerprint.targets import TARGETS
+from weldnn.core.sizes.trace import Opcode, Size
 from weldnn.jit.host import using_target
-from weldnn.jit.listing import writing
-from weldnn.runtime import program
 
-_STEP_PARAMETERS = 5
+HOOKS = Path(__file__).with_name("hooks.py")
 
 
-def record(cases: Iterable[tuple[str, Case]]) -> dict:
-    """`plans` has the steps of each instruction set and case, and `listings` their kernels."""
-    plans, listings, steps = {isa: {} for isa in TARGETS}, {}, []
+def record(cases: Iterable[Case], hooks_file: Path = HOOKS) -> dict:
+    """`plans` has an entry for each case and target, and `listings` the code of their kernels."""
+    hooks, plans, listings = SimpleNamespace(**runpy.run_path(str(hooks_file))), {}, {}
 
     @cache
-    def code_of(source, isa):
-        text = _listing(source, TARGETS[isa])
-        listings[key := hashlib.sha256(text.encode()).hexdigest()] = text
+    def code_of(source, target: str) -> str:
+        text = hooks.listing_of(source, TARGETS[target])
+        listings[key := _digest(text.encode())] = text
         return key
 
-    with _collecting(steps):
-        for name, case in cases:
-            for isa, target in TARGETS.items():
-                steps.clear()
-                with using_target(target):
-                    case()
-                plans[isa][name] = [[code_of(source, isa), *rest] for source, *rest in steps]
+    for case in cases:
+        for target in case.targets:
+            calls = _Calls(hooks)
+            weldnn.primitive_cache.clear()
+            with using_target(TARGETS[target]), hooks.intercepting(calls.add, calls.add_trace):
+                case.run()
+            plans[f"{case.name}, {target}"] = {
+                "target": target,
+                "steps": [step | {"code": code_of(source, target)} for source, step in calls.steps],
+                "guards": sorted(calls.guards),
+                "constants": sorted(calls.constants),
+            }
     return {"plans": plans, "listings": listings}
 
 
-@contextmanager
-def _collecting(steps: list) -> Iterator[None]:
-    """Buffers count by the order of their first use, so that neither names nor addresses do."""
-    make = program.Program.__init__
+class _Calls:
+    """The native calls of one case on one target, without names or addresses."""
 
-    def collect(self, given, *arguments):
-        make(self, given, *arguments)
-        numbers = {}
-        for leaf in (leaf for step in given for leaf in step.leaves()):
-            buffers = [numbers.setdefault(buffer, len(numbers)) for _, buffer in leaf.buffers]
-            work = leaf.items, leaf.grain, leaf.rounds, [*map(len, leaf.bands)]
-            emit = dict(leaf.source.constants).get("emit", leaf.source.emit)
-            steps.append((leaf.source, repr((leaf.words, buffers, work)), emit.__name__))
+    def __init__(self, hooks: SimpleNamespace) -> None:
+        self.steps, self.guards, self.constants = [], set(), set()
+        self._hooks, self._formulas, self._seen, self._arrays = hooks, {}, {}, {}
 
-    skip = mock.Mock(return_value=SimpleNamespace(address=0))
-    methods = {"__init__": collect, "run": lambda *_: None, "run_at": lambda *_, **__: None}
-    loaders = {"load": skip, "_native_executor": mock.MagicMock()}
-    with mock.patch.multiple(program.Program, **methods), mock.patch.multiple(program, **loaders):
-        yield
+    def add(self, steps: Sequence) -> None:
+        """A repeated call counts once. Buffers are numbered by their first use in the call."""
+        if (key := tuple(map(id, steps))) in self._seen:
+            return
+        self._seen[key], hooks, buffers = steps, self._hooks, {}
+        for leaf in (leaf for step in steps for leaf in step.leaves()):
+            kernel = hooks.kernel_of(leaf)
+            description = {
+                "kernel": f"{kernel.__module__}.{kernel.__name__}",
+                "arguments": " ".join(map(self._text, hooks.numbers_of(leaf))),
+                "buffers": [buffers.setdefault(b, len(buffers)) for b in hooks.buffers_of(leaf)],
+            }
+            self.steps.append((leaf.source, description))
+            for array in hooks.constants_of(leaf):
+                self._add_constant(array)
+
+    def add_trace(self, trace: object, rows: Sequence[tuple[Opcode, int, int]]) -> None:
+        """Each row gets a digest of its formula, in which the order of the rows plays no part."""
+        formulas = self._formulas[trace] = []
+        for code, a, b in rows:
+            operands = (a,) if code <= Opcode.SYMBOL else (formulas[a], formulas[b])
+            formulas.append(_digest(repr((code.name, operands)).encode()))
+            if code >= Opcode.IS_LESS:
+                self.guards.add(formulas[-1])
+
+    def _add_constant(self, array) -> None:
+        """Arrays of zeros are left out: most of them wait for a kernel to fill them."""
+        if id(array) not in self._arrays:
+            self._arrays[id(array)], content = array, array.tobytes()
+            if content.count(0) < len(content):
+                self.constants.add(_digest(content))
+
+    def _text(self, number) -> str:
+        if type(number) is Size and number.trace in self._formulas and not number.is_pinned:
+            return self._formulas[number.trace][number.row]
+        return str(number)
 
 
-def _listing(source, target) -> str:
-    parameters = [Value(I64, f"%p{i}") for i in range(_STEP_PARAMETERS)]
-    with writing(target) as listing:
-        source.emit(Kernel(), *parameters, **dict(source.constants))
-        listing.do("ret i64 0")
-    return listing.module([*map(str, parameters)])
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
 
 
 if __name__ == "__main__":
-    path, *networks = sys.argv[1:]
-    cases = chain(call_cases(), chain.from_iterable(map(network_cases, networks)))
-    Path(path).write_text(json.dumps(record(cases)))
+    path, hooks_file, *networks = sys.argv[1:]
+    weldnn.set_num_threads(1)
+    text = json.dumps(record(all_cases(networks), Path(hooks_file)))
+    Path(path).write_bytes(gzip.compress(text.encode(), compresslevel=1))
