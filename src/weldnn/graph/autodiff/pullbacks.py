@@ -15,6 +15,7 @@ from weldnn.graph.ir import Node, Op, Value, constant_value
 from weldnn.graph.ops.conv import Conv, ConvInputs, ConvTranspose
 from weldnn.graph.ops.conv_backward import BiasGradient, WeightGradient
 from weldnn.graph.ops.elementwise import Elementwise
+from weldnn.graph.ops.indexing.addressed import Gather, Scatter
 from weldnn.graph.ops.matmul import MatMul
 from weldnn.graph.ops.movement import (
     Concat,
@@ -209,3 +210,17 @@ def _pad(op: Pad, node: Node, dy: Value, tape: Tape) -> Gradients:
 @pull_back.register
 def _concat(op: Concat, node: Node, dy: Value, tape: Tape) -> Gradients:
     return [tape.emit(slice_along(op.axis, len(dy.shape), *span), dy) for _, span in op.spans(node)]
+
+
+class _UnfoldedExpand(Expand):
+    """It stays a view. Folded into a constant, it would take the memory of its whole shape."""
+
+    is_foldable = False
+
+
+@pull_back.register
+def _gather(op: Gather, node: Node, dy: Value, tape: Tape) -> Gradients:
+    """A cell that several indices name gets the sum of their gradients."""
+    x, indices = node.operands
+    zeros = tape.emit(_UnfoldedExpand(x.shape), constant_value(np.zeros((), dy.dtype)))
+    return [tape.emit(Scatter(op.addressing, "add"), tape.take(x) or zeros, indices, dy)]
