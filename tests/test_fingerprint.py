@@ -38,6 +38,7 @@ def recorded(*calls):
         ([scale(X, 2.0, shift=3.0), SECOND], "the code of scale (1)"),
         ([scale(X, 3.0), SECOND], "the arguments of scale (1)"),
         ([FIRST, scale(X, 5.0).over(2)], "the arguments of scale (1)"),
+        ([FIRST, scale(X, 5.0).flushing_denormals()], "the arguments of scale (1)"),
         ([FIRST, FIRST, SECOND], "more of scale (1)"),
         ([SECOND], "fewer of scale (1)"),
         ([SECOND, FIRST], "the same steps, in another order or on other buffers"),

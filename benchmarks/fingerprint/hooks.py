@@ -61,9 +61,10 @@ def kernel_of(step) -> Callable:
 
 
 def numbers_of(step) -> list:
-    """Its arguments, and how its work is cut. They are ints, or open sizes."""
+    """Its arguments, its float state and how its work is cut. They are ints, or open sizes."""
     scratch = [buffer.nbytes for buffer in buffers_of(step) if buffer.storage is Storage.SCRATCH]
-    return [*step.words, step.items, step.grain, step.rounds, *map(len, step.bands), *scratch]
+    work = step.items, step.grain, step.rounds, *map(len, step.bands)
+    return [*step.words, int(step.flushes), *work, *scratch]
 
 
 def buffers_of(step) -> list:
