@@ -6,7 +6,9 @@ from support import assert_close, guarded, signed, small_integers
 
 import weldnn
 from weldnn.core.activation import ACTIVATION_NAMES, Activation
+from weldnn.core.target import AVX512
 from weldnn.core.window import make_window
+from weldnn.jit.host import using_target
 from weldnn.reference.conv import conv as reference
 
 # Groups, inputs in each and outputs in each, for the problems that each kernel takes.
@@ -134,10 +136,18 @@ def test_winograd_in_groups_and_volumes(target, x_shape, weight_shape, options):
 
 @pytest.mark.parametrize("x_shape", [(1, 70, 7, 7), (1, 33, 8, 7), (2, 64, 4, 8), (1, 512, 3, 11)])
 @pytest.mark.parametrize("outputs", [200, 251])
-def test_winograd_on_maps_of_a_few_tiles(target, x_shape, outputs):
+def test_winograd_on_maps_of_a_few_tiles(target, x_shape, outputs, monkeypatch, capsys):
+    """AVX-512 transforms the filters on the fly. So does its imitation, once it has that name."""
+    is_wide = target.lanes == AVX512.lanes
     rng = np.random.default_rng(x_shape)
     problem = (x_shape, (outputs, x_shape[1], 3, 3), {"padding": 1, "dilation": 1})
-    assert_close(*run_both(rng, signed, *problem, Activation("relu"), "winograd_f4"))
+    monkeypatch.setenv("WELDNN_VERBOSE", "1")
+    weldnn.primitive_cache.clear()  # only a new plan is logged
+    with using_target(target._replace(isa=AVX512.isa) if is_wide else target):
+        assert_close(*run_both(rng, signed, *problem, Activation("relu"), "winograd_f4"))
+    log = capsys.readouterr().err
+    assert "Winograd F(4,3)" in log
+    assert ("lean" in log) == is_wide
 
 
 def test_strided_winograd_rounds_little_more_than_a_direct_kernel():
