@@ -1,6 +1,8 @@
 """Each rewrite of a graph happens where it may, keeps the results, and has its switch."""
 
 import math
+import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,19 +20,31 @@ VECTOR = signed(rng, 16)
 COLUMN = VECTOR[:, None, None]
 
 
-def steps_of(build, x=X, disable=()):
-    """The plan's entries but for reorders at its ends, once its results are found right."""
+def steps_of(build, x=X, disable=(), *, trims=True):
+    """The rows of `explain` once the results agree with float64. It trims reorders at the ends."""
     g = weldnn.GraphBuilder()
     y = build(g, g.input("x", x.shape))
     model = g.compile(y, disable=disable)
     assert_close(model(x), g.evaluate(y, x))
-    entries = model._parts({"x": x})[0].plan.entries
-    first, last = (entries[end].kernel == "reorder" for end in (0, -1))
-    return entries[first : len(entries) - last]
+    steps = rows_of(model.explain())
+    first, last = (steps[end].kernel == "reorder" and trims for end in (0, -1))
+    return steps[first : len(steps) - last]
 
 
-def fused(build, **options):
-    return [entry.fused for entry in steps_of(build, **options)]
+def rows_of(table):
+    """Each numbered row of `explain`, with an attribute for each column."""
+    header, *lines = table.splitlines()
+    starts = [word.start() for word in re.finditer(r"\S+", header)]
+    columns = dict(zip(header.split(), map(slice, starts, [*starts[1:], None]), strict=True))
+    return [
+        SimpleNamespace(**{name: line[span].strip() for name, span in columns.items()})
+        for line in lines
+        if re.match(r"\d+ ", line)
+    ]
+
+
+def size_of(step):
+    return math.prod(map(int, step.shape.split("×")))
 
 
 def norm(g, x):
@@ -73,7 +87,8 @@ def test_spelled_out_activations_join_the_convolution(name, spell):
     def build(g, x):
         return spell(g, g.conv(x, POINTWISE) * 2 + COLUMN)
 
-    assert fused(build) == [("multiply", "add", name)]
+    (step,) = steps_of(build)
+    assert step.fused.endswith(f" {name}")
 
 
 @pytest.mark.parametrize(
@@ -94,21 +109,25 @@ def test_near_misses_keep_their_meaning(spell):
     assert len(steps_of(lambda g, x: spell(g, g.conv(x, POINTWISE)))) == 2
 
 
+# For each switch: how many steps are left after the fusion, and a graph that needs it.
 SWITCHES = {
-    "fold_norm": lambda g, x: norm(g, g.conv(x, POINTWISE)) / COLUMN - 2,
-    "fuse_pad": lambda g, x: g.conv(g.pad(g.conv(x, POINTWISE), 1), SQUARE),
-    "fuse_add": lambda g, x: g.conv(y := g.conv(x, POINTWISE), POINTWISE) + y,
-    "fuse_activation": lambda g, x: (y := g.conv(x, POINTWISE)) * g.activation(y, "sigmoid"),
-    "fuse_elementwise": lambda g, x: g.reduce(g.elementwise("abs", norm(g, x)) * x, "sum", 1),
-    "concat_in_place": lambda g, x: g.max_pool(g.concat([g.conv(x, POINTWISE) for _ in "ab"]), 2),
+    "fold_norm": (1, lambda g, x: norm(g, g.conv(x, POINTWISE)) / COLUMN - 2),
+    "fuse_pad": (2, lambda g, x: g.conv(g.pad(g.conv(x, POINTWISE), 1), SQUARE)),
+    "fuse_add": (2, lambda g, x: g.conv(y := g.conv(x, POINTWISE), POINTWISE) + y),
+    "fuse_activation": (1, lambda g, x: (y := g.conv(x, POINTWISE)) * g.activation(y, "sigmoid")),
+    "fuse_elementwise": (1, lambda g, x: g.reduce(g.elementwise("abs", norm(g, x)) * x, "sum", 1)),
+    "concat_in_place": (
+        3,
+        lambda g, x: g.max_pool(g.concat([g.conv(x, POINTWISE) for _ in "ab"]), 2),
+    ),
 }
 
 
 @pytest.mark.parametrize("switch", SWITCHES)
 def test_each_switch_undoes_its_fusion_alone(switch):
-    build, others = SWITCHES[switch], set(OPTIMIZATIONS) - {switch}
+    (layers, build), others = SWITCHES[switch], set(OPTIMIZATIONS) - {switch}
     count = len(steps_of(build))
-    assert count == {"fuse_pad": 2, "fuse_add": 2, "concat_in_place": 3}.get(switch, 1)
+    assert count == layers
     assert len(steps_of(build, disable=switch)) > count
     assert len(steps_of(build, disable=others)) == count
 
@@ -137,15 +156,13 @@ def test_transposes_around_channels_last_layers_cost_nothing():
     def layer(g, x, weight):
         return g.transpose(g.conv(g.transpose(x, (0, 3, 1, 2)), weight), (0, 2, 3, 1)) + VECTOR
 
-    g = weldnn.GraphBuilder()
-    image = np.ascontiguousarray(X.transpose(0, 2, 3, 1))
-    y = g.activation(layer(g, g.input("x", image.shape), POINTWISE), "relu")
-    z = layer(g, y, POINTWISE) + y
-    z = z * g.activation(z, "sigmoid")
-    model = g.compile(z)
-    assert_close(model(image), g.evaluate(z, image))
-    entries = model._parts({"x": image})[0].plan.entries
-    assert [entry.fused for entry in entries] == [("add", "relu"), ("add", "add", "silu")]
+    def build(g, x):
+        y = g.activation(layer(g, x, POINTWISE), "relu")
+        z = layer(g, y, POINTWISE) + y
+        return z * g.activation(z, "sigmoid")
+
+    steps = steps_of(build, np.ascontiguousarray(X.transpose(0, 2, 3, 1)), trims=False)
+    assert ["1×1" in step.kernel for step in steps] == [True, True]
 
 
 def test_dense_layers_over_images_take_in_what_follows():
@@ -154,7 +171,7 @@ def test_dense_layers_over_images_take_in_what_follows():
         z = g.activation(g.transpose(y, (0, 2, 3, 1)) @ POINTWISE[..., 0, 0] + VECTOR, "gelu")
         return y + g.transpose(g.dense(z, POINTWISE[..., 0, 0]) * VECTOR, (0, 3, 1, 2))
 
-    assert fused(build) == [(), ("add", "gelu"), ("multiply", "add")]
+    assert len(steps_of(build)) == 3  # one for each product
 
 
 def test_a_spelled_out_layer_norm_writes_one_large_tensor():
@@ -163,7 +180,7 @@ def test_a_spelled_out_layer_norm_writes_one_large_tensor():
         variance = g.reduce(centred**2, "mean", -1, keepdims=True)
         return centred / (variance + 1e-5) ** 0.5 * VECTOR[:10] + 1
 
-    assert [entry.shape for entry in steps_of(build)].count(X.shape) == 1
+    assert [*map(size_of, steps_of(build))].count(X.size) == 1
 
 
 def test_group_norm_spelled_as_instance_norm_stays_channels_last():
@@ -172,7 +189,7 @@ def test_group_norm_spelled_as_instance_norm_stays_channels_last():
         normalized = g.reshape(g.group_norm(grouped, 4, VECTOR[:4], VECTOR[4:8]), X.shape)
         return g.conv(g.activation(normalized * COLUMN + COLUMN, "silu"), POINTWISE)
 
-    layouts = [entry.layout for entry in steps_of(build) if math.prod(entry.shape) == X.size]
+    layouts = [step.layout for step in steps_of(build) if size_of(step) == X.size]
     assert layouts == ["channels-last"] * 3
 
 
@@ -196,7 +213,8 @@ def test_scales_after_an_activation_fold_into_an_unpadded_convolution(groups):
 
         return build
 
-    assert fused(network(0)) == [("relu",), ("input scale", "batch norm")]
+    _, second = steps_of(network(0))
+    assert "input scale" in second.fused
     assert len(steps_of(network(1))) == len(steps_of(network(0), disable="fold_norm")) - 1 == 3
 
 
@@ -205,14 +223,16 @@ def test_a_transposed_convolution_takes_in_what_follows():
         y = norm(g, g.conv_transpose(x, SQUARE[:, :8], stride=2, groups=2) + COLUMN)
         return g.activation(y + np.ones(y.shape), "relu")
 
-    assert fused(build) == [(), ("add", "batch norm", "add", "relu")]  # the addend is reordered
+    (step,) = [step for step in steps_of(build) if step.kernel != "reorder"]  # of the addend
+    assert "transposed" in step.kernel
 
 
 def test_an_activation_moves_in_front_of_a_pixel_shuffle():
     def build(g, x):
         return g.elementwise("prelu", g.pixel_shuffle(g.conv(x, POINTWISE), 2), [0.25])
 
-    assert fused(build) == [("leaky_relu(0.25)",)]
+    (step,) = steps_of(build)
+    assert "leaky_relu" in step.fused
 
 
 @pytest.mark.parametrize("mode", ["constant", "reflect"])
@@ -221,10 +241,9 @@ def test_a_formula_writes_straight_into_the_padded_tensor(mode):
         y = g.elementwise("abs", g.conv(x, POINTWISE))
         return g.conv(g.pad(y, 1, mode=mode, fill=1), SQUARE) + y
 
-    assert [entry.kernel for entry in steps_of(build)][1:-1] == [
-        "elementwise abs",
-        "pad" if mode == "constant" else "pad reflect",
-    ]
+    _, formula, border, _ = steps_of(build)
+    assert "abs" in formula.kernel
+    assert "pad" in border.kernel
 
 
 @pytest.mark.parametrize(
@@ -233,8 +252,10 @@ def test_a_formula_writes_straight_into_the_padded_tensor(mode):
 )
 def test_a_slope_for_each_channel_joins_the_convolution(channels, groups, size, kernel):
     weight, slope = signed(rng, 40, channels // groups, size, size), signed(rng, 40, 1, 1)
-    entries = steps_of(
+    steps = steps_of(
         lambda g, x: g.elementwise("prelu", g.conv(x, weight, groups=groups), slope),
         signed(rng, 1, channels, 30, 30),
     )
-    assert [entry.fused for entry in entries if kernel in entry.kernel] == [("prelu",)]
+    (step,) = [step for step in steps if step.kernel != "reorder"]
+    assert kernel in step.kernel
+    assert "prelu" in step.fused

@@ -15,6 +15,10 @@ from weldnn.jit.host import active_target, using_target
 
 GRAPHS = int(os.environ.get("WELDNN_RANDOM_GRAPHS", "48"))
 CHANNELS = (3, 8, 17, 24)
+FUSIONS = (
+    *("winograd", "fold_norm", "fuse_pad", "fuse_add", "fuse_activation", "fuse_elementwise"),
+    *("fuse_producers", "concat_in_place", "chains"),
+)
 
 
 class RandomNetwork:
@@ -29,7 +33,7 @@ class RandomNetwork:
         self.images = [self.g.input(name, shape) for name in self.feeds]
         layers = [self.conv] * 4 + [self.arithmetic] * 3 + [self.activation] * 2
         layers += [self.norm, self.pool, self.concat, self.view, self.pad, self.resize, self.other]
-        layers += [self.masked, self.saturated, self.large_mean, self.divided]
+        layers += [self.masked, self.saturated, self.large_mean, self.divided, self.wide]
         for _ in range(self.random.randint(3, 14)):
             x = self.images[-1] if self.random.random() < 0.75 else pick(self.images)
             if math.prod(x.shape) < 50_000:
@@ -51,6 +55,14 @@ class RandomNetwork:
         weight = self.weight(outputs, channels // groups, size, size)
         padding = pick(["same", "same", "valid"]) if min(x.shape[2:]) >= size else "same"
         return self.g.conv(x, weight, bias, stride=pick([1, 1, 2]), padding=padding, groups=groups)
+
+    def wide(self, x):
+        """A layer that is large enough for Winograd, between ones that it can take over."""
+        g, channels = self.g, x.shape[1]
+        y = g.conv(g.resize(x, (14, 14)), self.weight(48, channels, 1, 1))
+        y = g.conv(g.resize(y, scale=2), self.weight(48, 48, 3, 3), padding=1)
+        y = g.max_pool(y, 2) if self.random.random() < 0.5 else y
+        return g.conv(y, self.weight(channels, 48, 1, 1))
 
     def arithmetic(self, x):
         pick = self.random.choice
@@ -155,16 +167,20 @@ class RandomNetwork:
         return self.random.choice([g.softmax(x, self.random.randrange(4)), gram, normalized])
 
 
+def target_of(seed):
+    return active_target()._replace(l2=4096) if seed % 3 == 1 else active_target()
+
+
 @pytest.mark.parametrize("seed", range(GRAPHS))
 def test_the_plan_agrees_with_the_definitions(seed):
     """A third of the graphs meet a tiny L2, so that chains form, and a third lack some fusions.
 
     Some outputs are inner tensors, and half of the runs leave one unused.
     """
-    net, target = RandomNetwork(seed), active_target()
+    net = RandomNetwork(seed)
     disable = net.random.sample(OPTIMIZATIONS, 2) if seed % 3 == 0 else ()
     outputs = [*net.outputs, net.images[0]]
-    with using_target(target._replace(l2=4096) if seed % 3 == 1 else target):
+    with using_target(target_of(seed)):
         model = net.g.compile(outputs, disable=disable)
         wanted = net.random.sample(range(len(outputs)), len(outputs) - seed % 2)
         results = model.run([f"output{i}" for i in wanted], net.feeds)
@@ -172,3 +188,16 @@ def test_the_plan_agrees_with_the_definitions(seed):
         for actual, expected in zip(results, (definitions[i] for i in wanted), strict=True):
             bound = 1e-4 * max(np.abs(expected).max(), 0.1)
             np.testing.assert_allclose(actual, expected, 0, bound, err_msg=model.explain())
+
+
+@pytest.mark.parametrize("switch", FUSIONS)
+def test_the_graphs_meet_each_fusion(switch):
+    """Or their agreement with the definitions would say nothing about it."""
+
+    def is_met(seed):
+        net = RandomNetwork(seed)
+        with using_target(target_of(seed)):
+            on, off = (net.g.compile(net.outputs, disable=names) for names in ((), switch))
+            return on.explain(**net.feeds) != off.explain(**net.feeds)
+
+    assert any(is_met(seed) for seed in range(GRAPHS) if seed % 3)

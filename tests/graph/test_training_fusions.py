@@ -1,171 +1,185 @@
-"""Training graphs whose pointwise work runs slice by slice inside their convolutions."""
+"""Training whose pointwise work runs slice by slice inside its convolutions.
+
+Results are compared with PyTorch's eager mode in float64, and `explain` shows what was fused.
+"""
+
+import copy
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch import nn
 
+import weldnn.torch
+from tests.eager import Of, compiled, fresh_compiler, unsettled  # noqa: F401
 from tests.support import assert_close, guarded, signed
-from weldnn.core.activation import Activation
-from weldnn.core.dtype import FLOAT32
 from weldnn.core.window import make_window
-from weldnn.graph.autodiff.joint import differentiate
 from weldnn.graph.fusion.slices import can_slice, slices_of_inputs
-from weldnn.graph.ir import Graph, Value
-from weldnn.graph.ops.conv import Conv
-from weldnn.graph.ops.elementwise import BatchNorm, Elementwise
-from weldnn.graph.ops.movement import Concat
-from weldnn.graph.ops.norm.forward import Normalize, Statistics
-from weldnn.graph.ops.pool import Pool
-from weldnn.graph.plan.plan import Plan
-from weldnn.graph.plan.prepacked import LatestPrepacked
-from weldnn.graph.plan.training import TrainingPlan, fuse_norms
 from weldnn.jit.host import active_target, using_target
 from weldnn.reference.gradients import conv_transpose, conv_weight_gradient
-from weldnn.runtime.memory import address_of
+
+MOBILE_SHAPE = 2, 16, 29, 14
+NORM_KERNELS = {"statistics", "normalize", "gate", "norm sums", "norm gradient"}
 
 
-class Network:
-    def __init__(self, *shape, frozen=False):
-        self.x = Value(shape, FLOAT32)
-        self.graph, self._frozen = Graph([self.x]), frozen
-
-    def parameter(self, *shape):
-        self.graph.inputs.append(Value(shape, FLOAT32))
-        return self.graph.inputs[-1]
-
-    def layer(self, x, channels, kernel=1, stride=1, groups=1, activation="relu", add=None):
-        graph, window = self.graph, make_window(x.shape[2:], kernel, stride, kernel // 2)
-        weight = self.parameter(channels, x.shape[1] // groups, *window.kernel)
-        x = graph.add(Conv(window, groups), x, weight)
-        vectors = [self.parameter(channels) for _ in range(4 if self._frozen else 2)]
-        if self._frozen:
-            x = graph.add(BatchNorm(1e-5), x, *vectors)
-        else:
-            graph.add(Statistics(), x)
-            x = graph.add(Normalize(1e-5), x, *vectors, *graph.nodes[-1].outputs)
-        x = graph.add(Elementwise.of("add", 2), x, add) if add else x
-        return graph.add(Elementwise.of(Activation(activation)), x) if activation else x
-
-    def ending_in(self, y):
-        self.graph.outputs = [y]
-        return self.graph
+def layer(inputs, outputs, kernel=1, stride=1, groups=1, activation=nn.ReLU, rank=2):
+    conv, norm = (getattr(nn, f"{kind}{rank}d") for kind in ("Conv", "BatchNorm"))
+    first = conv(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
+    return nn.Sequential(first, norm(outputs), activation())
 
 
-def mobile(activation="relu6", shape=(2, 16, 29, 14), **options):
-    net = Network(*shape, **options)
-    x = net.layer(net.x, 36, activation=activation)
-    x = net.layer(x, 36, 3, 2, groups=36, activation=activation)
-    skip = net.layer(x, 16, activation=None)
-    x = net.layer(net.layer(skip, 36, activation=activation), 36, 3, groups=36)
-    return net.ending_in(net.layer(net.layer(x, 16, activation=None, add=skip), 16))
+def with_skip(*layers):
+    return Of(lambda x, body: body(x) + x, nn.Sequential(*layers))
+
+
+def mobile(activation=nn.ReLU6, rank=2):
+    """Seven layers: two inverted residual blocks, and a last one."""
+    curved, linear = ({"activation": kind, "rank": rank} for kind in (activation, nn.Identity))
+    first = layer(16, 36, **curved), layer(36, 36, 3, 2, 36, **curved), layer(36, 16, **linear)
+    second = layer(16, 36, **curved), layer(36, 36, 3, 1, 36, **curved), layer(36, 16, **linear)
+    return unsettled(nn.Sequential(*first, with_skip(*second), layer(16, 16, rank=rank)))
 
 
 def residual():
-    net = Network(3, 3, 70, 44)
-    x = net.layer(net.x, 16, 7, 2)
-    x = net.graph.add(Pool(make_window(x.shape[2:], 3, 2, 1)), x)
-    main = net.layer(net.layer(x, 16), 16, 3, 2)
-    x = net.layer(main, 32, add=net.layer(x, 32, stride=2, activation=None))
-    return net.ending_in(net.layer(net.layer(x, 16), 32, add=x))
+    main = nn.Sequential(layer(16, 16), layer(16, 16, 3, 2), layer(16, 32, activation=nn.Identity))
+    shortcut = layer(16, 32, stride=2, activation=nn.Identity)
+    first = Of(lambda x, main, shortcut: main(x) + shortcut(x), main, shortcut)
+    second = with_skip(layer(32, 16), layer(16, 32, activation=nn.Identity))
+    stem = layer(3, 16, 7, 2), nn.MaxPool2d(3, 2, 1)
+    return unsettled(nn.Sequential(*stem, first, nn.ReLU(), second, nn.ReLU()))
 
 
-def train(graph, *, cores=2, disable=()):
-    """With caches so small that layers are cut. Returns the plan, its inputs and its results."""
-    rng = np.random.default_rng(0)
-    arrays = [signed(rng, *value.shape) for value in (*graph.inputs, *graph.outputs)]
-    *inputs, dy = (guarded(a if a.ndim > 1 else np.abs(a) + 0.5) for a in arrays)
-    with using_target(active_target()._replace(l2=1024, l3=40_000, threads=cores)):
-        plan = TrainingPlan(graph, range(len(inputs)), disabled=frozenset(disable))
-    addresses = [*map(address_of, inputs)]
-    prepacked = LatestPrepacked(plan).of(addresses, check=True)
-    outputs, arena = plan.forward(addresses, prepacked)
-    saved = [address_of(inputs[i]) for i in plan.saved]
-    return plan, [*inputs, dy], outputs + plan.backward(saved, [address_of(dy)], prepacked, arena)
+class Trained(NamedTuple):
+    module: nn.Module
+    results: list[np.ndarray]
+    """The output, and the gradients of the input and of each parameter."""
+    steps: list[tuple[str, list[str]]]
+    """A module's path, and the kernels that share one pass over its images."""
+    saved_bytes: int
+
+    def has_step(self, *words):
+        """Whether one step fuses kernels with all these words in their names."""
+        fused = (" ".join(kernels) for _, kernels in self.steps if len(kernels) > 1)
+        return any(all(word in names for word in words) for names in fused)
+
+    def unfused_norms(self):
+        """The paths of the norms that pass over their images apart from any other layer."""
+        return {path for path, kernels in self.steps if NORM_KERNELS.issuperset(kernels)}
 
 
-def check(graph, **options):
-    plan, inputs, results = train(graph, **options)
-    joint = differentiate(fuse_norms(graph, frozenset()), range(len(graph.inputs))).graph
-    known = joint.evaluate(*inputs)
-    largest = max(np.abs(known[value]).max() for value in joint.outputs[1:])
-    for value, result in zip(joint.outputs, results, strict=True):
-        if np.abs(known[value]).max() > 1e-6 * largest:  # a later norm undoes some shifts
-            assert_close(result, known[value], 1e-4)
-    return [entry.kernel for entry in plan.entries]
+def both_ways(module, x):
+    y = module(x)
+    dy = guarded(signed(np.random.default_rng(1), *y.shape))
+    gradients = torch.autograd.grad(y, [x, *module.parameters()], torch.from_numpy(dy).to(y.dtype))
+    return [tensor.detach().numpy() for tensor in (y, *gradients)]
 
 
-def count(kernels, *words):
-    return sum(all(word in kernel for word in words) for kernel in kernels)
+def train(module, x, *, cores=2, disable=()):
+    """One step of a copy, between guard pages, with caches so small that layers are cut."""
+    torch.compiler.reset()
+    module, saved = copy.deepcopy(module), []
+    for parameter in module.parameters():
+        parameter.data = torch.from_numpy(guarded(parameter.detach().numpy()))
+    with (
+        using_target(active_target()._replace(l2=1024, l3=40_000, threads=cores)),
+        torch.autograd.graph.saved_tensors_hooks(
+            lambda t: saved.append(t.nbytes) or t, lambda t: t
+        ),
+        weldnn.torch.explain() as explanation,
+    ):
+        fast = compiled(module, options={"disable": disable})
+        results = both_ways(fast, torch.from_numpy(guarded(x)).requires_grad_())
+    assert all("int64" in f.reason for f in explanation.fallbacks)  # the counts of batches
+    steps = [(path, kernel.split(" → ")) for path, kernel in explanation.kernels]
+    return Trained(module, results, steps, sum(saved))
 
 
-def test_no_norm_of_an_inverted_residual_takes_a_pass_of_its_own():
-    kernels = check(mobile())
-    assert count(kernels, "→ statistics") == 7
-    assert count(kernels, "normalize →", "depthwise", "statistics") == 2
-    assert count(kernels, "norm gradient →", "transposed", "→ norm sums") == 6
-    assert count(kernels, "normalize → depthwise weight gradient → transposed") == 2
+def images(shape=MOBILE_SHAPE):
+    return signed(np.random.default_rng(0), *shape)
+
+
+def check(module, shape=MOBILE_SHAPE, **options):
+    x = images(shape)
+    trained = train(module, x, **options)
+    exact = both_ways(copy.deepcopy(module).double(), torch.tensor(x).double().requires_grad_())
+    largest = max(np.abs(gradient).max() for gradient in exact[1:])
+    for result, expected in zip(trained.results, exact, strict=True):
+        if np.abs(expected).max() > 1e-6 * largest:  # a later norm undoes some shifts
+            assert_close(result, expected, 1e-4)
+    return trained
+
+
+def test_only_the_last_norm_of_inverted_residuals_takes_passes_of_its_own():
+    assert check(mobile()).unfused_norms() == {"4.1"}
 
 
 def test_residual_blocks_and_their_stem():
-    kernels = check(residual())
-    assert count(kernels, "normalize → max pool") == 1
-    assert count(kernels, "max pool gradient → norm sums") == 1
-    assert count(kernels, "norm sums → norm sums") == 1
+    trained = check(residual(), (3, 3, 70, 44))
+    before_strided_3x3, last = "2.layers.0.0.1", "4.layers.0.1.1"
+    assert trained.unfused_norms() <= {before_strided_3x3, last}
+    assert trained.has_step("normalize", "max pool")
+    assert trained.has_step("max pool gradient", "norm sums")
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"activation": "silu"},
-        {"frozen": True},
-        {"shape": (1, 16, 300)},
-        {"shape": (2, 16, 9, 4, 8)},
-    ],
-    ids=str,
-)
-def test_other_networks(options):
-    assert count(check(mobile(**options)), "→", "transposed")
+@pytest.mark.parametrize("shape", [(1, 16, 300), (2, 16, 9, 4, 8)], ids=str)
+def test_signals_and_volumes(shape):
+    assert check(mobile(rank=len(shape) - 2), shape).has_step("norm gradient", "transposed")
+
+
+def test_an_activation_that_no_mask_can_stand_for():
+    assert check(mobile(nn.SiLU)).has_step("norm gradient", "transposed")
+
+
+def test_norms_with_frozen_statistics():
+    assert check(mobile().eval()).has_step("weight gradient", "transposed")
 
 
 def test_a_thin_image_that_lies_in_a_concatenation():
-    net = Network(2, 16, 30, 12)
-    thin = net.layer(net.x, 3)
-    joined = net.graph.add(Concat(1), thin, net.layer(thin, 40, 3))
-    assert count(check(net.ending_in(net.layer(joined, 16))), "normalize → first layer")
+    joined = Of(lambda thin, wide: torch.cat([thin, wide(thin)], 1), layer(3, 40, 3))
+    module = unsettled(nn.Sequential(layer(16, 3), joined, layer(43, 16)))
+    assert check(module, (2, 16, 30, 12)).has_step("normalize", "first layer")
 
 
 def test_statistics_from_slices_are_stable():
-    net = Network(2, 16, 29, 14)
-    y = net.layer(net.x, 16, activation=None)
-    graph = net.ending_in(y)
-    graph.outputs.append(graph.nodes[-1].inputs[4])
-    x = signed(np.random.default_rng(0), *net.x.shape) + np.float32(1e4)
+    module = layer(16, 16, activation=nn.Identity)
+    conv, norm, _ = module
+    nn.init.dirac_(conv.weight)
+    nn.init.ones_(norm.bias)
+    norm.momentum = 1.0
+    x = images() + np.float32(1e4)
     x[:, 5] = 1e10
-    weight, ones = np.eye(16, dtype=np.float32)[..., None, None], np.ones(16, np.float32)
-    with using_target(active_target()._replace(l2=1024)):
-        plan = Plan(graph)
-    assert count([entry.kernel for entry in plan.entries], "→ statistics")
-    known, (result, variance) = (
-        graph.evaluate(x, weight, ones, ones),
-        plan.run(x, weight, ones, ones),
-    )
-    np.testing.assert_allclose(variance, known[graph.outputs[1]], rtol=1e-6)
-    np.testing.assert_allclose(result, known[y], atol=2e-3)
-    assert (result[:, 5] == 1).all()
+    trained = train(module, x)
+    assert trained.has_step("1×1", "statistics")
+    exact, axes = x.astype(np.float64), (0, 2, 3)
+    np.testing.assert_allclose(trained.module[1].running_var, exact.var(axes, ddof=1), rtol=1e-6)
+    centred = exact - exact.mean(axes, keepdims=True)
+    expected = centred / np.sqrt(exact.var(axes, keepdims=True) + norm.eps) + 1
+    np.testing.assert_allclose(trained.results[0], expected, atol=2e-3)
+    assert (trained.results[0][:, 5] == 1).all()
 
 
-def test_the_switches():
-    assert not count(check(mobile(), disable=["fuse_training", "chains"]), "→")
-    sizes = [train(mobile(), disable=off)[0].program.arena_bytes for off in ([], ["recompute"])]
-    assert sizes[0] < sizes[1]
+def test_with_the_fusions_off_every_norm_takes_passes_of_its_own():
+    module = mobile()
+    norms = {name for name, part in module.named_modules() if isinstance(part, nn.BatchNorm2d)}
+    assert check(module, disable=["fuse_training", "chains"]).unfused_norms() == norms
 
 
-def test_bits_depend_on_neither_threads_nor_cores(set_threads):
-    set_threads(1)
-    expected = train(mobile(), cores=1)[2]
-    set_threads(3)
-    for result, same in zip(train(mobile(), cores=64)[2], expected, strict=True):
+def test_recomputing_keeps_less_for_the_backward_pass():
+    assert check(mobile()).saved_bytes < check(mobile(), disable=["recompute"]).saved_bytes
+
+
+def test_bits_depend_on_neither_threads_nor_cores(set_threads, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    module, runs = mobile(), []
+    for threads, cores in (1, 1), (3, 64):
+        set_threads(threads)
+        torch.set_num_threads(threads)
+        runs.append(train(module, images(), cores=cores).results)
+    for result, same in zip(*runs, strict=True):
         np.testing.assert_array_equal(result, same)
 
 
