@@ -72,7 +72,7 @@ def test_open_sizes_give_the_bits_of_their_exact_plans(amx_target):
         assert_close(model(x), exact(x), 1.5e-2)
         np.testing.assert_array_equal(model(x), weldnn.load(file, precision="bfloat16")(x))
     assert model._plans.misses < len(shapes)
-    assert "AMX" in model.explain(signed(rng, *shapes[0]))
+    assert ", AMX" in model.explain(signed(rng, *shapes[0]))
 
 
 def test_only_when_asked(bfloat16_target):

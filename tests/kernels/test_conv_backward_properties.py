@@ -60,8 +60,8 @@ def test_winograd_gradients(target, algorithm, monkeypatch, capsys):
         for actual, expected in run_both(rng, *arrays, options, algorithm):
             assert_close(actual, expected)
         data, weights = capsys.readouterr().err.splitlines()
-        assert "Winograd" in weights
-        assert "Winograd" in data or "stride" in data
+        assert "Winograd F" in weights
+        assert "Winograd F" in data or "stride" in data
 
 
 def test_winograd_weight_gradient_with_every_overhang_of_its_tiles():

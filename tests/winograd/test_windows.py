@@ -83,7 +83,7 @@ def test_a_result_depends_on_its_window_alone(name, target):
         def run(x, weight, bias):
             return weldnn.conv(x, weight, bias, padding=1, **options)
 
-    assert "Winograd" in explained
+    assert "Winograd F" in explained
 
     @settings(max_examples=40)
     @given(
@@ -172,7 +172,7 @@ def test_a_partial_convolution_with_filters_that_are_fed():
     x, weight = 1 + rng.random((1, 32, 40, 40)), np.exp(signed(rng, 32, 32, 3, 3))
     known = np.broadcast_to(rng.random((40, 40)) < 0.05, x.shape)
     model, zeros = by_model(x, weight), np.zeros(32)
-    assert "Winograd" in model.explain(x, weight, zeros)
+    assert "Winograd F" in model.explain(x, weight, zeros)
     means = model(x * known, weight, zeros) / (model(known * 1.0, weight, zeros) + 1e-8)
     assert ((means == 0) | (means > 0.9999) & (means < 2.0001)).all()
 
@@ -196,7 +196,7 @@ def test_fused_neighbours_and_a_residual_in_place():
     weight = signed(rng, 64, 64, 3, 3)
     pooled = g.max_pool(g.conv(joined, weight, padding=1), 2)
     model, expected = g.compile(pooled), g.evaluate(pooled, small, large)
-    (step,) = (line for line in model.explain().splitlines() if "Winograd" in line)
+    (step,) = (line for line in model.explain().splitlines() if "Winograd F" in line)
     assert "pool" in step
     y, is_clean = model(small, large), abs(expected).max(1, keepdims=True) < 1e3
     np.testing.assert_array_equal(np.isnan(y), np.isnan(expected))
@@ -261,7 +261,7 @@ def test_gradients_depend_on_their_own_terms_alone(name, target, monkeypatch, ca
 
     check()
     lines = capsys.readouterr().err.splitlines()
-    assert any("Winograd" in line and "weight gradient" in line for line in lines)
+    assert any("Winograd F" in line and "weight gradient" in line for line in lines)
     assert any("transposed Winograd" in line for line in lines)
 
 

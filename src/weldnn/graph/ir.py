@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, repeat, takewhile
@@ -73,6 +73,10 @@ class Op:  # no ABC, which would slow down the many `isinstance` of the passes
     def evaluate(self, *inputs: Any, **_: Any) -> Sequence[Array]:
         """The definition, in float64. It checks plans and folds constants."""
 
+    def notes(self, node: Node) -> Iterable[str]:
+        """Why the node does not run in a way that is usually quicker, in words for `explain`."""
+        return node.schedule.notes if node.schedule else ()
+
 
 @dataclass(eq=False, slots=True)
 class Node:
@@ -93,6 +97,11 @@ class Node:
     def operands(self) -> list[Value]:
         """The inputs that are present."""
         return [value for value in self.inputs if value is not None]
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """Those of `Op.notes`, each once."""
+        return tuple(dict.fromkeys(self.op.notes(self)))
 
 
 def make_node(op: Op, *inputs: Value | None, name: str = "") -> Node:

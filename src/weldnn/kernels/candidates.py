@@ -1,6 +1,7 @@
 """Chooses how to run a convolution or a gradient: a pure function of the problem and the target."""
 
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import replace
 from enum import Enum
@@ -24,6 +25,7 @@ from weldnn.kernels.conv.narrow import schedule_narrow
 from weldnn.kernels.conv.narrow_gradient import schedule_narrow_gradient
 from weldnn.kernels.conv.strided_depthwise import schedule_strided_depthwise
 from weldnn.kernels.conv.zero_fill import schedule_empty_gradient
+from weldnn.kernels.gemm.dot import fitting_dots, matrix_dot
 from weldnn.kernels.winograd.first_layer import schedule_first_winograd
 from weldnn.kernels.winograd.forward import schedule_winograd
 from weldnn.kernels.winograd.gradient import schedule_winograd_gradient
@@ -57,7 +59,7 @@ class Candidate(NamedTuple):
     schedule: Callable[[ConvProblem, Target, Algorithm], Schedule | Declined]
     is_winograd: bool = False
     takes_any_dot: bool = False
-    """Or else float32 alone."""
+    """Whether it also multiplies integers or bfloat16, and not float32 alone."""
 
 
 @lru_cache(maxsize=1024)
@@ -90,7 +92,11 @@ def _choose(
     if problem.dtypes[0] != BFLOAT16:
         return schedule
     wide = _in_its_types(direction, problem._replace(dtypes=(FLOAT32, FLOAT32)), target, algorithm)
-    return _quickest(wide, schedule)
+    if isinstance(schedule, Declined) and not isinstance(wide, Declined):
+        has_dot = fitting_dots(*problem.dtypes, target) or matrix_dot(*problem.dtypes, target)
+        reason = schedule.reason if has_dot else "this processor has no instruction for it"
+        return _with_note(wide, f"no bfloat16: {reason}")
+    return _quickest(wide, schedule, "no bfloat16: float32 is as quick")
 
 
 def _in_its_types(
@@ -105,13 +111,21 @@ def _in_its_types(
     on_vectors = _first_to_accept(direction, problem, target, algorithm)
     if algorithm.is_forced or direction not in _ON_MATRIX_UNIT:
         return on_vectors
-    return _quickest(on_vectors, _ON_MATRIX_UNIT[direction](problem, target, algorithm))
+    on_matrix_unit = _ON_MATRIX_UNIT[direction](problem, target, algorithm)
+    return _quickest(on_vectors, on_matrix_unit, "no AMX: vectors are as quick")
 
 
-def _quickest(first: Schedule | Declined, second: Schedule | Declined) -> Schedule | Declined:
-    if isinstance(first, Declined) or isinstance(second, Declined):
-        return first if isinstance(second, Declined) else second
-    return min(first, second, key=cycles_of_class)
+def _quickest(
+    usual: Schedule | Declined, special: Schedule | Declined, note: str
+) -> Schedule | Declined:
+    """If `special` could run but is no quicker, `usual` gets the note."""
+    if isinstance(usual, Declined) or isinstance(special, Declined):
+        return usual if isinstance(special, Declined) else special
+    return special if cycles_of_class(special) < cycles_of_class(usual) else _with_note(usual, note)
+
+
+def _with_note(schedule: Schedule, note: str) -> Schedule:
+    return replace(schedule, notes=(*schedule.notes, note))
 
 
 def _first_to_accept(
@@ -125,11 +139,28 @@ def _first_to_accept(
     if algorithm.is_forced:
         others = [] if direction is Direction.FORWARD else fitting
         fitting = [candidate for candidate in fitting if candidate.is_winograd] + others
-    schedule: Schedule | Declined = Declined("it takes float32")
+    declined, note = Declined("only the matrix unit takes this in bfloat16"), ""
     for candidate in fitting:
-        if not isinstance(schedule := candidate.schedule(problem, target, algorithm), Declined):
-            break
-    return schedule
+        schedule = candidate.schedule(problem, target, algorithm)
+        if not isinstance(schedule, Declined):
+            return _with_note(schedule, note) if note else schedule
+        declined = schedule
+        if candidate.is_winograd and algorithm.tiles and _windows_overlap(problem):
+            note = f"no Winograd: {declined.reason}"
+    return declined
+
+
+def _windows_overlap(problem: ConvProblem) -> bool:
+    """Only then could Winograd's algorithm save multiplications."""
+    return any(map(operator.gt, problem.window.kernel, problem.window.stride))
+
+
+def _winograd_gradient(
+    problem: ConvProblem, target: Target, algorithm: Algorithm
+) -> Schedule | Declined:
+    is_strided = max(problem.window.stride, default=1) > 1
+    schedule = schedule_phased_gradient if is_strided else schedule_winograd_gradient
+    return schedule(problem, target, algorithm)
 
 
 _by_phases = partial(schedule_phases, choose=partial(_in_its_types, Direction.FORWARD))
@@ -145,8 +176,7 @@ CANDIDATES = (
     Candidate(Direction.WEIGHT_GRADIENT, schedule_empty_gradient),
     Candidate(Direction.WEIGHT_GRADIENT, schedule_narrow_gradient),
     Candidate(Direction.WEIGHT_GRADIENT, schedule_first_layer_gradient),
-    Candidate(Direction.WEIGHT_GRADIENT, schedule_phased_gradient, is_winograd=True),
-    Candidate(Direction.WEIGHT_GRADIENT, schedule_winograd_gradient, is_winograd=True),
+    Candidate(Direction.WEIGHT_GRADIENT, _winograd_gradient, is_winograd=True),
     Candidate(Direction.WEIGHT_GRADIENT, schedule_direct_gradient),
 )
 """In each direction the first that accepts is taken, so the general ones come last."""
@@ -154,4 +184,4 @@ _ON_MATRIX_UNIT = {
     Direction.FORWARD: schedule_on_matrix_unit,
     Direction.WEIGHT_GRADIENT: schedule_gradient_on_matrix_unit,
 }
-"""These take that one's place where they are quicker."""
+"""Each replaces the choice among `CANDIDATES` where it is quicker."""

@@ -23,6 +23,9 @@ class Group(KernelOp):
         known = self.members.evaluate(*inputs)
         return [known[value] for value in self.members.outputs]
 
+    def notes(self, node: Node) -> list[str]:
+        return [note for member in self.members.nodes for note in member.notes]
+
 
 def subgraph(nodes: list[Node], outputs: list[Value]) -> Graph:
     """These nodes as a graph, whose inputs are all that they read from outside."""

@@ -59,13 +59,15 @@ class Convolution(BandOp):
     activation: Activation | None = None
     algorithm: str = "auto"
     restriction: Restriction | None = None
-    """What the filters have against "auto"."""
+    """The algorithm that replaces "auto" for filters that large Winograd tiles serve badly."""
     fill: int = 0
     """What integers are padded with."""
     precision: DType = FLOAT32
     """The least exact type that the factors of its products may have."""
     may_flush: bool = False
     """Whether no result of the graph can tell if it takes denormals for zero."""
+    note: str = ""
+    """Why a pass did not replace it by something quicker, such as a convolution of integers."""
 
     direction: ClassVar[Direction]
 
@@ -92,6 +94,9 @@ class Convolution(BandOp):
     def choose(self, plan: Lowering, node: Node) -> Schedule:
         problem = self.typed_problem(ConvInputs.of(node))
         return scheduled(plan, problem, self.direction, self.algorithm, self.restriction)
+
+    def notes(self, node: Node) -> list[str]:
+        return [*filter(None, [self.note]), *_notes(node.schedule, self.restriction)]
 
     def band_window(self, node: Node) -> Window | None:
         return self.window if self.window.rank and node.schedule.runs_on_bands else None
@@ -189,6 +194,7 @@ def scheduled(
     algorithm: str,
     restriction: Restriction | None = None,
 ) -> Schedule:
+    """The schedule that the plan's switches and the filters allow. WELDNN_VERBOSE logs it."""
     algorithm = restriction.algorithm if restriction else algorithm
     allowed = "direct" if "winograd" in plan.disabled else algorithm
     schedule: Schedule = choose_schedule(problem, plan.target, allowed, direction)
@@ -198,7 +204,13 @@ def scheduled(
 
 
 def explained(schedule: Schedule, restriction: Restriction | None) -> str:
-    return f"{schedule.name} ({restriction.reason})" if restriction else schedule.name
+    """The kernel's name, and in brackets why it is not a quicker one."""
+    notes = _notes(schedule, restriction)
+    return f"{schedule.name} ({'; '.join(notes)})" if notes else schedule.name
+
+
+def _notes(schedule: Schedule | None, restriction: Restriction | None) -> list[str]:
+    return [*([restriction.reason] if restriction else []), *(schedule.notes if schedule else ())]
 
 
 def _addend(plan: Lowering, add: Value, result: Value) -> Region:

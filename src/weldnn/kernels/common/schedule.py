@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
 from weldnn.core.arrays import Shape
@@ -27,6 +27,8 @@ class Algorithm(NamedTuple):
 
 
 class Declined(NamedTuple):
+    """What a candidate returns in place of a schedule. The reason calls the candidate "it"."""
+
     reason: str
 
 
@@ -49,6 +51,8 @@ class Schedule:
     problem: ConvProblem
     """The forward convolution, also for its gradients."""
     target: Target
+    notes: tuple[str, ...] = field(default=(), kw_only=True, compare=False)
+    """Why candidates that are usually quicker for such a problem were not chosen."""
 
     @property
     @abstractmethod

@@ -146,7 +146,9 @@ def schedule_phases(
                 else schedule_phases(problem, target, Algorithm(), choose=choose)
             )
         pieces[chosen] = schedule
-    return ByPhases(problem, target, pieces, choose)
+    # A note that holds for only some phases would contradict the name.
+    notes = [set(piece.notes) for piece in pieces.values()] or [set()]
+    return ByPhases(problem, target, pieces, choose, notes=tuple(sorted(set.intersection(*notes))))
 
 
 def _phases_by_axis(window: Window) -> list[Sequence[Phase]]:

@@ -89,9 +89,7 @@ def schedule_direct(
         if depth % dot.terms == 0
     ]
     if not schedules:
-        return Declined(
-            f"nothing multiplies runs of {depth} {' by '.join(map(str, problem.dtypes))}"
-        )
+        return Declined(f"a group's input channels, {depth}, do not fill whole dot products")
     return min(schedules, key=attrgetter("cycles")) if schedules[1:] else schedules[0]
 
 

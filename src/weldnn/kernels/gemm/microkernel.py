@@ -100,8 +100,8 @@ class Microtile(NamedTuple):
 
     @property
     def name(self) -> str:
-        folding = f" folded by {self.split}" * (self.split > 1)
-        return f"tile {self.pixels}×{self.vectors}{folding}{self.dot.suffix}"
+        split = f" split over {self.split} lanes" * (self.split > 1)
+        return f"tile {self.pixels}×{self.vectors}{split}{self.dot.suffix}"
 
     @property
     def terms(self) -> int:

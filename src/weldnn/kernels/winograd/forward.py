@@ -57,8 +57,10 @@ class Winograd(ImageSchedule):
 
     @property
     def name(self) -> str:
-        manner = ", lean" if isinstance(self.product, OnTheFlyProduct) else self.product.dot.suffix
-        return winograd_name(self.axes) + manner
+        is_on_the_fly = isinstance(self.product, OnTheFlyProduct)
+        return winograd_name(self.axes) + (
+            ", on the fly" if is_on_the_fly else self.product.dot.suffix
+        )
 
     @property
     def packings(self) -> list[Packing]:
@@ -230,7 +232,8 @@ def with_tiles_of(outputs: int, problem: ConvProblem, target: Target) -> Winogra
         for taps, stride in zip(window.kernel, window.stride, strict=True)
     )
     if tall.outputs == wide.outputs == 1 or max(tall.span, wide.span) > _MOST_SPAN:
-        return Declined(f"a filter of {problem.window.kernel} does not suit its tiles")
+        taps = "×".join(map(str, problem.window.kernel))
+        return Declined(f"a filter of {taps} does not suit its tiles")
     axes, dot = (tall, wide), FMA
     if problem.is_integer:
         dot = fitting_dots(INT16, INT16, target)[0]

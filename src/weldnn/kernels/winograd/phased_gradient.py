@@ -54,7 +54,7 @@ def schedule_phased_gradient(
 ) -> PhasedGradient | Declined:
     whole, pieces = problem.window, []
     if max(whole.dilation, default=0) != 1 or min(whole.size) < 2 or max(whole.stride) != 2:
-        return Declined("it takes stride 2 without dilation")
+        return Declined("it takes stride 1, or stride 2 without dilation")
     for chosen in product(*(_phases(whole, axis) for axis in range(whole.rank))):
         cells, taps, fields = zip(*chosen, strict=True)
         phase = problem._replace(window=Window(*zip(*fields, strict=True)))
@@ -63,8 +63,9 @@ def schedule_phased_gradient(
         pieces.append(_Piece(cells, taps, schedule))
     has_winograd = any(piece.schedule.is_winograd for piece in pieces)
     cycles = sum(piece.schedule.cycles for piece in pieces)
-    wins = has_winograd and beats_direct(cycles, problem, target, algorithm)
-    return PhasedGradient(problem, target, pieces) if wins else Declined("direct is about as quick")
+    if has_winograd and beats_direct(cycles, problem, target, algorithm):
+        return PhasedGradient(problem, target, pieces)
+    return Declined("the direct kernel is about as quick")
 
 
 def _phases(window: Window, axis: int) -> Iterator[tuple[slice, slice, tuple[int, ...]]]:
