@@ -1,15 +1,10 @@
-"""Divides a graph of ATen operators between weldnn and PyTorch, which take turns.
+"""Rewrites a graph of ATen operators so that weldnn's segments run all that they can.
 
-Each node runs in the earliest turn that its inputs allow. Views belong to no turn: each side makes
-those that it reads, so a view that the caller gets is a true view.
-
-To autograd a segment is one node, which runs once and has no inside. So in training, weldnn's turn
-is cut into segments whose nodes all take their gradients from the same results. Then a gradient
-reaches all of a segment's nodes or none, and no result is used within the segment that makes it.
+`framework/cutting.py` says where to cut.
 """
 
 import operator
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from functools import cache, partial
 from itertools import chain
@@ -19,12 +14,11 @@ from torch import fx
 
 from weldnn.core.arrays import Shape
 from weldnn.core.errors import WeldnnError
+from weldnn.framework.cutting import Cutter, NodeFacts, Piece, Role, is_worth_a_turn
 from weldnn.graph.ir import Graph
 from weldnn.graph.lowering import channels_last
-from weldnn.graph.ops.elementwise import Elementwise
 from weldnn.runtime.regions import strides_in_order
 from weldnn.torch.aten import PRODUCTS, SYNC_NORM
-from weldnn.torch.filters import MOVEMENTS
 from weldnn.torch.forms import Form, Open, Sizes
 from weldnn.torch.options import Options
 from weldnn.torch.report import Fallback, fallback, is_in_place, operator_name
@@ -59,44 +53,44 @@ def partition(
 class _Part(NamedTuple):
     """What becomes a segment."""
 
-    nodes: list[fx.Node]
+    piece: Piece[fx.Node]
     inputs: list[fx.Node]
-    outputs: list[fx.Node]
-    passed_on: set[fx.Node]
-    """The outputs that only the other segments of its turn read."""
     changeable: list[int]
     """The positions of the inputs that eager mode lets the caller overwrite before `backward`."""
 
 
 class Partition:
-    """It holds no size, and serves all at which weldnn can take the same nodes."""
+    """A trace cut into segments. It serves all sizes at which weldnn can take the same nodes."""
 
     def __init__(self, trace: Trace, sizes: Sizes) -> None:
         graph, self._trace = trace.graph, trace
         operators = [node for node in graph.nodes if _is_operator(node)]
         verdicts = {node: why_unsupported(node, trace.active, sizes) for node in operators}
         reasons = {node: reason for node, reason in verdicts.items() if reason}
-        views = {node for node in graph.nodes if is_view(node) and node not in reasons}
-        rewriter = _Rewriter(trace, views, sizes)
-        for turn, parts in sorted(_turns(trace, reasons, views).items()):
-            if turn % 2 and rewriter.add_segments([parts[i] for i in sorted(parts)]):
+        *nodes, output = graph.nodes
+        facts = {node: _facts(node, trace, is_known=node not in reasons) for node in nodes}
+        cutter = Cutter(facts, output.all_input_nodes)
+        rewriter = _Rewriter(trace, cutter.repeatable_views, sizes)
+        for turn in cutter.turns():
+            if rewriter.add_segments(turn.pieces):
                 continue
-            for node in chain.from_iterable(parts[i] for i in sorted(parts)):
+            for node in turn.nodes:
                 rewriter.copy(node)
-                if turn % 2:
+                if turn.pieces:
                     reasons[node] = "it is not next to any layer that weldnn runs"
-        rewriter.copy(graph.output_node())
+        rewriter.copy(output)
         self.fallbacks = [fallback(node, why) for node, why in reasons.items() if _computes(node)]
         self._forward = fx.GraphModule(trace.constants, rewriter.graph).forward
         self._parts, self._views = rewriter.parts, rewriter.views
         self._outside = {n: why for n, why in verdicts.items() if n not in rewriter.translated}
 
     def translations(self, sizes: Sizes) -> list[Translation]:
-        return [_translate(part.nodes, part.outputs, self._views, sizes) for part in self._parts]
+        return [_translate(part.piece, self._views, sizes) for part in self._parts]
 
     def graphs_if_unchanged(self, sizes: Sizes) -> list[Graph] | None:
-        """The segments' own translation tries all their nodes at once, so only the rest need it.
+        """The segments' graphs at these sizes, or None if the sizes call for another partition.
 
+        Translating a segment checks its nodes, so only the nodes outside are tried one by one.
         No tensor has become empty: the trace's guards see to that.
         """
         active = self._trace.active
@@ -113,6 +107,7 @@ class Partition:
     def bound(
         self, graphs: Sequence[Graph], sizes: Sizes, weights: Collection[int], options: Options
     ) -> Callable[..., Any]:
+        """The function that runs the trace, with these graphs as its segments."""
         given = self._trace.graph.find_nodes(op="placeholder")
         steady = {given[i] for i in weights}
         segments = [
@@ -125,7 +120,7 @@ class Partition:
                 options,
                 cache(partial(_in_pytorch, inputs, outputs, sizes)),
             )
-            for graph, (_, inputs, outputs, passed_on, changeable) in zip(
+            for graph, ((_, outputs, passed_on), inputs, changeable) in zip(
                 graphs, self._parts, strict=True
             )
         ]
@@ -140,57 +135,26 @@ def _computes(node: fx.Node) -> bool:
     return node.target is not operator.getitem and not getattr(node.target, "is_view", False)
 
 
-def _turns(
-    trace: Trace, theirs: Collection[fx.Node], views: Collection[fx.Node]
-) -> dict[int, dict[int, list[fx.Node]]]:
-    """The nodes of each part of each turn. PyTorch has the even turns, which have one part."""
-    sources = _gradient_sources(trace)
-    places: dict[fx.Node, tuple[int, int]] = {}
-    sources_at: dict[tuple[int, int], frozenset[fx.Node]] = {}
-    turns: dict[int, dict[int, list[fx.Node]]] = defaultdict(lambda: defaultdict(list))
-    latest: dict[str, tuple[int, int]] = {}
-    for node in trace.graph.nodes:
-        turn, part = max((places[source] for source in node.all_input_nodes), default=(0, 0))
-        orders = _orders(node, theirs)
-        turn, part = max([(turn, part), *(latest[order] for order in orders if order in latest)])
-        if node in theirs:
-            turn, part = turn + turn % 2, 0
-        elif _is_operator(node) and node not in views:
-            turn |= 1
-            own = sources.get(node)
-            while own is not None and sources_at.setdefault((turn, part), own) != own:
-                part += 1
-        places[node] = turn, part
-        latest |= dict.fromkeys(orders, places[node])
-        if node not in views and node.op != "output":
-            turns[turn][part].append(node)
-    return turns
+def _facts(node: fx.Node, trace: Trace, *, is_known: bool) -> NodeFacts[fx.Node]:
+    if not is_known:
+        role = Role.UNKNOWN
+    elif is_view(node):
+        role = Role.VIEW
+    else:
+        role = Role.KNOWN if _is_operator(node) else Role.PASSIVE
+    return NodeFacts(role, node.all_input_nodes, node in trace.active, _sequences(node, is_known))
 
 
-def _orders(node: fx.Node, theirs: Collection[fx.Node]) -> list[str]:
+def _sequences(node: fx.Node, is_known: bool) -> list[str]:
     """The sequences in which a node keeps its place."""
     if operator_name(node) == SYNC_NORM:
         return ["collectives"]
     # Attention counts as random, but weldnn takes it only without its dropout.
-    if node not in theirs or not keeps_its_order(node):
+    if is_known or not keeps_its_order(node):
         return []
     return (
         ["draws"] if getattr(node.target, "namespace", "") == "aten" else ["draws", "collectives"]
     )
-
-
-def _gradient_sources(trace: Trace) -> dict[fx.Node, frozenset[fx.Node]]:
-    """For each node that requires a gradient, the results from which one can flow back to it."""
-    sources: dict[fx.Node, frozenset[fx.Node]] = {}
-    for node in reversed(trace.graph.nodes):
-        if node in trace.active:
-            own = frozenset([node] if _is_result(node) else [])
-            sources[node] = own.union(*(sources.get(user, ()) for user in node.users))
-    return sources
-
-
-def _is_result(node: fx.Node) -> bool:
-    return any(user.op == "output" for user in node.users)
 
 
 class _Rewriter:
@@ -198,9 +162,7 @@ class _Rewriter:
 
     def __init__(self, trace: Trace, views: set[fx.Node], sizes: Sizes) -> None:
         self.graph, self.parts, self.translated = fx.Graph(), list[_Part](), set[fx.Node]()
-        # Gradients must pass through the very view that the caller holds, so segments read that.
-        self.views = {node for node in views if not (node in trace.active and _is_result(node))}
-        self._trace, self._sizes = trace, sizes
+        self.views, self._trace, self._sizes = views, trace, sizes
         self._segments, self._numbers = map(self.graph.placeholder, ("segments", "sizes"))
         self._copies: dict[fx.Node, fx.Node] = {}
 
@@ -209,21 +171,17 @@ class _Rewriter:
             _copy_into(self.graph, missing, self._copies, self._look_up)
         return self._copies[node]
 
-    def add_segments(self, parts: Sequence[list[fx.Node]]) -> bool:
-        """False if it is pointwise work alone, which does not pay for the change of threads."""
-        results = [self._read_outside(nodes, set(nodes)) for nodes in parts]
-        translate = partial(_translate, views=self.views, sizes=self._sizes)
-        translations = [*map(translate, parts, results)]
-        if not any(_has_layer(translation.graph) for translation in translations):
+    def add_segments(self, pieces: Sequence[Piece[fx.Node]]) -> bool:
+        """Returns False, and adds nothing, if PyTorch had better run them."""
+        translations = [_translate(piece, self.views, self._sizes) for piece in pieces]
+        if not is_worth_a_turn(translation.graph for translation in translations):
             return False
-        turn = set(chain.from_iterable(parts))
-        for nodes, outputs, translation in zip(parts, results, translations, strict=True):
+        for piece, translation in zip(pieces, translations, strict=True):
             segment = self._item(self._segments, len(self.parts))
             call = self.graph.call_method("run", (segment, *map(self.copy, translation.inputs)))
-            self._copies |= {node: self._item(call, i) for i, node in enumerate(outputs)}
-            passed_on = set(outputs).difference(self._read_outside(outputs, turn))
+            self._copies |= {node: self._item(call, i) for i, node in enumerate(piece.outputs)}
             changeable = _changeable_inputs(translation, self._trace)
-            self.parts.append(_Part(nodes, translation.inputs, outputs, passed_on, changeable))
+            self.parts.append(_Part(piece, translation.inputs, changeable))
             self.translated.update(translation.nodes)
         return True
 
@@ -233,26 +191,12 @@ class _Rewriter:
     def _item(self, sequence: fx.Node, position: int) -> fx.Node:
         return self.graph.call_function(operator.getitem, (sequence, position))
 
-    def _read_outside(self, nodes: Sequence[fx.Node], inside: set[fx.Node]) -> list[fx.Node]:
-        return [node for node in nodes if self._is_read_outside(node, inside)]
 
-    def _is_read_outside(self, node: fx.Node, inside: set[fx.Node]) -> bool:
-        readers = [*node.users]
-        for reader in readers:
-            if reader in self.views:
-                readers += reader.users
-            elif reader not in inside:
-                return True
-        return False
-
-
-def _translate(
-    nodes: Sequence[fx.Node], outputs: Sequence[fx.Node], views: set[fx.Node], sizes: Sizes
-) -> Translation:
+def _translate(piece: Piece[fx.Node], views: set[fx.Node], sizes: Sizes) -> Translation:
     translation = Translation(sizes, views)
-    for node in nodes:
+    for node in piece.nodes:
         translation.add(node)
-    translation.give(outputs)
+    translation.give(piece.outputs)
     return translation
 
 
@@ -290,7 +234,7 @@ def _gradient_reads_factor(node: fx.Node, x: fx.Node, active: Collection[fx.Node
 
 
 def _strides(x: Form, is_passed_on: bool) -> Shape:
-    """Eager mode's, but for an image that only passes from one segment to the next."""
+    """A result's strides: eager mode's, or channels-last if only other segments read it."""
     if is_passed_on and len(x.shape) >= 4 and x.is_contiguous:
         return strides_in_order(x.shape, channels_last(len(x.shape)))
     return x.strides or ()
@@ -299,7 +243,7 @@ def _strides(x: Form, is_passed_on: bool) -> Shape:
 def _copy_into(
     graph: fx.Graph, node: fx.Node, copies: dict[fx.Node, fx.Node], fill: Callable[[Any], Any]
 ) -> None:
-    """`fill` gives what stands for an open number."""
+    """Copy a node whose inputs are in `copies`. `fill` replaces each argument that is open."""
     copy = copies[node] = graph.node_copy(node, copies.__getitem__)
     copy.meta.clear()
     with graph.inserting_before(copy):
@@ -309,6 +253,7 @@ def _copy_into(
 
 
 def _in_pytorch(inputs: Sequence[fx.Node], outputs: Sequence[fx.Node], sizes: Sizes) -> Eager:
+    """A segment's nodes as a function that PyTorch runs, for gradients of gradients."""
     graph = fx.Graph()
     copies = {node: graph.placeholder(f"input_{i}") for i, node in enumerate(inputs)}
     for node in inputs:
@@ -320,7 +265,3 @@ def _in_pytorch(inputs: Sequence[fx.Node], outputs: Sequence[fx.Node], sizes: Si
     computing = [node for node in copies if node not in inputs and _computes(node)]
     reason = "a gradient with create_graph=True computes it again"
     return Eager(fx.GraphModule({}, graph).forward, [fallback(node, reason) for node in computing])
-
-
-def _has_layer(graph: Graph) -> bool:
-    return any(not isinstance(node.op, Elementwise | MOVEMENTS) for node in graph.nodes)

@@ -24,7 +24,9 @@ _CAST, _COPY = aten._to_copy.default, aten.clone.default
 
 
 class Translation:
-    """`views` are translated when they are read. Any other node that was not added is an input.
+    """A graph that grows as ATen nodes are added to it.
+
+    `views` are translated when they are read. Any other node that was not added is an input.
 
     Only inputs and outputs are bfloat16. Inside, that type permits products in it, and the passes
     choose which tensors to store so.
@@ -45,7 +47,7 @@ class Translation:
         return self._values[node]
 
     def give(self, nodes: Iterable[fx.Node]) -> None:
-        """Make them outputs."""
+        """Make these nodes the graph's outputs."""
         for node in nodes:
             if (y := self.value(node)) is None:
                 raise UnsupportedError("one of its side results is used")
@@ -69,7 +71,7 @@ class Translation:
 
     @property
     def nodes(self) -> list[fx.Node]:
-        """Those that it stands for, views included."""
+        """The ATen nodes that have been translated, views included."""
         inputs = set(self.inputs)
         return [node for node in self._values if node not in inputs]
 
@@ -96,7 +98,10 @@ def _dtype(node: fx.Node) -> Any:
 
 
 def _rounding(cast: fx.Node) -> str | None:
-    """A product rounds its operands itself, if it gains by that. A norm takes either type."""
+    """The elementwise function that stands for a cast, or None if it needs none.
+
+    A product rounds its operands itself, if it gains by that. A norm takes either type.
+    """
     (source,) = cast.all_input_nodes
     before = source.all_input_nodes if source.target is operator.getitem else []
     is_norms = any(operator_name(node) == SYNC_NORM for node in (*before, *cast.users))
@@ -116,7 +121,10 @@ def _rounding(cast: fx.Node) -> str | None:
 def unmade(
     node: fx.Node, made: Container[fx.Node], through: Container[fx.Node] | None = None
 ) -> Iterator[fx.Node]:
-    """The node after all that it reads, by way of `through`. The caller adds each to `made`."""
+    """Yield the node's ancestors that are not in `made`, inputs first, and then the node.
+
+    The caller adds each to `made`. With `through`, only the inputs of those nodes are followed.
+    """
     pending = [node]
     while pending:
         sources = pending[-1].all_input_nodes if through is None or pending[-1] in through else []
@@ -129,13 +137,13 @@ def unmade(
 
 
 def is_view(node: fx.Node) -> bool:
-    """A cast counts as one, so that a weight's stays beside the layer that reads it."""
+    """Casts count as views, so that a weight's cast stays beside the layer that reads it."""
     is_known = operator_name(node) in TRANSLATORS
     return node.target is _CAST or (is_known and bool(getattr(node.target, "is_view", False)))
 
 
 def why_unsupported(node: fx.Node, active: Collection[fx.Node], sizes: Sizes) -> str | None:
-    """Tries the node on its own. The `active` nodes require gradients."""
+    """Why weldnn cannot take this node, or None if it can. `active` nodes require gradients."""
     is_known = operator_name(node) in TRANSLATORS or node.target is _CAST
     if not is_known or torch.Tag.inplace_view in node.target.tags:  # type: ignore[union-attr]
         return LACKING
