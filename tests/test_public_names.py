@@ -3,6 +3,8 @@
 import enum
 import importlib
 import inspect
+import subprocess
+import sys
 from pathlib import Path
 
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
@@ -17,8 +19,8 @@ MODULES = (
 INTRODUCTION = """# Public names
 
 A program that keeps to these works in every later release. The other pages say what they do.
-`Model`, `GraphTensor`, `Explanation` and `OrtValue` are made by weldnn, so their constructors are
-not public.
+`Model`, `GraphTensor`, `Explanation`, `OrtValue`, `NodeArg` and `ModelMetadata` are made by weldnn,
+so their constructors are not public.
 """
 
 
@@ -67,6 +69,14 @@ def test_pickles_name_each_class_by_its_public_name():
     classes = filter(inspect.isclass, (getattr(package, name) for name in package.__all__))
     assert {kind.__module__ for kind in classes} == {"weldnn"}
     assert set(dir(package)) >= set(package.__all__)
+
+
+def test_a_name_is_imported_only_when_it_is_used():
+    script = "import sys, weldnn; print(*sys.modules); weldnn.Conv; print(*sys.modules)"
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    before, after = (set(line.split()) for line in printed.splitlines())
+    assert "weldnn.api.functions.conv_layer" in after - before
+    assert not after & {"onnx", "weldnn.onnx", "huggingface_hub", "safetensors"}
 
 
 if __name__ == "__main__":

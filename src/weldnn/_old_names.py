@@ -1,8 +1,8 @@
-"""Keeps the names that pickles of format 1 hold importable, wherever the code has moved since.
+"""An import hook that lets `pickle.load` open files of format 1, which name private modules.
 
-A name that its module still has is left alone. Any other resolves to the public class of that name
-or to a `Record`, which `core/stored/format1.py` reads. The tables describe old files, and never
-change.
+A name that its module still defines is left alone. Any other resolves to the public class of that
+name, or to a `Record`, which `core/stored/format1.py` reads. The tables list the names that those
+files hold, so they never change.
 """
 
 import importlib
@@ -51,7 +51,7 @@ _MODULES = {name.rsplit(".", levels)[0] for name in PUBLIC | PRIVATE for levels 
 
 
 class Record:
-    """Stands in for a class or a function. It keeps attributes, and a named tuple's items."""
+    """Replaces a private class or function. It keeps attributes, and a named tuple's items."""
 
     __slots__ = ("_items",)
     _items: tuple[Any, ...]
@@ -71,6 +71,7 @@ class Record:
 
 
 def resolve(module: str, name: str) -> Any:
+    """Return what takes the place of `module.name`."""
     if name in PUBLIC.get(module, "").split():
         home = "weldnn.torch" if module.startswith("weldnn.torch") else "weldnn"
         return getattr(importlib.import_module(home), name)
@@ -80,7 +81,7 @@ def resolve(module: str, name: str) -> Any:
 
 
 class _Finder:
-    """Finds an old module as usual, or else makes it empty. `resolve` answers for what it lacks."""
+    """Finds each module of the tables as usual, or makes an empty one if it no longer exists."""
 
     @staticmethod
     def find_spec(name: str, path: Sequence[str] | None, _: object = None) -> ModuleSpec | None:
@@ -93,6 +94,8 @@ class _Finder:
 
 
 class _Loader:
+    """Wraps a module's usual loader, if it has one, and makes `resolve` its `__getattr__`."""
+
     def __init__(self, usual: Any) -> None:
         self._usual = usual
 

@@ -6,6 +6,6 @@ _Class = TypeVar("_Class", bound=type)
 
 
 def public(kind: _Class) -> _Class:
-    """Pickles and tracebacks then name it by its public name, wherever it is defined."""
+    """Make pickles and tracebacks call the class `weldnn.Name`, wherever it is defined."""
     kind.__module__ = "weldnn"
     return kind

@@ -1,0 +1,33 @@
+"""The public names of `weldnn`. Type checkers read these imports, and `weldnn` runs each lazily."""
+
+from weldnn.api.builder.builder import GraphBuilder as GraphBuilder
+from weldnn.api.builder.recording import GraphTensor as GraphTensor
+from weldnn.api.cache import primitive_cache as primitive_cache
+from weldnn.api.descriptors.base import Propagation as Propagation
+from weldnn.api.descriptors.base import ReorderDescriptor as ReorderDescriptor
+from weldnn.api.descriptors.base import Usage as Usage
+from weldnn.api.descriptors.conv import ConvDescriptor as ConvDescriptor
+from weldnn.api.descriptors.norm import BatchNormDescriptor as BatchNormDescriptor
+from weldnn.api.descriptors.norm import BatchNormFlags as BatchNormFlags
+from weldnn.api.descriptors.primitive import Primitive as Primitive
+from weldnn.api.functions.batch_norm import batch_norm as batch_norm
+from weldnn.api.functions.batch_norm import batch_norm_backward as batch_norm_backward
+from weldnn.api.functions.conv import conv as conv
+from weldnn.api.functions.conv import conv_transpose as conv_transpose
+from weldnn.api.functions.conv_backward import ConvGradients as ConvGradients
+from weldnn.api.functions.conv_backward import conv_backward as conv_backward
+from weldnn.api.functions.conv_layer import Conv as Conv
+from weldnn.api.functions.norm_layer import BatchNorm as BatchNorm
+from weldnn.api.model.model import Model as Model
+from weldnn.api.tensor import Tensor as Tensor
+from weldnn.core.activation import Activation as Activation
+from weldnn.core.errors import ArgumentError as ArgumentError
+from weldnn.core.errors import ArgumentTypeError as ArgumentTypeError
+from weldnn.core.errors import ModelError as ModelError
+from weldnn.core.errors import WeldnnError as WeldnnError
+from weldnn.core.layout import Layout as Layout
+from weldnn.core.layout import TensorDescriptor as TensorDescriptor
+from weldnn.onnx import load as load
+from weldnn.onnx.quantizer import quantize as quantize
+from weldnn.runtime.pool import get_num_threads as get_num_threads
+from weldnn.runtime.pool import set_num_threads as set_num_threads
