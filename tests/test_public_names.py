@@ -55,7 +55,8 @@ def lines(name, value):
 def page():
     parts = [INTRODUCTION]
     for module in map(importlib.import_module, MODULES):
-        listed = [line for name in module.__all__ for line in lines(name, getattr(module, name))]
+        names = sorted(module.__all__)
+        listed = [line for name in names for line in lines(name, getattr(module, name))]
         parts.append("\n".join([f"## `{module.__name__}`", "", "```text", *listed, "```", ""]))
     return "\n".join(parts)
 

@@ -32,7 +32,7 @@ _FRONT_ENDS = "onnx", "ort", "tf", "torch"
 if TYPE_CHECKING:
     from weldnn._exports import *  # noqa: F403
 else:
-    __all__ = [*sorted(_MODULE_OF)]
+    __all__ = list(_MODULE_OF)
 
 
 def __dir__() -> list[str]:
