@@ -83,9 +83,11 @@ def schedule_direct(
     problem: ConvProblem, target: Target, algorithm: Algorithm
 ) -> Direct | Declined:
     outputs, depth, taps = problem.group_outputs, problem.group_inputs, problem.window.taps
+    if not (dots := fitting_dots(*problem.dtypes, target)):
+        return Declined("no instruction multiplies {} by {}".format(*problem.dtypes))
     schedules = [
         Direct(problem, target, choose_split_microtile(outputs, depth, taps, target, dot))
-        for dot in fitting_dots(*problem.dtypes, target)
+        for dot in dots
         if depth % dot.terms == 0
     ]
     if not schedules:
