@@ -1,3 +1,4 @@
+import _thread
 import ctypes
 import os
 import shutil
@@ -5,6 +6,7 @@ import stat
 import subprocess
 import sys
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 from unittest.mock import Mock
@@ -24,7 +26,12 @@ def emitted(tmp_path, monkeypatch):
     run(0)  # the executor is loaded before the folder changes
     monkeypatch.setenv("WELDNN_CACHE_DIR", str(tmp_path))
     EMITTED.clear()
-    return EMITTED
+    threads = _thread._count()
+    yield EMITTED
+    # A thread that compiles ahead may outlive its program, and would write to the next test's list.
+    deadline = time.monotonic() + 10
+    while _thread._count() > threads and time.monotonic() < deadline:
+        time.sleep(0.01)
 
 
 EMITTED = []
