@@ -7,11 +7,17 @@ import numpy as np
 import pytest
 
 import weldnn
-from tests.graph.test_training_fusions import Network
 from tests.onnx_models import parse
 from tests.residual_network import residual_network
 from tests.support import guarded, signed
+from weldnn.core.activation import Activation
+from weldnn.core.dtype import FLOAT32
 from weldnn.core.target import KIB, Costs
+from weldnn.core.window import make_window
+from weldnn.graph.ir import Graph, Value
+from weldnn.graph.ops.conv import Conv
+from weldnn.graph.ops.elementwise import Elementwise
+from weldnn.graph.ops.norm.forward import Normalize, Statistics
 from weldnn.graph.plan.prepacked import LatestPrepacked
 from weldnn.graph.plan.training import TrainingPlan
 from weldnn.jit.host import active_target, using_target
@@ -184,10 +190,24 @@ def test_open_sizes_keep_their_general_plan(both_ways):
     assert len(items(shared, "transform_outputs")) > 1  # the first is of an exact plan
 
 
+def training_graph(shape, *layers):
+    """A convolution, a batch norm and a ReLU for each (channels, kernel, stride)."""
+    x = Value(shape, FLOAT32)
+    graph = Graph([x])
+    for channels, kernel, stride in layers:
+        shapes = (channels, x.shape[1], kernel, kernel), (channels,), (channels,)
+        weight, scale, shift = (Value(sizes, FLOAT32) for sizes in shapes)
+        graph.inputs += weight, scale, shift
+        x = graph.add(Conv(make_window(x.shape[2:], kernel, stride, kernel // 2)), x, weight)
+        graph.add(Statistics(), x)
+        x = graph.add(Normalize(1e-5), x, scale, shift, *graph.nodes[-1].outputs)
+        x = graph.add(Elementwise.of(Activation("relu")), x)
+    graph.outputs = [x]
+    return graph
+
+
 def test_a_training_step(both_ways):
-    net = Network(4, 3, 40, 40)
-    x = net.layer(net.x, 64, 7, 2)
-    graph = net.ending_in(net.layer(net.layer(net.layer(x, 128, 3, 2), 128, 3), 72))
+    graph = training_graph((4, 3, 40, 40), (64, 7, 2), (128, 3, 2), (128, 3, 1), (72, 1, 1))
     arrays = [signed(rng, *value.shape) for value in (*graph.inputs, *graph.outputs)]
     *inputs, dy = map(address_of, arrays)
 

@@ -40,7 +40,9 @@ VECTORS = {
 @pytest.fixture
 def at_any_cost(monkeypatch):
     """Small layers take the narrow types and the matrix unit too."""
-    monkeypatch.setattr(candidates, "_quickest", lambda a, b: a if isinstance(b, Declined) else b)
+    monkeypatch.setattr(
+        candidates, "_quickest", lambda a, b, note: a if isinstance(b, Declined) else b
+    )
     choose_schedule.cache_clear()
     yield
     choose_schedule.cache_clear()

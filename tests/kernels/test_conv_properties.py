@@ -147,7 +147,7 @@ def test_winograd_on_maps_of_a_few_tiles(target, x_shape, outputs, monkeypatch, 
         assert_close(*run_both(rng, signed, *problem, Activation("relu"), "winograd_f4"))
     log = capsys.readouterr().err
     assert "Winograd F(4,3)" in log
-    assert ("lean" in log) == is_wide
+    assert ("on the fly" in log) == is_wide
 
 
 def test_strided_winograd_rounds_little_more_than_a_direct_kernel():

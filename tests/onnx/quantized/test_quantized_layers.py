@@ -73,7 +73,7 @@ class Layer:
 KINDS = {
     "direct": ((2, 22, 7, 9), (19, 22, 3, 2), {"pads": [1, 0, 2, 1], "dilations": [1, 2]}),
     "1×1": ((1, 1301, 5, 5), (40, 1301, 1, 1), {}),  # several chunks, and channels to pad
-    "folded": ((1, 64, 6, 6), (2, 64, 1, 1), {}),
+    "split over": ((1, 64, 6, 6), (2, 64, 1, 1), {}),
     "depthwise": ((1, 21, 9, 10), (21, 1, 3, 3), {"group": 21, "pads": [1] * 4, "strides": [2, 1]}),
     "narrow groups": ((1, 10, 6, 9), (10, 2, 3, 3), {"group": 5, "pads": [1] * 4}),
     "direct, tile": ((1, 26, 5, 5), (36, 13, 1, 3), {"group": 2, "pads": [0, 1, 0, 1]}),
