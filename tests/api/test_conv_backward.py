@@ -9,7 +9,7 @@ from support import assert_close, signed, small_integers
 
 import weldnn
 from weldnn.core.activation import ACTIVATION_NAMES
-from weldnn.reference.activation import activate
+from weldnn.reference.elementwise import activate
 
 NAMES = ("dx", "dweight", "dbias")
 tiled_channels = pytest.mark.parametrize("channels", [3, 8, 17, 24])

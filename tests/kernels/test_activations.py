@@ -3,8 +3,8 @@ import pytest
 
 from weldnn import Activation
 from weldnn.core.activation import ACTIVATION_NAMES
-from weldnn.kernels.common.activation import activate
-from weldnn.reference.activation import activate as reference
+from weldnn.kernels.common.formula import activate
+from weldnn.reference.elementwise import activate as reference
 from weldnn.runtime import Program, external_like, kernel
 
 

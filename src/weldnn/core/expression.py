@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import TypeVar
 
 from weldnn.core.activation import Activation
+from weldnn.core.dtype import DType
 
 _Result = TypeVar("_Result")
 
@@ -22,7 +23,7 @@ class Operand:
 
 @dataclass(frozen=True)
 class Apply:
-    """An activation, or a function by the name that the kernels and the reference know it by."""
+    """An activation, or one of `core/functions.py` by its name, applied to its arguments."""
 
     function: str | Activation
     arguments: tuple[Expression, ...]
@@ -40,13 +41,18 @@ def call(function: str | Activation, arity: int) -> Apply:
     return Apply(function, tuple(map(Operand, range(arity))))
 
 
+def cast(dtype: DType) -> str:
+    """The name of the function that converts to this type."""
+    return f"to_{dtype.name}"
+
+
 def interpret(
     expression: Expression,
     operands: Sequence[_Result],
     number: Callable[[float], _Result],
     apply: Callable[..., _Result],
 ) -> _Result:
-    """Walk a formula, with `apply(function, *arguments)` at each inner node."""
+    """The formula's result, if `number` gives that of a number and `apply` that of a function."""
     if isinstance(expression, Operand):
         return operands[expression.position]
     if isinstance(expression, Apply):
@@ -56,11 +62,12 @@ def interpret(
 
 
 def substitute(expression: Expression, operands: Sequence[Expression]) -> Expression:
+    """The formula with these formulas in place of its operands."""
     return interpret(expression, operands, float, lambda function, *parts: Apply(function, parts))
 
 
 def functions_of(expression: Expression) -> set[str | Activation]:
-    """All that a formula applies."""
+    """The functions that a formula applies, at any depth."""
     if not isinstance(expression, Apply):
         return set()
     return {expression.function}.union(*map(functions_of, expression.arguments))

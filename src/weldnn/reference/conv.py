@@ -7,7 +7,7 @@ import numpy as np
 from weldnn.core.activation import Activation
 from weldnn.core.arrays import Array, Shape
 from weldnn.core.window import Window
-from weldnn.reference.activation import activate
+from weldnn.reference.elementwise import activate
 
 
 def taps(x: Array, window: Window, fill: float = 0.0) -> Iterator[tuple[Shape, Array]]:

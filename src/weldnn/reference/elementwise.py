@@ -1,8 +1,6 @@
-"""Elementwise formulas, with NumPy's broadcasting."""
+"""The values and the types of elementwise formulas, with NumPy's broadcasting."""
 
-import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,66 +8,21 @@ from numpy.typing import ArrayLike
 
 from weldnn.core.activation import Activation
 from weldnn.core.arrays import Array
-from weldnn.core.dtype import BFLOAT16, DType
-from weldnn.core.expression import Expression, interpret
-from weldnn.core.formula_types import CASTS, TRIGONOMETRY
+from weldnn.core.dtype import BFLOAT16, BOOL, FLOAT32, DType
+from weldnn.core.errors import ArgumentTypeError
+from weldnn.core.expression import Expression, call, interpret
+from weldnn.core.functions import look_up
 from weldnn.core.stored.derivations import derived
-from weldnn.reference.activation import activate, prelu
-from weldnn.reference.quantized import nearest_within
-
-_erf = np.vectorize(math.erf, [np.float64])
-_FUNCTIONS: dict[str, Callable[..., Array]] = {
-    "add": np.add,
-    "subtract": np.subtract,
-    "multiply": np.multiply,
-    "divide": lambda a, b: _whole_quotient(a, b) if a.dtype.kind in "iu" else a / b,
-    "maximum": np.maximum,
-    "minimum": np.minimum,
-    "multiply_add": lambda a, b, c: a * b + c,
-    "negative": np.negative,
-    "abs": np.abs,
-    "sqrt": np.sqrt,
-    "exp": np.exp,
-    "expm1": np.expm1,
-    "log": np.log,
-    "power": lambda x, y: _whole_power(x, y) if x.dtype.kind in "iu" else np.power(x, y),
-    "remainder": np.fmod,
-    "modulo": np.mod,
-    "tanh": np.tanh,
-    **{name: getattr(np, name.replace("a", "arc", name[0] == "a")) for name in TRIGONOMETRY},
-    "softplus": lambda x: np.logaddexp(x, 0),
-    "erf": _erf,
-    "gelu_slope": lambda x: (
-        (1 + _erf(x / 2**0.5)) / 2 + x * np.exp(-x * x / 2) / (2 * np.pi) ** 0.5
-    ),
-    "floor": np.floor,
-    "ceil": np.ceil,
-    "round": np.rint,
-    "nearest_within": lambda *arguments: nearest_within(*arguments).astype(int).astype(np.uint16),
-    "sign": np.sign,
-    "prelu": prelu,
-    "where_positive": lambda test, a, b: np.asarray(np.where(test <= 0, b, a)),
-    "equal": np.equal,
-    "less": np.less,
-    "less_equal": np.less_equal,
-    "is_nan": np.isnan,
-    "where": np.where,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-    "invert": np.invert,
-    "shift_left": np.left_shift,
-    "shift_right": np.right_shift,
-    "round_to_float16": lambda x: x.astype(np.float16),
-    "round_to_bfloat16": lambda x: x.astype(BFLOAT16),
-    "keep_float32": lambda x: x,
-    **{name: partial(lambda dtype, x: _cast(x, dtype), dtype) for name, dtype in CASTS.items()},
-}
 
 
 def evaluate(expression: Expression, operands: Sequence[Array]) -> Array:
-    """Floats are computed in float64, and other types as they are."""
+    """The formula's result. Floats are computed in float64, and other types as they are."""
     return derived(_evaluate, expression, operands)  # to repeat this, no compiler need be imported
+
+
+def activate(x: Array, activation: Activation | None) -> Array:
+    x = np.asarray(x, np.float64)
+    return x if activation is None else _evaluate(call(activation, 1), [x])
 
 
 def _evaluate(expression: Expression, operands: Sequence[Array]) -> Array:
@@ -88,24 +41,29 @@ def _apply(function: str | Activation, *arguments: Any) -> Array:
     typed = [a for a in arguments[function == "where" :] if isinstance(a, np.ndarray)]
     dtype = typed[0].dtype if typed else np.float64
     arrays = [a if isinstance(a, np.ndarray) else np.array(a).astype(dtype) for a in arguments]
-    if isinstance(function, Activation):
-        return _widened(activate(arrays[0], function))
-    return _widened(_FUNCTIONS[function](*arrays))
+    record, parameters = look_up(function)
+    return _widened(record.definition(*arrays, *parameters))
 
 
-def _whole_quotient(a: Array, b: Array) -> Array:
-    """Toward zero. Dividing by zero gives zero."""
-    return np.asarray((a - np.fmod(a, b)) // b)
+def result_type(expression: Expression, operands: Sequence[DType]) -> DType:
+    """The type of the formula's result. Raises ArgumentTypeError if the operands' do not fit.
+
+    A function's arguments have one type, which a bare number takes on. Alone, it is float32.
+    """
+    types: Sequence[DType | None] = operands
+    result = interpret(expression, types, lambda _: None, _type_of_call)
+    return FLOAT32 if result is None else result
 
 
-def _whole_power(x: Array, y: Array) -> Array:
-    """Toward zero. Past the 63rd power, only those of -1, 0 and 1 fit, and only parity counts."""
-    result = np.power(x, np.where((y < 0) | (y > 63), 62 + y % 2, y).astype(x.dtype))
-    return np.where((y < 0) & (abs(x) != 1), 0, result).astype(x.dtype)
-
-
-def _cast(x: Array, dtype: DType) -> Array:
-    if x.dtype.kind == "f" and dtype.kind in "iu":
-        limits, x = np.iinfo(dtype), np.nan_to_num(x)
-        return np.where(x >= limits.max, dtype.type(limits.max), x.clip(limits.min).astype(dtype))
-    return x.astype(dtype)
+def _type_of_call(function: str | Activation, *arguments: DType | None) -> DType:
+    if function == "where":
+        if arguments[0] != BOOL:
+            raise ArgumentTypeError(f"a condition must be bool, got {arguments[0]}")
+        arguments = arguments[1:]
+    dtype, *others = [*dict.fromkeys(a for a in arguments if a is not None)] or [FLOAT32]
+    if others:
+        raise ArgumentTypeError(f"{function} takes one type, got {dtype} and {others[0]}")
+    record, _ = look_up(function)
+    if dtype not in record.takes:
+        raise ArgumentTypeError(f"{function} does not take {dtype}")
+    return dtype if record.gives is None else record.gives

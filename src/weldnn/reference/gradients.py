@@ -8,8 +8,8 @@ from weldnn.core.activation import Activation
 from weldnn.core.arrays import Array, Shape
 from weldnn.core.sampling import Taps
 from weldnn.core.window import Window
-from weldnn.reference.activation import activate
 from weldnn.reference.conv import taps
+from weldnn.reference.elementwise import activate
 
 
 def spread(window: Window, leading: Shape, share: Callable[[Shape], Array]) -> Array:

@@ -5,7 +5,7 @@ import numpy as np
 from weldnn.core.activation import Activation
 from weldnn.core.arrays import Array
 from weldnn.core.norm import passing_range
-from weldnn.reference.activation import activate
+from weldnn.reference.elementwise import activate
 
 
 def statistics(x: Array) -> tuple[Array, Array]:

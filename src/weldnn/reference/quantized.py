@@ -7,12 +7,8 @@ import numpy as np
 from weldnn.core.arrays import Array
 from weldnn.core.dtype import FLOAT32
 from weldnn.core.epilogue import Epilogue, Requantization
-from weldnn.reference.activation import activate, prelu
-
-
-def nearest_within(x: Array, low: Any, high: Any) -> Array:
-    """Ties go to even, and NaN to `low`."""
-    return np.asarray(np.rint(np.minimum(np.fmax(x, low), high)))
+from weldnn.core.functions import nearest_within, prelu
+from weldnn.reference.elementwise import activate
 
 
 def requantize(sums: Array, epilogue: Epilogue[Array]) -> Array:

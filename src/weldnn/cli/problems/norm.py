@@ -12,7 +12,7 @@ from weldnn.core.arrays import Array
 from weldnn.core.errors import ArgumentError
 from weldnn.core.norm import NormProblem
 from weldnn.reference import norm
-from weldnn.reference.activation import activate
+from weldnn.reference.elementwise import activate
 
 _KINK = 1e-3  # this near an activation's corner, rounding decides which gradient is right
 

@@ -6,10 +6,11 @@ from functools import singledispatch
 
 import numpy as np
 
+from weldnn.core.derivatives import multiply, subtract
 from weldnn.core.errors import WeldnnError
 from weldnn.core.expression import Apply, Expression, Operand
 from weldnn.core.window import Window
-from weldnn.graph.autodiff.derivatives import chain_rule, is_differentiable, multiply, subtract
+from weldnn.graph.autodiff.derivatives import chain_rule, is_differentiable
 from weldnn.graph.autodiff.tape import Tape
 from weldnn.graph.ir import Node, Op, Value, constant_value
 from weldnn.graph.ops.conv import Conv, ConvInputs, ConvTranspose

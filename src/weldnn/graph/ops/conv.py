@@ -15,6 +15,7 @@ from weldnn.core.dtype import BFLOAT16, FLOAT32, DType
 from weldnn.core.epilogue import Epilogue
 from weldnn.core.expression import Operand
 from weldnn.core.filters import Restriction
+from weldnn.core.functions import prelu
 from weldnn.core.transposed import describe_transposed
 from weldnn.core.verbose import is_verbose, log_primitive
 from weldnn.core.window import Window
@@ -24,7 +25,6 @@ from weldnn.graph.ops.banded import Band, Banding, BandOp, Work, rows_of
 from weldnn.kernels.candidates import Direction, choose_schedule
 from weldnn.kernels.common.schedule import ConvOperands, ImageSchedule, Packing, Schedule
 from weldnn.kernels.pointwise.elementwise import elementwise_steps
-from weldnn.reference.activation import prelu
 from weldnn.reference.conv import conv
 from weldnn.reference.gradients import conv_transpose
 from weldnn.runtime import Region, Step, scratch

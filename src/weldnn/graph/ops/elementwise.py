@@ -10,14 +10,13 @@ from weldnn.core.arrays import Array, Shape
 from weldnn.core.dtype import DType
 from weldnn.core.errors import ArgumentError
 from weldnn.core.expression import Apply, Expression, Operand, call
-from weldnn.core.formula_types import result_type
 from weldnn.core.window import Window, make_window
 from weldnn.graph.ir import Graph, Node, Op, Value
 from weldnn.graph.lowering import Lowering
 from weldnn.graph.ops.banded import Band, Banding, BandOp, Work
 from weldnn.graph.ops.movement import Reshape, broadcast_shape, order_like
 from weldnn.kernels.pointwise.elementwise import elementwise_steps
-from weldnn.reference.elementwise import evaluate
+from weldnn.reference.elementwise import evaluate, result_type
 from weldnn.runtime import Region, Step
 from weldnn.runtime.regions import Storage
 

@@ -10,13 +10,12 @@ from weldnn.core.arrays import Array, Shape
 from weldnn.core.dtype import BOOL, DType
 from weldnn.core.errors import ArgumentError, ArgumentTypeError, check_choice
 from weldnn.core.expression import Expression, Operand, call
-from weldnn.core.formula_types import result_type
 from weldnn.graph.ir import Node
 from weldnn.graph.lowering import KernelOp, Lowering
 from weldnn.graph.ops.elementwise import aligned, leading_order
 from weldnn.graph.ops.movement import broadcast_shape
 from weldnn.kernels.reduce.axes import reduce_steps, reducer_for
-from weldnn.reference.elementwise import evaluate
+from weldnn.reference.elementwise import evaluate, result_type
 
 _FUNCTIONS: dict[str, np.ufunc] = {
     "sum": np.add,

@@ -9,10 +9,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
-from weldnn.core.activation import Activation
 from weldnn.core.dtype import BFLOAT16, FLOAT32
-from weldnn.core.expression import Expression, functions_of
-from weldnn.core.formula_types import cast
+from weldnn.core.expression import cast
+from weldnn.core.functions import Trait, has_trait
 from weldnn.graph.ir import Graph, Node, Value
 from weldnn.graph.ops.conv import ConvInputs, Convolution
 from weldnn.graph.ops.conv_backward import BiasGradient, WeightGradient
@@ -28,12 +27,6 @@ from weldnn.graph.ops.softmax import Softmax
 from weldnn.graph.ops.sweep import SweepOp, images_among
 
 NARROW, WIDEN = Elementwise.of(cast(BFLOAT16)), Elementwise.of(cast(FLOAT32))
-_TOLERANT = {
-    *("add", "subtract", "multiply", "divide", "multiply_add", "negative", "abs", "sqrt"),
-    *("maximum", "minimum", "prelu", "where_positive", "tanh", "erf", "softplus", "gelu_slope"),
-    *("round_to_bfloat16", "round_to_float16", NARROW.function, WIDEN.function),
-}
-"""Unlike a comparison, a floor or a sine, these make no large error of a small one."""
 
 
 def permit_bfloat16(graph: Graph) -> Graph:
@@ -100,15 +93,11 @@ def _role(node: Node) -> _Role:
         return _Role(ends=operands)
     if isinstance(op, SweepOp):  # what only statistics see is an end too, having no image to write
         return _Role((), images_among(operands), images_among(node.outputs))
-    if isinstance(op, Elementwise | Reduce) and _tolerates_bfloat16(op.expression):
+    if isinstance(op, Elementwise | Reduce) and has_trait(op.expression, Trait.TOLERATES_BFLOAT16):
         return _Role((), operands, () if isinstance(op, Reduce) else node.outputs)
     if _is_tied(node) or isinstance(op, Pool | MaxPoolWithChoices | PoolGradient):
         return _Role((), operands, node.outputs)
     return _Role()
-
-
-def _tolerates_bfloat16(formula: Expression) -> bool:
-    return all(isinstance(f, Activation) or f in _TOLERANT for f in functions_of(formula))
 
 
 def _coarse(roles: dict[Node, _Role]) -> set[Value]:

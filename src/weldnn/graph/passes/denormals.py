@@ -7,8 +7,7 @@ zero, and so can whoever gets a result.
 
 from dataclasses import replace
 
-from weldnn.core.activation import Activation
-from weldnn.core.expression import functions_of
+from weldnn.core.functions import Trait, has_trait
 from weldnn.graph.ir import Graph, Node, Value
 from weldnn.graph.ops.conv import ConvInputs, Convolution
 from weldnn.graph.ops.elementwise import Elementwise
@@ -18,7 +17,6 @@ from weldnn.graph.ops.reduce import Reduce
 from weldnn.graph.ops.resample import Resize
 from weldnn.graph.ops.sweep import SweepOp
 
-_KEEPING_TINY = {"add", "subtract", "multiply", "multiply_add", "maximum", "minimum", "prelu"}
 _LEAST_BIAS = 2.0**-64  # beside it, a sum of denormals is lost in rounding
 
 
@@ -39,10 +37,7 @@ def _observed_operands(node: Node, is_observed: bool) -> list[Value]:
     if isinstance(op, SweepOp) or (isinstance(op, Convolution) and _has_bias(node)):
         return []  # an epsilon or a bias drowns them
     keeps_tiny = isinstance(op, Convolution | Movement | Pool | Resize) or (
-        isinstance(op, Elementwise | Reduce)
-        and all(
-            isinstance(f, Activation) or f in _KEEPING_TINY for f in functions_of(op.expression)
-        )
+        isinstance(op, Elementwise | Reduce) and has_trait(op.expression, Trait.TOLERATES_FLUSHING)
     )
     return node.operands if is_observed or not keeps_tiny else []
 

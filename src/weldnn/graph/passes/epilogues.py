@@ -9,8 +9,7 @@ import numpy as np
 from weldnn.core.activation import Activation
 from weldnn.core.conv import broadcasts_to
 from weldnn.core.dtype import FLOAT32
-from weldnn.core.expression import Apply, Operand
-from weldnn.core.formula_types import cast
+from weldnn.core.expression import Apply, Operand, cast
 from weldnn.graph.ir import Graph, Node, Value, constant_value
 from weldnn.graph.ops.conv import Conv, ConvInputs, Convolution, ConvTranspose
 from weldnn.graph.ops.elementwise import NORMALIZE, BatchNorm, Elementwise

@@ -8,7 +8,7 @@ from weldnn.core.epilogue import Epilogue, Requantization
 from weldnn.jit import F32, Accumulators, Index, Kernel, Value, View, shuffle
 from weldnn.jit.integers import bounded, nearest_words, rounded
 from weldnn.jit.vectors import concatenate
-from weldnn.kernels.common.activation import activate, prelu
+from weldnn.kernels.common.formula import activate, prelu
 
 
 class Destination(NamedTuple):

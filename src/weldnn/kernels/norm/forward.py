@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from weldnn.core.activation import Activation
 from weldnn.jit import F32, F64, Index, Kernel, Value, View, constant, fma, maximum, select
 from weldnn.jit.vectors import first_lanes
-from weldnn.kernels.common.activation import activate
+from weldnn.kernels.common.formula import activate
 from weldnn.kernels.norm.mask import Mask, write_mask
 from weldnn.kernels.norm.sweep import Sweep
 from weldnn.kernels.norm.totals import add_up, sum_by_channel

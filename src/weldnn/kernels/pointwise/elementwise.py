@@ -7,7 +7,7 @@ from weldnn.core.expression import Expression
 from weldnn.core.integers import ceil_div
 from weldnn.core.sizes.symbolic import at_most
 from weldnn.jit import I64, Index, Kernel, Value, View, constant, minimum, shuffle
-from weldnn.kernels.pointwise.formula import compute
+from weldnn.kernels.common.formula import compute
 from weldnn.runtime import Region, Step, kernel
 from weldnn.runtime.regions import merge_axes
 

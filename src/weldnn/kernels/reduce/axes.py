@@ -28,13 +28,13 @@ from weldnn.jit import (
 from weldnn.jit.functions import larger, smaller
 from weldnn.jit.kernel import Variable
 from weldnn.jit.vectors import first_lanes
+from weldnn.kernels.common.formula import compute, divide
 from weldnn.kernels.pointwise.elementwise import (
     Spacing,
     elementwise_steps,
     load_operands,
     spacing_of,
 )
-from weldnn.kernels.pointwise.formula import compute, divide
 from weldnn.runtime import Region, Step, kernel, temporary
 from weldnn.runtime.regions import merge_axes
 

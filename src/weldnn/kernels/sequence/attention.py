@@ -17,11 +17,11 @@ from weldnn.core.integers import ceil_div, even_share, round_up
 from weldnn.core.target import CACHE_LINE, LINE_FLOATS, Target
 from weldnn.jit import F32, Index, Kernel, Value, View, fma, maximum, minimum, reduce_lanes, select
 from weldnn.jit.functions import exp_below_0
+from weldnn.kernels.common.formula import compute
 from weldnn.kernels.common.prefetch import Prefetcher
 from weldnn.kernels.gemm.matmul import ColumnPacking
 from weldnn.kernels.gemm.microkernel import Microtile
 from weldnn.kernels.pointwise.elementwise import Spacing, load_operands, spacing_of
-from weldnn.kernels.pointwise.formula import compute
 from weldnn.kernels.reduce.axes import padded
 from weldnn.kernels.sequence.product import UNROLL, full_microtile, multiply_panel
 from weldnn.runtime import Region, Step, kernel, scratch

@@ -13,9 +13,9 @@ from weldnn.core.integers import ceil_div, round_up
 from weldnn.core.target import Target
 from weldnn.jit import F32, Index, Kernel, Value, View, fma, minimum, reduce_lanes
 from weldnn.jit.functions import exp_below_0
+from weldnn.kernels.common.formula import compute
 from weldnn.kernels.gemm.microkernel import Microtile, multiply_row
 from weldnn.kernels.pointwise.elementwise import Spacing, load_operands, spacing_of
-from weldnn.kernels.pointwise.formula import compute
 from weldnn.kernels.reduce.axes import padded
 from weldnn.kernels.sequence.attention import CHUNK, PITCH, multiply_panels
 from weldnn.kernels.sequence.product import full_microtile

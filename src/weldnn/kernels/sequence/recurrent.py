@@ -10,10 +10,10 @@ from weldnn.core.expression import Expression
 from weldnn.core.integers import ceil_div, round_up
 from weldnn.core.target import Target
 from weldnn.jit import F32, I64, Index, Kernel, Value, View, fma, maximum, minimum, select
+from weldnn.kernels.common.formula import compute
 from weldnn.kernels.common.prefetch import Prefetcher
 from weldnn.kernels.gemm.matmul import ColumnPacking
 from weldnn.kernels.gemm.microkernel import Microtile
-from weldnn.kernels.pointwise.formula import compute
 from weldnn.kernels.sequence.product import full_microtile, multiply_panel
 from weldnn.runtime import Region, Step, kernel, scratch
 

@@ -8,8 +8,7 @@ import numpy as np
 from weldnn.core.arrays import Array
 from weldnn.core.dtype import COMPUTED, FLOAT32, FLOAT64, DType
 from weldnn.core.errors import ModelError
-from weldnn.core.expression import call
-from weldnn.core.formula_types import cast
+from weldnn.core.expression import call, cast
 from weldnn.graph.ir import Value
 from weldnn.graph.ops.conv import Conv
 from weldnn.graph.ops.random import Uniform

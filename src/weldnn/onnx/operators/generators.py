@@ -9,8 +9,7 @@ from onnx.helper import tensor_dtype_to_np_dtype
 from weldnn.core.arrays import Shape
 from weldnn.core.dtype import COMPUTED, FLOAT32, FLOAT64, HALVES, INT64, DType
 from weldnn.core.errors import ModelError
-from weldnn.core.expression import Apply, Operand, call
-from weldnn.core.formula_types import cast
+from weldnn.core.expression import Apply, Operand, call, cast
 from weldnn.graph.ir import Value
 from weldnn.graph.ops.indexing.along_axis import CumSum
 from weldnn.graph.ops.movement import slice_along

@@ -8,7 +8,7 @@ from weldnn.core.conv import broadcasts_to
 from weldnn.core.dtype import FLOAT32, FLOAT64, INT64
 from weldnn.core.errors import ModelError
 from weldnn.core.expression import Apply, Expression, Operand
-from weldnn.core.formula_types import TRIGONOMETRY
+from weldnn.core.functions import TRIGONOMETRY
 from weldnn.graph.ir import Value
 from weldnn.onnx.operators.registry import (
     Declined,

@@ -8,8 +8,7 @@ from onnx import TensorProto
 from weldnn.core.conv import broadcasts_to
 from weldnn.core.dtype import BYTES, FLOAT32, INT8, INT16, INT32, UINT8, UINT16
 from weldnn.core.errors import ModelError
-from weldnn.core.expression import Apply, Operand
-from weldnn.core.formula_types import cast
+from weldnn.core.expression import Apply, Operand, cast
 from weldnn.core.integers import ceil_div
 from weldnn.core.window import make_window
 from weldnn.graph import compose

@@ -18,8 +18,7 @@ from weldnn.core.arrays import Array, Shape, check_size
 from weldnn.core.concurrency.lru import WeakCache
 from weldnn.core.dtype import COMPUTED, FLOAT32, HALVES, DType
 from weldnn.core.errors import ModelError
-from weldnn.core.expression import Expression
-from weldnn.core.formula_types import cast
+from weldnn.core.expression import Expression, cast
 from weldnn.core.sizes.symbolic import is_open
 from weldnn.graph.compose import reshape
 from weldnn.graph.ir import Graph, Op, Value, constant_value

@@ -20,7 +20,7 @@ from weldnn.graph.ops.sweep import Lot, Sweeping, SweepOp, check_shapes, read_ve
 from weldnn.kernels.norm.forward import coefficients_step, moments_step, normalize_step
 from weldnn.kernels.norm.sweep import Sweep
 from weldnn.reference import norm
-from weldnn.reference.activation import activate
+from weldnn.reference.elementwise import activate
 from weldnn.runtime import Step
 
 

@@ -14,8 +14,7 @@ import numpy as np
 
 from weldnn.core.arrays import Array, Shape
 from weldnn.core.dtype import FLOAT32, INT16, DType
-from weldnn.core.expression import Apply, Expression, Operand
-from weldnn.core.formula_types import cast
+from weldnn.core.expression import Apply, Expression, Operand, cast
 from weldnn.graph.ir import Op
 from weldnn.reference.elementwise import evaluate
 

@@ -10,7 +10,6 @@ from weldnn.core.arrays import Array, Shape
 from weldnn.core.dtype import FLOAT32, DType
 from weldnn.core.errors import ArgumentError
 from weldnn.core.expression import Expression, Operand
-from weldnn.core.formula_types import result_type
 from weldnn.graph.ir import Node, Value
 from weldnn.graph.lowering import KernelOp, Lowering
 from weldnn.graph.ops.elementwise import aligned
@@ -19,7 +18,7 @@ from weldnn.graph.ops.movement import broadcast_shape, order_like
 from weldnn.graph.ops.softmax import Softmax
 from weldnn.kernels.sequence.attention import Heads, attention_packings, attention_step
 from weldnn.kernels.sequence.attention_gradient import Operands, attention_gradient_step
-from weldnn.reference.elementwise import evaluate
+from weldnn.reference.elementwise import evaluate, result_type
 
 SCORES = Operand(0)
 

@@ -8,8 +8,7 @@ import numpy as np
 from weldnn.core.arrays import Array
 from weldnn.core.conv import ConvProblem
 from weldnn.core.dtype import FLOAT32, INT8, INT16, INT32
-from weldnn.core.expression import Apply, Operand
-from weldnn.core.formula_types import cast
+from weldnn.core.expression import Apply, Operand, cast
 from weldnn.core.target import Target
 from weldnn.graph.compose import reshape
 from weldnn.graph.ir import Graph, Node, Op, Value

@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 from weldnn.core.activation import Activation
 from weldnn.core.dtype import INT16, DType
-from weldnn.core.expression import Apply, Expression, Operand
-from weldnn.core.formula_types import cast
+from weldnn.core.expression import Apply, Expression, Operand, cast
 from weldnn.core.window import Window
 from weldnn.graph.ir import Graph, Node, Op, Value
 from weldnn.graph.lowering import Lowering

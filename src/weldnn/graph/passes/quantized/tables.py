@@ -8,15 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from weldnn.core.activation import Activation
 from weldnn.core.arrays import Array
 from weldnn.core.dtype import UINT8
+from weldnn.core.functions import Trait, has_trait
 from weldnn.graph.ir import Graph, Node, Value, constant_value
 from weldnn.graph.ops.elementwise import Elementwise
 from weldnn.graph.ops.quantized.codes import Conversion, Dequantize, Quantize
 from weldnn.graph.ops.quantized.table import Lookup
-
-_CHEAP = {"add", "subtract", "multiply", "relu", "relu6", "clip", "leaky_relu"}
 
 
 class _Function(NamedTuple):
@@ -65,7 +63,6 @@ def _extended(node: Node, functions: dict[Value, _Function]) -> _Function | None
     is_costly = any(function.is_costly for function in known)
     steps = tuple(dict.fromkeys(step for function in known for step in function.steps))
     if isinstance(node.op, Elementwise):
-        function = node.op.function
-        is_costly |= (function.name if isinstance(function, Activation) else function) not in _CHEAP
+        is_costly |= not (node.op.function and has_trait(node.op.expression, Trait.CHEAP))
         steps += (node.op.label,)
     return _Function(known[0].codes, results, is_costly, steps)

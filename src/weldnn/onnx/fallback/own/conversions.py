@@ -14,13 +14,13 @@ from weldnn.core.concurrency.imports import import_whole
 from weldnn.core.dtype import COMPUTED, FLOAT32, HALVES, INT64, UINT8, DType
 from weldnn.core.errors import ModelError, check_choice
 from weldnn.core.expression import call
-from weldnn.core.formula_types import cast as cast_function
+from weldnn.core.expression import cast as cast_function
+from weldnn.core.functions import nearest_within
 from weldnn.onnx.fallback.stand_ins import widened
 from weldnn.onnx.operators.registry import axis_of
 from weldnn.onnx.read.tensors import element_type
 from weldnn.onnx.size_guard import guard_size
 from weldnn.reference.elementwise import evaluate
-from weldnn.reference.quantized import nearest_within
 
 _IMAGE_FORMATS = ("BMP", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP")
 _SPELLINGS = {"nan": "NaN", "inf": "INF", "-inf": "-INF"}
