@@ -14,10 +14,9 @@ from weldnn.api.norm_shard import Shard
 from weldnn.core.arrays import Array
 from weldnn.core.errors import ArgumentError
 from weldnn.core.layout import Layout
-from weldnn.graph.ir import Graph, Value
-from weldnn.graph.ops.movement import Reshape, slice_along
+from weldnn.graph.compose import Composer
+from weldnn.graph.ir import Value
 from weldnn.graph.ops.norm.exchange import Exchange
-from weldnn.graph.ops.norm.forward import Normalize, Statistics
 from weldnn.torch.private import resolve_process_group
 from weldnn.torch.threads import pytorchs_threads
 
@@ -54,16 +53,14 @@ def _merged(own: Array, group: str) -> Array:
 
 
 def translate(
-    g: Graph, x: Value, scale: Value, shift: Value, eps: float, group: str
+    g: Composer, x: Value, scale: Value, shift: Value, eps: float, group: str
 ) -> Sequence[Value]:
     """`sync_batch_norm` inside a plan. It makes the same calls, so processes may mix the two."""
     count = math.prod(x.shape) // x.shape[1]
     adjoint = Exchange(partial(_share_sums, count, group))
-    g.add(Statistics(), x)
-    g.add(Exchange(partial(_share_statistics, count, group), adjoint), *g.nodes[-1].outputs)
-    mean, variance, sizes = g.nodes[-1].outputs
-    size = g.add(Reshape(()), g.add(slice_along(0, 1, 0, 1), sizes))
-    return g.add(Normalize(eps), x, scale, shift, mean, variance), mean, variance, size
+    exchange = Exchange(partial(_share_statistics, count, group), adjoint)
+    y, mean, variance, sizes = g.training_norm(x, scale, shift, eps, exchange)
+    return y, mean, variance, g.reshape(g.select(sizes, 0, 0), ())
 
 
 def _share_statistics(count: int, group: str, rows: Array) -> None:

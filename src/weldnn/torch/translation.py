@@ -9,13 +9,14 @@ from torch import fx
 
 from weldnn.core.errors import WeldnnError
 from weldnn.graph.autodiff.joint import differentiate
+from weldnn.graph.compose import Composer
 from weldnn.graph.ir import Graph, Value
 from weldnn.graph.ops.conv import Convolution
 from weldnn.graph.ops.elementwise import Elementwise
 from weldnn.graph.passes.bfloat16 import NARROW, WIDEN
 from weldnn.graph.plan.training import fuse_norms
 from weldnn.torch.aten import PRODUCTS, SYNC_NORM, TRANSLATORS
-from weldnn.torch.aten.arguments import UnsupportedError, apply
+from weldnn.torch.aten.arguments import UnsupportedError
 from weldnn.torch.forms import DTYPES, Form, Sizes
 from weldnn.torch.report import LACKING, operator_name, path
 
@@ -56,16 +57,15 @@ class Translation:
     def add(self, node: fx.Node) -> None:
         args: Any = fx.map_arg(self._sizes.fill(node.args), self.value)
         kwargs: Any = fx.map_arg(self._sizes.fill(node.kwargs), self.value)
-        first = len(self.graph.nodes)
+        g, first = Composer(self.graph, path(node)), len(self.graph.nodes)
         if node.target is operator.getitem:
             self._values[node] = operator.getitem(*args)
         elif node.target is _CAST:
             rounding = _rounding(node)
-            self._values[node] = apply(rounding, self.graph, *args) if rounding else args[0]
+            self._values[node] = g.apply(rounding, *args) if rounding else args[0]
         else:
-            self._values[node] = TRANSLATORS[operator_name(node)](self.graph, *args, **kwargs)
+            self._values[node] = TRANSLATORS[operator_name(node)](g, *args, **kwargs)
         for added in self.graph.nodes[first:]:
-            added.name = added.output.name = path(node)
             if isinstance(added.op, Convolution) and _dtype(node) == torch.bfloat16:
                 added.op = added.op.in_bfloat16()
 

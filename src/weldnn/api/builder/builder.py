@@ -1,20 +1,18 @@
 """Builds a network layer by layer, to compile it into a model."""
 
+import math
 from collections.abc import Sequence
 from numbers import Real
+from typing import Any
 
-from weldnn.api.builder import layers
-from weldnn.api.builder.layers import axis_of, listed, real_number
+from weldnn.api.builder.arguments import listed, per_axis, real_number
 from weldnn.api.builder.recording import BuilderCore, GraphTensor, Operand, layer, restore_source
 from weldnn.core.activation import Activation, as_activation
-from weldnn.core.errors import ArgumentTypeError
+from weldnn.core.errors import ArgumentError, ArgumentTypeError, check_choice
 from weldnn.core.public import public
-from weldnn.core.window import Padding, PerAxis, whole_number
-from weldnn.graph import compose
-from weldnn.graph.ir import Graph
-from weldnn.graph.ops.elementwise import BatchNorm, Elementwise
-from weldnn.graph.ops.movement import Concat, Transpose
-from weldnn.graph.ops.softmax import Softmax
+from weldnn.core.window import Padding, PerAxis, spell_out_padding, whole_number
+from weldnn.graph.compose import Composer, image_size, inferred_shape
+from weldnn.graph.ops.elementwise import BatchNorm
 
 __all__ = ["GraphBuilder", "restore_source"]  # a stored model replays the layers of this module
 
@@ -41,8 +39,7 @@ class GraphBuilder(BuilderCore):
         name: str = "",
     ) -> GraphTensor:
         """As `weldnn.conv`. What follows it is fused when the graph is compiled."""
-        values = self._value("x", x), self._value("weight", weight), self._optional("bias", bias)
-        return self._add(name, layers.conv, *values, groups, stride, padding, dilation)
+        return self._add(name, Composer.conv, x, weight, bias, stride, padding, dilation, groups)
 
     @layer("x", "weight", "bias")
     def conv_transpose(
@@ -59,17 +56,15 @@ class GraphBuilder(BuilderCore):
         name: str = "",
     ) -> GraphTensor:
         """`weight` is (in, out / groups, *kernel)."""
-        values = self._value("x", x), self._value("weight", weight), self._optional("bias", bias)
         geometry = stride, padding, dilation, output_padding
-        return self._add(name, layers.conv_transpose, *values, groups, *geometry)
+        return self._add(name, Composer.conv_transpose, x, weight, bias, *geometry, groups)
 
     @layer("x", "weight", "bias")
     def dense(
         self, x: Operand, weight: Operand, bias: Operand | None = None, *, name: str = ""
     ) -> GraphTensor:
         """`x @ weight.T + bias`."""
-        values = self._value("x", x), self._value("weight", weight), self._optional("bias", bias)
-        return self._add(name, compose.dense, *values)
+        return self._add(name, Composer.dense, x, weight, bias)
 
     @layer("x", "scale", "shift", "mean", "variance")
     def batch_norm(
@@ -84,9 +79,8 @@ class GraphBuilder(BuilderCore):
         name: str = "",
     ) -> GraphTensor:
         """With given statistics, as in inference."""
-        names = "x", "scale", "shift", "mean", "variance"
-        values = map(self._value, names, (x, scale, shift, mean, variance))
-        return self._add(name, Graph.add, BatchNorm(real_number("epsilon", epsilon)), *values)
+        epsilon = real_number("epsilon", epsilon)
+        return self._add(name, Composer.add, BatchNorm(epsilon), x, scale, shift, mean, variance)
 
     @layer("x", "scale", "shift")
     def group_norm(
@@ -100,9 +94,8 @@ class GraphBuilder(BuilderCore):
         name: str = "",
     ) -> GraphTensor:
         """With a group for each channel, this is instance norm."""
-        affine = self._optional("scale", scale), self._optional("shift", shift)
         epsilon = real_number("epsilon", epsilon)
-        return self._add(name, compose.group_norm, self._value("x", x), groups, *affine, epsilon)
+        return self._add(name, Composer.group_norm, x, groups, scale, shift, epsilon)
 
     @layer("x", "scale", "shift")
     def layer_norm(
@@ -116,10 +109,8 @@ class GraphBuilder(BuilderCore):
         name: str = "",
     ) -> GraphTensor:
         """Over `axis` and all after it."""
-        value, epsilon = self._value("x", x), real_number("epsilon", epsilon)
-        affine = self._optional("scale", scale), self._optional("shift", shift)
-        first = axis_of(len(value.shape), axis)
-        return self._add(name, compose.layer_norm, value, first, *affine, epsilon)
+        first, epsilon = self._axis(x, axis), real_number("epsilon", epsilon)
+        return self._add(name, Composer.layer_norm, x, first, scale, shift, epsilon)
 
     @layer("x")
     def activation(
@@ -127,14 +118,13 @@ class GraphBuilder(BuilderCore):
     ) -> GraphTensor:
         if (function := as_activation(activation)) is None:
             raise ArgumentTypeError("activation must be a name or an Activation, got None")
-        return self._add(name, Graph.add, Elementwise.of(function), self._value("x", x))
+        return self._add(name, Composer.apply, function, x)
 
     @layer("x")
     def softmax(
         self, x: Operand, axis: int = -1, *, log: bool = False, name: str = ""
     ) -> GraphTensor:
-        value = self._value("x", x)
-        return self._add(name, Graph.add, Softmax(axis_of(len(value.shape), axis), log), value)
+        return self._add(name, Composer.softmax, x, self._axis(x, axis), log)
 
     @layer("x")
     def max_pool(
@@ -150,8 +140,7 @@ class GraphBuilder(BuilderCore):
     ) -> GraphTensor:
         """The stride is the kernel's size unless given."""
         geometry = kernel, stride, padding, dilation
-        options = {"average": False, "ceil_mode": ceil_mode}
-        return self._add(name, layers.pool, self._value("x", x), *geometry, options)
+        return self._add(name, Composer.pool, x, *geometry, average=False, ceil_mode=ceil_mode)
 
     @layer("x")
     def average_pool(
@@ -166,18 +155,16 @@ class GraphBuilder(BuilderCore):
         name: str = "",
     ) -> GraphTensor:
         """With `count_padding`, the padding's zeros count towards the average."""
-        geometry = kernel, stride, padding, 1
         options = {"average": True, "ceil_mode": ceil_mode, "count_padding": count_padding}
-        return self._add(name, layers.pool, self._value("x", x), *geometry, options)
+        return self._add(name, Composer.pool, x, kernel, stride, padding, **options)
 
     @layer("x")
     def global_average_pool(
         self, x: Operand, *, keepdims: bool = False, name: str = ""
     ) -> GraphTensor:
         """The mean of each channel: (batch, channels), unless `keepdims`."""
-        value = self._value("x", x)
-        axes = tuple(range(2, 2 + len(layers.image_size(value))))
-        return self._add(name, layers.reduce, value, "mean", axes, keepdims)
+        axes = range(2, 2 + len(image_size(self._value(x))))
+        return self._add(name, Composer.reduce, "mean", axes, x, keepdims=keepdims)
 
     @layer("x")
     def reduce(
@@ -190,9 +177,8 @@ class GraphBuilder(BuilderCore):
         name: str = "",
     ) -> GraphTensor:
         """`function` is "sum", "mean", "prod", "max" or "min"."""
-        value = self._value("x", x)
-        chosen = tuple(axis_of(len(value.shape), axis, "axes") for axis in listed(axes))
-        return self._add(name, layers.reduce, value, function, chosen, keepdims)
+        chosen = [self._axis(x, axis, "axes") for axis in listed(axes)]
+        return self._add(name, Composer.reduce, function, chosen, x, keepdims=keepdims)
 
     @layer("x")
     def resize(
@@ -206,8 +192,18 @@ class GraphBuilder(BuilderCore):
         name: str = "",
     ) -> GraphTensor:
         """As PyTorch's `interpolate`. `mode` is "nearest", "linear" or "cubic"."""
-        value = self._value("x", x)
-        return self._add(name, layers.resize, value, size, scale, mode, align_corners)
+        old, factors = image_size(self._value(x)), []
+        if (size is None) == (scale is None):
+            raise ArgumentError(f"resize takes either size or scale, got {size!r} and {scale!r}")
+        if align_corners and mode == "nearest":
+            raise ArgumentError("align_corners needs mode 'linear' or 'cubic', got 'nearest'")
+        if size is None:
+            factors = [real_number("scale", entry) for entry in per_axis("scale", scale, len(old))]
+            size = [math.floor(n * factor) for n, factor in zip(old, factors, strict=True)]
+        new = [whole_number("size", entry, least=1) for entry in per_axis("size", size, len(old))]
+        blended = "align_corners" if align_corners else "half_pixel"
+        coordinates = "pytorch_nearest" if mode == "nearest" else blended
+        return self._add(name, Composer.resize, x, new, mode, coordinates, factors)
 
     @layer("x")
     def pad(
@@ -222,37 +218,40 @@ class GraphBuilder(BuilderCore):
         """Pads the spatial axes. `mode` is "constant", "reflect", "edge", "wrap" or "symmetric"."""
         if not isinstance(fill, Real):
             raise ArgumentTypeError(f"fill must be a number, got {fill!r}")
-        return self._add(name, layers.pad, self._value("x", x), padding, mode, float(fill))
+        check_choice("mode", mode, ("constant", "reflect", "edge", "wrap", "symmetric"))
+        if isinstance(padding, str):
+            raise ArgumentTypeError(f"padding must be numbers, got {padding!r}")
+        pairs: Any = spell_out_padding(padding, len(image_size(self._value(x))))
+        before, after = zip((0, 0), (0, 0), *pairs, strict=True)
+        return self._add(name, Composer.pad, x, before, after, mode, float(fill))
 
     @layer("parts")
     def concat(self, parts: Sequence[Operand], axis: int = 1, *, name: str = "") -> GraphTensor:
-        values = [self._value("parts", part) for part in parts]
-        return self._add(name, Graph.add, Concat(axis_of(len(values[0].shape), axis)), *values)
+        return self._add(name, Composer.concat, self._axis(parts[0], axis), *parts)
 
     @layer("x")
     def reshape(self, x: Operand, shape: Sequence[int], *, name: str = "") -> GraphTensor:
         """One size may be -1, for what is left."""
         sizes = tuple(whole_number("shape", size, least=-1) for size in listed(shape))
-        return self._add(name, layers.reshape, self._value("x", x), sizes)
+        return self._add(name, Composer.reshape, x, inferred_shape(self._value(x), sizes))
 
     @layer("x")
     def flatten(self, x: Operand, *, name: str = "") -> GraphTensor:
         """Merges all axes but the first."""
-        return self._add(name, layers.flatten, self._value("x", x))
+        return self._add(name, Composer.flatten, x)
 
     @layer("x")
     def transpose(self, x: Operand, axes: Sequence[int], *, name: str = "") -> GraphTensor:
-        value = self._value("x", x)
-        order = tuple(axis_of(len(value.shape), axis, "axes") for axis in listed(axes))
-        return self._add(name, Graph.add, Transpose(order), value)
+        order = [self._axis(x, axis, "axes") for axis in listed(axes)]
+        return self._add(name, Composer.transpose, x, order)
 
     @layer("x")
     def pixel_shuffle(self, x: Operand, factor: int, *, name: str = "") -> GraphTensor:
         """Spreads each run of `factor ** 2` channels over a square of pixels."""
         factor = whole_number("factor", factor, least=1)
-        return self._add(name, compose.depth_to_space, self._value("x", x), factor, "CRD")
+        return self._add(name, Composer.depth_to_space, x, factor, "CRD")
 
     @layer("x")
     def pixel_unshuffle(self, x: Operand, factor: int, *, name: str = "") -> GraphTensor:
         factor = whole_number("factor", factor, least=1)
-        return self._add(name, compose.space_to_depth, self._value("x", x), factor, "CRD")
+        return self._add(name, Composer.space_to_depth, x, factor, "CRD")

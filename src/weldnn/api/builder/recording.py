@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast, final
 import numpy as np
 from numpy.typing import ArrayLike
 
-from weldnn.api.builder.layers import axis_of, listed
+from weldnn.api.builder.arguments import checked_axis, listed
 from weldnn.api.model.model import Model
 from weldnn.api.model.signature import TensorInfo
 from weldnn.api.model.source import ModelSource, Partition
@@ -23,9 +23,8 @@ from weldnn.core.public import public
 from weldnn.core.sizes.symbolic import is_open
 from weldnn.core.stored.state import State, Stored
 from weldnn.core.window import whole_number
-from weldnn.graph import compose
+from weldnn.graph.compose import Composer
 from weldnn.graph.ir import Graph, Value, constant_value
-from weldnn.graph.ops.elementwise import Elementwise
 from weldnn.graph.ops.movement import Slice
 
 _ARITIES = {
@@ -49,12 +48,14 @@ def layer(*operands: str) -> Callable[[_Method], _Method]:
     def decorate(method: _Method) -> _Method:
         kind, signature = method.__name__.lstrip("_"), inspect.signature(method)
         _LAYERS[kind] = method, signature
+        required = {name for name in operands if signature.parameters[name].default is not None}
 
         @wraps(method)
         def record(self: BuilderCore, *arguments: Any, **keywords: Any) -> GraphTensor:
             options = signature.bind(self, *arguments, **keywords).arguments
             del options["self"]
-            given = [name for name in operands if options.get(name) is not None or name == "parts"]
+            passed = (name for name in operands if name in options)
+            given = [name for name in passed if name in required or options[name] is not None]
             numbers = {name: self._numbers(name, options.pop(name)) for name in given}
             tensor = self._play((kind, numbers, options))
             # Copies, since the caller may go on to change a list of strides.
@@ -148,7 +149,7 @@ class BuilderCore(Stored):
             raise ArgumentError(f"name must be new and not empty, got {name!r}")
         sizes = tuple(n if is_open(n) else whole_number("shape", n, least=0) for n in listed(shape))
         check_size(f"input {name!r}", sizes)
-        open_axes = [axis_of(len(sizes), axis, "varying") for axis in listed(varying)]
+        open_axes = [checked_axis(len(sizes), axis, "varying") for axis in listed(varying)]
         declared = [None if axis in open_axes else size for axis, size in enumerate(sizes)]
         self._infos.append(TensorInfo(name, [*declared]))
         self._graph.inputs.append(Value(sizes, FLOAT32, name))
@@ -164,17 +165,16 @@ class BuilderCore(Stored):
         check_choice("function", function, _ARITIES)
         if len(operands) != (arity := _ARITIES[function]):
             raise ArgumentError(f"operands of {function} must number {arity}, got {len(operands)}")
-        values = [self._value("operand", operand) for operand in operands]
-        return self._add(name, Graph.add, Elementwise.of(function, arity), *values)
+        return self._add(name, Composer.apply, function, *operands)
 
     @layer("a", "b")
     def matmul(self, a: Operand, b: Operand, *, name: str = "") -> GraphTensor:
         """`a @ b`, by NumPy's rules."""
-        return self._add(name, compose.matmul, self._value("a", a), self._value("b", b))
+        return self._add(name, Composer.matmul, a, b)
 
     @layer("x")
     def _slice(self, x: GraphTensor, bounds: Any) -> GraphTensor:
-        return self._add("", Graph.add, Slice(bounds), x._value)
+        return self._add("", Composer.add, Slice(bounds), x)
 
     def compile(
         self, outputs: Outputs, *, disable: str | Iterable[str] = (), precision: str = "float32"
@@ -235,18 +235,18 @@ class BuilderCore(Stored):
             raise ArgumentError(f"{name} must come from this builder, got {operand} of another")
         return operand._number
 
-    def _value(self, name: str, operand: Operand) -> Value:
-        return self._values[self._number(name, operand)]
+    def _value(self, operand: Operand) -> Value:
+        return self._values[self._number("x", operand)]
 
-    def _optional(self, name: str, operand: Operand | None) -> Value | None:
-        return None if operand is None else self._value(name, operand)
+    def _axis(self, x: Operand, axis: int, name: str = "axis") -> int:
+        return checked_axis(len(self._value(x).shape), axis, name)
 
-    def _add(self, name: str, add_nodes: Callable[..., Value], *arguments: Any) -> GraphTensor:
-        first, name = len(self._graph.nodes), _text("name", name)
-        result = add_nodes(self._graph, *arguments)
-        for node in self._graph.nodes[first:]:
-            node.name = node.output.name = name
-        return self._tensor(result)
+    def _add(
+        self, name: str, compose: Callable[..., Value], *arguments: Any, **options: Any
+    ) -> GraphTensor:
+        """Call a method of `Composer`, with each tensor among the arguments as its value."""
+        values = [x._value if isinstance(x, GraphTensor) else x for x in arguments]
+        return self._tensor(compose(Composer(self._graph, _text("name", name)), *values, **options))
 
     def _tensor(self, value: Value) -> GraphTensor:
         self._values.append(value)

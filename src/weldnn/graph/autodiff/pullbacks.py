@@ -4,15 +4,13 @@ import math
 from collections.abc import Sequence
 from functools import singledispatch
 
-import numpy as np
-
 from weldnn.core.derivatives import multiply, subtract
 from weldnn.core.errors import WeldnnError
 from weldnn.core.expression import Apply, Expression, Operand
 from weldnn.core.window import Window
 from weldnn.graph.autodiff.derivatives import chain_rule, is_differentiable
 from weldnn.graph.autodiff.tape import Tape
-from weldnn.graph.ir import Node, Op, Value, constant_value
+from weldnn.graph.ir import Node, Op, Value
 from weldnn.graph.ops.conv import Conv, ConvInputs, ConvTranspose
 from weldnn.graph.ops.conv_backward import BiasGradient, WeightGradient
 from weldnn.graph.ops.elementwise import Elementwise
@@ -26,7 +24,6 @@ from weldnn.graph.ops.movement import (
     Slice,
     Transpose,
     broadcast_shape,
-    slice_along,
 )
 from weldnn.graph.ops.norm.forward import Normalize, add_norm_gradients
 from weldnn.graph.ops.norm.layer import LayerNorm, LayerNormGradient
@@ -57,22 +54,20 @@ def _conv(op: Conv, node: Node, dy: Value, tape: Tape) -> Gradients:
     x, weight, _, _, gain, *_ = ConvInputs.of(node)
     if op.activation:
         raise NoGradientError("a convolution with an activation has no gradient")
-    column = gain and tape.emit(Reshape((*gain.shape, *[1] * (len(weight.shape) - 1))), gain)
-    scaled = tape.formula(multiply(_A, _B), weight, column) if column else weight
+    column = gain and tape.unsqueeze(gain, range(1, len(weight.shape)))
+    scaled = tape.apply("multiply", weight, column) if column else weight
     adjoint = ConvTranspose(
         op.window, op.groups, restriction=op.restriction, precision=op.precision
     )
-    dx = tape.emit(adjoint, dy, scaled, None, tape.take(x))
-    dscaled, dbias = (
-        tape.emit(WeightGradient(op.window, op.groups, precision=op.precision), dy, x),
-        tape.emit(BiasGradient(), dy),
-    )
+    dx = tape.add(adjoint, dy, scaled, None, tape.take(x))
+    dscaled = tape.add(WeightGradient(op.window, op.groups, precision=op.precision), dy, x)
+    dbias = tape.add(BiasGradient(), dy)
     if not (gain and column):
         return dx, dscaled, dbias, dy
     # A folded norm's gradient comes from the weights', so the unscaled result is never needed.
-    products = Reduce("sum", tuple(range(1, len(weight.shape))), multiply(_A, _B))
-    dgain = tape.emit(Reshape(gain.shape), tape.emit(products, dscaled, weight))
-    return dx, tape.formula(multiply(_A, _B), dscaled, column), dbias, dy, dgain
+    axes = range(1, len(weight.shape))
+    dgain = tape.reduce("sum", axes, dscaled, weight, of=multiply(_A, _B), keepdims=False)
+    return dx, tape.apply("multiply", dscaled, column), dbias, dy, dgain
 
 
 @pull_back.register
@@ -82,9 +77,9 @@ def _conv_transpose(op: ConvTranspose, node: Node, dy: Value, tape: Tape) -> Gra
     if op.activation or any(node.inputs[4:]) or window.output != x.shape[2:]:
         raise NoGradientError(f"this {op.label} has no gradient")
     adjoint = Conv(window, op.groups, restriction=op.restriction, precision=op.precision)
-    dx = tape.emit(adjoint, dy, weight)
-    dweight = tape.emit(WeightGradient(window, op.groups, precision=op.precision), x, dy)
-    return dx, dweight, tape.emit(BiasGradient(), dy), dy
+    dx = tape.add(adjoint, dy, weight)
+    dweight = tape.add(WeightGradient(window, op.groups, precision=op.precision), x, dy)
+    return dx, dweight, tape.add(BiasGradient(), dy), dy
 
 
 def _without_cropping(window: Window) -> Window:
@@ -93,12 +88,8 @@ def _without_cropping(window: Window) -> Window:
 
 @pull_back.register
 def _matmul(op: MatMul, node: Node, dy: Value, tape: Tape) -> Gradients:
-    def turned(x: Value) -> Value:
-        *batch, rows, columns = range(len(x.shape))
-        return tape.emit(Transpose((*batch, columns, rows)), x)
-
     a, b = node.operands
-    return tape.emit(op, dy, turned(b)), tape.emit(op, turned(a), dy)
+    return tape.add(op, dy, tape.swap_axes(b)), tape.add(op, tape.swap_axes(a), dy)
 
 
 @pull_back.register
@@ -109,27 +100,25 @@ def _normalize(op: Normalize, node: Node, dy: Value, tape: Tape) -> Gradients:
 @pull_back.register
 def _layer_norm(op: LayerNorm, node: Node, dy: Value, tape: Tape) -> Gradients:
     x, scale, length = node.operands[0], node.inputs[1], dy.shape[-1]
-    dx = tape.emit(LayerNormGradient(), dy, x, scale, node.outputs[1], tape.take(x))
-    both = tape.graph.nodes[-1].outputs[1]
-    return dx, *(tape.emit(slice_along(0, 1, first, first + length), both) for first in (0, length))
+    dx, both = tape.outputs_of(LayerNormGradient(), dy, x, scale, node.outputs[1], tape.take(x))
+    return dx, tape.narrow(both, 0, 0, length), tape.narrow(both, 0, length, 2 * length)
 
 
 @pull_back.register
 def _attention(op: Attention, node: Node, dy: Value, tape: Tape) -> Gradients:
     if not op.keeps_totals:
         raise NoGradientError("this attention has no gradient")
-    tape.emit(AttentionGradient(op.scale, op.formula), dy, *node.outputs, *node.inputs)
-    return tape.graph.nodes[-1].outputs
+    return tape.outputs_of(AttentionGradient(op.scale, op.formula), dy, *node.outputs, *node.inputs)
 
 
 @pull_back.register
 def _max_pool(op: MaxPoolWithChoices, node: Node, dy: Value, tape: Tape) -> Gradients:
-    return [tape.emit(PoolGradient(op.window), dy, node.outputs[1])]
+    return [tape.add(PoolGradient(op.window), dy, node.outputs[1])]
 
 
 @pull_back.register
 def _average_pool(op: Pool, node: Node, dy: Value, tape: Tape) -> Gradients:
-    return [tape.emit(PoolGradient(op.window, op.counted), dy)]
+    return [tape.add(PoolGradient(op.window, op.counted), dy)]
 
 
 @pull_back.register
@@ -144,9 +133,8 @@ def _reduce(op: Reduce, node: Node, dy: Value, tape: Tape) -> Gradients:
         raise NoGradientError(f"{op.label} has no gradient")
     shape = broadcast_shape(*(value.shape for value in node.operands))
     if op.function == "mean":
-        share = np.array(1 / math.prod(shape[axis] for axis in op.axes), np.float32)
-        dy = tape.formula(multiply(_A, _B), dy, constant_value(share))
-    _pull_formula(op.expression, node.operands, tape.emit(Expand(shape), dy), None, tape)
+        dy = tape.apply("multiply", dy, 1 / math.prod(shape[axis] for axis in op.axes))
+    _pull_formula(op.expression, node.operands, tape.expand(dy, shape), None, tape)
     return ()
 
 
@@ -158,32 +146,32 @@ def _pull_formula(
         raise NoGradientError(f"{formula} has no gradient")
     count = len(operands)
     for position, term in chain_rule(formula, Operand(count), Operand(count + 1) if y else formula):
-        tape.accumulate(operands[position], tape.formula(term, *operands, dy, y or dy))
+        tape.accumulate(operands[position], tape.pruned_formula(term, *operands, dy, y or dy))
 
 
 @pull_back.register
 def _softmax(op: Softmax, node: Node, dy: Value, tape: Tape) -> Gradients:
     y = node.output
     if op.log:
-        total = tape.emit(Reduce("sum", (op.axis,)), dy)
-        return [tape.formula(subtract(_A, multiply(Apply("exp", (_B,)), _C)), dy, y, total)]
-    total = tape.emit(Reduce("sum", (op.axis,), multiply(_A, _B)), dy, y)
-    return [tape.formula(multiply(_B, subtract(_A, _C)), dy, y, total)]
+        total = tape.reduce("sum", [op.axis], dy)
+        return [tape.pruned_formula(subtract(_A, multiply(Apply("exp", (_B,)), _C)), dy, y, total)]
+    total = tape.reduce("sum", [op.axis], dy, y, of=multiply(_A, _B))
+    return [tape.pruned_formula(multiply(_B, subtract(_A, _C)), dy, y, total)]
 
 
 @pull_back.register
 def _resample(op: Resampling, node: Node, dy: Value, tape: Tape) -> Gradients:
-    return [tape.emit(ResampleGradient(op, node.operands[0].shape), dy)]
+    return [tape.add(ResampleGradient(op, node.operands[0].shape), dy)]
 
 
 @pull_back.register
 def _reshape(op: Reshape, node: Node, dy: Value, tape: Tape) -> Gradients:
-    return [tape.emit(Reshape(node.operands[0].shape), dy)]
+    return [tape.reshape(dy, node.operands[0].shape)]
 
 
 @pull_back.register
 def _transpose(op: Transpose, node: Node, dy: Value, tape: Tape) -> Gradients:
-    return [tape.emit(Transpose(tuple(map(op.axes.index, range(len(op.axes))))), dy)]
+    return [tape.add(op.inverse, dy)]
 
 
 @pull_back.register
@@ -204,13 +192,12 @@ def _slice(op: Slice, node: Node, dy: Value, tape: Tape) -> Gradients:
 
 @pull_back.register
 def _pad(op: Pad, node: Node, dy: Value, tape: Tape) -> Gradients:
-    spans = zip(op.before, node.operands[0].shape, strict=True)
-    return [tape.emit(Slice(tuple((start, start + size, 1) for start, size in spans)), dy)]
+    return [tape.add(Slice(tuple((s.start, s.stop, 1) for s in op.interior(dy.shape))), dy)]
 
 
 @pull_back.register
 def _concat(op: Concat, node: Node, dy: Value, tape: Tape) -> Gradients:
-    return [tape.emit(slice_along(op.axis, len(dy.shape), *span), dy) for _, span in op.spans(node)]
+    return [tape.narrow(dy, op.axis, *span) for _, span in op.spans(node)]
 
 
 class _UnfoldedExpand(Expand):
@@ -223,5 +210,5 @@ class _UnfoldedExpand(Expand):
 def _gather(op: Gather, node: Node, dy: Value, tape: Tape) -> Gradients:
     """A cell that several indices name gets the sum of their gradients."""
     x, indices = node.operands
-    zeros = tape.emit(_UnfoldedExpand(x.shape), constant_value(np.zeros((), dy.dtype)))
-    return [tape.emit(Scatter(op.addressing, "add"), tape.take(x) or zeros, indices, dy)]
+    zeros = tape.add(_UnfoldedExpand(x.shape), tape.number(0, dy.dtype))
+    return [tape.add(Scatter(op.addressing, "add"), tape.take(x) or zeros, indices, dy)]

@@ -4,33 +4,29 @@ from collections import defaultdict
 from collections.abc import Container, Sequence
 
 from weldnn.core.arrays import Shape
-from weldnn.core.expression import Expression, Operand, call, interpret, substitute
-from weldnn.graph.ir import Graph, Op, Value
-from weldnn.graph.ops.elementwise import Elementwise
-from weldnn.graph.ops.movement import Concat, Pad, Reshape
-from weldnn.graph.ops.reduce import Reduce
+from weldnn.core.expression import Expression, Operand, interpret, substitute
+from weldnn.graph.compose import Composer
+from weldnn.graph.ir import Graph, Value
+from weldnn.graph.ops.movement import Pad
 
 
-class Tape:
+class Tape(Composer):
     """The graph that is being extended, and the sum so far of each value's gradient."""
 
     def __init__(self, graph: Graph, active: Container[Value]) -> None:
-        self.graph, self.name = graph, ""
+        super().__init__(graph)
         self._active = active
         self._sums: dict[Value, Value] = {}
         self._parts: dict[Value, list[tuple[Pad, Value]]] = defaultdict(list)
 
-    def emit(self, op: Op, *inputs: Value | None) -> Value:
-        return self.graph.add(op, *inputs, name=self.name)
-
-    def formula(self, expression: Expression, *operands: Value) -> Value:
+    def pruned_formula(self, expression: Expression, *operands: Value) -> Value:
         """An elementwise node that reads only the operands that its expression names."""
         named: list[list[int]] = [[i] for i in range(len(operands))]
         used = [*dict.fromkeys(interpret(expression, named, lambda _: [], _joined))]
         if isinstance(expression, Operand):
             return operands[expression.position]
         terms = [Operand(used.index(i)) if i in used else 0.0 for i in range(len(operands))]
-        return self.emit(Elementwise(substitute(expression, terms)), *(operands[i] for i in used))
+        return self.formula(substitute(expression, terms), *(operands[i] for i in used))
 
     def accumulate(self, value: Value, gradient: Value) -> None:
         """Add `gradient`, first summed over the axes along which `value` was broadcast."""
@@ -39,10 +35,10 @@ class Tape:
         if gradient.shape != value.shape:
             shape = (1,) * (len(gradient.shape) - len(value.shape)) + value.shape
             axes = tuple(i for i, size in enumerate(gradient.shape) if size != shape[i])
-            gradient = self.emit(Reduce("sum", axes), gradient) if axes else gradient
-            gradient = self.emit(Reshape(value.shape), gradient)
+            gradient = self.reduce("sum", axes, gradient) if axes else gradient
+            gradient = self.reshape(gradient, value.shape)
         earlier = self._sums.get(value)
-        self._sums[value] = self.formula(call("add", 2), earlier, gradient) if earlier else gradient
+        self._sums[value] = self.apply("add", earlier, gradient) if earlier else gradient
 
     def accumulate_part(self, value: Value, pad: Pad, gradient: Value) -> None:
         """Add the gradient of a slice, which `pad` would bring to the value's shape."""
@@ -52,10 +48,10 @@ class Tape:
         """Remove the sum so far: it is complete, or the caller's next term will include it."""
         parts = sorted(self._parts.pop(value, []), key=lambda part: part[0].before)
         if (axis := _tiled_axis([pad for pad, _ in parts], value.shape)) is not None:
-            self.accumulate(value, self.emit(Concat(axis), *(gradient for _, gradient in parts)))
+            self.accumulate(value, self.concat(axis, *(gradient for _, gradient in parts)))
         else:
             for pad, gradient in parts:
-                self.accumulate(value, self.emit(pad, gradient))
+                self.accumulate(value, self.add(pad, gradient))
         return self._sums.pop(value, None)
 
 
@@ -67,10 +63,8 @@ def _tiled_axis(pads: Sequence[Pad], shape: Shape) -> int | None:
     if len(axes) != 1:
         return None
     (axis,) = axes
-    starts, stops = (
-        [pad.before[axis] for pad in pads],
-        [shape[axis] - pad.after[axis] for pad in pads],
-    )
+    starts = [pad.before[axis] for pad in pads]
+    stops = [shape[axis] - pad.after[axis] for pad in pads]
     return axis if [*starts, shape[axis]] == [0, *stops] else None
 
 

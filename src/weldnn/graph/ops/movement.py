@@ -35,7 +35,7 @@ class Reshape(Movement):
 
     def shapes(self, x: Shape) -> Sequence[Shape]:
         if math.prod(x) != math.prod(self.shape) or any(n < 0 for n in self.shape):
-            raise ArgumentError(f"shape must hold as many elements as {x}, got {self.shape}")
+            raise ArgumentError(f"a tensor of shape {x} cannot take the shape {[*self.shape]}")
         return [self.shape]
 
     def evaluate(self, x: Array) -> Sequence[Array]:

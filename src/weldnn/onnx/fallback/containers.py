@@ -12,7 +12,7 @@ import numpy as np
 
 from weldnn.core.arrays import Array
 from weldnn.core.errors import ModelError
-from weldnn.onnx.operators.registry import axis_of
+from weldnn.graph.compose import axis_of
 from weldnn.onnx.size_guard import guard_size
 
 

@@ -9,9 +9,9 @@ import numpy as np
 from weldnn.api.model.model import Model
 from weldnn.core.arrays import Array
 from weldnn.core.errors import ModelError
+from weldnn.graph.compose import axis_of
 from weldnn.onnx.fallback.containers import GrowingList
 from weldnn.onnx.network import Operation
-from weldnn.onnx.operators.registry import axis_of
 from weldnn.onnx.read.body import Body
 
 _FIRST_OPSET_WITHOUT_BATCH = 9

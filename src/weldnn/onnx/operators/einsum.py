@@ -8,10 +8,7 @@ from typing import NamedTuple
 from weldnn.core.dtype import FLOAT32
 from weldnn.core.errors import ModelError
 from weldnn.core.expression import call
-from weldnn.graph.compose import matmul
 from weldnn.graph.ir import Value
-from weldnn.graph.ops.movement import Transpose, slice_along
-from weldnn.graph.ops.reduce import Reduce
 from weldnn.onnx.operators.registry import Scope, Typed, translates
 
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
@@ -26,7 +23,7 @@ class _Factor(NamedTuple):
         """With one axis for each group of labels. A label that it lacks has size 1."""
         sizes = dict(zip(self.labels, self.value.shape, strict=True))
         order = [self.labels.index(label) for group in groups for label in group if label in sizes]
-        moved = self.value if order == sorted(order) else g.add(Transpose(tuple(order)), self.value)
+        moved = self.value if order == sorted(order) else g.transpose(self.value, order)
         return g.reshape(moved, (math.prod(sizes.get(n, 1) for n in group) for group in groups))
 
 
@@ -47,10 +44,8 @@ def einsum(g: Scope, *operands: Typed, equation: str) -> Value:
     while others:
         factor = others.pop(0)
         later = {*result, *(label for other in others for label in other.labels)}
-        a, b = (
-            _sum(g, product, {*later, *factor.labels}),
-            _sum(g, factor, {*later, *product.labels}),
-        )
+        a = _sum(g, product, {*later, *factor.labels})
+        b = _sum(g, factor, {*later, *product.labels})
         product = _contract(g, a, b, later, sizes)
     return _sum(g, product, {*result}).arranged(g, *_apart(result))
 
@@ -87,9 +82,7 @@ def _diagonal(g: Scope, factor: _Factor) -> _Factor:
     for second, label in enumerate(labels):
         if (first := labels.index(label)) < second:
             rest, n = [a for a in range(len(labels)) if a not in {first, second}], x.shape[first]
-            x = g.add(Transpose((*rest, first, second)), x)
-            x = g.reshape(x, (*x.shape[:-2], n * n))
-            x = g.add(slice_along(len(rest), len(x.shape), None, None, n + 1), x)
+            x = g.narrow(g.flatten(g.transpose(x, (*rest, first, second)), -2), -1, step=n + 1)
             return _diagonal(g, _Factor(x, [*(labels[a] for a in rest), label]))
     return factor
 
@@ -98,10 +91,7 @@ def _sum(g: Scope, factor: _Factor, kept: set[str]) -> _Factor:
     x, labels = factor
     if not (axes := tuple(axis for axis, label in enumerate(labels) if label not in kept)):
         return factor
-    shape = (n for axis, n in enumerate(x.shape) if axis not in axes)
-    return _Factor(
-        g.reshape(g.add(Reduce("sum", axes), x), shape), [n for n in labels if n in kept]
-    )
+    return _Factor(g.reduce("sum", axes, x, keepdims=False), [n for n in labels if n in kept])
 
 
 def _contract(g: Scope, a: _Factor, b: _Factor, kept: set[str], sizes: dict[str, int]) -> _Factor:
@@ -112,15 +102,13 @@ def _contract(g: Scope, a: _Factor, b: _Factor, kept: set[str], sizes: dict[str,
     rows, columns = ([n for n in p.labels if n not in q.labels] for p, q in ((a, b), (b, a)))
     if summed and a.value.dtype == FLOAT32 and ((rows and columns) or not batch):
         left = a.arranged(g, *_apart(batch), rows, summed)
-        y = matmul(g.graph, left, b.arranged(g, *_apart(batch), summed, columns))
+        y = g.matmul(left, b.arranged(g, *_apart(batch), summed, columns))
         labels = batch + rows + columns
     else:
         every = [*a.labels, *columns]
         operands = [factor.arranged(g, *_apart(every)) for factor in (a, b)]
         if summed:
-            y = g.add(
-                Reduce("sum", tuple(map(every.index, summed)), call("multiply", 2)), *operands
-            )
+            y = g.reduce("sum", map(every.index, summed), *operands, of=call("multiply", 2))
         else:
             y = g.apply("multiply", *operands)
         labels = [label for label in every if label in kept]

@@ -7,17 +7,15 @@ from onnx import TensorProto
 from onnx.helper import tensor_dtype_to_np_dtype
 
 from weldnn.core.arrays import Shape
-from weldnn.core.dtype import COMPUTED, FLOAT32, FLOAT64, HALVES, INT64, DType
+from weldnn.core.dtype import COMPUTED, FLOAT32, FLOAT64, HALVES, DType
 from weldnn.core.errors import ModelError
 from weldnn.core.expression import Apply, Operand, call, cast
 from weldnn.graph.ir import Value
 from weldnn.graph.ops.indexing.along_axis import CumSum
-from weldnn.graph.ops.movement import slice_along
 from weldnn.graph.ops.random import Stream, Uniform
-from weldnn.graph.ops.reduce import Reduce
 from weldnn.onnx.network import Operation
 from weldnn.onnx.operators.registry import Converted, Declined, Scope, Shaped, Typed, translates
-from weldnn.onnx.operators.selection import positions
+from weldnn.onnx.operators.selection import diagonals
 
 _streams: WeakKeyDictionary[Operation, Stream] = WeakKeyDictionary()
 _RADIUS = Apply(
@@ -55,7 +53,7 @@ def random_normal(
     """By Box and Muller's transform."""
     shape = like.shape if like is not None else shape
     pairs = _uniform(g, (2, math.prod(shape)), _dtype(dtype, like), seed)
-    halves = [g.reshape(g.add(slice_along(0, 2, i, i + 1), pairs), shape) for i in range(2)]
+    halves = [g.reshape(g.select(pairs, 0, i), shape) for i in range(2)]
     normal = Apply("multiply", (_RADIUS, _COSINE))
     return g.formula(Apply("multiply_add", (normal, scale, mean)), *halves)
 
@@ -84,22 +82,21 @@ def multinomial(
         )
     batch, classes = logits.shape
     is_finite = Apply("less", (call("abs", 1), math.inf))
-    peaks = g.add(Reduce("max", (1,), Apply("where", (is_finite, Operand(0), -math.inf))), logits)
+    peaks = g.reduce("max", [1], logits, of=Apply("where", (is_finite, Operand(0), -math.inf)))
     weight = Apply("where", (is_finite, Apply("exp", (call("subtract", 2),)), 0.0))
     sums = g.add(CumSum(1), g.cast(g.formula(weight, logits, peaks), FLOAT64))
     sums = g.reshape(sums, (batch, 1, classes))
-    totals = g.add(slice_along(2, 3, -1, None), sums)
+    totals = g.select(sums, 2, -1)
     draws = g.apply("multiply", _uniform(g, (batch, sample_size, 1), FLOAT64, seed), totals)
     is_reached = Apply(cast(_dtype(dtype, None)), (call("less_equal", 2),))
-    return g.reshape(g.add(Reduce("sum", (2,), is_reached), sums, draws), (batch, sample_size))
+    return g.reduce("sum", [2], sums, draws, of=is_reached, keepdims=False)
 
 
 @translates("EyeLike")
 def eye_like(g: Scope, like: Shaped, *, dtype: int | None = None, k: int = 0) -> Value:
     if len(like.shape) != 2:
         raise ModelError(f"the input must be a matrix, got shape {like.shape}")
-    above = g.apply("subtract", positions(g, like.shape[1], 0), positions(g, like.shape[0], 1))
-    return g.cast(g.apply("equal", above, g.number(k, INT64)), _dtype(dtype, like))
+    return g.cast(g.apply("equal", diagonals(g, *like.shape), k), _dtype(dtype, like))
 
 
 def _uniform(g: Scope, shape: Shape, dtype: DType, seed: float | None) -> Value:

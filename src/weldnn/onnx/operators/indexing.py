@@ -7,11 +7,11 @@ import numpy as np
 from weldnn.core.dtype import BOOL, FLOAT32, INT64
 from weldnn.core.errors import ModelError
 from weldnn.core.expression import Apply, Expression, Operand, call
+from weldnn.graph.compose import axis_of
 from weldnn.graph.ir import Value
 from weldnn.graph.ops.indexing.addressed import Addressing, Gather, Scatter
-from weldnn.graph.ops.movement import Expand, slice_along
 from weldnn.graph.ops.resample import MAX_RESAMPLED, Take
-from weldnn.onnx.operators.registry import Ints, Scope, Typed, axis_of, translates
+from weldnn.onnx.operators.registry import Ints, Scope, Typed, translates
 
 _REDUCTIONS = {"none": None, "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 _X, _N, _QUOTIENT = Operand(0), Operand(1), call("divide", 2)
@@ -29,17 +29,16 @@ def gather(g: Scope, x: Typed, indices: Typed, *, axis: int = 0) -> Value:
         size, picks = x.shape[axis], indices.data.ravel().tolist()
         shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
         if len(picks) == 1 and -size <= picks[0] < size:
-            cell = slice_along(axis, rank, picks[0], picks[0] + 1 or None)
-            return g.reshape(g.add(cell, x), shape)
+            return g.reshape(g.select(x, axis, picks[0]), shape)
         if x.dtype == FLOAT32 and x.data is None:
             return g.reshape(g.add(Take(axis, tuple(picks)), x), shape)
     walked = (*range(axis), *[None] * len(indices.shape), *range(axis + 1, rank))
-    return g.add(Gather(Addressing((axis,), walked, axis)), x, _singly(g, indices))
+    return g.add(Gather(Addressing((axis,), walked, axis)), x, g.unsqueeze(indices, [-1]))
 
 
 @translates("GatherElements")
 def gather_elements(g: Scope, x: Typed, indices: Typed, *, axis: int = 0) -> Value:
-    return g.add(Gather(_by_element(x, indices, axis)), x, _singly(g, indices))
+    return g.add(Gather(_by_element(x, indices, axis)), x, g.unsqueeze(indices, [-1]))
 
 
 @translates("GatherND")
@@ -51,7 +50,9 @@ def gather_nd(g: Scope, x: Typed, indices: Typed, *, batch_dims: int = 0) -> Val
 def scatter_elements(
     g: Scope, x: Typed, indices: Typed, updates: Typed, *, axis: int = 0, reduction: str = "none"
 ) -> Value:
-    return _scatter(g, _by_element(x, indices, axis), reduction, x, _singly(g, indices), updates)
+    return _scatter(
+        g, _by_element(x, indices, axis), reduction, x, g.unsqueeze(indices, [-1]), updates
+    )
 
 
 @translates("ScatterND", reduction=[*_REDUCTIONS, "mean"])
@@ -86,13 +87,8 @@ def max_unpool(
             f"the input {x.shape} and its indices {indices.shape} cannot fill shape {shape}"
         )
     op = Scatter(Addressing((0,), (None,) * len(shape), wraps=False))
-    zeros = g.add(Expand((math.prod(shape),)), g.number(0, x.dtype))
-    return g.reshape(g.add(op, zeros, _singly(g, indices), x), shape)
-
-
-def _singly(g: Scope, indices: Value) -> Value:
-    """Each index as a tuple of one."""
-    return g.reshape(indices, (*indices.shape, 1))
+    zeros = g.full([math.prod(shape)], 0, x.dtype)
+    return g.reshape(g.add(op, zeros, g.unsqueeze(indices, [-1]), x), shape)
 
 
 def _by_element(x: Value, indices: Value, axis: int) -> Addressing:
@@ -124,8 +120,8 @@ def _scatter(
         if x.dtype == BOOL:
             reduction = {"add": "max", "mul": "min"}.get(reduction, reduction)
         return g.add(Scatter(addressing, _REDUCTIONS[reduction]), x, indices, updates)
-    add, one = Scatter(addressing, "add"), g.number(1, INT64)
-    counts = g.add(add, g.add(Expand(x.shape), one), indices, g.add(Expand(updates.shape), one))
+    add = Scatter(addressing, "add")
+    counts = g.add(add, g.full(x.shape, 1, INT64), indices, g.full(updates.shape, 1, INT64))
     wide = np.dtype(f"{x.dtype.kind}8")
     counts, terms = g.cast(counts, wide), [g.cast(x, wide), g.cast(updates, wide)]
     divisors = counts, g.add(Gather(addressing), counts, indices)

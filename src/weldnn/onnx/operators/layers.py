@@ -6,24 +6,20 @@ from onnx import TensorProto
 
 from weldnn.core.conv import broadcasts_to
 from weldnn.core.errors import ModelError
-from weldnn.core.expression import Apply, Operand, call, substitute
-from weldnn.graph import compose
+from weldnn.core.expression import Apply, Operand, call
+from weldnn.graph.compose import axes_from, axes_of
 from weldnn.graph.ir import Value
 from weldnn.graph.ops.elementwise import BatchNorm
-from weldnn.graph.ops.movement import Expand, Transpose
-from weldnn.graph.ops.norm.forward import Normalize, Statistics
-from weldnn.graph.ops.reduce import Reduce
 from weldnn.onnx.operators.reductions import reduce_as
-from weldnn.onnx.operators.registry import Ints, Scope, axes_of, axis_of, translates
+from weldnn.onnx.operators.registry import Ints, Scope, translates
 
-_SQUARE = Apply("multiply", (Operand(0), Operand(0)))
 _FIRST_OPSET_WITH_BATCHED_GEMM = 29
 _FIRST_OPSET_WITH_GROUP_NORM_BY_CHANNEL = 21
 
 
 @translates("MatMul")
 def matmul(g: Scope, a: Value, b: Value) -> Value:
-    return compose.matmul(g.graph, a, b)
+    return g.matmul(a, b)
 
 
 @translates("Gemm")
@@ -42,19 +38,15 @@ def gemm(
     if len(b.shape) != 2 or (rank != 2 and g.opset < _FIRST_OPSET_WITH_BATCHED_GEMM):
         raise ModelError(f"A and B must be matrices, got shapes {a.shape} and {b.shape}")
     if transA and rank > 1:
-        a = g.add(Transpose((*range(rank - 2), rank - 1, rank - 2)), a)
-    if transB and 0 not in b.shape and compose.is_constant(g.graph, b):
-        y = compose.dense(g.graph, a, b)
+        a = g.swap_axes(a)
+    if transB and 0 not in b.shape and g.is_constant(b):
+        y = g.dense(a, b)
     else:
-        y = matmul(g, a, g.add(Transpose((1, 0)), b) if transB else b)
+        y = g.matmul(a, g.swap_axes(b) if transB else b)
     if c and not broadcasts_to(c.shape, y.shape):
         raise ModelError(f"C must broadcast to the product's shape {y.shape}, got {c.shape}")
-    y = _times(g, y, alpha)
-    return g.apply("add", y, _times(g, c, beta)) if c and beta else y
-
-
-def _times(g: Scope, x: Value, factor: float) -> Value:
-    return x if factor == 1 else g.apply("multiply", x, g.number(factor))
+    y = g.times(y, alpha)
+    return g.apply("add", y, g.times(c, beta)) if c and beta else y
 
 
 @translates("BatchNormalization", spatial=[1])
@@ -74,27 +66,22 @@ def batch_norm(
     """In training mode the running statistics follow, the variance being the biased one."""
     if not training_mode and g.operation.used_outputs > 1:
         raise ModelError("only training_mode=1, from opset 14 on, gives the statistics")
-    frozen = BatchNorm(epsilon)
+    vectors = scale, shift, mean, variance
     if len(x.shape) == 1:
-        column = g.reshape(x, (*x.shape, 1))
-        return [g.reshape(g.add(frozen, column, scale, shift, mean, variance), x.shape)]
+        return [g.squeeze(g.frozen_norm(g.unsqueeze(x, [1]), *vectors, epsilon), [1])]
     if not training_mode or 0 in x.shape:
-        return [g.add(frozen, x, scale, shift, mean, variance), mean, variance]
-    frozen.shapes(*(value.shape for value in (x, scale, shift, mean, variance)))
-    g.add(Statistics(), x)
-    statistics = g.graph.nodes[-1].outputs
-    y = g.add(Normalize(epsilon), x, scale, shift, *statistics)
+        return [g.frozen_norm(x, *vectors, epsilon), mean, variance]
+    BatchNorm(epsilon).infer(x, *vectors)  # checks the shapes of the running statistics too
+    y, *statistics = g.training_norm(x, scale, shift, epsilon)
     pairs = zip((mean, variance), statistics, strict=True)
-    return [y] + [
-        g.apply("add", _times(g, old, momentum), _times(g, new, 1 - momentum)) for old, new in pairs
-    ]
+    return [y, *(g.moving_average(old, new, momentum, 1 - momentum) for old, new in pairs)]
 
 
 @translates("InstanceNormalization")
 def instance_norm(
     g: Scope, x: Value, scale: Value, shift: Value, *, epsilon: float = 1e-5
 ) -> Value:
-    return compose.group_norm(g.graph, x, math.prod(x.shape[1:2]) or 1, scale, shift, epsilon)
+    return g.group_norm(x, math.prod(x.shape[1:2]) or 1, scale, shift, epsilon)
 
 
 @translates("GroupNormalization", stash_type=[TensorProto.FLOAT])
@@ -112,13 +99,11 @@ def group_norm(
         """Opset 18 has one entry a group, although exporters wrote one a channel for it too."""
         if vector.shape != (num_groups,) or len(x.shape) < 2 or num_groups < 1:
             return vector
-        column = g.reshape(vector, (num_groups, 1))
-        spread = g.add(Expand((num_groups, x.shape[1] // num_groups)), column)
-        return g.reshape(spread, [math.prod(spread.shape)])
+        return g.repeat(vector, 0, x.shape[1] // num_groups)
 
     if g.opset < _FIRST_OPSET_WITH_GROUP_NORM_BY_CHANNEL:
         scale, shift = by_channel(scale), by_channel(shift)
-    return compose.group_norm(g.graph, x, num_groups, scale, shift, epsilon)
+    return g.group_norm(x, num_groups, scale, shift, epsilon)
 
 
 @translates("LayerNormalization", stash_type=[TensorProto.FLOAT])
@@ -133,13 +118,11 @@ def layer_norm(
     stash_type: int = TensorProto.FLOAT,
 ) -> list[Value]:
     """The mean and the inverse deviation follow."""
-    axes = _axes_from(axis, x)
-    y = compose.layer_norm(g.graph, x, axes[0], scale, shift, epsilon)
+    y = g.layer_norm(x, axis, scale, shift, epsilon)
     if g.operation.used_outputs == 1:
         return [y]
-    mean = g.add(Reduce("mean", axes), x)
-    variance = g.add(Reduce("mean", axes, substitute(_SQUARE, [call("subtract", 2)])), x, mean)
-    return [y, mean, g.formula(BatchNorm(epsilon).gain, g.number(1), variance)]
+    mean, variance = g.moments(x, axes_from(axis, x))
+    return [y, mean, g.inverse_deviation(variance, epsilon)]
 
 
 @translates("RMSNormalization", stash_type=[TensorProto.FLOAT])
@@ -152,25 +135,19 @@ def rms_norm(
     epsilon: float = 1e-5,
     stash_type: int = TensorProto.FLOAT,
 ) -> Value:
-    squares = g.add(Reduce("mean", _axes_from(axis, x), _SQUARE), x)
-    gain = g.formula(BatchNorm(epsilon).gain, g.number(1), squares)
-    return g.apply("multiply", g.apply("multiply", x, gain), scale)
-
-
-def _axes_from(first: int, x: Value) -> tuple[int, ...]:
-    return tuple(range(axis_of(first, len(x.shape)), len(x.shape)))
+    return g.rms_norm(x, axis, scale, epsilon)
 
 
 @translates("MeanVarianceNormalization")
 def mean_variance_norm(g: Scope, x: Value, *, axes: Ints = None) -> Value:
-    chosen = tuple(sorted(axes_of(axes or [0, 2, 3], len(x.shape))))
-    return compose.standardize(g.graph, x, chosen, 1e-18)  # ONNX adds 1e-9 to the deviation
+    chosen = axes_of(axes or [0, 2, 3], len(x.shape))
+    return g.standardize(x, chosen, 1e-18)  # ONNX adds 1e-9 to the deviation
 
 
 @translates("LpNormalization", p=[1, 2])
 def lp_norm(g: Scope, x: Value, *, axis: int = -1, p: int = 2) -> Value:
     """A vector of zeros stays as it is."""
-    norm = reduce_as(g, f"ReduceL{p}", x, (axis_of(axis, len(x.shape)),))
+    norm = reduce_as(g, f"ReduceL{p}", x, [axis])
     return g.formula(Apply("where_positive", (Operand(1), call("divide", 2), 0.0)), x, norm)
 
 
@@ -178,4 +155,4 @@ def lp_norm(g: Scope, x: Value, *, axis: int = -1, p: int = 2) -> Value:
 def local_response_norm(
     g: Scope, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Value:
-    return compose.local_response_norm(g.graph, x, size, alpha, beta, bias)
+    return g.local_response_norm(x, size, alpha, beta, bias)

@@ -6,18 +6,15 @@ from itertools import accumulate
 from weldnn.core.errors import ModelError
 from weldnn.core.integers import ceil_div
 from weldnn.core.sizes.symbolic import Span, at_least, at_most
-from weldnn.graph.compose import depth_to_space, space_to_depth
+from weldnn.graph.compose import axes_of, axis_of
 from weldnn.graph.ir import Value
-from weldnn.graph.ops.movement import Concat, Expand, Pad, Slice, Transpose, broadcast_shape
-from weldnn.graph.ops.resample import Extend
+from weldnn.graph.ops.movement import Expand, Slice, broadcast_shape
 from weldnn.onnx.operators.registry import (
     Floats,
     Ints,
     Scope,
     Sizes,
     Typed,
-    axes_of,
-    axis_of,
     check_shape_limits,
     translates,
 )
@@ -28,7 +25,7 @@ _TO_THE_END = (2**31 - 1, 2**63 - 1)
 
 @translates("Transpose")
 def transpose(g: Scope, x: Typed, *, perm: Ints = None) -> Value:
-    return g.add(Transpose(tuple(perm or reversed(range(len(x.shape))))), x)
+    return g.transpose(x, perm or reversed(range(len(x.shape))))
 
 
 @translates("Concat")
@@ -44,7 +41,7 @@ def concat(g: Scope, *parts: Typed, axis: int) -> Value:
             fitting = (*leader.shape[:axis], length, *leader.shape[axis + 1 :])
             part = g.reshape(part, fitting) if 0 in fitting else part
         kept.append(part)
-    return g.add(Concat(axis), *kept) if len(kept) > 1 else leader
+    return g.concat(axis, *kept) if len(kept) > 1 else leader
 
 
 @translates("Split")
@@ -100,8 +97,7 @@ def _narrow(g: Scope, x: Value, cells: dict[int, Span]) -> Value:
 @translates("Expand")
 def expand(g: Scope, x: Typed, shape: Sizes) -> Value:
     check_shape_limits(shape or ())
-    whole = broadcast_shape(x.shape, tuple(shape or ()))
-    return x if whole == x.shape else g.add(Expand(whole), x)
+    return g.expand(x, broadcast_shape(x.shape, tuple(shape or ())))
 
 
 @translates("Tile")
@@ -138,14 +134,11 @@ def pad(
         # A crop may reach on into the other side's padding.
         before[axis], after[axis] = (at_most(at_least(n, 0), size) for n in (first, last))
         kept[axis] = Span(at_least(-first, 0), size - before[axis] - after[axis])
-    x, sides = _narrow(g, x, kept), (tuple(before), tuple(after))
-    if not any(before + after):
-        return x
-    fill = constant_value[0] if constant_value else value
-    return g.add(Pad(*sides, fill) if mode == "constant" else Extend(*sides, mode), x)
+    x, fill = _narrow(g, x, kept), constant_value[0] if constant_value else value
+    return g.pad(x, tuple(before), tuple(after), mode, fill) if any(before + after) else x
 
 
 @translates("DepthToSpace", "SpaceToDepth")
 def move_blocks(g: Scope, x: Typed, *, blocksize: int, mode: str = "DCR") -> Value:
-    move = depth_to_space if g.operation.type == "DepthToSpace" else space_to_depth
-    return move(g.graph, x, blocksize, mode)
+    move = g.depth_to_space if g.operation.type == "DepthToSpace" else g.space_to_depth
+    return move(x, blocksize, mode)

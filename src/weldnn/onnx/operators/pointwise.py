@@ -10,14 +10,7 @@ from weldnn.core.errors import ModelError
 from weldnn.core.expression import Apply, Expression, Operand
 from weldnn.core.functions import TRIGONOMETRY
 from weldnn.graph.ir import Value
-from weldnn.onnx.operators.registry import (
-    Declined,
-    Floats,
-    Ints,
-    Scope,
-    Typed,
-    translates,
-)
+from weldnn.onnx.operators.registry import Declined, Floats, Ints, Scope, Typed, translates
 
 _X = Operand(0)
 _NUDGE = 1 + 2.0**-44  # so that a root that is whole is not truncated to the number below
@@ -87,9 +80,7 @@ def formula(g: Scope, x: Typed) -> Value:
 @translates(*_VARIADIC)
 def variadic(g: Scope, *operands: Typed) -> Value:
     y = reduce(partial(g.apply, _VARIADIC[g.operation.type]), operands)
-    return (
-        g.apply("divide", y, g.number(len(operands), y.dtype)) if g.operation.type == "Mean" else y
-    )
+    return g.apply("divide", y, len(operands)) if g.operation.type == "Mean" else y
 
 
 @translates("Pow")
@@ -148,8 +139,7 @@ def clip(
     if x.dtype == FLOAT32:
         low, high = _number(bounds["maximum"], -math.inf), _number(bounds["minimum"], math.inf)
         if low <= high:
-            is_relu6 = (low, high) == (0, 6)
-            return g.apply(Activation("relu6") if is_relu6 else Activation("clip", low, high), x)
+            return g.clip(x, low, high)
     for name, bound in bounds.items():
         x = g.apply(name, x, g.reshape(bound, ())) if bound else x
     return x
@@ -180,7 +170,7 @@ def elu(g: Scope, x: Value, *, alpha: float = 1.0) -> Value:
 
 @translates("Selu")
 def selu(g: Scope, x: Value, *, alpha: float = 1.67326319, gamma: float = 1.05070102) -> Value:
-    return g.apply("multiply", elu(g, x, alpha=alpha), g.number(gamma))
+    return g.apply("multiply", elu(g, x, alpha=alpha), gamma)
 
 
 @translates("Celu")

@@ -11,10 +11,10 @@ from weldnn.core.errors import ModelError
 from weldnn.core.expression import Apply, Operand, cast
 from weldnn.core.integers import ceil_div
 from weldnn.core.window import make_window
-from weldnn.graph import compose
+from weldnn.graph.compose import axis_of, shared_constant
 from weldnn.graph.ir import Value
 from weldnn.graph.ops.conv import Conv
-from weldnn.graph.ops.movement import Expand, Transpose, broadcast_shape, slice_along
+from weldnn.graph.ops.movement import broadcast_shape
 from weldnn.graph.ops.quantized.codes import (
     Coding,
     Dequantize,
@@ -24,16 +24,7 @@ from weldnn.graph.ops.quantized.codes import (
     quantizing,
 )
 from weldnn.graph.ops.quantized.conv import ConvInteger
-from weldnn.graph.ops.reduce import Reduce
-from weldnn.onnx.operators.registry import (
-    Declined,
-    Ints,
-    Scope,
-    Typed,
-    axis_of,
-    shared_constant,
-    translates,
-)
+from weldnn.onnx.operators.registry import Declined, Ints, Scope, Typed, translates
 from weldnn.onnx.operators.windows import conv_window
 
 _CODES = {
@@ -84,20 +75,14 @@ def _along(g: Scope, parameter: Value, x: Value, axis: int, block_size: int = 0)
     """A scale or a zero point, made to broadcast to `x`."""
     if math.prod(parameter.shape) == 1:
         return _reshaped(g, parameter, ())
-    axis, rank = axis_of(axis, len(x.shape)), len(x.shape)
+    axis = axis_of(axis, len(x.shape))
     lead, size, rest = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     blocks = ceil_div(size, block_size) if block_size > 0 else size
     if parameter.shape != (wanted := (*lead, blocks, *rest) if block_size > 0 else (size,)):
         raise ModelError(f"scales and zero points must have shape {wanted}, got {parameter.shape}")
     if block_size <= 0:
         return _reshaped(g, parameter, (*(1 for _ in lead), size, *(1 for _ in rest)))
-    repeats = min(block_size, size)
-    spread = g.add(
-        Expand((*lead, blocks, repeats, *rest)), g.reshape(parameter, (*lead, blocks, 1, *rest))
-    )
-    return g.add(
-        slice_along(axis, rank, 0, size), g.reshape(spread, (*lead, blocks * repeats, *rest))
-    )
+    return g.narrow(g.repeat(parameter, axis, min(block_size, size)), axis, 0, size)
 
 
 def _reshaped(g: Scope, x: Value, shape: tuple[int, ...]) -> Value:
@@ -139,9 +124,9 @@ def _dequantize(g: Scope, x: Value, scale: Value, zero: Value) -> Value:
 @translates("DynamicQuantizeLinear")
 def dynamic_quantize_linear(g: Scope, x: Value) -> list[Value]:
     """A tensor of zeros gets the scale 1, as in ONNX Runtime."""
-    axes = tuple(range(len(x.shape)))
+    axes = range(len(x.shape))
     low, high = (
-        g.reshape(g.add(Reduce(name, axes, Apply(f"{name}imum", (_X, 0.0))), x), ())
+        g.reduce(name, axes, x, of=Apply(f"{name}imum", (_X, 0.0)), keepdims=False)
         if 0 not in x.shape
         else g.number(0)
         for name in ("min", "max")
@@ -183,9 +168,7 @@ def qlinear_conv(
         g, weight, *(_along(g, v, weight, 0) for v in (weight_scale, weight_zero))
     )
     if bias:
-        scales = g.apply(
-            "multiply", *(g.reshape(v, [math.prod(v.shape)]) for v in (x_scale, weight_scale))
-        )
+        scales = g.apply("multiply", g.flatten(x_scale, 0), g.flatten(weight_scale, 0))
         bias = g.formula(dequantizing(has_zero=False), bias, scales)
     y = g.add(Conv(window, group), x, filters, bias)
     return _quantize(g, y, *_single(g, y_scale, y_zero))
@@ -205,7 +188,7 @@ def qlinear_matmul(
 ) -> Value:
     a = _dequantize(g, a, *(_for_matrix(g, v, a, -2) for v in (a_scale, a_zero)))
     b = _dequantize(g, b, *(_for_matrix(g, v, b, -1) for v in (b_scale, b_zero)))
-    y = compose.matmul(g.graph, a, b)
+    y = g.matmul(a, b)
     return _quantize(g, y, *(_for_matrix(g, v, y, -2) for v in (y_scale, y_zero)))
 
 
@@ -256,7 +239,7 @@ def matmul_integer(
         raise ModelError(f"B must have as many rows as A has columns, got {a.shape} and {b.shape}")
     shape = broadcast_shape(a.shape[:-2], b.shape[:-2]) + a.shape[-2:-1] + b.shape[1:][-1:]
     if 0 in (*shape, a.shape[-1]):
-        return g.add(Expand(shape), g.number(0, INT32))
+        return g.full(shape, 0, INT32)
     a = a if a.shape[1:] else g.reshape(a, (1, *a.shape))
     b = b if b.shape[1:] else g.reshape(b, (*b.shape, 1))
     a_zero = _for_matrix(g, a_zero or g.number(0, a.dtype), a, -2)
@@ -268,15 +251,14 @@ def matmul_integer(
     def arranged(x: Value, like: Value, axes: tuple[int, ...], *sizes: int) -> Value:
         if not x.shape:
             return x
-        whole = (*batch, *like.shape[-2:]) if batch else like.shape
-        x = x if x.shape == whole else g.add(Expand(whole), x)
+        x = g.expand(x, (*batch, *like.shape[-2:]) if batch else like.shape)
         if groups > 1 or like is b:
-            x = g.add(Transpose(axes), g.reshape(x, (groups, *like.shape[-2:])))
+            x = g.transpose(g.reshape(x, (groups, *like.shape[-2:])), axes)
         return g.reshape(x, sizes)
 
     left = (arranged(x, a, (1, 0, 2), rows, groups * depth) for x in (a, a_zero))
     right = (arranged(x, b, (0, 2, 1), groups * columns, depth) for x in (b, b_zero))
     y = g.add(ConvInteger(make_window((), 1), groups), *left, *right)
     if groups > 1:
-        y = g.add(Transpose((1, 0, 2)), g.reshape(y, (rows, groups, columns)))
+        y = g.swap_axes(g.reshape(y, (rows, groups, columns)), 0, 1)
     return g.reshape(y, shape)

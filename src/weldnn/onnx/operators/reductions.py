@@ -1,33 +1,31 @@
 """Reductions, global pooling and softmax."""
 
 import math
+from collections.abc import Collection
 
 import numpy as np
 
-from weldnn.core.arrays import Shape
 from weldnn.core.errors import ModelError
 from weldnn.core.expression import Apply, Expression, Operand, call
+from weldnn.graph.compose import SQUARE, axis_of
 from weldnn.graph.ir import Value
-from weldnn.graph.ops.reduce import Reduce
-from weldnn.graph.ops.softmax import Softmax
 from weldnn.onnx.operators.pointwise import as_real, clip
-from weldnn.onnx.operators.registry import Ints, Scope, Typed, axis_of, translates
+from weldnn.onnx.operators.registry import Ints, Scope, Typed, translates
 
 _X = Operand(0)
-_SQUARE = Apply("multiply", (_X, _X))
 _FIRST_OPSET_WITH_ONE_AXIS = 13
 
 _REDUCTIONS: dict[str, tuple[Expression, str, str | None]] = {
     # The term, how terms combine, and a function of the result
     "ReduceL1": (call("abs", 1), "sum", None),
-    "ReduceL2": (_SQUARE, "sum", "sqrt"),
+    "ReduceL2": (SQUARE, "sum", "sqrt"),
     "ReduceLogSum": (_X, "sum", "log"),
     "ReduceMax": (_X, "max", None),
     "ReduceMean": (_X, "mean", None),
     "ReduceMin": (_X, "min", None),
     "ReduceProd": (_X, "prod", None),
     "ReduceSum": (_X, "sum", None),
-    "ReduceSumSquare": (_SQUARE, "sum", None),
+    "ReduceSumSquare": (SQUARE, "sum", None),
 }
 
 
@@ -37,25 +35,25 @@ def reduction(
 ) -> Value:
     rank = len(x.shape)
     chosen = axes or (() if noop_with_empty_axes else range(rank))
-    reduced = tuple(sorted({axis_of(axis, rank) for axis in chosen}))
+    reduced = {axis_of(axis, rank) for axis in chosen}
     if g.operation.type == "ReduceLogSumExp":
         y = g.cast(_log_sum_exp(g, as_real(g, x), reduced), x.dtype)
     else:
         y = reduce_as(g, g.operation.type, x, reduced)
-    return y if keepdims else g.reshape(y, (n for a, n in enumerate(x.shape) if a not in reduced))
+    return y if keepdims else g.squeeze(y, reduced)
 
 
-def reduce_as(g: Scope, operator: str, x: Value, axes: Shape) -> Value:
+def reduce_as(g: Scope, operator: str, x: Value, axes: Collection[int]) -> Value:
     term, function, last = _REDUCTIONS[operator]
-    y = g.add(Reduce(function, axes, term), as_real(g, x) if last else x)
+    y = g.reduce(function, axes, as_real(g, x) if last else x, of=term)
     return g.cast(g.apply(last, y), x.dtype) if last else y
 
 
-def _log_sum_exp(g: Scope, x: Value, axes: Shape) -> Value:
+def _log_sum_exp(g: Scope, x: Value, axes: Collection[int]) -> Value:
     """Taking out the maximum keeps the terms finite, provided that it is finite itself."""
     largest = float(np.finfo(x.dtype).max)
-    top = clip(g, g.add(Reduce("max", axes), x), -largest, largest)
-    total = g.add(Reduce("sum", axes, Apply("exp", (call("subtract", 2),))), x, top)
+    top = clip(g, g.reduce("max", axes, x), -largest, largest)
+    total = g.reduce("sum", axes, x, top, of=Apply("exp", (call("subtract", 2),)))
     return g.apply("add", g.apply("log", total), top)
 
 
@@ -63,11 +61,11 @@ def _log_sum_exp(g: Scope, x: Value, axes: Shape) -> Value:
 def global_pool(g: Scope, x: Typed, *, p: int = 2) -> Value:
     if len(x.shape) < 2:
         raise ModelError(f"the input must be (batch, channels, *spatial), got shape {x.shape}")
-    axes = tuple(range(2, len(x.shape)))
+    axes = range(2, len(x.shape))
     if g.operation.type == "GlobalLpPool":
         power, root = power_and_root(p)
-        return g.formula(root, g.add(Reduce("sum", axes, power), x))
-    return g.add(Reduce("mean" if g.operation.type == "GlobalAveragePool" else "max", axes), x)
+        return g.formula(root, g.reduce("sum", axes, x, of=power))
+    return g.reduce("mean" if g.operation.type == "GlobalAveragePool" else "max", axes, x)
 
 
 def power_and_root(p: int) -> tuple[Expression, Expression]:
@@ -75,16 +73,18 @@ def power_and_root(p: int) -> tuple[Expression, Expression]:
     if p == 0:
         raise ModelError("p must not be 0")
     if p == 2:
-        return _SQUARE, call("sqrt", 1)
+        return SQUARE, call("sqrt", 1)
     return Apply("power", (call("abs", 1), float(p))), Apply("power", (_X, 1 / p))
 
 
 @translates("Softmax", "LogSoftmax")
 def softmax(g: Scope, x: Value, *, axis: int | None = None) -> Value:
-    """In older opsets it runs over all the axes from `axis` on."""
-    is_old, log = g.opset < _FIRST_OPSET_WITH_ONE_AXIS, g.operation.type == "LogSoftmax"
+    lines, axis = lines_along(g, x, axis)
+    return g.reshape(g.softmax(lines, axis, log=g.operation.type == "LogSoftmax"), x.shape)
+
+
+def lines_along(g: Scope, x: Value, axis: int | None) -> tuple[Value, int]:
+    """The input of a softmax or hardmax, and its axis. Older opsets merge all the later axes in."""
+    is_old = g.opset < _FIRST_OPSET_WITH_ONE_AXIS
     axis = axis_of((1 if is_old else -1) if axis is None else axis, len(x.shape))
-    if not is_old or math.prod(x.shape[axis + 1 :]) == 1:
-        return g.add(Softmax(axis, log), x)
-    rows = g.reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:])))
-    return g.reshape(g.add(Softmax(axis, log), rows), x.shape)
+    return g.flatten(x, axis) if is_old and math.prod(x.shape[axis + 1 :]) != 1 else x, axis

@@ -5,7 +5,7 @@ attribute that a later opset made an input, such as `axes`, arrives as the same 
 """
 
 import inspect
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import chain, repeat
@@ -13,20 +13,15 @@ from typing import Annotated, Any, NamedTuple, TypeVar, get_args, get_origin
 
 import numpy as np
 
-from weldnn.core.activation import Activation
 from weldnn.core.arrays import Array, Shape, check_size
-from weldnn.core.concurrency.lru import WeakCache
-from weldnn.core.dtype import COMPUTED, FLOAT32, HALVES, DType
+from weldnn.core.dtype import COMPUTED, HALVES
 from weldnn.core.errors import ModelError
-from weldnn.core.expression import Expression, cast
-from weldnn.core.sizes.symbolic import is_open
-from weldnn.graph.compose import reshape
-from weldnn.graph.ir import Graph, Op, Value, constant_value
-from weldnn.graph.ops.elementwise import Elementwise
-from weldnn.graph.ops.sizes import Numbers
+from weldnn.graph.compose import Composer
+from weldnn.graph.ir import Value
 from weldnn.onnx.network import Dtypes, Operation
 
 MAX_AXES = 16
+_Number = TypeVar("_Number", int, float)
 
 
 class Need(Enum):
@@ -85,51 +80,18 @@ def trimmed(room: Array, axis: int, length: Array) -> Array:
     return room[*(slice(None),) * axis, : length.item()].copy()
 
 
-class Scope:
-    """The graph that is being built, and the operation that is being translated."""
+class Scope(Composer):
+    """A `Composer` that also knows the ONNX operation that is being translated."""
 
     operation: Operation
 
     def __init__(self, dtypes: Dtypes) -> None:
-        self.graph, self.dtypes = Graph(), dtypes
+        super().__init__()
+        self.dtypes = dtypes
 
     @property
     def opset(self) -> int:
         return self.operation.opset
-
-    def add(self, op: Op, *inputs: Value | None) -> Value:
-        return self.graph.add(op, *inputs)
-
-    def apply(self, function: str | Activation, *operands: Value) -> Value:
-        return self.add(Elementwise.of(function, len(operands)), *operands)
-
-    def formula(self, expression: Expression, *operands: Value) -> Value:
-        return self.add(Elementwise(expression), *operands)
-
-    def reshape(self, x: Value, shape: Iterable[int]) -> Value:
-        return reshape(self.graph, x, *shape)
-
-    def cast(self, x: Value, dtype: DType) -> Value:
-        return x if x.dtype == dtype else self.apply(cast(dtype), x)
-
-    def number(self, number: float, dtype: DType = FLOAT32) -> Value:
-        if is_open(number):
-            size: Any = number
-            return self.reshape(self.cast(self.add(Numbers((size,))), dtype), ())
-        return shared_constant(np.array(number, dtype))
-
-
-_MOST_SHARED_ELEMENTS = 4096
-_small_constants = WeakCache()
-
-
-def shared_constant(data: Array, name: str = "") -> Value:
-    """Equal small constants become one array, so that plans share the weights packed with them."""
-    if data.size <= _MOST_SHARED_ELEMENTS:
-        return constant_value(
-            _small_constants.get((data.shape, data.dtype, data.tobytes()), lambda: data), name
-        )
-    return constant_value(data, name)
 
 
 @dataclass(frozen=True)
@@ -189,14 +151,8 @@ def check_shape_limits(shape: Sequence[int]) -> None:
         check_size("without its empty axes, a tensor", [size for size in shape if size])
 
 
-def axis_of(axis: int, rank: int) -> int:
-    if not -rank <= axis < rank:
-        raise ModelError(f"axis {axis} is out of range for {rank} axes")
-    return axis % rank
-
-
-def axes_of(axes: list[int], rank: int) -> list[int]:
-    found = [axis_of(axis, rank) for axis in axes]
-    if len(set(found)) < len(found):
-        raise ModelError(f"axes {axes} name one axis twice")
-    return found
+def one_number(name: str, numbers: list[_Number] | None, default: _Number) -> _Number:
+    """The element of an optional input that must have exactly one."""
+    if numbers is not None and len(numbers) != 1:
+        raise ModelError(f"{name} must be one number, got {len(numbers)}")
+    return numbers[0] if numbers else default

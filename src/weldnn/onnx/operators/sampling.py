@@ -9,19 +9,10 @@ from weldnn.core.dtype import FLOAT32
 from weldnn.core.errors import ModelError
 from weldnn.core.sampling import COORDINATES
 from weldnn.core.sizes.symbolic import is_open
+from weldnn.graph.compose import axes_of, shared_constant
 from weldnn.graph.ir import Value
 from weldnn.graph.ops.resample import Resize
-from weldnn.onnx.operators.registry import (
-    Declined,
-    Floats,
-    Ints,
-    Scope,
-    Sizes,
-    Typed,
-    axes_of,
-    shared_constant,
-    translates,
-)
+from weldnn.onnx.operators.registry import Declined, Floats, Ints, Scope, Sizes, Typed, translates
 
 _FIRST_OPSET_WITH_COORDINATES = 11
 _EXACT_IN_FLOAT32 = 2**24

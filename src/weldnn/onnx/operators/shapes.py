@@ -14,9 +14,8 @@ from weldnn.core.integers import ceil_div
 from weldnn.core.sizes.arrays import OpenArray, size_array
 from weldnn.core.sizes.symbolic import at_least
 from weldnn.core.sizes.trace import value_of
+from weldnn.graph.compose import axis_of, inferred_shape
 from weldnn.graph.ir import Value
-from weldnn.graph.ops.movement import Expand
-from weldnn.graph.ops.sizes import Iota
 from weldnn.onnx.operators.registry import (
     Declined,
     Ints,
@@ -24,8 +23,6 @@ from weldnn.onnx.operators.registry import (
     Shaped,
     Sizes,
     Typed,
-    axes_of,
-    axis_of,
     check_shape_limits,
     translates,
 )
@@ -64,24 +61,19 @@ def cast(g: Scope, x: Typed, *, to: int, saturate: int = 1, round_mode: str = "u
 def cast_like(
     g: Scope, x: Typed, like: Shaped, *, saturate: int = 1, round_mode: str = "up"
 ) -> Value:
-    if (
-        to := np_dtype_to_tensor_dtype(g.dtypes.get(g.operation.inputs[1], like.dtype))
-    ) not in _CAST_TO:
+    to = np_dtype_to_tensor_dtype(g.dtypes.get(g.operation.inputs[1], like.dtype))
+    if to not in _CAST_TO:
         raise Declined(f"no kernel for {like.dtype}")
     return cast(g, x, to=to)
 
 
 @translates("Reshape")
 def reshape(g: Scope, x: Typed, shape: Sizes, *, allowzero: int = 0) -> Value:
-    sizes, count = list(shape or ()), math.prod(x.shape)
+    sizes = list(shape or ())
     for axis, size in enumerate(x.shape[: len(sizes)]):
         if sizes[axis] == 0 and not allowzero:
             sizes[axis] = size
-    if sizes.count(-1) == 1 and 0 not in sizes:
-        sizes[sizes.index(-1)] = count // -math.prod(sizes)
-    if math.prod(sizes) != count or any(size < 0 for size in sizes):
-        raise ModelError(f"a tensor of shape {x.shape} cannot take the shape {shape}")
-    return g.reshape(x, sizes)
+    return g.reshape(x, inferred_shape(x, sizes))
 
 
 @translates("Flatten")
@@ -92,20 +84,12 @@ def flatten(g: Scope, x: Typed, *, axis: int = 1) -> Value:
 
 @translates("Squeeze")
 def squeeze(g: Scope, x: Typed, axes: Ints = None) -> Value:
-    if not axes:
-        return g.reshape(x, (size for size in x.shape if size != 1))
-    dropped = {axis_of(axis, len(x.shape)) for axis in axes}
-    if any(x.shape[axis] != 1 for axis in dropped):
-        raise ModelError(f"axes {axes} must have size 1, in shape {x.shape}")
-    return g.reshape(x, (size for axis, size in enumerate(x.shape) if axis not in dropped))
+    return g.squeeze(x, axes) if axes else g.reshape(x, (size for size in x.shape if size != 1))
 
 
 @translates("Unsqueeze")
 def unsqueeze(g: Scope, x: Typed, axes: Ints) -> Value:
-    sizes, axes = list(x.shape), axes or []
-    for axis in sorted(axes_of(axes, len(sizes) + len(axes))):
-        sizes.insert(axis, 1)
-    return g.reshape(x, sizes)
+    return g.unsqueeze(x, axes or [])
 
 
 @translates("ConstantOfShape")
@@ -118,7 +102,7 @@ def constant_of_shape(g: Scope, shape: Sizes, *, value: None = None) -> Value:
     if fill.size != 1 or any(size < 0 for size in sizes):
         raise ModelError(f"it needs one value and sizes from 0 up, got {fill.size} and {sizes}")
     check_shape_limits(sizes)
-    return g.add(Expand(sizes), g.number(fill.item(), fill.dtype))
+    return g.full(sizes, fill.item(), fill.dtype)
 
 
 @translates("Range")
@@ -135,5 +119,5 @@ def arange(g: Scope, start: Sizes, limit: Sizes, delta: Sizes, *, stash_type: in
         length = math.ceil((float(last) - float(first)) / float(step))
     else:
         length = ceil_div(last - first, step) if step > 0 else ceil_div(first - last, -step)
-    steps = g.cast(g.add(Iota(at_least(length, 0))), dtype)
-    return g.apply("add", g.apply("multiply", steps, g.number(step, dtype)), g.number(first, dtype))
+    steps = g.cast(g.positions(at_least(length, 0)), dtype)
+    return g.apply("add", g.apply("multiply", steps, step), first)

@@ -8,19 +8,11 @@ from weldnn.core.dtype import FLOAT32, INT64
 from weldnn.core.errors import ModelError
 from weldnn.core.sampling import BoxPooling, Interpolation
 from weldnn.core.window import Window, make_window
+from weldnn.graph.compose import shared_constant
 from weldnn.graph.ir import Value
 from weldnn.graph.ops.conv import Conv
-from weldnn.graph.ops.movement import Transpose, slice_along
 from weldnn.graph.ops.sampling import PoolBoxes, Sample
-from weldnn.onnx.operators.registry import (
-    Ints,
-    Scope,
-    Sizes,
-    Typed,
-    shared_constant,
-    translates,
-)
-from weldnn.onnx.operators.selection import positions
+from weldnn.onnx.operators.registry import Ints, Scope, Sizes, Typed, translates
 from weldnn.onnx.operators.windows import conv_window
 
 _FIRST_OPSET_WITH_CENTRED_BOXES = 16
@@ -45,7 +37,7 @@ def grid_sample(
         raise ModelError(f"the grid must be (batch, *spatial, {rank}) of {x.shape}: {grid.shape}")
     batch, *size, _ = grid.shape
     points = g.reshape(grid, (batch, math.prod(size), rank))
-    points = g.add(slice_along(2, 3, None, None, -1), points)  # the last axis is named first
+    points = g.narrow(points, 2, step=-1)  # the last axis is named first
     coordinates = "corners" if align_corners else "edges"
     y = g.add(Sample(Interpolation(mode.removeprefix("bi"), padding_mode, coordinates)), x, points)
     return g.reshape(y, (*x.shape[:2], *size))
@@ -59,17 +51,14 @@ def affine_grid(g: Scope, theta: Typed, size: Sizes, *, align_corners: int = 0) 
         raise ModelError(f"theta of shape {theta.shape} does not fit an image of size {size}")
 
     def column(index: int) -> Value:
-        entries = g.add(slice_along(2, 3, index, index + 1), theta)
-        return g.reshape(entries, (theta.shape[0], *(1,) * rank, rank))
+        return g.reshape(g.select(theta, 2, index), (theta.shape[0], *(1,) * rank, rank))
 
     grid = column(rank)
     for axis, n in enumerate(size[2:]):
-        cells = g.cast(positions(g, n, rank - axis), theta.dtype)
+        cells = g.cast(g.positions(n, rank - axis), theta.dtype)
         span = n - 1 if align_corners and n > 1 else n
         centre = 1 if align_corners and n == 1 else n - 1
-        twice = g.apply("add", cells, cells)
-        cells = g.apply("subtract", twice, g.number(centre, theta.dtype))
-        cells = g.apply("divide", cells, g.number(span, theta.dtype))
+        cells = g.apply("divide", g.apply("subtract", g.apply("add", cells, cells), centre), span)
         grid = g.apply("multiply_add", cells, column(rank - 1 - axis), grid)
     return grid
 
@@ -107,7 +96,7 @@ def max_roi_pool(
         raise ModelError(
             f"rois must be (boxes, 5) and pooled_shape a pair, got {rois.shape} and {pooled_shape}"
         )
-    images, boxes = (g.add(slice_along(1, 2, *span), rois) for span in ((0, 1), (1, 5)))
+    images, boxes = g.select(rois, 1, 0), g.narrow(rois, 1, 1, 5)
     how = BoxPooling(spatial_scale, 0, is_max=True, is_centred=False, takes_whole_cells=True)
     images = g.cast(g.reshape(images, rois.shape[:1]), INT64)
     return g.add(PoolBoxes(tuple(pooled_shape), how), x, boxes, images)
@@ -139,7 +128,7 @@ def deform_conv(
     def by_pixel(name: str, field: Value, depth: int) -> Value:
         if field.shape != (due := (batch, offset_group * taps * depth, *window.output)):
             raise ModelError(f"{name} must have shape {due}, got {field.shape}")
-        field = g.add(Transpose((0, 2, 1)), g.reshape(field, (images, taps * depth, pixels)))
+        field = g.swap_axes(g.reshape(field, (images, taps * depth, pixels)))
         return g.reshape(field, (images, *window.output, taps, depth))
 
     points = g.apply("add", by_pixel("offset", offset, window.rank), _tap_positions(g, window))
@@ -149,12 +138,9 @@ def deform_conv(
         g.reshape(points, (images, pixels * taps, window.rank)),
         mask and g.reshape(by_pixel("mask", mask, 1), (images, pixels * taps)),
     )
-    y = g.add(
-        Conv(make_window((pixels, taps), (1, taps)), group),
-        g.reshape(samples, (batch, channels, pixels, taps)),
-        g.reshape(weight, (*weight.shape[:2], 1, taps)),
-        bias,
-    )
+    rows = g.reshape(samples, (batch, channels, pixels, taps))
+    filters = g.reshape(weight, (*weight.shape[:2], 1, taps))
+    y = g.add(Conv(make_window((pixels, taps), (1, taps)), group), rows, filters, bias)
     return g.reshape(y, (*y.shape[:2], *window.output))
 
 
@@ -163,6 +149,6 @@ def _tap_positions(g: Scope, window: Window) -> Value:
     taps = np.indices(window.kernel).reshape(window.rank, -1).T * window.dilation - window.before
     points, steps = shared_constant(taps.astype(FLOAT32)), np.diag(window.stride).astype(FLOAT32)
     for axis, n in enumerate(window.output):
-        cells = g.cast(positions(g, n, window.rank - axis + 1), FLOAT32)
+        cells = g.cast(g.positions(n, window.rank - axis + 1), FLOAT32)
         points = g.apply("multiply_add", cells, shared_constant(steps[axis]), points)
     return points

@@ -127,8 +127,7 @@ def max_pool(
     window = pool_window(size, kernel_shape, auto_pad, dilations, pads, strides, ceil_mode)
     op = _make_pool(window, average=False, ceil_mode=bool(ceil_mode))
     is_plain = x.dtype in {FLOAT32, FLOAT64, *POOLED_INTEGERS} and g.operation.used_outputs <= 1
-    g.add(op if is_plain else IndexedMaxPool(op.window, bool(storage_order)), x)
-    return [*g.graph.nodes[-1].outputs]
+    return g.outputs_of(op if is_plain else IndexedMaxPool(op.window, bool(storage_order)), x)
 
 
 @translates("AveragePool")

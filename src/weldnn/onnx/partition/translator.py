@@ -14,6 +14,7 @@ from weldnn.core.errors import ModelError, WeldnnError
 from weldnn.core.sizes.arrays import OpenArray
 from weldnn.core.sizes.trace import settled
 from weldnn.core.stored.derivations import derived
+from weldnn.graph.compose import shared_constant
 from weldnn.graph.ir import Value
 from weldnn.graph.ops.sizes import Numbers
 from weldnn.onnx.fallback.runner import FallbackRunner
@@ -26,7 +27,6 @@ from weldnn.onnx.operators.registry import (
     Scope,
     Trimmed,
     check_shape_limits,
-    shared_constant,
     trimmed,
 )
 from weldnn.onnx.partition.size_arithmetic import compute
@@ -238,8 +238,8 @@ class Translator:
         return results
 
     def _apply(self, operation: Operation, scope: Scope) -> dict[str, Any]:
-        translation, nodes = TRANSLATIONS[operation.type], scope.graph.nodes
-        scope.operation, first_node = operation, len(nodes)
+        translation = TRANSLATIONS[operation.type]
+        scope.operation, scope.name = operation, operation.name
         try:
             if translation.is_variadic and "" in operation.inputs:
                 raise ModelError("one of its inputs has no name")
@@ -252,8 +252,8 @@ class Translator:
             check_shape_limits(listed[0].shape)
         except WeldnnError as error:
             raise ModelError(f"{operation}: {error}") from None
-        for node in nodes[first_node:]:
-            node.name = node.output.name = operation.name
+        finally:
+            scope.name = ""
         return {name: r for name, r in zip(operation.outputs, listed, strict=False) if name}
 
     def _converted(self, scope: Scope, given: Any, need: Need) -> Any:

@@ -5,30 +5,18 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-from weldnn.core.expression import Apply, Expression, Operand
-from weldnn.core.transposed import make_transposed_window
-from weldnn.core.window import make_window
-from weldnn.graph import compose
-from weldnn.graph.ir import Graph, Value, constant_value
-from weldnn.graph.ops.conv import Conv, ConvTranspose
-from weldnn.graph.ops.elementwise import BatchNorm, Elementwise
+from weldnn.graph.compose import Composer
+from weldnn.graph.ir import Value
 from weldnn.graph.ops.matmul import MatMul
 from weldnn.graph.ops.movement import Transpose
-from weldnn.graph.ops.norm.forward import Normalize, Statistics
-from weldnn.graph.ops.pool import make_pool
-from weldnn.graph.ops.resample import Resize
-from weldnn.graph.ops.sequence.attention import SCORES, Attention
-from weldnn.torch.aten.arguments import Ints, Translators, apply, as_value, each, require
+from weldnn.torch.aten.arguments import Ints, Translators, per_axis, require
 
-_BLEND = Apply(
-    "multiply_add", (Operand(0), Operand(1), Apply("multiply", (Operand(2), Operand(3))))
-)
+Results = Sequence[Value | None]
+"""An operator's results. None stands for a side result that weldnn does not compute."""
 
 
 def _convolution(
-    g: Graph,
+    g: Composer,
     x: Value,
     weight: Value,
     bias: Value | None,
@@ -36,58 +24,44 @@ def _convolution(
     padding: Ints,
     dilation: Ints,
     transposed: bool,
-    extra: Ints,
+    output_padding: Ints,
     groups: int,
 ) -> Value:
-    sizes = x.shape[2:], weight.shape[2:]
-    geometry = [each(entry, len(sizes[0])) for entry in (stride, padding, dilation, extra)]
+    stride, padding, dilation, output_padding = (
+        per_axis(entry, len(x.shape) - 2) for entry in (stride, padding, dilation, output_padding)
+    )
     if transposed:
-        window = make_transposed_window(*sizes, *geometry)
-        return g.add(ConvTranspose(window, groups), x, weight, bias)
-    return g.add(Conv(make_window(*sizes, *geometry[:3]), groups), x, weight, bias)
+        return g.conv_transpose(x, weight, bias, stride, padding, dilation, output_padding, groups)
+    return g.conv(x, weight, bias, stride, padding, dilation, groups)
 
 
 def _addmm(
-    g: Graph, bias: Value | None, x: Value, w: Value, beta: int = 1, alpha: int = 1
+    g: Composer, bias: Value | None, x: Value, w: Value, beta: int = 1, alpha: int = 1
 ) -> Value:
     require(alpha == beta == 1, "alpha and beta")
-    last = g.nodes[-1] if g.nodes else None
-    is_turned = last and last.output is w and last.op == Transpose((1, 0))
-    weight = last.operands[0] if last and is_turned else g.add(Transpose((1, 0)), w)
+    last = g.graph.nodes[-1] if g.graph.nodes else None
+    is_transposed = last and last.output is w and last.op == Transpose((1, 0))
+    weight = last.operands[0] if last and is_transposed else g.swap_axes(w)
     if bias and bias.shape != weight.shape[:1]:
-        return apply("add", g, compose.dense(g, x, weight), bias)
-    return compose.dense(g, x, weight, bias)
+        return g.apply("add", g.dense(x, weight), bias)
+    return g.dense(x, weight, bias)
 
 
-def _frozen_norm(
-    g: Graph,
-    x: Value,
-    scale: Value | None,
-    shift: Value | None,
-    mean: Value,
-    variance: Value,
-    momentum: float,
-    epsilon: float,
-) -> Sequence[Value | None]:
-    scale = scale or constant_value(np.ones(mean.shape, np.float32))
-    shift = shift or constant_value(np.zeros(mean.shape, np.float32))
-    return g.add(BatchNorm(epsilon), x, scale, shift, mean, variance), None, None
+def _frozen_norm(g: Composer, x: Value, *rest: Any) -> Results:
+    scale, shift, mean, variance, _momentum, epsilon = rest
+    return g.frozen_norm(x, scale, shift, mean, variance, epsilon), None, None
 
 
-def _batch_norm(
-    g: Graph, x: Value, scale: Value, shift: Value, *rest: Any
-) -> Sequence[Value | None]:
+def _batch_norm(g: Composer, x: Value, scale: Value, shift: Value, *rest: Any) -> Results:
     """The running mean and variance, if there are any, come first in `rest`."""
     *running, training, momentum, epsilon = rest
     require(training, "this form of a frozen batch norm")
-    g.add(Statistics(), x)
-    mean, variance = g.nodes[-1].outputs
-    y = g.add(Normalize(epsilon), x, scale, shift, mean, variance)
+    y, mean, variance = g.training_norm(x, scale, shift, epsilon)
     count = math.prod(x.shape) // x.shape[1]
     require(count > 1, "statistics of one value")
     shares = (mean, momentum), (variance, momentum * count / (count - 1))
     updated = [
-        g.add(Elementwise(_BLEND), new, as_value(share), old, as_value(1 - momentum))
+        g.moving_average(old, new, 1 - momentum, share)
         for old, (new, share) in zip(running, shares, strict=False)
     ]
     return y, None, None, *updated
@@ -95,22 +69,21 @@ def _batch_norm(
 
 def _max_pool(
     rank: int,
-    g: Graph,
+    g: Composer,
     x: Value,
     kernel: Ints,
     stride: Ints = (),
     padding: Ints = (0,),
     dilation: Ints = (1,),
     ceil_mode: bool = False,
-) -> Sequence[Value | None]:
-    geometry = (each(entry, rank) for entry in (kernel, stride or kernel, padding, dilation))
-    window = make_window(_image_size(x, rank), *geometry, may_overhang=True)
-    return g.add(make_pool(window, average=False, ceil_mode=ceil_mode), x), None
+) -> Results:
+    geometry = _pool_geometry(x, rank, kernel, stride or kernel, padding, dilation)
+    return g.pool(x, *geometry, average=False, ceil_mode=ceil_mode), None
 
 
 def _average_pool(
     rank: int,
-    g: Graph,
+    g: Composer,
     x: Value,
     kernel: Ints,
     stride: Ints = (),
@@ -120,54 +93,52 @@ def _average_pool(
     divisor_override: int | None = None,
 ) -> Value:
     require(divisor_override is None, "divisor_override")
-    geometry = (each(entry, rank) for entry in (kernel, stride or kernel, padding))
-    window = make_window(_image_size(x, rank), *geometry, may_overhang=True)
-    pool = make_pool(window, average=True, ceil_mode=ceil_mode, count_padding=count_include_pad)
-    return g.add(pool, x)
+    geometry = _pool_geometry(x, rank, kernel, stride or kernel, padding)
+    return g.pool(x, *geometry, average=True, ceil_mode=ceil_mode, count_padding=count_include_pad)
 
 
-def _adaptive_pool(g: Graph, x: Value, size: Ints) -> Value:
-    kernel, rests = zip(*map(divmod, _image_size(x, len(size)), size), strict=True)
+def _adaptive_pool(g: Composer, x: Value, size: Ints) -> Value:
+    kernel, rests = zip(*map(divmod, x.shape[-len(size) :], size), strict=True)
     require(not any(rests), "windows of unequal sizes")
     return _average_pool(len(size), g, x, kernel)
 
 
-def _image_size(x: Value, rank: int) -> Ints:
+def _pool_geometry(x: Value, rank: int, *entries: Ints) -> list[Ints]:
     require(len(x.shape) == rank + 2, "pooling without a batch axis")
-    return x.shape[2:]
+    return [per_axis(entry, rank) for entry in entries]
 
 
-def _resize(kind: str, coordinates: str, g: Graph, x: Value, sizes: Ints, *factors: Any) -> Value:
-    scales = (1.0, 1.0, *factors) if any(factors) else None
-    require(not scales or (all(factors) and len(factors) == len(sizes)), "factors for some axes")
+def _resize(
+    kind: str, coordinates: str, g: Composer, x: Value, sizes: Ints, *factors: Any
+) -> Value:
+    factors = factors if any(factors) else ()
+    require(all(factors) and len(factors) in {0, len(sizes)}, "factors for some axes")
     # PyTorch's kernels differ on whether such a size overrides its factor.
-    axes = zip(x.shape[2:], sizes, factors if scales else (), strict=False)
+    axes = zip(x.shape[2:], sizes, factors, strict=False)
     rounded = any(new in {n, 2 * n} and new != n * factor for n, new, factor in axes)
     require(not rounded, "factors that round to 1 or 2")
-    return g.add(Resize((*x.shape[:2], *sizes), kind, coordinates, scales=scales), x)
+    return g.resize(x, sizes, kind, coordinates, factors)
 
 
 def _interpolate(
-    kind: str, g: Graph, x: Value, sizes: Ints, align_corners: bool, *factors: Any
+    kind: str, g: Composer, x: Value, sizes: Ints, align_corners: bool, *factors: Any
 ) -> Value:
     if align_corners:
         return _resize(kind, "align_corners", g, x, sizes)
     return _resize(kind, "half_pixel", g, x, sizes, *factors)
 
 
-def _group_norm(
-    g: Graph, x: Value, scale: Value, shift: Value, *rest: Any
-) -> Sequence[Value | None]:
+def _group_norm(g: Composer, x: Value, scale: Value, shift: Value, *rest: Any) -> Results:
     *_, groups, epsilon = rest
-    return compose.group_norm(g, x, groups, scale, shift, epsilon), None, None
+    return g.group_norm(x, groups, scale, shift, epsilon), None, None
 
 
-def _layer_norm(g: Graph, x: Value, shape: Ints, *rest: Any) -> Sequence[Value | None]:
-    return compose.layer_norm(g, x, len(x.shape) - len(shape), *rest), None, None
+def _layer_norm(g: Composer, x: Value, shape: Ints, *rest: Any) -> Results:
+    return g.layer_norm(x, -len(shape), *rest), None, None
 
 
 def _attention(
-    g: Graph,
+    g: Composer,
     queries: Value,
     keys: Value,
     values: Value,
@@ -176,20 +147,10 @@ def _attention(
     *,
     attn_mask: Value | None = None,
     scale: float | None = None,
-) -> Sequence[Value | None]:
+) -> Results:
     require(not dropout_p, "dropout inside attention")
     require(queries.shape[:2] == keys.shape[:2] == values.shape[:2], "heads that share their keys")
-    masks = [attn_mask] if attn_mask else []
-    formula: Expression = Apply("add", (SCORES, Operand(1))) if attn_mask else SCORES
-    if is_causal:
-        is_later = Apply("less", (Operand(len(masks) + 1), Operand(len(masks) + 2)))
-        formula = Apply("where", (is_later, -math.inf, formula))
-        rows, columns = (np.arange(x.shape[2], dtype=np.float32) for x in (queries, keys))
-        masks += constant_value(rows[:, None]), constant_value(columns)
-    op = Attention(
-        queries.shape[-1] ** -0.5 if scale is None else scale, formula, keeps_totals=True
-    )
-    return g.add(op, queries, g.add(Transpose((0, 1, 3, 2)), keys), values, *masks), None
+    return g.attention(queries, keys, values, attn_mask, scale, is_causal), None
 
 
 PRODUCTS = "convolution", "addmm", "mm", "bmm", "_scaled_dot_product_flash_attention_for_cpu"

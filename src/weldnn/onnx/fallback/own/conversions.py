@@ -16,8 +16,8 @@ from weldnn.core.errors import ModelError, check_choice
 from weldnn.core.expression import call
 from weldnn.core.expression import cast as cast_function
 from weldnn.core.functions import nearest_within
+from weldnn.graph.compose import axis_of
 from weldnn.onnx.fallback.stand_ins import widened
-from weldnn.onnx.operators.registry import axis_of
 from weldnn.onnx.read.tensors import element_type
 from weldnn.onnx.size_guard import guard_size
 from weldnn.reference.elementwise import evaluate

@@ -11,9 +11,9 @@ from weldnn.core.arrays import Array
 from weldnn.core.dtype import FLOAT64
 from weldnn.core.errors import ModelError
 from weldnn.core.window import make_window
+from weldnn.graph.compose import axis_of
 from weldnn.graph.ops.softmax import Softmax
 from weldnn.onnx.fallback.stand_ins import widened
-from weldnn.onnx.operators.registry import axis_of
 from weldnn.onnx.read.tensors import element_type
 from weldnn.onnx.size_guard import guard_size
 

@@ -3,11 +3,11 @@
 import math
 
 from weldnn.core.errors import ModelError
-from weldnn.graph import compose
+from weldnn.graph.compose import axis_of
 from weldnn.graph.ir import Value
-from weldnn.graph.ops.movement import Expand, Transpose, slice_along
+from weldnn.graph.ops.movement import Transpose
 from weldnn.graph.ops.sequence.fourier import FourierBasis, Frames
-from weldnn.onnx.operators.registry import Declined, Ints, Scope, axis_of, translates
+from weldnn.onnx.operators.registry import Declined, Ints, Scope, one_number, translates
 
 _FIRST_OPSET_WITH_LAST_SIGNAL_AXIS = 20
 _LARGEST_BASIS = 2**25  # elements: those of 4,096 real samples
@@ -24,15 +24,15 @@ def dft(
     onesided: int = 0,
 ) -> Value:
     rank, default = len(x.shape), 1 if g.opset < _FIRST_OPSET_WITH_LAST_SIGNAL_AXIS else -2
-    along = axis_of(axis if isinstance(axis, int) else _number("axis", axis, default), rank)
+    along = axis_of(axis if isinstance(axis, int) else one_number("axis", axis, default), rank)
     if along == rank - 1:
         raise ModelError("axis must not be the last, which holds the parts of complex numbers")
     natural = 2 * (x.shape[along] - 1) if inverse and onesided else x.shape[along]
     last = Transpose((*(a for a in range(rank - 1) if a != along), along, rank - 1))
-    length = _number("dft_length", dft_length, natural)
+    length = one_number("dft_length", dft_length, natural)
     if dft_length is None and length == 0:
         parts = 1 if inverse and onesided else 2
-        return g.add(Expand((*x.shape[:along], 0, *x.shape[along + 1 : -1], parts)), g.number(0))
+        return g.full((*x.shape[:along], 0, *x.shape[along + 1 : -1], parts), 0)
     return g.add(last.inverse, _transform(g, g.add(last, x), length, bool(inverse), bool(onesided)))
 
 
@@ -51,19 +51,13 @@ def stft(
         raise ModelError(f"signal must be (batch, samples, 1 or 2), got shape {signal.shape}")
     signal = g.reshape(signal, (*signal.shape, 1)[:3])
     natural = math.prod(window.shape) if window else signal.shape[1]
-    length = _number("frame_length", frame_length, natural)
-    frames = g.add(Frames(length, _number("frame_step", frame_step, 0)), signal)
+    length = one_number("frame_length", frame_length, natural)
+    frames = g.add(Frames(length, one_number("frame_step", frame_step, 0)), signal)
     if window:
         if window.shape != (length,):
             raise ModelError(f"window must have shape {(length,)}, got {window.shape}")
         frames = g.apply("multiply", frames, g.reshape(window, (length, 1)))
     return _transform(g, frames, length, is_inverse=False, is_onesided=bool(onesided))
-
-
-def _number(name: str, given: list[int] | None, default: int) -> int:
-    if given is not None and len(given) != 1:
-        raise ModelError(f"{name} must be one number, got {given}")
-    return given[0] if given else default
 
 
 def _transform(g: Scope, x: Value, length: int, is_inverse: bool, is_onesided: bool) -> Value:
@@ -82,6 +76,6 @@ def _transform(g: Scope, x: Value, length: int, is_inverse: bool, is_onesided: b
     outputs = (length, 1 if is_onesided else 2) if is_inverse else (bins, 2)
     if math.prod(outputs) * max(used, 1) * parts > _LARGEST_BASIS:
         raise Declined(f"no kernel for a transform of length {length:,}")
-    rows = g.reshape(g.add(slice_along(len(lead), len(x.shape), 0, used), x), (*lead, used * parts))
+    rows = g.reshape(g.narrow(x, -2, 0, used), (*lead, used * parts))
     basis = g.add(FourierBasis(length, outputs, (used, parts), is_inverse))
-    return g.reshape(compose.dense(g.graph, rows, basis), (*lead, *outputs))
+    return g.reshape(g.dense(rows, basis), (*lead, *outputs))

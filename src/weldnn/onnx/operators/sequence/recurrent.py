@@ -6,9 +6,7 @@ from weldnn.core.activation import Activation
 from weldnn.core.cell import GATES, Cell
 from weldnn.core.errors import ModelError
 from weldnn.core.expression import Apply, Expression, Operand, call, substitute
-from weldnn.graph import compose
 from weldnn.graph.ir import Value
-from weldnn.graph.ops.movement import Transpose, slice_along
 from weldnn.graph.ops.sequence.recurrent import Recurrence
 from weldnn.onnx.operators.registry import Floats, Scope, Typed, translates
 
@@ -89,32 +87,26 @@ def recurrent(
 
     def swapped(value: Value) -> Value:
         """Between the two layouts."""
-        return g.add(Transpose((1, 0, *range(2, len(value.shape)))), value) if layout else value
+        return g.swap_axes(value, 0, 1) if layout else value
 
     formulas = _formulas(activations, activation_alpha, activation_beta, kind, directions)
     resets_first = kind == "gru" and not linear_before_reset
     cells = [_cell(kind, own, clip, bool(input_forget), resets_first) for own in formulas]
-    input_bias = b and g.add(slice_along(1, 2, 0, columns), b)
-    projected = compose.dense(
-        g.graph,
-        x,
-        g.reshape(w, (directions * columns, x.shape[2])),
-        input_bias and g.reshape(input_bias, [directions * columns]),
-    )
-    weight = g.add(Transpose((0, 2, 1)), r)
+    input_bias = b and g.flatten(g.narrow(b, 1, 0, columns), 0)
+    projected = g.dense(x, g.reshape(w, (directions * columns, x.shape[2])), input_bias)
+    weight = g.swap_axes(r)
     spans = [(0, 2 * hidden), (2 * hidden, columns)] if resets_first else [(0, columns)]
-    g.add(
+    y, *last = g.outputs_of(
         Recurrence(tuple(cells), first_backward=0 if direction == "reverse" else 1),
         swapped(g.reshape(projected, (*x.shape[:2], directions, gates, hidden))),
         sequence_lens,
-        b and g.reshape(g.add(slice_along(1, 2, columns, None), b), (directions, gates, hidden)),
+        b and g.reshape(g.narrow(b, 1, columns), (directions, gates, hidden)),
         p and g.reshape(p, (directions, 3, hidden)),
         initial_h and swapped(initial_h),
         initial_c and swapped(initial_c),
-        *(g.add(slice_along(2, 3, *span), weight) for span in spans),
+        *(g.narrow(weight, 2, *span) for span in spans),
     )
-    y, *last = g.graph.nodes[-1].outputs
-    return [swapped(y) if layout else g.add(Transpose((0, 2, 1, 3)), y), *map(swapped, last)]
+    return [swapped(y) if layout else g.swap_axes(y, 1, 2), *map(swapped, last)]
 
 
 def _formulas(

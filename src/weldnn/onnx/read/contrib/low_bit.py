@@ -5,7 +5,7 @@ from onnx import TensorProto
 
 from weldnn.core.errors import ModelError
 from weldnn.core.integers import ceil_div
-from weldnn.onnx.operators.registry import axis_of
+from weldnn.graph.compose import axis_of
 from weldnn.onnx.read.contrib.writer import Writer, expands, require
 
 _FP4 = [sign * n / 192 for sign in (1, -1) for n in (0, 1, 128, 192, 64, 96, 32, 48)]

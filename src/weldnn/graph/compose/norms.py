@@ -1,0 +1,154 @@
+"""Batch, layer, group and other norms. An absent scale is 1, and an absent shift 0."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from weldnn.core.conv import broadcasts_to
+from weldnn.core.dtype import FLOAT32
+from weldnn.core.errors import ArgumentError
+from weldnn.core.expression import Apply, Operand, call, substitute
+from weldnn.core.sizes.symbolic import is_open
+from weldnn.core.window import whole_number
+from weldnn.graph.compose.basics import SQUARE, Basics, axes_from
+from weldnn.graph.ir import Op, Value, constant_value
+from weldnn.graph.ops.elementwise import NORMALIZE, BatchNorm
+from weldnn.graph.ops.movement import Reshape
+from weldnn.graph.ops.norm.forward import Normalize, Statistics
+from weldnn.graph.ops.norm.layer import LayerNorm
+from weldnn.kernels.norm.rows import LONGEST_ROW
+
+Affine = Value | None
+"""A scale or a shift."""
+_SHORTEST_ROW = 16  # shorter ones would leave lanes idle
+_A, _B, _C, _D = map(Operand, range(4))
+_DISTANCE = call("subtract", 2)
+_SQUARED_DISTANCE = substitute(SQUARE, [_DISTANCE])
+_WEIGHTED_SUM = Apply("multiply_add", (_A, _B, Apply("multiply", (_C, _D))))
+
+
+class Norms(Basics):
+    def frozen_norm(
+        self, x: Value, scale: Affine, shift: Affine, mean: Value, variance: Value, epsilon: float
+    ) -> Value:
+        """Batch norm with given statistics."""
+        scale = scale or constant_value(np.ones(mean.shape, FLOAT32))
+        shift = shift or constant_value(np.zeros(mean.shape, FLOAT32))
+        return self.add(BatchNorm(epsilon), x, scale, shift, mean, variance)
+
+    def training_norm(
+        self, x: Value, scale: Affine, shift: Affine, epsilon: float, exchange: Op | None = None
+    ) -> list[Value]:
+        """Batch norm with the batch's statistics. Returns y, the mean and the biased variance.
+
+        An `exchange` turns them into those of several processes. Its further outputs follow.
+        """
+        statistics = self.outputs_of(Statistics(), x)
+        statistics = self.outputs_of(exchange, *statistics) if exchange else statistics
+        return [self.add(Normalize(epsilon), x, scale, shift, *statistics[:2]), *statistics]
+
+    def moving_average(self, old: Value, new: Value, old_share: float, new_share: float) -> Value:
+        """The next value of a running statistic."""
+        return self.formula(_WEIGHTED_SUM, new, new_share, old, old_share)
+
+    def moments(self, x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
+        """The mean and the biased variance, which is taken around the mean."""
+        mean = self.reduce("mean", axes, x)
+        return mean, self.reduce("mean", axes, x, mean, of=_SQUARED_DISTANCE)
+
+    def inverse_deviation(self, variance: Value, epsilon: float) -> Value:
+        return self.formula(BatchNorm(epsilon).gain, 1, variance)
+
+    def standardize(self, x: Value, axes: Sequence[int], epsilon: float) -> Value:
+        """Mean 0 and variance 1 over these axes."""
+        return self._normalize(x, *self.moments(x, axes), None, None, epsilon)
+
+    def layer_norm(
+        self, x: Value, first_axis: int, scale: Affine, shift: Affine, epsilon: float
+    ) -> Value:
+        """Over the axes from `first_axis` on. `scale` and `shift` broadcast to `x`."""
+        axes = axes_from(first_axis, x)
+        length, vectors = x.shape[-1], [value for value in (scale, shift) if value]
+        is_by_rows = len(axes) == 1 and all(v.shape == (length,) for v in vectors)
+        fits = x.dtype == FLOAT32 and not is_open(length) and _SHORTEST_ROW <= length <= LONGEST_ROW
+        if is_by_rows and fits:
+            return self.add(LayerNorm(epsilon), x, scale, shift)
+        y = self.standardize(x, axes, epsilon)
+        for name, function, value in (("scale", "multiply", scale), ("shift", "add", shift)):
+            if value and not broadcasts_to(value.shape, x.shape):
+                raise ArgumentError(f"{name} must broadcast to shape {x.shape}, got {value.shape}")
+            y = self.apply(function, y, value) if value else y
+        return y
+
+    def rms_norm(self, x: Value, first_axis: int, scale: Value, epsilon: float) -> Value:
+        """Divides by the root mean square over the axes from `first_axis` on."""
+        axes = axes_from(first_axis, x)
+        gain = self.inverse_deviation(self.reduce("mean", axes, x, of=SQUARE), epsilon)
+        return self.apply("multiply", self.apply("multiply", x, gain), scale)
+
+    def group_norm(
+        self, x: Value, groups: int, scale: Affine, shift: Affine, epsilon: float
+    ) -> Value:
+        """With a group for each channel, it is instance norm. Scale and shift are per channel."""
+        if len(x.shape) < 2 or x.shape[1] % whole_number("groups", groups, least=1):
+            raise ArgumentError(f"x must have a multiple of {groups} channels, got shape {x.shape}")
+        for name, vector in (("scale", scale), ("shift", shift)):
+            if vector and vector.shape != x.shape[1:2]:
+                raise ArgumentError(f"{name} must have shape {x.shape[1:2]}, got {vector.shape}")
+        image = self._image_before_grouping(x)
+        (batch, channels, *size), size_of_group = image.shape, image.shape[1] // groups
+        spatial, column = range(2, 2 + len(size)), (channels, *(1 for _ in size))
+
+        def over_groups(by_channel: Value) -> Value:
+            if size_of_group == 1:
+                return by_channel
+            grouped = self.reshape(by_channel, (batch, groups, size_of_group))
+            spread = self.expand(self.reduce("mean", [2], grouped), grouped.shape)
+            return self.reshape(spread, (batch, *column))
+
+        def for_image(vector: Value) -> Value:
+            return self.reshape(self.repeat(vector, 0, channels // max(x.shape[1], 1)), column)
+
+        # Channels are reduced one by one first, which fills vectors in any layout.
+        mean = over_groups(self.reduce("mean", spatial, image))
+        variance = over_groups(self.reduce("mean", spatial, image, mean, of=_SQUARED_DISTANCE))
+        scale, shift = (vector and for_image(vector) for vector in (scale, shift))
+        return self.reshape(self._normalize(image, mean, variance, scale, shift, epsilon), x.shape)
+
+    def local_response_norm(
+        self, x: Value, size: int, alpha: float, beta: float, bias: float
+    ) -> Value:
+        """`x / (bias + alpha * mean of the squares of size channels) ** beta`, as in ONNX."""
+        if len(x.shape) < 2:
+            raise ArgumentError(f"x must have a batch and a channel axis, got shape {x.shape}")
+        channels, rest = x.shape[1], (0,) * (len(x.shape) - 2)
+        sides = (whole_number("size", size, least=1) - 1) // 2, size // 2
+        before, after = (min(side, channels) for side in sides)
+        padded = self.pad(x, (0, before, *rest), (0, after, *rest))
+        parts = (self.narrow(padded, 1, i, i + channels) for i in range(before + after + 1))
+        first = next(parts)
+        total = self.apply("multiply", first, first)
+        for part in parts:
+            total = self.apply("multiply_add", part, part, total)
+        base = Apply("multiply_add", (_B, alpha / size, float(bias)))
+        return self.formula(Apply("multiply", (_A, Apply("power", (base, -float(beta))))), x, total)
+
+    def _image_before_grouping(self, x: Value) -> Value:
+        """Undo a reshape: exporters spell group norm as instance norm of a reshaped image."""
+        node = self.graph.producer(x)
+        if node and isinstance(node.op, Reshape) and 0 not in x.shape:
+            shape = node.operands[0].shape
+            if len(shape) > 2 and shape[0] == x.shape[0] and shape[1] % x.shape[1] == 0:
+                return node.operands[0]
+        return x
+
+    def _normalize(
+        self, x: Value, mean: Value, variance: Value, scale: Affine, shift: Affine, epsilon: float
+    ) -> Value:
+        if scale:
+            gain = self.formula(BatchNorm(epsilon).gain, scale, variance)
+        else:
+            gain = self.formula(substitute(BatchNorm(epsilon).gain, [1.0, _A]), variance)
+        if shift:
+            return self.formula(NORMALIZE, x, mean, gain, shift)
+        return self.formula(Apply("multiply", (_DISTANCE, _C)), x, mean, gain)
