@@ -23,7 +23,7 @@ def run(options: Options) -> Iterator[Row]:
             path, feeds = Path(folder, "qdq.onnx"), {"x": case.x}
             quantize_with_onnxruntime(case.path, [case.x], path)
             if not (report := check(Job(str(path), (), None, (), strict=True), None)).passed:
-                raise click.ClickException(f"{name}: {report.lines[-1]}")
+                raise click.ClickException(f"{name}: {report.text.splitlines()[-1]}")
             entrants = [
                 model_entrant(e, path, feeds, options.threads) for e in options.onnx_engines
             ]

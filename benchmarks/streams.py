@@ -9,7 +9,7 @@ from benchmarks.harness import Options, checked_error, compare
 from benchmarks.harness.memory import megabytes
 from benchmarks.harness.real_models import REAL_MODELS
 from benchmarks.real_models import TOLERANCE
-from weldnn.cli.engines import LOADERS, Feeds
+from weldnn.cli.engines import Feeds, model_entrant
 from weldnn.cli.stream import Stream, race_stream
 from weldnn.cli.table import Row
 
@@ -19,9 +19,9 @@ ENGINES = "weldnn", "onnxruntime"
 def run(options: Options) -> Iterator[Row]:
     for name in options.networks or [name for name, model in REAL_MODELS.items() if model.stream]:
         path = REAL_MODELS[name].path()
-        loaders = {engine: partial(LOADERS[engine], path, options.threads) for engine in ENGINES}
+        entrants = [model_entrant(engine, path, None, options.threads) for engine in ENGINES]
         stream = Stream(partial(_request, name), partial(megabytes, "VmRSS"))
-        finishes, memory = race_stream(loaders, stream, options.rounds, options.environment)
+        finishes, memory = race_stream(options.applied_to(entrants), stream, options.rounds)
         for pair in zip(*(finish.output for finish in finishes.values()), strict=True):
             checked_error(name, *pair, TOLERANCE)
         yield {

@@ -53,12 +53,12 @@ class Options:
         """ONNX Runtime has no switch for its instruction set, so it sits out races in AVX2."""
         return [engine for engine in self.engines if not (self.avx2 and engine == "onnxruntime")]
 
+    def applied_to(self, entrants: Sequence[Entrant]) -> list[Entrant]:
+        """The entrants with these options' environment. Their own variables take precedence."""
+        return [Entrant(e.name, e.prepare, {**self.environment, **e.environment}) for e in entrants]
+
     def race(self, entrants: Sequence[Entrant]) -> dict[str, Finish]:
-        """Races under these options. An entrant's own variables take precedence."""
-        entrants = [
-            Entrant(e.name, e.prepare, {**self.environment, **e.environment}) for e in entrants
-        ]
-        return race(entrants, self.rounds, self.turn)
+        return race(self.applied_to(entrants), self.rounds, self.turn)
 
 
 def checked_error(

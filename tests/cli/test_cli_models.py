@@ -6,6 +6,7 @@ import subprocess
 import sys
 import traceback
 import warnings
+from unittest.mock import Mock
 
 import numpy as np
 import onnx
@@ -14,6 +15,7 @@ from click.testing import CliRunner
 
 import weldnn
 from tests.onnx_models import parse
+from weldnn import Tensor
 from weldnn.cli import bench
 from weldnn.cli.main import main
 from weldnn.cli.profiling import steps
@@ -91,6 +93,23 @@ def test_bench_allows_for_the_rounding_of_a_models_own_types(monkeypatch, name, 
     finishes = {"weldnn": Finish(1, [ours]), "onnxruntime": Finish(1, [np.ones(3) + difference])}
     monkeypatch.setattr(bench, "race", lambda *_: finishes)
     command("bench --peers=onnxruntime", MODELS[name], IMAGE, code=code)
+
+
+@pytest.mark.parametrize(
+    ("ours", "other"),
+    [
+        ([np.ones(2)], [np.zeros(2)]),
+        ([np.ones(2)], [np.ones(2)] * 2),
+        ([{"cat": 0.9, "dog": 0.1}], [{"cat": 0.1, "dog": 0.9}]),
+        (np.array(["cat"], object), np.array(["dog"], object)),
+        (Tensor(np.ones((1, 8, 2)), "nCw8c"), np.zeros((1, 8, 2))),
+    ],
+)
+def test_bench_compares_every_kind_of_result(monkeypatch, ours, other):
+    for theirs, code in (ours, 0), (other, 1):
+        finishes = {"weldnn": Finish(1, [ours]), "onnxruntime": Finish(1, [theirs])}
+        monkeypatch.setattr(bench, "race", Mock(return_value=finishes))
+        command("bench --peers=onnxruntime", MODELS["transposed"], IMAGE, code=code)
 
 
 def test_a_stream_goes_on_without_a_peer_that_refuses_the_model():

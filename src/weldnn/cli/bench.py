@@ -1,23 +1,24 @@
 """`weldnn bench`."""
 
+import math
 import re
 import tempfile
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from weldnn.cli.engines import (
     BFLOAT16_TOLERANCE,
     FLOAT16_TOLERANCE,
-    LOADERS,
     PEERS,
     TUNED_MALLOC,
+    Feeds,
+    installed_peers,
     model_entrant,
     relative_error,
 )
@@ -33,38 +34,27 @@ from weldnn.core.errors import ArgumentError, WeldnnError
 from weldnn.onnx.network import with_branches
 from weldnn.runtime.pool import get_num_threads
 
-_Racer = TypeVar("_Racer")
-
-_AGREEMENT = 1e-3  # both engines round, so this only tells a different function apart
-_NARROW_AGREEMENTS = {
+_TOLERANCE = 1e-3  # loose, as both engines round: it only catches a different function
+_TOLERANCES_BY_TYPE = {
     "float16": 2 * FLOAT16_TOLERANCE,
     "bfloat16": 2 * BFLOAT16_TOLERANCE,
-    "codes": 2 * BFLOAT16_TOLERANCE,  # they have as many bits
+    "codes": 2 * BFLOAT16_TOLERANCE,  # bytes have as many significant bits as bfloat16
 }
 _QUANTIZING = re.compile("Quantize|QLinear")
 
 
 def bench(job: Job, peers: str | None, rounds: int, turn: float) -> Report:
     threads, replay = get_num_threads(), job.replay()
-    with tempfile.TemporaryDirectory() as folder:
-        if replay:
-            entrants = _problem_entrants(replay, job, peers, threads, Path(folder, "problem.onnx"))
-            finishes = _race(entrants, rounds, turn)
-        elif any(map(has_ranges, job.inputs)):
-            finishes = _race_stream(job, _choose(peers, PEERS), threads, rounds)
-        else:
-            entrant = partial(
-                model_entrant,
-                path=job.path,
-                feeds=job.load()[1],
-                threads=threads,
-                precision=job.precision,
-            )
-            entrants = [
-                entrant("weldnn", disable=job.disable),
-                *map(entrant, _choose(peers, PEERS)),
-            ]
-            finishes = _race(entrants, rounds, turn)
+    timed = partial(_race, lambda entrants: race(entrants, rounds, turn))
+    if replay:
+        with tempfile.TemporaryDirectory() as folder:
+            finishes = timed(_problem_entrants(replay, job, peers, Path(folder, "problem.onnx")))
+    elif any(map(has_ranges, job.inputs)):
+        stream = Stream(partial(job.feeds, job.load()[0].get_inputs()))
+        streamed = partial(_race, lambda entrants: race_stream(entrants, stream, rounds)[0])
+        finishes = streamed(_model_entrants(job, peers, None))
+    else:
+        finishes = timed(_model_entrants(job, peers, job.load()[1]))
     own, rows = finishes["weldnn"], []
     for name, finish in finishes.items():
         row: dict[str, Any] = {"engine": name, "ms": finish.seconds * 1e3}
@@ -80,7 +70,7 @@ def bench(job: Job, peers: str | None, rounds: int, turn: float) -> Report:
     subject = str(replay or job.subject)
     lines = [f"{subject}, threads: {threads}", format_table(rows)]
     difference = max(row.get("difference", 0) for row in rows)
-    passed = difference <= _AGREEMENT or difference <= _agreement(job, replay)
+    passed = difference <= _TOLERANCE or difference <= _tolerance(job, replay)
     if not passed:
         lines.append("The results differ. `weldnn check` compares weldnn's with the reference.")
     return Report(
@@ -88,8 +78,8 @@ def bench(job: Job, peers: str | None, rounds: int, turn: float) -> Report:
     )
 
 
-def _agreement(job: Job, replay: Replay | None) -> float:
-    """Engines round to a model's narrow types at different points, and break ties differently."""
+def _tolerance(job: Job, replay: Replay | None) -> float:
+    """The difference to allow. Engines round to a model's narrow types at different points."""
     from weldnn.onnx.read.dtypes import infer_dtypes
     from weldnn.onnx.read.reader import read_network
 
@@ -99,11 +89,12 @@ def _agreement(job: Job, replay: Replay | None) -> float:
         types |= {dtype.name for dtype in infer_dtypes(network).values()}
         operations = with_branches(network.operations)
         types |= {"codes" for operation in operations if _QUANTIZING.search(operation.type)}
-    return max(_NARROW_AGREEMENTS.get(name, _AGREEMENT) for name in types)
+    return max(_TOLERANCES_BY_TYPE.get(name, _TOLERANCE) for name in types)
 
 
-def _choose(peers: str | None, able: Sequence[str]) -> list[str]:
-    installed = [peer for peer in able if find_spec("torch" if peer == "pytorch" else peer)]
+def _choose(peers: str | None, candidates: Sequence[str]) -> list[str]:
+    """The peers that `--peers` names, or by default all the candidates that are installed."""
+    installed = installed_peers(candidates)
     if peers is None:
         return installed
     chosen = [peer for peer in dict.fromkeys(peers.replace(",", " ").split()) if peer != "none"]
@@ -114,10 +105,15 @@ def _choose(peers: str | None, able: Sequence[str]) -> list[str]:
     return chosen
 
 
-def _problem_entrants(
-    replay: Replay, job: Job, peers: str | None, threads: int, path: Path
-) -> list[Entrant]:
-    own = partial(replay.prepare, frozenset(job.disable))
+def _model_entrants(job: Job, peers: str | None, feeds: Feeds | None) -> list[Entrant]:
+    entrant = partial(model_entrant, threads=get_num_threads(), precision=job.precision)
+    own = entrant("weldnn", job.path, feeds, disable=job.disable)
+    return [own, *(entrant(peer, job.path, feeds) for peer in _choose(peers, PEERS))]
+
+
+def _problem_entrants(replay: Replay, job: Job, peers: str | None, path: Path) -> list[Entrant]:
+    """Peers that read only ONNX get the problem as a model, which is written to `path`."""
+    own, threads = partial(replay.prepare, frozenset(job.disable)), get_num_threads()
     entrants = [Entrant("weldnn", own, {"WELDNN_NUM_THREADS": str(threads)})]
     is_forward = isinstance(replay, ConvReplay) and replay.kind == "conv"
     for peer in _choose(peers, [*PEERS, "pytorch"] if is_forward else ["pytorch"]):
@@ -139,39 +135,28 @@ def _pytorch(replay: Replay, threads: int) -> Call:
     return prepare(replay, threads)
 
 
-def _race(entrants: Sequence[Entrant], rounds: int, turn: float) -> dict[str, Finish]:
-    quiet = {
-        e.name: replace(e, environment={**e.environment, "PYTHONWARNINGS": "ignore"})
-        for e in entrants
-    }
-    return _with_those_that_start(quiet, lambda left: race([*left.values()], rounds, turn))
-
-
-def _with_those_that_start(
-    racers: Mapping[str, _Racer], run: Callable[[Mapping[str, _Racer]], dict[str, Finish]]
+def _race(
+    run: Callable[[list[Entrant]], dict[str, Finish]], entrants: list[Entrant]
 ) -> dict[str, Finish]:
-    while True:
-        try:
-            return run(racers)
-        except StartError as error:
-            if error.entrant == "weldnn":
-                raise WeldnnError(error.__cause__) from error
-            warnings.warn(str(error), stacklevel=1)
-            racers = {name: racer for name, racer in racers.items() if name != error.entrant}
-
-
-def _race_stream(job: Job, peers: Sequence[str], threads: int, rounds: int) -> dict[str, Finish]:
-    loaders = {"weldnn": partial(LOADERS["weldnn"], job.path, threads, job.disable, job.precision)}
-    loaders |= {peer: partial(LOADERS[peer], job.path, threads, job.precision) for peer in peers}
-    stream = Stream(partial(job.feeds, job.load()[0].get_inputs()))
+    """Run a race without the engines' warnings. A peer that cannot start is left out."""
     quiet = {"PYTHONWARNINGS": "ignore"}
-    return _with_those_that_start(loaders, lambda left: race_stream(left, stream, rounds, quiet)[0])
+    try:
+        return run([replace(e, environment={**e.environment, **quiet}) for e in entrants])
+    except StartError as error:
+        if error.entrant == "weldnn":
+            raise WeldnnError(error.__cause__) from error
+        warnings.warn(str(error), stacklevel=1)
+        return _race(run, [entrant for entrant in entrants if entrant.name != error.entrant])
 
 
-def _difference(ours: Sequence[Any], theirs: Sequence[Any]) -> float:
-    """Sequences, maps and text are not compared."""
-    pairs = zip(ours, theirs, strict=True)
-    numeric = [
-        (a, b) for a, b in pairs if isinstance(a, np.ndarray) and np.can_cast(a.dtype, float)
-    ]
-    return max((relative_error(b, a) for a, b in numeric), default=0.0)
+def _difference(ours: Any, theirs: Any) -> float:
+    """The largest relative error in a tensor, a map or a list of those. Text must be equal."""
+    if isinstance(ours, list | tuple):
+        if len(ours) != len(theirs):
+            return math.inf
+        return max(map(_difference, ours, theirs), default=0.0)
+    if isinstance(ours, Mapping):
+        ours, theirs = [*ours.values()], [theirs.get(key, math.nan) for key in ours]
+    if np.can_cast(np.asarray(ours).dtype, float):
+        return relative_error(theirs, ours)
+    return 0.0 if np.array_equal(ours, theirs) else math.inf

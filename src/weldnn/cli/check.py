@@ -44,7 +44,7 @@ def check(job: Job, tolerance: float | None) -> Report:
         errors = [(name, relative_error(found, expected)) for (name, expected), found in results]
         return _report(errors, LAYER_TOLERANCE if tolerance is None else tolerance)
     model, feeds = job.load()
-    parts, errors, culprit = model._parts(feeds), [], None
+    parts, errors, origin = model._parts(feeds), [], None
     if tolerance is None:
         nodes = (node for part in parts for node in part.graph.nodes)
         tolerance = max(map(_tolerance_after, nodes), default=NETWORK_TOLERANCE)
@@ -54,22 +54,22 @@ def check(job: Job, tolerance: float | None) -> Report:
         if any(map(_is_quantized, part.graph.nodes)):
             layers = _layer_errors(part, reference, disabled)
             errors += [(row["node"], row["error"]) for row in layers]
-            culprit = culprit or next((row for row in layers if row["error"] > tolerance), None)
+            origin = origin or next((row for row in layers if row["error"] > tolerance), None)
             continue
         own = _errors(part.graph, part.plan.run(*part.inputs), reference)
         errors += zip((value.name for value in part.graph.outputs), own, strict=True)
-        if culprit is None and max(own, default=0) > tolerance:
-            culprit = _first_difference(part, reference, disabled, tolerance)
-    return _report(errors, tolerance, culprit, [line for part in parts for line in part.fallbacks])
+        if origin is None and max(own, default=0) > tolerance:
+            origin = _find_first_difference(part, reference, disabled, tolerance)
+    return _report(errors, tolerance, origin, [line for part in parts for line in part.fallbacks])
 
 
 def _is_quantized(node: Node) -> bool:
-    """With scales from the data, or one for each channel, a conversion is a formula."""
+    """Whether it works on codes. With computed or per-channel scales, it is a plain formula."""
     return isinstance(node.op, ConvInteger | Conversion) or "nearest_within" in node.op.label
 
 
 def _tolerance_after(node: Node) -> float:
-    """Where a model asks for 16 bits, a value near a tie may round either way."""
+    """The tolerance that a node calls for. In 16 bits, a value near a tie may round either way."""
     if isinstance(node.op, Convolution) and node.op.precision == BFLOAT16:
         return BFLOAT16_TOLERANCE
     return _ROUNDINGS.get(node.op.label, NETWORK_TOLERANCE)
@@ -90,17 +90,20 @@ def _errors(graph: Graph, found: Sequence[Array], reference: Mapping[Value, Arra
     return errors
 
 
-def _first_difference(
+def _find_first_difference(
     part: Part, reference: Mapping[Value, Array], disabled: frozenset[str], tolerance: float
 ) -> dict[str, Any] | None:
-    """Bisects over the graph's beginnings. Asking for every value at once would undo fusions."""
+    """Find the first node whose error passes the tolerance, by bisecting the graph's prefixes.
+
+    Making every value an output instead would undo the fusions.
+    """
     graph = part.graph
     strides = [tuple(step // x.itemsize for step in x.strides) for x in part.inputs]
 
     def error_after(last: int) -> float:
-        start = _beginning(graph, last + 1)
-        plan = Plan(start, disabled=disabled, input_strides=strides)
-        return max(_errors(start, plan.run(*part.inputs), reference), default=0)
+        prefix = _prefix(graph, last + 1)
+        plan = Plan(prefix, disabled=disabled, input_strides=strides)
+        return max(_errors(prefix, plan.run(*part.inputs), reference), default=0)
 
     if not graph.nodes:
         return None
@@ -114,8 +117,8 @@ def _first_difference(
     }
 
 
-def _beginning(graph: Graph, nodes: int) -> Graph:
-    """The first nodes. Its outputs are all that the rest would read, so no error is left behind."""
+def _prefix(graph: Graph, nodes: int) -> Graph:
+    """The graph of the first `nodes` nodes, whose outputs are all that the others would read."""
     later = graph.with_nodes(graph.nodes[nodes:]).use_counts()
     start = graph.nodes[:nodes]
     return Graph(graph.inputs, start, [v for node in start for v in node.outputs if v in later])
@@ -124,10 +127,10 @@ def _beginning(graph: Graph, nodes: int) -> Graph:
 def _layer_errors(
     part: Part, reference: Mapping[Value, Array], disabled: frozenset[str]
 ) -> list[dict[str, Any]]:
-    """Every layer of a quantized graph gets the reference's codes, and its own are compared.
+    """Return a row for each layer of a quantized graph, run on the reference's codes as input.
 
-    A value at a tie may round either way, and that one step would spread through all later layers.
-    Within a layer it stays rare, so an error is the mean difference, over the largest value.
+    A value at a tie may round either way, and that would spread through all later layers. Within
+    one layer it is rare, so an error is the mean difference over the largest value.
     """
     graph, cuts = part.graph, _layer_inputs(part.graph)
     fed = {value: Value(value.shape, value.dtype, value.name) for value in cuts}
@@ -143,14 +146,15 @@ def _layer_errors(
         for layer in [node] if isinstance(node.op, _LAYERS) else earlier[:1]:
             layers[node.output] = layer
     for value, found in zip(cut.outputs, Plan(cut, disabled=disabled).run(*inputs), strict=True):
-        maker, expected = layers.get(value) or graph.producer(value), reference[value].astype(float)
+        producer = layers.get(value) or graph.producer(value)
+        expected = reference[value].astype(float)
         largest = 255 if value.dtype in BYTES else abs(expected).max(initial=0) or 1
-        tie = 1 if value.dtype in BYTES else 0  # one would count for much in a small tensor
+        tie = 1 if value.dtype in BYTES else 0  # allow one, or a small tensor would fail
         error = max(abs(found - expected).sum() - tie, 0) / max(found.size, 1) / largest
         rows.append(
             {
-                "node": (maker and maker.name) or value.name,
-                "operation": maker.op.label if maker else "input",
+                "node": (producer and producer.name) or value.name,
+                "operation": producer.op.label if producer else "input",
                 "shape": value.shape,
                 "error": float(error) if np.isfinite(error) else relative_error(found, expected),
             }
@@ -159,7 +163,7 @@ def _layer_errors(
 
 
 def _layer_inputs(graph: Graph) -> list[Value]:
-    """The computed bytes that layers multiply, in order."""
+    """The computed 8-bit tensors that convolutions and matrix products read, in order."""
     wanted, cuts = set[Value](), []
     for node in reversed(graph.nodes):
         if isinstance(node.op, _LAYERS):
@@ -174,7 +178,7 @@ def _layer_inputs(graph: Graph) -> list[Value]:
 def _report(
     errors: Sequence[tuple[str, float]],
     tolerance: float,
-    culprit: Mapping[str, Any] | None = None,
+    origin: Mapping[str, Any] | None = None,
     unchecked: Sequence[str] = (),
 ) -> Report:
     rows = [{"result": name, "error": error} for name, error in errors]
@@ -183,11 +187,11 @@ def _report(
         format_table(rows) or "No kernel has a part in this model.",
         f"{'Within' if passed else 'Past'} the tolerance {tolerance:g}.",
     ]
-    if culprit:
+    if origin:
         lines.append(
             "The first node that differs is {node!r}, a {operation} of shape {shape}, "
-            "by {error:.1e}.".format_map(culprit)
+            "by {error:.1e}.".format_map(origin)
         )
-    data = {"passed": passed, "tolerance": tolerance, "results": rows, "first difference": culprit}
+    data = {"passed": passed, "tolerance": tolerance, "results": rows, "first difference": origin}
     lines += (f"Not checked: {line.strip()}" for line in unchecked)
     return Report("\n".join(lines), data | {"not checked": unchecked}, passed)

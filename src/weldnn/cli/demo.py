@@ -41,7 +41,7 @@ def demo(image: Path | None, weights: str | None) -> Report:
     image = image or PHOTOGRAPH
     whole = to_tensor(open_image(image), (_SIDE + 2 * _MARGIN,) * 2, 3, "imagenet")
     x = whole[..., _MARGIN:-_MARGIN, _MARGIN:-_MARGIN].copy()
-    network = _find(weights)
+    network = _find_network(weights)
 
     g = GraphBuilder()
     output = resnet(g, g.input("image", x.shape), network.config, network.parameters)
@@ -65,9 +65,9 @@ def demo(image: Path | None, weights: str | None) -> Report:
     return Report("\n".join(lines), data, error <= NETWORK_TOLERANCE)
 
 
-def _find(weights: str | None) -> _Network:
+def _find_network(weights: str | None) -> _Network:
     if weights and os.path.isdir(weights):  # noqa: PTH112
-        return _read(weights, *(Path(weights, name) for name in _FILES))
+        return _read_network(weights, *(Path(weights, name) for name in _FILES))
     try:
         files = [_download(weights or PUBLISHED, name) for name in _FILES]
     except Exception as error:  # noqa: BLE001  (the client passes on whatever its transport raises)
@@ -79,7 +79,7 @@ def _find(weights: str | None) -> _Network:
             stacklevel=1,
         )
         return _Network("ResNet-50 with seeded weights", RESNET_50, seeded_parameters(), {})
-    return _read(weights or PUBLISHED, *files)
+    return _read_network(weights or PUBLISHED, *files)
 
 
 def _download(repository: str, name: str) -> Path:
@@ -90,7 +90,7 @@ def _download(repository: str, name: str) -> Path:
     return Path(cached if isinstance(cached, str) else hf_hub_download(repository, name))
 
 
-def _read(source: str, config_file: Path, weights_file: Path) -> _Network:
+def _read_network(source: str, config_file: Path, weights_file: Path) -> _Network:
     try:
         config, tensors = json.loads(config_file.read_bytes()), load_file(weights_file)
     except (SafetensorError, TypeError, ValueError) as error:

@@ -1,8 +1,8 @@
 """weldnn and its peers behind one interface, each set up for its best latency."""
 
-import importlib.util
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -36,20 +36,18 @@ def _weldnn(
 
 
 def _onnxruntime(path: Path, threads: int, precision: str = "float32") -> Engine:
-    """It has no switch for the precision."""
+    """`precision` is unused, since ONNX Runtime has no such setting."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    options.log_severity_level = (
-        4  # it raises its errors too, and would log a node's name unescaped
-    )
+    options.log_severity_level = 4  # errors are raised too, and its log would not escape names
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     return partial(session.run, None)
 
 
 def openvino_settings(threads: int, precision: str = "float32") -> dict[str, object]:
-    """By default it takes bfloat16 where the processor has that."""
+    """The settings for latency. Without the precision hint, OpenVINO would choose bfloat16."""
     hint = {"INFERENCE_PRECISION_HINT": "f32"} if precision == "float32" else {}
     return {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads, **hint}
 
@@ -81,15 +79,16 @@ LOADERS: dict[str, Callable[..., Engine]] = {
 }
 
 
-def installed_peers() -> list[str]:
-    return [peer for peer in PEERS if importlib.util.find_spec(peer)]
+def installed_peers(among: Sequence[str] = PEERS) -> list[str]:
+    return [peer for peer in among if find_spec("torch" if peer == "pytorch" else peer)]
 
 
 def model_entrant(
-    engine: str, path: Path, feeds: Feeds, threads: int, name: str = "", **settings: object
+    engine: str, path: Path, feeds: Feeds | None, threads: int, name: str = "", **settings: object
 ) -> Entrant:
-    """An entrant that runs an ONNX file on `feeds` and returns the list of its outputs."""
-    prepare = partial(_prepare, partial(LOADERS[engine], path, threads, **settings), feeds)
+    """An entrant that runs an ONNX file on `feeds`. Without them, its call takes the feeds."""
+    loader = partial(LOADERS[engine], path, threads, **settings)
+    prepare = loader if feeds is None else partial(_prepare, loader, feeds)
     return Entrant(name or engine, prepare, NO_TELEMETRY)
 
 
@@ -100,7 +99,7 @@ def _prepare(load_engine: Callable[[], Engine], feeds: Feeds) -> Call:
 def relative_error(found: ArrayLike, expected: ArrayLike) -> float:
     """The largest error as a share of the largest finite expected value.
 
-    It is infinite if the shapes differ, or if NaN and infinities do not stand in the same places.
+    It is infinite if the shapes differ, or if NaN and infinities are not in the same places.
     """
     found, expected = np.asarray(found, np.float64), np.asarray(expected, np.float64)
     finite = np.isfinite(expected)

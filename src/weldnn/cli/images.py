@@ -18,7 +18,7 @@ PIXEL_SCALINGS = {
 
 
 def open_image(path: Path) -> Image.Image:
-    """The picture as a viewer shows it: upright, in 8-bit RGB, and on white where it is clear."""
+    """The picture as a viewer shows it: upright, in 8-bit RGB, and on white where transparent."""
     with path.open("rb") as file:
         try:
             opened = Image.open(file)
@@ -27,7 +27,7 @@ def open_image(path: Path) -> Image.Image:
             raise ArgumentError(f"{path} is not an image in a known format") from error
         except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
             raise ArgumentError(f"{path} cannot be read as an image: {error}") from error
-    if image.mode[0] in "IF":  # deep grey, which Pillow's conversion would clip
+    if image.mode[0] in "IF":  # grey of more than 8 bits, which Pillow's conversion would clip
         grey = np.asarray(image, np.float64)
         image = Image.fromarray((255 / _white(opened, grey, path) * grey).round().astype(np.uint8))
     white = Image.new("RGBA", image.size, "white")
@@ -35,7 +35,7 @@ def open_image(path: Path) -> Image.Image:
 
 
 def _white(image: Image.Image, grey: Array, path: Path) -> int:
-    """The value that stands for white. Where the type does not say, the least that will do."""
+    """The value that stands for white: the smallest usual one that no pixel exceeds."""
     levels = {"F": (1, 2**8 - 1, 2**16 - 1), "I": (2**8 - 1, 2**16 - 1, 2**31 - 1)}
     is_16_bit = image.mode not in levels or (image.format, image.mode) == ("PPM", "I")
     for level in (2**16 - 1,) if is_16_bit else levels[image.mode]:

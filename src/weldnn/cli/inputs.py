@@ -18,27 +18,28 @@ from weldnn.core.errors import ArgumentError
 _SHAPE = re.compile(r"\d+([x×,]\d+)*")
 _RANGE = re.compile(r"(\d+)\.\.(\d+)(?:/(\d+))?")
 _COLOURS = (1, 3)
-# RuntimeError is an archive's password or unknown compression.
-_DAMAGE = (EOFError, RuntimeError, TokenError, ValueError, zipfile.BadZipFile, zlib.error)
+# zipfile raises RuntimeError for a password or an unknown compression.
+_BAD_FILE_ERRORS = (EOFError, RuntimeError, TokenError, ValueError, zipfile.BadZipFile, zlib.error)
 
 
 def read_feeds(
-    wanted: Sequence[TensorInfo], words: Sequence[str], pixels: str | None
+    declared: Sequence[TensorInfo], words: Sequence[str], pixels: str | None
 ) -> dict[str, Array]:
-    """A word is `NAME=SOURCE`, or the next input's source.
+    """Return the arrays that the command line's words give, by input name.
 
-    A source is an .npy, .npz or image file, or a shape to fill with seeded noise.
+    A word is `NAME=SOURCE`, or the source of the next input. A source is an .npy, .npz or image
+    file, or a shape to fill with seeded noise.
     """
-    specs, feeds = {spec.name: spec for spec in wanted}, dict[str, Array]()
-    named = [_split_name(word, specs) for word in words]
+    infos, feeds = {info.name: info for info in declared}, dict[str, Array]()
+    named = [_split_name(word, infos) for word in words]
     for name, source in sorted(named, key=lambda pair: pair[0] is None):
-        free = name or next((other for other in specs if other not in feeds), None)
+        free = name or next((other for other in infos if other not in feeds), None)
         if free is None:
-            raise ArgumentError(f"no input is left for {source}: the model takes {[*specs]}")
-        found = _read(source, specs[free], pixels)
+            raise ArgumentError(f"no input is left for {source}: the model takes {[*infos]}")
+        found = _read(source, infos[free], pixels)
         if not isinstance(found, dict):
             found = {free: found}
-        elif len(found) == 1 and (name or not found.keys() & specs):
+        elif len(found) == 1 and (name or not found.keys() & infos):
             found = dict(zip([free], found.values(), strict=True))
         elif name:
             raise ArgumentError(f"{source} must hold one array for {name}, but has {[*found]}")
@@ -48,10 +49,10 @@ def read_feeds(
     return feeds
 
 
-def input_files(wanted: Sequence[TensorInfo], words: Sequence[str]) -> list[Path]:
+def input_files(declared: Sequence[TensorInfo], words: Sequence[str]) -> list[Path]:
     """The files that `read_feeds` reads. A shape gives a path that does not exist."""
-    specs = {spec.name: spec for spec in wanted}
-    return [_path(_split_name(word, specs)[1]) for word in words]
+    infos = {info.name: info for info in declared}
+    return [_path(_split_name(word, infos)[1]) for word in words]
 
 
 def has_ranges(word: str) -> bool:
@@ -61,7 +62,7 @@ def has_ranges(word: str) -> bool:
 
 
 def with_drawn_sizes(word: str, seed: int) -> str:
-    """Inputs with the same ranges get the same sizes."""
+    """Replace each range in a shape by a random size. Equal ranges and seeds give equal sizes."""
     random, (name, sign, source) = np.random.default_rng(seed), word.rpartition("=")
 
     def drawn(found: re.Match[str]) -> str:
@@ -73,89 +74,89 @@ def with_drawn_sizes(word: str, seed: int) -> str:
     return name + sign + _RANGE.sub(drawn, source) if has_ranges(word) else word
 
 
-def with_noise(wanted: Sequence[TensorInfo], feeds: Mapping[str, Array]) -> dict[str, Array]:
+def with_noise(declared: Sequence[TensorInfo], feeds: Mapping[str, Array]) -> dict[str, Array]:
     """Fills the inputs that are missing, at batch 1, provided the model fixes their other sizes."""
     filled = dict(feeds)
-    for spec in wanted:
-        if spec.name not in feeds and not is_optional(spec):
-            shape = [_fixed(size) for size in spec.shape]
-            if None in shape[1:] or not spec.has_rank:
+    for info in declared:
+        if info.name not in feeds and not is_optional(info):
+            shape = [_fixed_size(size) for size in info.shape]
+            if None in shape[1:] or not info.has_rank:
                 example = "x".join(str(size or (224 if i else 1)) for i, size in enumerate(shape))
                 raise ArgumentError(
-                    f"the input {spec.name} has the open shape {spec.shape}: "
-                    f"give a file or a shape, such as {spec.name}={example or '1x3x224x224'}"
+                    f"the input {info.name} has the open shape {info.shape}: "
+                    f"give a file or a shape, such as {info.name}={example or '1x3x224x224'}"
                 )
-            filled[spec.name] = _noise(spec, [1 if size is None else size for size in shape])
+            filled[info.name] = _noise(info, [1 if size is None else size for size in shape])
     return filled
 
 
-def is_optional(spec: TensorInfo) -> bool:
-    return spec.type.startswith("optional(")
+def is_optional(info: TensorInfo) -> bool:
+    return info.type.startswith("optional(")
 
 
-def _split_name(word: str, specs: Mapping[str, TensorInfo]) -> tuple[str | None, str]:
+def _split_name(word: str, infos: Mapping[str, TensorInfo]) -> tuple[str | None, str]:
     if "=" not in word or Path(word).exists():
         return None, word
-    for name in specs:
+    for name in infos:
         if word.startswith(f"{name}="):
             return name, word.removeprefix(f"{name}=")
-    raise ArgumentError(f"{word} is no file, and names none of the model's inputs {[*specs]}")
+    raise ArgumentError(f"{word} is no file, and names none of the model's inputs {[*infos]}")
 
 
 def _path(source: str) -> Path:
     return Path(source).expanduser() if source.startswith("~/") else Path(source)
 
 
-def _read(source: str, spec: TensorInfo, pixels: str | None) -> Array | dict[str, Array]:
+def _read(source: str, info: TensorInfo, pixels: str | None) -> Array | dict[str, Array]:
     path = _path(source)
     if _SHAPE.fullmatch(source) and not path.exists():
-        return _noise(spec, [*map(int, re.findall(r"\d+", source))])
+        return _noise(info, [*map(int, re.findall(r"\d+", source))])
     if path.suffix.lower() not in {".npy", ".npz"}:
-        return _image_for(spec, path, pixels)
+        return _image_for(info, path, pixels)
     try:
         with path.open("rb") as file:
             loaded = np.load(file)
             return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
-    except _DAMAGE as error:
+    except _BAD_FILE_ERRORS as error:
         raise ArgumentError(f"{path} is damaged, or is not a NumPy file of numbers") from error
 
 
-def _image_for(spec: TensorInfo, path: Path, pixels: str | None) -> Array:
-    image, shape = open_image(path), [_fixed(size) for size in spec.shape]
+def _image_for(info: TensorInfo, path: Path, pixels: str | None) -> Array:
+    image, shape = open_image(path), [_fixed_size(size) for size in info.shape]
     if len(shape) == 4 and (shape[1] in _COLOURS or shape[3] in _COLOURS):
         axis = 1 if shape[1] in _COLOURS else 3
         channels, (_, height, width) = shape.pop(axis), shape
         size = width or image.width, height or image.height
-        is_whole = _dtype(spec).kind in "biu"
-        pixels = pixels or ("raw" if is_whole else "imagenet")
+        is_integer = _dtype(info).kind in "biu"
+        pixels = pixels or ("raw" if is_integer else "imagenet")
         tensor = np.moveaxis(to_tensor(image, size, channels or 3, pixels), 1, axis)
-        converted = np.ascontiguousarray(tensor, _dtype(spec))
-        if is_whole and (converted != tensor).any():
+        converted = np.ascontiguousarray(tensor, _dtype(info))
+        if is_integer and (converted != tensor).any():
             raise ArgumentError(
-                f"the input {spec.name} is a {spec.type}, which cannot hold {path} with "
+                f"the input {info.name} is a {info.type}, which cannot hold {path} with "
                 f"--pixels {pixels}: its values are from {tensor.min():.3g} to {tensor.max():.3g}"
             )
         return converted
-    raise ArgumentError(f"{path} is an image, but the input {spec.name} has shape {spec.shape}")
+    raise ArgumentError(f"{path} is an image, but the input {info.name} has shape {info.shape}")
 
 
-def _noise(spec: TensorInfo, shape: Sequence[int]) -> Array:
-    check_size(spec.name, shape)
-    random, dtype = np.random.default_rng([*spec.name.encode()]), _dtype(spec)
+def _noise(info: TensorInfo, shape: Sequence[int]) -> Array:
+    check_size(info.name, shape)
+    random, dtype = np.random.default_rng([*info.name.encode()]), _dtype(info)
     if "float" in dtype.name:
         return np.asarray(random.standard_normal(tuple(shape), np.float32)).astype(dtype)
     if dtype == np.uint8:
         return random.integers(256, size=tuple(shape), dtype=np.uint8)
     if dtype.kind == "b" or "int" in dtype.name:
         return np.ones(shape, dtype)  # as a token, a mask or a length, a one is nearly always valid
-    raise ArgumentError(f"the input {spec.name} is a {spec.type}, which only a file can give")
+    raise ArgumentError(f"the input {info.name} is a {info.type}, which only a file can give")
 
 
-def _fixed(size: object) -> int | None:
-    return size if isinstance(size, int) and size >= 0 else None
+def _fixed_size(size: object) -> int | None:
+    return size if isinstance(size, int) else None
 
 
-def _dtype(spec: TensorInfo) -> np.dtype[Any]:
-    if spec.dtype is None:
-        raise ArgumentError(f"the input {spec.name} is a {spec.type}, which no file can give")
-    return spec.dtype
+def _dtype(info: TensorInfo) -> np.dtype[Any]:
+    if info.dtype is None:
+        raise ArgumentError(f"the input {info.name} is a {info.type}, which no file can give")
+    return info.dtype

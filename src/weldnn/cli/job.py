@@ -30,7 +30,7 @@ class Job:
         return Path(self.subject)
 
     def replay(self) -> Replay | None:
-        """A problem string may come unquoted, and so in several words."""
+        """The replay of a problem string, or None for a model. Unquoted, it is several words."""
         words = [self.subject, *self.inputs]
         replay = None if os.path.isfile(self.subject) else find_replay(" ".join(words))  # noqa: PTH113
         if isinstance(replay, ConvReplay):
@@ -38,25 +38,25 @@ class Job:
         return replay
 
     def load(self, *, noise: bool = True) -> tuple[Model, dict[str, Array]]:
-        """With `noise`, that fills the inputs which were not given."""
+        """Return the model and its feeds. With `noise`, inputs that were not given get noise."""
         model = load(self.path, strict=self.strict, disable=self.disable, precision=self.precision)
         return model, self.feeds(model.get_inputs(), 0, noise=noise)
 
-    def files(self, wanted: Sequence[TensorInfo]) -> Iterator[Path]:
-        """All that it reads."""
+    def files(self, declared: Sequence[TensorInfo]) -> Iterator[Path]:
+        """Every file that the job reads."""
         from weldnn.onnx.read.external import model_files
 
-        yield from input_files(wanted, self.inputs)
+        yield from input_files(declared, self.inputs)
         yield from model_files(self.path)
 
     def feeds(
-        self, wanted: Sequence[TensorInfo], number: int, *, noise: bool = True
+        self, declared: Sequence[TensorInfo], number: int, *, noise: bool = True
     ) -> dict[str, Array]:
-        """`number` seeds the sizes that are given as ranges."""
-        feeds = read_feeds(wanted, [with_drawn_sizes(w, number) for w in self.inputs], self.pixels)
-        missing = [info.name for info in wanted if info.name not in feeds and not is_optional(info)]
+        """The feeds of request `number`, which seeds the sizes that are given as ranges."""
+        words = [with_drawn_sizes(word, number) for word in self.inputs]
+        feeds, infos = read_feeds(declared, words, self.pixels), {i.name: i for i in declared}
+        missing = [name for name in infos if name not in feeds and not is_optional(infos[name])]
         if missing and not noise:
             raise ArgumentError(f"give a file or a shape for each input; missing are {missing}")
-        specs = {info.name: info for info in wanted}
-        typed = {n: conform(specs[n], x) if n in specs else x for n, x in feeds.items()}
-        return with_noise(wanted, typed)  # in the model's own types, on which peers insist
+        typed = {n: conform(infos[n], x) if n in infos else x for n, x in feeds.items()}
+        return with_noise(declared, typed)  # peers take only the model's own types

@@ -1,4 +1,4 @@
-"""The options that commands share, and how every command ends."""
+"""The options that commands share, and the printing of reports and errors."""
 
 import io
 import signal
@@ -34,7 +34,7 @@ pixels_option = click.option(
 
 
 def model_options(subject: str) -> Callable[[_Command], _Command]:
-    """The fields of a `Job`."""
+    """A decorator that adds an argument or an option for each field of `Job`."""
     options = [
         click.argument("subject", metavar=subject),
         click.argument("inputs", nargs=-1, metavar="[INPUT]..."),
@@ -84,7 +84,7 @@ def reporting(command: Callable[..., Report]) -> _Command:
             sys.exit(BAD_INPUT)
         except KeyboardInterrupt:
             sys.exit(INTERRUPTED)
-        click.echo(result.as_json() if as_json else "\n".join(map(printable, result.lines)))
+        click.echo(result.as_json() if as_json else result.as_text())
         if not result.passed:
             sys.exit(DIFFERS)
 

@@ -15,7 +15,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-Call = Callable[[], Any]
+Call = Callable[..., Any]
 _LEAST_ROUNDS, _OVERTIME = 5, 3
 
 
@@ -49,21 +49,30 @@ class StartError(Exception):
 
 
 def race(entrants: Sequence[Entrant], rounds: int, turn: float) -> dict[str, Finish]:
-    """Gives each entrant `rounds` turns of about `turn` seconds, or fewer for long calls."""
-    with ExitStack() as stack:
-        lanes = {e.name: stack.enter_context(own_process(e.environment)) for e in entrants}
-        starts = {e.name: lanes[e.name].submit(_prepare, e.prepare) for e in entrants}
-        for name, start in starts.items():
-            if error := start.exception():
-                raise StartError(name, error) from error
-        medians: dict[str, list[float]] = {name: [] for name in lanes}
-        overtime = time.perf_counter() + _OVERTIME * rounds * turn * len(lanes)
+    """Time each entrant in `rounds` turns of `turn` seconds. Slow calls get fewer turns."""
+    with started(entrants, _start) as (processes, outputs):
+        medians: dict[str, list[float]] = {name: [] for name in processes}
+        deadline = time.perf_counter() + _OVERTIME * rounds * turn * len(processes)
         for done in range(rounds):
-            if done >= _LEAST_ROUNDS and time.perf_counter() > overtime:
+            if done >= _LEAST_ROUNDS and time.perf_counter() > deadline:
                 break
-            for name, lane in lanes.items():
-                medians[name].append(lane.submit(_take_turn, turn).result())
-    return {name: Finish(statistics.median(medians[name]), starts[name].result()) for name in lanes}
+            for name, process in processes.items():
+                medians[name].append(process.submit(_take_turn, turn).result())
+    return {name: Finish(statistics.median(medians[name]), outputs[name]) for name in medians}
+
+
+@contextmanager
+def started(
+    entrants: Sequence[Entrant], start: Callable[[Callable[[], Call]], Any]
+) -> Iterator[tuple[dict[str, ProcessPoolExecutor], dict[str, Any]]]:
+    """Run `start(entrant.prepare)` in a new process for each. Yield the processes and results."""
+    with ExitStack() as stack:
+        processes = {e.name: stack.enter_context(own_process(e.environment)) for e in entrants}
+        futures = {e.name: processes[e.name].submit(start, e.prepare) for e in entrants}
+        for name, future in futures.items():
+            if error := future.exception():
+                raise StartError(name, error) from error
+        yield processes, {name: future.result() for name, future in futures.items()}
 
 
 @contextmanager
@@ -98,7 +107,7 @@ def median_seconds(call: Call, duration: float) -> float:
 _call: Call  # what this process times, if it is an entrant's
 
 
-def _prepare(prepare: Callable[[], Call]) -> Any:
+def _start(prepare: Callable[[], Call]) -> Any:
     global _call
     _call = prepare()
     output = _call()
@@ -112,10 +121,10 @@ def _take_turn(duration: float) -> float:
     return seconds
 
 
-def wait_until_idle(nap: float = 0.01, most_naps: int = 50) -> None:
-    """Lets this process's workers stop spinning before the next entrant needs their cores."""
-    for _ in range(most_naps):
+def wait_until_idle(interval: float = 0.01, tries: int = 50) -> None:
+    """Wait until this process's threads stop spinning, so the next entrant has the cores."""
+    for _ in range(tries):
         before = time.process_time()
-        time.sleep(nap)
-        if time.process_time() - before < nap / 10:
+        time.sleep(interval)
+        if time.process_time() - before < interval / 10:
             return

@@ -1,9 +1,11 @@
-"""What a command has to say, for people and for programs."""
+"""A command's result, as text and as JSON."""
 
 import json
 import math
 from collections.abc import Mapping
 from typing import NamedTuple
+
+from weldnn.core.errors import printable
 
 
 class Report(NamedTuple):
@@ -11,9 +13,8 @@ class Report(NamedTuple):
     data: Mapping[str, object]
     passed: bool = True
 
-    @property
-    def lines(self) -> list[str]:
-        return self.text.split("\n")
+    def as_text(self) -> str:
+        return "\n".join(map(printable, self.text.split("\n")))
 
     def as_json(self) -> str:
         return json.dumps(_finite(self.data), indent=2)

@@ -46,22 +46,19 @@ def resnet(
 
     x = conv_norm(x, "resnet.embedder.embedder", config["embedding_size"], 7, 2)
     x = g.max_pool(g.activation(x, "relu"), 3, stride=2, padding=1)
-    for stage, (width, depth) in enumerate(
-        zip(config["hidden_sizes"], config["depths"], strict=True)
-    ):
+    stages = zip(config["hidden_sizes"], config["depths"], strict=True)
+    for stage, (width, depth) in enumerate(stages):
         for index in range(depth):
             shrinks = not index and (stage or config.get("downsample_in_first_stage"))
-            x = block(
-                x, f"resnet.encoder.stages.{stage}.layers.{index}", width, 2 if shrinks else 1
-            )
+            name = f"resnet.encoder.stages.{stage}.layers.{index}"
+            x = block(x, name, width, 2 if shrinks else 1)
     weight = parameter("classifier.1.weight", (config["num_labels"], x.shape[1]))
-    return g.dense(
-        g.global_average_pool(x), weight, parameter("classifier.1.bias", weight.shape[:1])
-    )
+    bias = parameter("classifier.1.bias", weight.shape[:1])
+    return g.dense(g.global_average_pool(x), weight, bias)
 
 
 def seeded_parameters() -> Parameters:
-    """Noise of a scale at which activations neither vanish nor explode."""
+    """Random parameters, scaled so that activations neither vanish nor explode."""
     random = np.random.default_rng(0)
 
     def parameter(name: str, shape: Shape) -> Array:

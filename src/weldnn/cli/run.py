@@ -16,7 +16,7 @@ from weldnn.core.errors import ArgumentError
 from weldnn.core.system.files import refuse_to_overwrite, write_output
 
 _TOP = 5
-_USER_DEFINED = 2
+_USER_DEFINED = 2  # `dtype.isbuiltin` of the types that ml_dtypes adds
 
 
 def run(job: Job, output: Path | None) -> Report:
@@ -40,7 +40,7 @@ def _summary(result: object) -> dict[str, Any]:
     if not isinstance(result, np.ndarray):
         return {"type": type(result).__name__}
     summary: dict[str, Any] = {"shape": result.shape, "type": str(result.dtype)}
-    result = _standard(result)
+    result = _in_numpy_type(result)
     if result.size and result.dtype.kind in "biuf":
         with np.errstate(all="ignore"):
             mean = float(result.mean(dtype=np.float64))
@@ -57,7 +57,7 @@ def _save(results: Mapping[str, Any], path: Path) -> None:
             raise ArgumentError(f"the output {name!r} is no tensor, and has no place in {path}")
         if "\0" in name and path.suffix == ".npz":
             raise ArgumentError(f"the output {name!r} has a name that {path} cannot hold")
-        arrays[name] = result.astype(str) if result.dtype == object else _standard(result)
+        arrays[name] = result.astype(str) if result.dtype == object else _in_numpy_type(result)
     contents = io.BytesIO()
     if path.suffix == ".npy":
         np.save(contents, next(iter(arrays.values())))
@@ -69,6 +69,6 @@ def _save(results: Mapping[str, Any], path: Path) -> None:
     write_output(path, contents.getbuffer())
 
 
-def _standard(array: Array) -> Array:
+def _in_numpy_type(array: Array) -> Array:
     """Types that NumPy lacks, such as bfloat16 and int4, widen to float32, which holds them all."""
     return array.astype(np.float32) if array.dtype.isbuiltin == _USER_DEFINED else array

@@ -1,53 +1,45 @@
-"""Times engines on requests whose sizes vary. All time counts, so no cliff hides in a median."""
+"""Times engines on requests whose sizes vary. It takes means, so slow first runs count too."""
 
 import time
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
-from weldnn.cli.engines import NO_TELEMETRY, Engine, Feeds
-from weldnn.cli.race import Finish, StartError, own_process, wait_until_idle
+from weldnn.cli.engines import Engine, Feeds
+from weldnn.cli.race import Entrant, Finish, started, wait_until_idle
 
 UNTIMED_REQUESTS, REQUESTS_IN_A_TURN = 40, 10
 
 
 class Stream(NamedTuple):
-    """Its functions run in the engines' processes, so they must pickle."""
+    """A series of requests. Its functions run in the engines' processes, so they must pickle."""
 
     request: Callable[[int], Feeds]
-    """By its number."""
+    """Makes the request that has this number."""
     at_end: Callable[[], Any] = float
+    """Takes a last measurement, such as of memory."""
 
 
 def race_stream(
-    loaders: Mapping[str, Callable[[], Engine]],
-    stream: Stream,
-    rounds: int,
-    environment: Mapping[str, str],
+    entrants: Sequence[Entrant], stream: Stream, rounds: int
 ) -> tuple[dict[str, Finish], dict[str, Any]]:
-    """Each engine's mean time with the outputs of each turn's last request, and its `at_end`."""
-    seconds, outputs = dict.fromkeys(loaders, 0.0), {name: list[Any]() for name in loaders}
-    with ExitStack() as stack:
-        lanes = {
-            n: stack.enter_context(own_process({**environment, **NO_TELEMETRY})) for n in loaders
-        }
-        for name, lane in lanes.items():
-            if error := lane.submit(_start, loaders[name], stream).exception():
-                raise StartError(name, error) from error
+    """Return each engine's mean time and each turn's last outputs, and what `at_end` gave."""
+    seconds, outputs = {e.name: 0.0 for e in entrants}, {e.name: list[Any]() for e in entrants}
+    with started(entrants, partial(_start, stream)) as (processes, _):
         for turn in range(rounds):
             first = UNTIMED_REQUESTS + turn * REQUESTS_IN_A_TURN
-            for name, lane in lanes.items():
-                taken, last = lane.submit(_serve, stream, first, REQUESTS_IN_A_TURN).result()
+            for name, process in processes.items():
+                taken, last = process.submit(_serve, stream, first, REQUESTS_IN_A_TURN).result()
                 seconds[name] += taken / (rounds * REQUESTS_IN_A_TURN)
                 outputs[name] += last
-        ends = {name: lane.submit(stream.at_end).result() for name, lane in lanes.items()}
-    return {name: Finish(seconds[name], outputs[name]) for name in loaders}, ends
+        ends = {name: process.submit(stream.at_end).result() for name, process in processes.items()}
+    return {name: Finish(seconds[name], outputs[name]) for name in seconds}, ends
 
 
-_engine: Engine  # what this process serves with
+_engine: Engine  # the engine of this process, if it is an entrant's
 
 
-def _start(load: Callable[[], Engine], stream: Stream) -> None:
+def _start(stream: Stream, load: Callable[[], Engine]) -> None:
     global _engine
     _engine = load()
     _serve(stream, 0, UNTIMED_REQUESTS)

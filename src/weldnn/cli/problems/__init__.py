@@ -4,7 +4,7 @@ from weldnn.cli.problems.conv import KINDS, ConvReplay
 from weldnn.cli.problems.norm import NormReplay
 
 Replay = ConvReplay | NormReplay
-"""`prepare(disabled)` makes a call, whose results line up with the float64 `expected()`."""
+"""`prepare(disabled)` returns a call, and `expected()` that call's results in float64."""
 
 _REPLAYS: dict[str, type[Replay]] = {
     **dict.fromkeys(KINDS, ConvReplay),
@@ -13,7 +13,7 @@ _REPLAYS: dict[str, type[Replay]] = {
 
 
 def find_replay(text: str) -> Replay | None:
-    """None unless `text` starts like a problem. A whole line of the log does too."""
+    """The replay of a problem string or of a whole logged line. None for any other text."""
     words = text.partition("#")[0].strip().removeprefix("weldnn:").split()
     if not words or words[0] not in _REPLAYS:
         return None

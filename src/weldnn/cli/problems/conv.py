@@ -22,7 +22,7 @@ KINDS = ("conv", "conv_transpose", "conv_backward_weight")
 
 
 class ConvReplay:
-    """Every kind is written in the words of the forward convolution."""
+    """A convolution's problem string on seeded data. Shapes are the forward convolution's."""
 
     precision: DType = FLOAT32
 
@@ -37,7 +37,7 @@ class ConvReplay:
         return self.problem.named(self.kind)
 
     def images(self) -> dict[str, Array]:
-        """What changes from call to call."""
+        """The operands that are passed with each call."""
         x, y = self.problem.input_shape, self.problem.output_shape
         if self.kind == "conv_backward_weight":
             shapes = {"dy": y, "x": x}
@@ -48,7 +48,7 @@ class ConvReplay:
         return {name: _channels_last_noise(random, shape) for name, shape in shapes.items()}
 
     def parameters(self) -> dict[str, Array]:
-        """Scaled so that results are near 1, where activations bend."""
+        """The weight and the bias, scaled so that results are near 1, where activations bend."""
         problem, random = self.problem, np.random.default_rng(1)
         if self.kind == "conv_backward_weight":
             return {}
@@ -86,7 +86,7 @@ class ConvReplay:
 
 
 def _parse(text: str, may_crop: bool) -> ConvProblem:
-    """A transposed convolution's output padding shows as negative padding after an axis."""
+    """Parse a problem. With `may_crop`, negative padding after an axis is output padding."""
     padding = re.search(r"padding=((?:\d+:-?\d+x?)+)(?!\S)", text)
     if not (may_crop and padding and "-" in padding[1]):
         return parse_conv(text)

@@ -14,7 +14,7 @@ from weldnn.core.norm import NormProblem
 from weldnn.reference import norm
 from weldnn.reference.elementwise import activate
 
-_KINK = 1e-3  # this near an activation's corner, rounding decides which gradient is right
+_KINK = 1e-3  # within this distance of an activation's corner, rounding decides the gradient
 
 
 class Operands(NamedTuple):

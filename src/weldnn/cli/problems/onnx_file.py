@@ -35,7 +35,7 @@ problem ({inputs}) => (float{result} y) {{
 
 
 def write_model(replay: ConvReplay, path: Path) -> None:
-    """Its inputs and its output are channels-last, as those of the other engines lie."""
+    """Write the problem as a model with channels-last inputs and output, as the others get."""
     problem, window, parameters = replay.problem, replay.problem.window, replay.parameters()
     last = [*channels_last(window.rank + 2)]
     shapes = {"x": problem.input_shape} | ({"add": problem.output_shape} if problem.has_add else {})

@@ -1,4 +1,4 @@
-"""The most that this machine's threads can compute and move."""
+"""Measures the peak arithmetic rate and the memory bandwidth."""
 
 from typing import NamedTuple
 

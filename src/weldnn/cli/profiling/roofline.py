@@ -20,17 +20,17 @@ _KEY_AREA = 60
 def draw_roofline(
     steps: Sequence[Mapping[str, Any]], limits: Limits, title: str, path: Path
 ) -> None:
-    """Steps that do no arithmetic have no place on these axes, and are left out."""
+    """Save a roofline chart. Steps that do no arithmetic are left out."""
     steps = [step for step in steps if step["GFLOP/s"] and step["GB/s"]]
     figure = Figure(figsize=(8, 5), layout="constrained")
     axes = figure.subplots()
     ridge = limits.gflops / limits.bandwidth
     intensities = [ridge]
     for family in sorted({_family(step) for step in steps}):
-        kin = [step for step in steps if _family(step) == family]
-        x = [step["GFLOP/s"] / step["GB/s"] for step in kin]
-        sizes = [_AREA * step["% of time"] / 100 for step in kin]
-        axes.scatter(x, [step["GFLOP/s"] for step in kin], sizes, alpha=0.6, label=family)
+        members = [step for step in steps if _family(step) == family]
+        x = [step["GFLOP/s"] / step["GB/s"] for step in members]
+        sizes = [_AREA * step["% of time"] / 100 for step in members]
+        axes.scatter(x, [step["GFLOP/s"] for step in members], sizes, alpha=0.6, label=family)
         intensities += x
     roof = np.array([min(intensities) / 2, ridge, max(intensities) * 2])
     label = f"limits: {limits.bandwidth:.0f} GB/s, {limits.gflops:.0f} GFLOP/s"

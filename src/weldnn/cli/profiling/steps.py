@@ -27,7 +27,7 @@ def explain(job: Job) -> Report:
     model, feeds = job.load()
     parts = model._parts(feeds)
     steps = [
-        {**_identity(entry), "layout": entry.layout, "types": entry.types, "fused": entry.fused}
+        {**_description(entry), "layout": entry.layout, "types": entry.types, "fused": entry.fused}
         for part in parts
         for entry in part.plan.entries
     ]
@@ -53,7 +53,7 @@ def profile(job: Job, seconds: float, top: int | None, roofline: Path | None) ->
     whole = median_seconds(lambda: model.run(None, feeds), seconds / 4)
     limits, total = measure_limits(), sum(times)
     steps = [
-        {"#": number, **_identity(entry), **_rates(entry, taken, total, limits)}
+        {"#": number, **_description(entry), **_rates(entry, taken, total, limits)}
         for number, (entry, taken) in enumerate(zip(entries, times, strict=True), 1)
     ]
     if roofline:
@@ -78,7 +78,7 @@ def profile(job: Job, seconds: float, top: int | None, roofline: Path | None) ->
     return Report(text, {"steps": steps, "fallbacks": _fallbacks(parts), **totals})
 
 
-def _identity(entry: Entry) -> dict[str, Any]:
+def _description(entry: Entry) -> dict[str, Any]:
     return {"node": entry.name, "kernel": entry.kernel, "shape": entry.shape}
 
 
@@ -87,7 +87,7 @@ def _fallbacks(parts: Sequence[Part]) -> list[str]:
 
 
 def _time_entries(parts: Sequence[Part], duration: float) -> list[float]:
-    """Medians over whole runs, so that each step finds the caches as it does in use."""
+    """Each step's median time within whole runs, so that it finds the caches as in real use."""
     runs: list[list[float]] = []
     stop = time.perf_counter() + duration
     while len(runs) < _LEAST_RUNS or time.perf_counter() < stop:
