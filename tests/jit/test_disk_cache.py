@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 import weldnn
+from weldnn.core.system.installation import installation
 from weldnn.jit import compiler, disk_cache
 from weldnn.jit.host import active_target
 from weldnn.runtime import Program, external, kernel, program
@@ -116,7 +117,7 @@ def test_the_key_covers_all_code_that_runs_while_kernels_are_written(monkeypatch
     weldnn.batch_norm(x, activation="relu")
     ours = {file for file in ran if Path(weldnn.__file__).parent in file.parents}
     assert {"winograd", "norm", "gemm", "common"} <= {file.parent.name for file in ours}
-    assert ours <= set(disk_cache.generator_files())
+    assert ours <= set(map(Path, installation.files(disk_cache._GENERATOR_PACKAGES)))
 
 
 def test_an_edit_in_a_subfolder_changes_the_key(tmp_path):

@@ -49,7 +49,7 @@ def start_workers(model):
 
     def run():  # the main thread would start others, to compile on
         before = thread_ids()
-        with mock.patch.object(compiler, "DESKS", 1):  # so would any thread, but for this
+        with mock.patch.object(compiler, "COMPILER_SLOTS", 1):  # so would any thread, but for this
             model(image(24))
         return thread_ids() - before
 

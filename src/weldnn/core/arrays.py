@@ -30,8 +30,8 @@ def as_array(name: str, value: object) -> Array:
             f"{name} must be a CPU array, but this {type(value).__name__} cannot be read: {error}"
         ) from error
     if not np.can_cast(array.dtype, np.float64, "same_kind"):
-        came = f"dtype {array.dtype}" if array.ndim else type(value).__name__
-        raise ArgumentTypeError(f"{name} must be an array of real numbers, got {came}")
+        found = f"dtype {array.dtype}" if array.ndim else type(value).__name__
+        raise ArgumentTypeError(f"{name} must be an array of real numbers, got {found}")
     return array
 
 
@@ -45,7 +45,7 @@ def as_float32(name: str, value: object) -> Array:
 
 
 def _plain_values(value: Any) -> Any:
-    """A framework's tensor without what DLPack refuses or drops: autograd, a sign, bfloat16."""
+    """Resolve what DLPack refuses or ignores in a tensor: autograd, a lazy negation, bfloat16."""
     if hasattr(value, "resolve_neg"):  # PyTorch
         tensor = value.detach().resolve_neg()
         return tensor.float() if tensor.is_floating_point() else tensor

@@ -5,22 +5,22 @@ from typing import NamedTuple
 from weldnn.core.expression import Expression
 
 GATES = {"rnn": 1, "gru": 3, "lstm": 4}
-"""In ONNX's order: update, reset, candidate; and input, output, forget, candidate."""
+"""ONNX's order is update, reset, candidate (GRU), and input, output, forget, candidate (LSTM)."""
 
 
 class Cell(NamedTuple):
-    """Each activation is a formula of one operand."""
+    """A recurrent cell's kind and options. Each activation is a formula of one operand."""
 
     kind: str
     gate: Expression
     """The activation of the gates, and a plain RNN's only one."""
     candidate: Expression
     output: Expression
-    """What an LSTM applies to its memory."""
+    """The activation that an LSTM applies to its cell state."""
     couples_gates: bool = False
-    """Whether an LSTM forgets as much as it lets in."""
+    """Whether an LSTM's forget gate is one minus its input gate."""
     resets_first: bool = False
-    """Whether a GRU's reset gate acts before the candidate's product, which then has to wait."""
+    """Whether a GRU's reset gate scales the state before the candidate's product, not after."""
 
     @property
     def gates(self) -> int:
@@ -28,5 +28,5 @@ class Cell(NamedTuple):
 
     @property
     def early_gates(self) -> int:
-        """Those whose product takes the state as it is."""
+        """How many gates multiply the unchanged state, and so can share one product."""
         return self.gates - self.resets_first

@@ -12,7 +12,7 @@ from weldnn.core.window import Window, make_window, whole_number
 
 
 class ConvProblem(NamedTuple):
-    """Its `str` is a problem string, such as `conv x=1x64x56x56 weight=64x64x3x3 stride=2x2`."""
+    """A convolution. Its `str` reads like `conv x=1x64x56x56 weight=64x64x3x3 stride=2x2`."""
 
     batch: int
     in_channels: int
@@ -23,14 +23,14 @@ class ConvProblem(NamedTuple):
     has_add: bool = False
     activation: Activation | None = None
     dtypes: tuple[DType, DType] = (FLOAT32, FLOAT32)
-    """Of the input and the weight. Integers of either lie within ±255, inputs in a span of 255.
+    """The input's and the weight's. Integers lie within ±255, and inputs within a range of 255.
 
-    For floats, bfloat16 permits products of that type, whatever the type in which operands lie.
+    For floats, bfloat16 permits products in that type, however the operands are stored.
     """
     fill: int = 0
-    """What integers are padded with."""
+    """The padding value for integer inputs."""
     sum_bits: int = 32
-    """Sums of integers fit so many bits, with their sign."""
+    """The bits, including the sign, that any sum of integer products is known to fit."""
 
     @property
     def is_integer(self) -> bool:
@@ -66,7 +66,7 @@ class ConvProblem(NamedTuple):
         return 2 * self.pixels * math.prod(self.weight_shape)
 
     def of_class(self) -> "ConvProblem":
-        """All sizes of a class get one schedule, and so one packing of the weights."""
+        """The problem at its size class's representative, so that a class shares one schedule."""
         window, sizes = self.window, tuple(map(of_class, self.window.size))
         sides = {side: tuple(map(of_class, getattr(window, side))) for side in ("before", "after")}
         window = window._replace(size=sizes, **sides)
@@ -78,7 +78,7 @@ class ConvProblem(NamedTuple):
         return self.named("conv")
 
     def named(self, kind: str) -> str:
-        """The problem string of this convolution's transpose or gradient has another first word."""
+        """The problem string with `kind` as its first word, as for a transpose or a gradient."""
         window, activation = self.window, self.activation
         pairs = [f"{b}:{a}" for b, a in zip(window.before, window.after, strict=True)]
         fields = {
@@ -138,7 +138,7 @@ def describe_conv(
     groups: int,
     activation: Activation | None,
 ) -> ConvProblem:
-    """Check that the shapes, all channels-first, fit each other."""
+    """The problem for these channels-first shapes. Raises if they do not fit each other."""
     groups = whole_number("groups", groups, least=1)
     if len(x) < 2 or len(weight) != len(x) or (x[2:], weight[2:]) != (window.size, window.kernel):
         raise ArgumentError(
@@ -163,7 +163,7 @@ def describe_conv(
 
 
 def check_result(result: Shape, bias: Shape | None, add: Shape | None) -> None:
-    """Its size, and that the epilogue's operands fit it."""
+    """Check the result's size, and that the bias and the addend fit its shape."""
     check_size("the result", result)
     if bias not in (None, result[1:2]):
         raise ArgumentError(f"bias must have shape {result[1:2]}, got {bias}")

@@ -10,10 +10,10 @@ U = TypeVar("U")
 
 
 class Requantization(NamedTuple):
-    """The numbers that take a sum of integers on to its result, in the order of their use.
+    """The scales, zero points and bounds that turn an integer sum into a result, in order of use.
 
     Each is a float32 or None, which skips its step. They reach the kernel when it runs, so layers
-    share code. No product is fused with a sum, so every processor gives the same bits.
+    share code. No step uses a fused multiply-add, so every processor gives the same bits.
     """
 
     inner_bounds: tuple[Any, Any] | None = None
@@ -30,31 +30,31 @@ class Requantization(NamedTuple):
 
 
 class Epilogue(NamedTuple, Generic[T]):
-    """Its operands are values in a graph, regions in a step, and views in a kernel.
+    """What is applied to sums before they are stored. `T` is a graph value, a region or a view.
 
-    Integers start with `(sum + offset) * gain`. Without a gain they are stored as they are.
+    Integer sums start with `(sum + offset) * gain`. Without a gain they are stored as they are.
     """
 
     bias: T | None = None
     """One for each output channel, as are `offset` and `gain`."""
     add: T | None = None
-    """Shaped like the result, which it may also be."""
+    """An addend with the result's shape. It may be the result's own memory."""
     activation: Activation | None = None
     offset: T | None = None
     gain: T | None = None
     requantization: Requantization | None = None
     slope: T | None = None
-    """With a leaky ReLU: a slope for each channel, in place of its own."""
+    """For a leaky ReLU: a slope for each channel, which replaces the activation's own."""
 
     def images(self, result: T) -> list[T]:
-        """The tensors in which each result has a place, its own last."""
+        """The tensors that are indexed like the result: the addend, if any, and then `result`."""
         return [result] if self.add is None else [self.add, result]
 
     def with_add(self, change: Callable[[T], T]) -> "Epilogue[T]":
         return self if self.add is None else self._replace(add=change(self.add))
 
     def with_vectors(self, change: Callable[[T], U]) -> "Epilogue[Any]":
-        """Change each operand that has one element for each output channel."""
+        """Apply `change` to each operand that has one element for each output channel."""
         vectors = {"bias": self.bias, "offset": self.offset, "gain": self.gain, "slope": self.slope}
         changed: Any = {name: change(v) for name, v in vectors.items() if v is not None}
         return self._replace(**changed)

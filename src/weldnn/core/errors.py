@@ -29,7 +29,7 @@ class ModelError(WeldnnError, ValueError):
 
 
 def printable(line: str) -> str:
-    """Spells out control characters, so that no name in a model can steer the terminal."""
+    """Escape control characters, so that a name in a model cannot send commands to the terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)
 
 

@@ -1,9 +1,9 @@
 """Recognizes filters that are better served by a direct kernel, or by small Winograd tiles.
 
-Winograd's kernels check their own results, so this is for speed and for the last digits. Counts
-and blurs are exact in a direct kernel, and their many exact zeros would each fail that check.
-Large tiles let through some of a mean that filters which sum to zero are there to remove. Tiles of
-two start by subtracting neighbours, and so are more exact there than even a direct kernel.
+Winograd's kernels check their own results, so this only improves speed and the last digits. Filters
+of one sign, such as counts and blurs, are exact in a direct kernel, and their many zero results
+would each fail that check. Filters that sum to zero remove the input's mean, of which large tiles
+leak some. F(2,3) starts by subtracting neighbours, and is more exact there than a direct kernel.
 """
 
 import math
@@ -13,13 +13,13 @@ import numpy as np
 
 from weldnn.core.arrays import Array
 
-_GLANCE = 32  # so many weights of a trained filter nearly always show both signs
+_SAMPLED_WEIGHTS = 32  # this many weights of a trained filter nearly always include both signs
 _CHANNELS_BEYOND_CHANCE = 24  # the taps of one channel often agree in sign, so they count once
-_NEARLY_ZERO = 0.01  # of a filter's norm, which is about what an ordinary one sums to
+_NEARLY_ZERO = 0.01  # as a share of a filter's norm, which is about an ordinary filter's sum
 
 
 class Restriction(NamedTuple):
-    """What takes the place of the algorithm "auto", and why."""
+    """The algorithm that replaces "auto" for some filters, and the reason that `explain` shows."""
 
     algorithm: str
     reason: str
@@ -30,7 +30,10 @@ ZERO_SUM = Restriction("auto_f2", "no large Winograd tiles for filters that sum 
 
 
 def judge_filters(weight: Array, transposed_groups: int = 0) -> Restriction | None:
-    """Reads little of an ordinary weight. A transposed convolution's comes with its groups."""
+    """The restriction that these filters call for, if any. Ordinary ones are only sampled.
+
+    For the weight of a transposed convolution, pass its groups as `transposed_groups`.
+    """
     if not weight.size or math.prod(weight.shape[2:]) == 1:
         return None
     if transposed_groups:
@@ -43,14 +46,14 @@ def judge_filters(weight: Array, transposed_groups: int = 0) -> Restriction | No
 
 
 def _may_have_one_sign(weight: Array) -> bool:
-    """Searching bytes takes a fraction of the time that NumPy needs to reduce short rows."""
-    glance = weight[:, : 1 + _GLANCE // math.prod(weight.shape[2:])].copy()
-    none = bytes(glance.size // len(glance))
-    return none in (glance < 0).tobytes() or none in (glance > 0).tobytes()
+    """A quick test on a sample. It searches bytes, since NumPy reduces short rows slowly."""
+    sample = weight[:, : 1 + _SAMPLED_WEIGHTS // math.prod(weight.shape[2:])].copy()
+    all_false = bytes(sample.size // len(sample))
+    return all_false in (sample < 0).tobytes() or all_false in (sample > 0).tobytes()
 
 
 def _has_one_sign_by_design(weight: Array) -> bool:
-    """Training leaves a few such filters by chance: dead ones, and small ones with no symmetry."""
+    """Whether one-signed filters are no accident of training, like dead or small uneven ones."""
     filters = weight.reshape(*weight.shape[:2], -1)
     is_positive, is_negative = filters.max(axis=(1, 2)) > 0, filters.min(axis=(1, 2)) < 0
     found = filters[is_positive != is_negative]

@@ -1,4 +1,4 @@
-"""A batch normalization, as the primitives are asked for it."""
+"""The description of a batch normalization, apart from any data."""
 
 import math
 import re
@@ -12,7 +12,7 @@ from weldnn.core.integers import ceil_div
 from weldnn.core.layout import Layout, TensorDescriptor, storage_shape
 
 MASKED_ACTIVATIONS = ("relu", "relu6", "leaky_relu", "clip")
-"""Those whose gradient follows from one bit an element."""
+"""The activations whose gradient needs only one saved bit for each element."""
 
 _SWITCHES = ("global_statistics", "scale", "shift", "add", "workspace", "data_only")
 _TEXT = re.compile(
@@ -23,11 +23,11 @@ _TEXT = re.compile(
 
 
 class NormProblem(NamedTuple):
-    """A backward problem describes the forward pass that it is the gradient of."""
+    """A batch normalization. A `backward` one has the fields of its forward pass."""
 
     shape: Shape
     layout: Layout
-    """The one that the kernels work in. A tensor that comes in another is reordered."""
+    """The layout that the kernels work in. A tensor in another is reordered."""
     epsilon: float
     backward: bool = False
     global_statistics: bool = False
@@ -79,7 +79,7 @@ class NormProblem(NamedTuple):
 
 
 def passing_range(activation: Activation) -> tuple[float, float | None]:
-    """The bounds between which a masked activation passes the gradient whole."""
+    """The input range in which a masked activation has slope 1. None means no upper bound."""
     if activation.name == "clip":
         return activation.parameters[0], activation.parameters[1]
     return 0.0, 6.0 if activation.name == "relu6" else None

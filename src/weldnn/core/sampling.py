@@ -13,7 +13,7 @@ CUBIC_A = -0.75
 
 
 class Taps(NamedTuple):
-    """Both arrays are [output cell, tap]. Without weights there is one tap, which is copied."""
+    """The input cells and weights of each output, as [output, tap]. No weights: copy one tap."""
 
     indices: Array
     weights: Array | None = None
@@ -25,7 +25,7 @@ class AxisResize(NamedTuple):
     size: int
     new_size: int
     scale: float | None
-    """What the size was multiplied by before rounding, if the new size came about that way."""
+    """The factor that the new size was rounded from, or None if the size was given directly."""
     crop: tuple[float, float] = (0.0, 1.0)
     """For "tf_crop_and_resize", where the outer cells lie, in fractions of the axis."""
 
@@ -33,8 +33,8 @@ class AxisResize(NamedTuple):
     def length(self) -> float:
         return self.new_size if self.scale is None else self.size * self.scale
 
-    def shrunk(self, cells: Array) -> Array:
-        """A given scale divides at the precision of `cells`, which decides ties."""
+    def divide_by_scale(self, cells: Array) -> Array:
+        """`cells` divided by the scale, in the precision of `cells`, which decides ties."""
         if self.scale is None:
             return cells.astype(np.float64) * self.size / self.new_size
         return cells / self.scale
@@ -45,7 +45,7 @@ class AxisResize(NamedTuple):
 
 
 def _half_pixel(cells: Array, axis: AxisResize) -> Array:
-    return axis.shrunk(cells + 0.5) - 0.5
+    return axis.divide_by_scale(cells + 0.5) - 0.5
 
 
 def _align_corners(cells: Array, axis: AxisResize) -> Array:
@@ -66,8 +66,8 @@ COORDINATES: dict[str, Callable[[Array, AxisResize], Array]] = {
     ),
     "pytorch_half_pixel": lambda i, a: _half_pixel(i, a) if a.new_size > 1 else i,
     "align_corners": _align_corners,
-    "asymmetric": lambda i, a: a.shrunk(i),
-    "tf_half_pixel_for_nn": lambda i, a: a.shrunk(i + 0.5),
+    "asymmetric": lambda i, a: a.divide_by_scale(i),
+    "tf_half_pixel_for_nn": lambda i, a: a.divide_by_scale(i + 0.5),
     "tf_crop_and_resize": _cropped,
     "pytorch_nearest": lambda i, a: i * a.float32_step,
     "pytorch_nearest_exact": lambda i, a: (i + 0.5) * a.float32_step,
@@ -83,7 +83,7 @@ ROUNDINGS: dict[str, Callable[[Array], Array]] = {
 
 
 def nearest_taps(axis: AxisResize, coordinates: str, rounding: str) -> Taps:
-    """Ties fall as they do in float32, where ONNX Runtime and PyTorch place the cells."""
+    """Nearest-neighbour taps. Positions are float32, so ties match ONNX Runtime and PyTorch."""
     cells = np.arange(axis.new_size, dtype=np.float32 if axis.new_size < 2**23 else np.float64)
     nearest = ROUNDINGS[rounding](COORDINATES[coordinates](cells, axis))
     return Taps(nearest.astype(np.int64).clip(0, axis.size - 1)[:, None])
@@ -97,7 +97,7 @@ def blended_taps(
     exclude_outside: bool,
     antialias: bool = False,
 ) -> Taps:
-    """Cells past an edge repeat it unless excluded. Antialiasing widens the taps as it shrinks."""
+    """Linear or cubic taps. Edges repeat unless excluded. Antialiasing widens them to downscale."""
     centres = COORDINATES[coordinates](np.arange(axis.new_size, dtype=np.float64), axis)[:, None]
     stretch = max(axis.size / axis.length, 1) if antialias else 1
     radius = math.ceil((1 if cubic_a is None else 2) * stretch)
@@ -113,7 +113,7 @@ def blended_taps(
 
 
 def tap_weights(d: Array, cubic_a: float | None) -> Array:
-    """By distance: linear, or cubic with Keys's parameter."""
+    """The weights of taps at the distances `d`: linear, or cubic with Keys's parameter."""
     if cubic_a is None:
         return np.where(d >= 1, 0, 1 - d)
     inner = ((cubic_a + 2) * d - (cubic_a + 3)) * d * d + 1
@@ -128,10 +128,10 @@ class Interpolation(NamedTuple):
     padding: str
     """One of "zeros", "border" and "reflection"."""
     coordinates: str
-    """They count "cells", or go from -1 to 1 between the "edges" or the "corners"' centres."""
+    """Indices of "cells", or -1 to 1 between the image's "edges" or its "corners"' centres."""
 
     def position(self, coordinate: Any, size: Any) -> Any:
-        """In cells, of arrays or in a kernel."""
+        """Convert a coordinate to cells. It takes NumPy arrays and kernel values alike."""
         if self.coordinates == "corners":
             return (coordinate + 1.0) * 0.5 * (size - 1.0)
         if self.coordinates == "edges":
@@ -143,9 +143,9 @@ class BoxPooling(NamedTuple):
     """How the bins of a box are sampled."""
 
     scale: float
-    """From the boxes' coordinates to cells."""
+    """The factor from the boxes' coordinates to cells."""
     samples: int
-    """Along each side of a bin, or 0 for as many as the cells that it spans."""
+    """The samples along each side of a bin, or 0 for one for each cell that it spans."""
     is_max: bool
     is_centred: bool
     """Whether whole coordinates are cells' edges. If not, a box is at least a cell wide."""

@@ -8,16 +8,16 @@ LINE_FLOATS = CACHE_LINE // 4
 
 
 class Costs(NamedTuple):
-    """What the cost models know of one core. Times are in cycles."""
+    """The cost models' parameters for one core. Times are in cycles."""
 
     fma_rate: int = 2
-    """Vector multiply-adds that it starts in a cycle."""
+    """The vector multiply-adds that start in each cycle."""
     fma_latency: int = 4
     load_rate: int = 2
     has_quick_bfloat16: bool = True
-    """Whether its vectors multiply pairs of bfloat16 at FMA's rate. Intel's take 3× as long."""
+    """Whether a vector dot product of bfloat16 is as quick as an FMA. Intel's take 3× as long."""
     cold_bytes: int = 4
-    """Weights that it streams in a cycle from memory, where a whole network finds them."""
+    """The bytes of weights streamed in a cycle from main memory, where a network's usually are."""
     copy: int = 8
     """To gather a vector of a window's inputs."""
     sharing: int = 16
@@ -35,7 +35,7 @@ class Costs(NamedTuple):
     staging: int = 7
     """For each cache line that is copied for AMX."""
     least_winograd: int = 50_000
-    """A layer that is quicker than this stays direct."""
+    """A layer whose direct kernel takes fewer cycles than this does not use Winograd."""
     winograd_margin: float = 0.9
     """Winograd is less exact, so it must take at most this share of the direct time."""
     row_winograd_margin: float = 0.8
@@ -48,16 +48,16 @@ class Target(NamedTuple):
     isa: str
     triple: str
     cpu: str
-    """LLVM's name for the feature set. It is a level, so every processor gets the same code."""
+    """LLVM's CPU name. It is a generic level, so all processors of a level get the same code."""
     lanes: int
     """Float32 values in one vector register."""
     registers: int
     reserved: int
     """Registers that a microkernel leaves for broadcasts, or for a product without FMA."""
     features: tuple[str, ...] = ()
-    """LLVM's names for what it has beyond `cpu`. LLVM aborts on an instruction that is lacking."""
+    """LLVM's names for features beyond `cpu`. LLVM aborts on an instruction of any other."""
     imitated: tuple[str, ...] = ()
-    """Features that it lacks, whose dot products are spelled out so that tests can run them."""
+    """Features that it lacks, whose dot products run by a portable fallback, for tests."""
     l1: int = 32 * KIB
     l2: int = 1024 * KIB
     l3: int = 16 * 1024 * KIB
@@ -84,7 +84,7 @@ class Target(NamedTuple):
 
     @property
     def register_bits(self) -> int:
-        """LLVM splits wider vectors, but not for the instructions that are asked for by name."""
+        """A vector register's width. LLVM splits wider vectors, except in x86 or Arm intrinsics."""
         return {"x86-64-v3": 256, "x86-64-v4": 512}.get(self.cpu, 128)
 
     @property

@@ -1,4 +1,4 @@
-"""The geometry of a window run backward, as data gradients and transposed convolutions run it."""
+"""The geometry of transposed convolutions, which are also the data gradients of convolutions."""
 
 import math
 from typing import Any, NamedTuple
@@ -8,7 +8,15 @@ from weldnn.core.arrays import Shape
 from weldnn.core.conv import ConvProblem, check_result, describe_conv
 from weldnn.core.errors import ArgumentError
 from weldnn.core.sizes.symbolic import Span, at_least, at_most
-from weldnn.core.window import Padding, PerAxis, Window, per_axis, spell_out_padding, whole_number
+from weldnn.core.window import (
+    Padding,
+    PerAxis,
+    Window,
+    make_window,
+    per_axis,
+    spell_out_padding,
+    whole_number,
+)
 
 
 def make_transposed_window(
@@ -19,20 +27,13 @@ def make_transposed_window(
     dilation: PerAxis = 1,
     output_padding: PerAxis = 0,
 ) -> Window:
-    """The window whose output has this `size`. Its own size is the transposed result's.
+    """The forward window whose output has this `size`, and whose input is the transposed result.
 
     `padding` crops that result and `output_padding` extends its end, so `after` may be negative.
     With "same", the result is `size * stride`.
     """
     rank = len(size)
-    window = Window(
-        size,
-        per_axis("kernel", kernel, rank),
-        per_axis("stride", stride, rank),
-        per_axis("dilation", dilation, rank),
-        (),
-        (),
-    )
+    window = make_window(size, kernel, stride, 0, dilation, may_overhang=True)
     pairs = spell_out_padding(padding, rank)
     if isinstance(pairs, str):
         totals = [reach - s for reach, s in zip(window.reach, window.stride, strict=True)]
@@ -50,10 +51,7 @@ def make_transposed_window(
 
 
 def spell_out_output_padding(value: Any, rank: int) -> Shape:
-    entries = list(value) if hasattr(value, "__len__") else [value] * rank
-    if len(entries) != rank:
-        raise ArgumentError(f"output_padding must be one number or {rank} of them, got {value!r}")
-    return tuple(whole_number("output_padding", entry, least=0) for entry in entries)
+    return per_axis("output_padding", value, rank, least=0)
 
 
 def describe_transposed(
@@ -65,7 +63,7 @@ def describe_transposed(
     groups: int,
     activation: Activation | None,
 ) -> ConvProblem:
-    """The convolution whose result is shaped like `x`, with the transposed one's epilogue."""
+    """The forward convolution whose result is shaped like `x`, with the transpose's epilogue."""
     groups = whole_number("groups", groups, least=1)
     if len(weight) < 2 or 0 in weight[:2] or weight[0] % groups:
         raise ArgumentError(
@@ -84,9 +82,9 @@ def describe_transposed(
 
 
 class Phase(NamedTuple):
-    """Along one axis, the input cells that the same taps meet: those a stride apart.
+    """Along one axis, a set of input cells a stride apart, which all meet the same taps.
 
-    Their gradient is a stride-1 convolution of some output cells with those taps, last first.
+    Their gradient is a stride-1 convolution of the output cells `sources` with the reversed `taps`.
     """
 
     cells: Span
@@ -98,7 +96,7 @@ class Phase(NamedTuple):
 
 
 def phases(window: Window, axis: int) -> list[Phase]:
-    """In the order of their first cells. Cells that are in none get no gradient."""
+    """The phases along an axis, ordered by first cell. A cell in no phase has a zero gradient."""
     size, kernel, stride, dilation, before, _ = (field[axis] for field in window)
     common = math.gcd(stride, dilation)
     found = []

@@ -45,8 +45,10 @@ class Window(NamedTuple):
         return tuple((k - 1) * d + 1 for k, d in zip(self.kernel, self.dilation, strict=True))
 
     @property
+    @lru_cache(maxsize=1024)  # noqa: B019  (planning asks many times)
     def output(self) -> Shape:
-        return _output(self)
+        axes = zip(self.size, self.before, self.after, self.reach, self.stride, strict=True)
+        return tuple((n + b + a - reach) // s + 1 for n, b, a, reach, s in axes)
 
     @property
     def is_padded(self) -> bool:
@@ -58,12 +60,12 @@ class Window(NamedTuple):
         return self.taps == 1 and not self.is_padded and self.output == self.size
 
     def with_leading_axis(self, size: int) -> "Window":
-        """The same window with one more axis in front, over which it does nothing."""
+        """The same window with a new first axis of this size, along which it is pointwise."""
         lead = (size, 1, 1, 1, 0, 0)
         return Window(*((first, *rest) for first, rest in zip(lead, self, strict=True)))
 
     def with_last_axis(self, size: int) -> "Window":
-        """The same window, but doing nothing over a last axis of this size."""
+        """The same window, with its last axis replaced by a pointwise one of this size."""
         last = (size, 1, 1, 1, 0, 0)
         return Window(*((*rest[:-1], own) for own, rest in zip(last, self, strict=True)))
 
@@ -77,12 +79,6 @@ class Window(NamedTuple):
             before=(start - first, *self.before[1:]),
             after=(last - stop, *self.after[1:]),
         )
-
-
-@lru_cache(maxsize=1024)  # planning asks many times
-def _output(window: Window) -> Shape:
-    axes = zip(window.size, window.before, window.after, window.reach, window.stride, strict=True)
-    return tuple((n + b + a - reach) // s + 1 for n, b, a, reach, s in axes)
 
 
 def cell_counts(window: Window) -> list[Array]:
@@ -134,8 +130,8 @@ def check_fit(window: Window) -> Window:
     return window
 
 
-def per_axis(name: str, value: Any, rank: int) -> Shape:
-    return tuple(whole_number(name, entry, least=1) for entry in _entries(name, value, rank))
+def per_axis(name: str, value: Any, rank: int, *, least: int = 1) -> Shape:
+    return tuple(whole_number(name, entry, least=least) for entry in _entries(name, value, rank))
 
 
 def whole_number(name: str, value: Any, *, least: int, most: int = MAX_GEOMETRY) -> int:

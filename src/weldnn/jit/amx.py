@@ -18,23 +18,37 @@ _PRODUCTS = {"bfloat": "tdpbf16ps", "uint": "tdpbusd", "int": "tdpbssd"}
 
 
 class MatrixRegisters:
-    """They are named by their numbers. Pitches count a view's elements from row to row."""
+    """AMX's tile registers, by number. A `pitch` is the distance between rows, in elements."""
 
     def zero(self, register: int) -> None:
-        intrinsic("llvm.x86.tilezero", None, *_named(register))
+        intrinsic("llvm.x86.tilezero", None, *_register_numbers(register))
 
     def load(self, register: int, rows: View, pitch: Index) -> None:
-        intrinsic("llvm.x86.tileloadd64", None, *_named(register), *_place(rows, pitch))
+        intrinsic(
+            "llvm.x86.tileloadd64",
+            None,
+            *_register_numbers(register),
+            *_address_and_pitch(rows, pitch),
+        )
 
     def store(self, register: int, rows: View, pitch: Index) -> None:
-        intrinsic("llvm.x86.tilestored64", None, *_named(register), *_place(rows, pitch))
+        intrinsic(
+            "llvm.x86.tilestored64",
+            None,
+            *_register_numbers(register),
+            *_address_and_pitch(rows, pitch),
+        )
 
     def multiply(self, sums: int, inputs: int, weights: int, types: tuple[Type, Type]) -> None:
         """`sums[p] += Σ dot(inputs[p][i], weights[i])`, over the 16 words `i` of a row."""
-        intrinsic(f"llvm.x86.{_PRODUCTS[types[0].kind]}", None, *_named(sums, inputs, weights))
+        intrinsic(
+            f"llvm.x86.{_PRODUCTS[types[0].kind]}", None, *_register_numbers(sums, inputs, weights)
+        )
 
 
 class _Imitated(MatrixRegisters):
+    """The same operations on a stack array, so that AMX's kernels run on any processor."""
+
     def __init__(self, k: Kernel) -> None:
         self._k, self._words = k, k.local(_REGISTERS, ROWS, _WORDS, element=I32)
 
@@ -63,7 +77,7 @@ class _Imitated(MatrixRegisters):
 
 @contextmanager
 def matrix_registers(k: Kernel, feature: str) -> Iterator[MatrixRegisters]:
-    """They are released at the end, or every switch of threads would have to save them."""
+    """Configure the registers, and release them at the end so that thread switches skip them."""
     if feature not in k.target.features:
         yield _Imitated(k)
         return
@@ -76,9 +90,9 @@ def matrix_registers(k: Kernel, feature: str) -> Iterator[MatrixRegisters]:
     intrinsic("llvm.x86.tilerelease", None)
 
 
-def _named(*registers: int) -> list[Value]:
+def _register_numbers(*registers: int) -> list[Value]:
     return [constant(register, I8) for register in registers]
 
 
-def _place(rows: View, pitch: Index) -> tuple[Value, Value]:
+def _address_and_pitch(rows: View, pitch: Index) -> tuple[Value, Value]:
     return rows.pointer, as_value(pitch * rows.element.nbytes)

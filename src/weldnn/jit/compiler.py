@@ -16,9 +16,9 @@ from weldnn.core.system import system, system_of
 from weldnn.core.system.installation import installation
 from weldnn.core.target import Target
 from weldnn.jit import disk_cache
-from weldnn.jit.entrance import DESKS, in_llvm
 from weldnn.jit.kernel import Kernel
 from weldnn.jit.listing import ENTRY_POINT, writing
+from weldnn.jit.llvm_access import COMPILER_SLOTS, in_llvm
 from weldnn.jit.llvmlite_private import emit_object, llvm_lock, run_passes
 from weldnn.jit.types import I64
 from weldnn.jit.values import Value, as_value
@@ -48,7 +48,7 @@ class Code:
             builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
             library = builder.export_symbol(ENTRY_POINT).link(_linker(), next(self._names))
             self.address: int = library[ENTRY_POINT]
-            # A library has a finalizer, so it must not die with this object, in whatever thread.
+            # A library's finalizer calls LLVM, so it is dropped here under the lock, not with self.
             _libraries[:] = [pair for pair in _libraries if pair[0]()]
             _libraries.append((weakref.ref(self), library))
 
@@ -61,31 +61,31 @@ def load(source: Source, target: Target) -> Code:
     """The code for `source`, from memory, else from the disk cache, else compiled."""
 
     return _loaded.get(
-        (source, target), lambda: in_llvm(lambda desk: Code(_object_image(source, target, desk)))
+        (source, target), lambda: in_llvm(lambda slot: Code(_object_image(source, target, slot)))
     )
 
 
 @contextmanager
 def loading_ahead(sources: Iterable[Source], target: Target, helpers: int) -> Iterator[None]:
-    """So many other threads load them from the last, while the caller does from the first."""
+    """Load `sources` from the last on up to `helpers` threads, while the body loads the first."""
     pending = [source for source in sources if (source, target) not in _loaded]
 
-    def help_out() -> None:
+    def load_pending() -> None:
         with suppress(Exception):  # the list is empty, or the caller will meet the same error
             while True:
                 load(pending.pop(), target)
 
     try:
-        with suppress(RuntimeError):  # at the limit of threads
-            for _ in range(min(helpers, DESKS - 1, len(pending) - 1)):
-                _thread.start_new_thread(help_out, ())
+        with suppress(RuntimeError):  # the system refuses more threads
+            for _ in range(min(helpers, COMPILER_SLOTS - 1, len(pending) - 1)):
+                _thread.start_new_thread(load_pending, ())
         yield
     finally:
         pending.clear()
 
 
 def link(images: Iterable[bytes]) -> list[Code]:
-    """Each is the `image` of some code for this processor."""
+    """Load object files, each the `image` of a `Code` that was compiled for this processor."""
     return in_llvm(lambda _: [*map(Code, images)])
 
 
@@ -95,14 +95,15 @@ def assembly(source: Source, target: Target) -> str:
 
 
 def assembly_of_listing(listing: str, target: Target) -> str:
-    def assemble(desk: int) -> str:
-        machine = _machine(*_processor(target), desk)
+    def assemble(slot: int) -> str:
+        machine = _machine(*_processor(target), slot)
         return str(machine.emit_assembly(_optimized(listing, machine)))
 
     return in_llvm(assemble)
 
 
-def _object_image(source: Source, target: Target, desk: int) -> bytes:
+def _object_image(source: Source, target: Target, slot: int) -> bytes:
+    """The object file for `source`, from the disk cache or else newly compiled."""
     key = None
     with suppress(_UnknownCode):
         identity = _describe((source.emit, source.constants))
@@ -110,7 +111,7 @@ def _object_image(source: Source, target: Target, desk: int) -> bytes:
         key = disk_cache.key_for(repr((identity, _processor(target), registers)))
     image = disk_cache.read(key) if key else None
     if image is None:
-        machine = _machine(*_processor(target), desk)
+        machine = _machine(*_processor(target), slot)
         image = emit_object(machine, _optimized(_listing(source, target), machine))
         if key:
             disk_cache.write(key, image)
@@ -118,7 +119,7 @@ def _object_image(source: Source, target: Target, desk: int) -> bytes:
 
 
 class _UnknownCode(Exception):
-    """No file is known to hold a function's code, so no key can stand for it."""
+    """A function's source file is unknown or has changed, so its kernel has no disk cache key."""
 
 
 def _describe(constant: object) -> object:
@@ -127,7 +128,7 @@ def _describe(constant: object) -> object:
         name = constant.__module__, constant.__qualname__
         if disk_cache.covers(constant.__module__):
             return name
-        if digest := installation.digest_of_foreign(inspect.unwrap(constant).__code__.co_filename):
+        if digest := installation.digest_of_external(inspect.unwrap(constant).__code__.co_filename):
             return name, digest
         raise _UnknownCode
     if type(constant) is tuple:
@@ -146,7 +147,7 @@ def _listing(source: Source, target: Target) -> str:
 
 
 def _optimized(listing: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
-    # A context of its own, since a context never frees the constants that it has seen.
+    # Each module gets a new context, since a context never frees its constants.
     module = llvm.parse_assembly(listing, llvm.create_context())
     module.verify()
     # Kernels arrive unrolled and vectorized, so they only need tidying.
@@ -161,13 +162,14 @@ def _optimized(listing: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
 
 
 def _processor(target: Target) -> tuple[str, str, str]:
-    # Or LLVM splits vpdpwssd in two, to shorten a latency that a microtile hides anyway.
+    """The triple, CPU name and feature string of LLVM's target machine."""
+    # Without this LLVM splits vpdpwssd in two, to shorten a latency that a microtile hides anyway.
     tuning = ["fast-dpwssd"] * any("vnni" in name for name in target.features)
     return target.triple, target.cpu, ",".join(f"+{name}" for name in (*target.features, *tuning))
 
 
 @cache
-def _machine(triple: str, cpu: str, features: str, _desk: int) -> llvm.TargetMachine:
+def _machine(triple: str, cpu: str, features: str, _slot: int) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     linking = system_of(triple).linking

@@ -1,7 +1,7 @@
 """Compiled objects and saved plans on disk. An entry is a checksum followed by its contents.
 
-The cache only ever saves time. It is passed over if an entry is damaged, if the folder cannot be
-written or another user could write to it, and if weldnn's files are not the code that runs.
+The cache only ever saves time. It is bypassed if an entry is damaged, if the folder cannot be
+written or another user could write to it, and if weldnn's files differ from the running code.
 """
 
 import hashlib
@@ -17,16 +17,16 @@ import numpy as np
 import platformdirs
 
 from weldnn.core.system import system
-from weldnn.core.system.files import DRAFT, write_atomically
+from weldnn.core.system.files import TEMPORARY_NAME, write_atomically
 from weldnn.core.system.installation import installation
 
 BYTES_LIMIT = 256 * 2**20
-UNUSABLE = (OSError, RuntimeError)  # the latter for a user without a home, or for unknown code
+UNUSABLE = (OSError, RuntimeError)  # RuntimeError: no home folder, or weldnn's files have changed
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _KEY_DIGITS = 48
 _ENTRY = re.compile("[0-9a-f]+")
 _OBSOLETE = re.compile(r"[0-9a-f]{64}|tmp\w{8}")
-"""The entries and drafts of versions whose saved plans held weights."""
+"""Entries and temporary files of older versions, whose saved plans held weights."""
 _GENERATOR_PACKAGES = ("core", "jit", "runtime", "kernels")
 _PLANNER_PACKAGES = ("reference", "graph", "api.model", "onnx")
 _BYTES_BETWEEN_PRUNINGS = 2**19
@@ -38,14 +38,14 @@ def folder() -> Path:
 
 
 def key_for(description: str) -> str:
-    """For what depends on no other code than writes kernels."""
+    """The key of an entry that depends only on `description` and on the kernel generator's code."""
     libraries = llvmlite.__version__, llvm.llvm_version_info, np.__version__
     text = f"{_generator_digest()}{libraries}{description}"
     return hashlib.sha256(text.encode()).hexdigest()[:_KEY_DIGITS]
 
 
 def covers(module: str) -> bool:
-    """Whether every key covers the code of this module."""
+    """Whether this module is part of the kernel generator, whose digest is in every key."""
     return module.startswith(tuple(f"weldnn.{package}." for package in _GENERATOR_PACKAGES))
 
 
@@ -62,12 +62,12 @@ def read(key: str) -> bytes | None:
 def write(key: str, image: bytes) -> None:
     with suppress(*UNUSABLE):
         home, entry = _usable_folder(), _checksum(key, image) + image
-        _sweep(home)
+        _delete_leftovers(home)
         try:
             write_atomically(home / key, entry, 0o600)
-        except FileNotFoundError:  # another's sweep took the draft
+        except FileNotFoundError:  # another process deleted the temporary file as a leftover
             write_atomically(home / key, entry, 0o600)
-        # Listing the folder costs more than a compilation, so the odds grow with the entry.
+        # Listing the folder costs more than compiling, so prune at random, by the entry's size.
         if int(key, 16) % _BYTES_BETWEEN_PRUNINGS < len(image):
             prune()
 
@@ -82,7 +82,7 @@ def prune(limit: int = BYTES_LIMIT) -> None:
 
 
 def entry_sizes() -> list[int]:
-    """Raises one of `UNUSABLE` if the cache is passed over."""
+    """The bytes of each entry. Raises one of `UNUSABLE` if the cache is bypassed."""
     return [status.st_size for status, _ in _entries()]
 
 
@@ -93,13 +93,8 @@ def _generator_digest() -> str:
 
 @cache
 def planner_digest() -> str:
-    """Of all else that can change a model's plan."""
+    """A digest of the code that can change a model's plan, apart from the kernel generator."""
     return installation.digest(_PLANNER_PACKAGES)
-
-
-def generator_files() -> list[Path]:
-    """All the code that can change a kernel."""
-    return [*map(Path, installation.files(_GENERATOR_PACKAGES))]
 
 
 def _entries() -> list[tuple[os.stat_result, Path]]:
@@ -107,10 +102,10 @@ def _entries() -> list[tuple[os.stat_result, Path]]:
 
 
 @cache
-def _sweep(home: Path) -> None:
-    """Once in each process that writes: delete what killed writers and older versions have left."""
+def _delete_leftovers(home: Path) -> None:
+    """Delete what killed writers and older versions have left, once in each process that writes."""
     for name in os.listdir(home):  # noqa: PTH208  (there are thousands)
-        if DRAFT.fullmatch(name) or _OBSOLETE.fullmatch(name):
+        if TEMPORARY_NAME.fullmatch(name) or _OBSOLETE.fullmatch(name):
             with suppress(OSError):
                 (home / name).unlink()
 

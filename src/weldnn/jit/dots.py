@@ -1,23 +1,23 @@
-"""The dot products of narrow numbers. Each has a portable spelling.
+"""Dot-product instructions for 8-bit and 16-bit operands, each with a portable fallback.
 
-That gives the same integers, and floats that may differ in their last place.
+The fallback gives the same integers. Its floats may differ in their last bit.
 """
 
 from weldnn.jit.listing import current
 from weldnn.jit.types import F32, I32, LLVM_BF16, U32, Type
 from weldnn.jit.values import Value, fma, intrinsic
-from weldnn.jit.vectors import by_registers
+from weldnn.jit.vectors import per_register
 
 _PMADDWD = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}
 
 
 def dot_product(x: Value, w: Value, sums: Value, *, feature: str) -> Value:
-    """Adds to each 32-bit lane the products of the pairs that lie in its place. None saturates.
+    """Add to each 32-bit lane of `sums` the products of the `x` and `w` elements in that lane.
 
-    This takes the instruction of `feature` where the target has that.
+    Nothing saturates. The instruction of `feature` is used if the target has it.
     """
     if feature in current().target.native_features and feature in _INSTRUCTIONS:
-        return by_registers(_INSTRUCTIONS[feature], x, w, sums)
+        return per_register(_INSTRUCTIONS[feature], x, w, sums)
     if x.type.lanes == sums.type.lanes:
         return fma(x, w, sums) if sums.type.is_float else sums + x.to(I32) * w.to(I32)
     for shift in range(0, 32, x.type.bits):
@@ -27,7 +27,7 @@ def dot_product(x: Value, w: Value, sums: Value, *, feature: str) -> Value:
 
 
 def _field(vector: Value, shift: int) -> Value:
-    """Of each 32 bits, the element that starts so many bits from the top."""
+    """From each 32-bit lane, the element that starts `shift` bits from the top, widened."""
     if vector.type.is_half:
         return (vector.bits_as(U32) << shift & 0xFFFF0000).bits_as(F32)
     words = vector.bits_as(Type(vector.type.kind, 32))

@@ -1,6 +1,6 @@
 """Transcendental functions on vectors, to a few units in the last place. All keep NaN.
 
-Those that are series take float64 too, with more terms. The fitted ones are for float32.
+Those that use a Taylor series also take float64, with more terms. Fitted ones take float32 only.
 """
 
 import math
@@ -16,13 +16,13 @@ from weldnn.jit.values import Value, constant, fma, maximum, minimum, select
 
 _LN2_HIGH = 0.693359375  # few bits, so that its multiples are exact
 _LN2_LOW = -2.1219444005469058e-4
-_ROUNDER = 1.5 * 2**23  # adding it leaves a rounded integer in the low bits
+ROUNDER = 1.5 * 2**23  # adding it leaves a rounded integer in the low bits
 TAIL_RANGE = 6.0
 _ERFC_RANGE, _ERFC_SQUEEZE = 10.0, 0.4
 
 
 class Precision(NamedTuple):
-    """A type of float, and how long each series must be to fill its places."""
+    """A float type's format, and the terms that each series needs to reach its precision."""
 
     integer: Type
     places: int
@@ -45,7 +45,7 @@ def precision_of(x: Value) -> Precision:
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """Coefficients come lowest power first."""
+    """Evaluate a polynomial by Horner's rule. Coefficients come lowest power first."""
     result = constant(coefficients[-1], x.type)
     for coefficient in coefficients[-2::-1]:
         result = fma(result, x, coefficient)
@@ -53,7 +53,7 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def larger(a: Value, b: Value) -> Value:
-    """Unlike `maximum`, NaN if either is."""
+    """The maximum, which unlike `maximum` is NaN if either operand is."""
     return select(b.is_nan(), b, maximum(a, b))
 
 
@@ -78,7 +78,7 @@ def _split_exponential(x: Value) -> tuple[Value, Value]:
 
 
 def exp_below_88(x: Value) -> Value:
-    """In float64, below 709."""
+    """`exp(x)` for x up to 88, or in float64 up to 709. Denormal results become zero."""
     power, fraction = _split_exponential(x)
     return power * (fraction + 1.0)
 
@@ -91,24 +91,24 @@ def expm1(x: Value) -> Value:
 
 def _split_power_of_two(x: Value) -> tuple[Value, Value]:
     """Two factors of `2**x`, for x from -127 to 128, where the first becomes zero and infinity."""
-    shifted = x + (_ROUNDER + 127)
-    fraction = x - (shifted - (_ROUNDER + 127))
+    shifted = x + (ROUNDER + 127)
+    fraction = x - (shifted - (ROUNDER + 127))
     return (shifted.bits_as(I32) << 23).bits_as(F32), polynomial(fraction, _exp2_coefficients())
 
 
 def exp_below_0(x: Value) -> Value:
-    """For a softmax, in which a weight's error counts only as much as the weight."""
+    """A quicker `exp(x)` for x <= 0. It suits a softmax, where only the absolute error matters."""
     power, rest = _split_power_of_two(maximum(x * (1 / math.log(2)), -127.0))
     return power * rest
 
 
 def exp2_plus_one(x: Value) -> Value:
-    """What a sigmoid divides by. Rounding in `x` weighs little there, so `exp`'s care is spared."""
+    """`2**x + 1`, a sigmoid's denominator, which needs none of `exp`'s exact range reduction."""
     return fma(*_split_power_of_two(clamp(x, -127.0, 128.0)), 1.0)
 
 
 def normal_tail(x: Value) -> Value:
-    """The chance that a normal variable exceeds `x`, from 0 to `TAIL_RANGE`, with no division."""
+    """The standard normal's upper tail probability for x in 0 to `TAIL_RANGE`, without division."""
     power, rest = _split_power_of_two(polynomial(x, _tail_coefficients()))
     return power * rest
 
@@ -127,7 +127,7 @@ def erfc(x: Value) -> Value:
 
 @cache
 def _erfc_coefficients() -> list[float]:
-    """Interpolate what is left of erfc without its Gaussian, which is smooth in 1 / (1 + cx)."""
+    """Interpolate `erfc(x) * exp(x²) / t`, which is smooth in t = 1 / (1 + cx)."""
 
     def remainder(t: float) -> float:
         x = (1 / t - 1) / _ERFC_SQUEEZE
@@ -146,7 +146,7 @@ def _exp2_coefficients() -> list[float]:
 
 @cache
 def _tail_coefficients() -> list[float]:
-    """The tail's logarithm is nearly a parabola. Its errors count where the tail is large."""
+    """Fit the tail's logarithm, nearly a parabola, most closely where the tail is large."""
     x = (np.polynomial.chebyshev.chebpts1(64) + 1) * TAIL_RANGE / 2
     tail = np.array([math.erfc(point / math.sqrt(2)) / 2 for point in x])
     return _fit(x, np.log2(tail), -1.0, tail / (tail + 0.02), degree=7)

@@ -8,7 +8,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from weldnn.core.concurrency.interrupts import sheltered
+from weldnn.core.concurrency.interrupts import uninterruptible
 from weldnn.core.errors import ArgumentError
 from weldnn.core.system import system
 from weldnn.core.target import TARGETS, Costs, Target
@@ -26,12 +26,12 @@ _DOT_PRODUCTS = {
     "generic": set(),
 }
 _HALF_WIDTH = {"znver1": "avx2", "znver4": "avx512"}
-"""Processors that pass these vectors through their units in two halves."""
+"""Processors that execute the vectors of this instruction set in two halves."""
 _overrides: list[Target] = []
 
 
 @cache
-@sheltered
+@uninterruptible
 def host_targets() -> dict[str, Target]:
     """The targets that this machine can run, by name, fastest first."""
     triple = llvm.get_process_triple()
@@ -69,7 +69,7 @@ def _chosen_target(threads: int) -> Target:
 
 
 def active_target(threads: int = 1) -> Target:
-    """To cut work for so many threads, or for the cores if those are fewer."""
+    """The target to plan for. It cuts work for `threads`, or for the usable CPUs if fewer."""
     return _overrides[-1] if _overrides else _chosen_target(threads)
 
 

@@ -102,7 +102,7 @@ class Kernel:
         return self.grid(extents, self.begin, self.end)
 
     def each(self, count: Index, *, unroll_up_to: int = 9) -> Iterator[Index]:
-        """Unrolled if the count is known and small, and a run-time loop otherwise."""
+        """Loop over `range(count)`: unrolled if `count` is known and small, else at run time."""
         if isinstance(count, int) and count <= unroll_up_to:
             return iter(range(count))
         return self.loop(count)
@@ -112,8 +112,8 @@ class Kernel:
     ) -> Iterator[tuple[Index, Index]]:
         """Cover `count` elements a vector at a time, as (offset, lanes in use).
 
-        The body is written twice: for whole vectors, and for a last short one. Give `rest` if
-        that one, when there is one, is known to have so many lanes.
+        The body is written twice: for whole vectors, and for a last short one. Pass `rest` if the
+        short one's lane count is known at compile time, with 0 for no short vector.
         """
         width = width or self.lanes
         left = count % width
@@ -129,7 +129,7 @@ class Kernel:
 
     @contextmanager
     def when(self, condition: Value | bool, *, is_rare: bool = False) -> Iterator[None]:
-        """With `is_rare`, the body takes no registers from the code around it."""
+        """A run-time `if`. With `is_rare` the body is cold, and takes no registers from others."""
         then, after = self._listing.fresh("then"), self._listing.fresh("after")
         flag = condition if isinstance(condition, Value) else f"i1 {int(condition)}"
         odds = ', !prof !{!"branch_weights", i32 1, i32 100000}' * is_rare
@@ -138,7 +138,7 @@ class Kernel:
         self._listing.do(f"br label %{after}\n{after}:")
 
     def branch(self, condition: Value | bool) -> Iterator[bool]:
-        """Write the body once for each outcome, which it receives as a Python bool."""
+        """A run-time `if` and `else`. The body is written twice, and gets the outcome as a bool."""
         if not isinstance(condition, Value):
             yield condition
             return
@@ -169,11 +169,11 @@ class Kernel:
         return compute(I64, f"call i64 {function}({listed})")
 
     def forget_loads(self) -> None:
-        """Make later loads read memory again. Keeping values for reuse can cost a spill."""
+        """Make later loads read memory again, since keeping loaded values can spill registers."""
         self._listing.do('fence syncscope("singlethread") seq_cst')
 
     def pin(self, vector: Value, register: int) -> Value:
-        """The same vector, which LLVM must have in this x86 register, and cannot see through."""
+        """Return `vector`, forced into this x86 register and opaque to LLVM's optimizer."""
         if not self.target.is_x86 or 8 * vector.type.nbytes != self.target.register_bits:
             return vector
         name = {128: "xmm", 256: "ymm", 512: "zmm"}[self.target.register_bits]

@@ -1,6 +1,6 @@
 """The LLVM text of the function being written.
 
-Text is several times quicker to produce than llvmlite's IR objects, and start-up pays for it.
+Text is several times quicker to produce than llvmlite's IR objects, which shortens start-up.
 """
 
 from collections.abc import Iterator
@@ -22,6 +22,7 @@ class Listing:
         self._serial = count()
 
     def fresh(self, prefix: str) -> str:
+        """A name that no other value or label of the function has."""
         return f"{prefix}{next(self._serial)}"
 
     def do(self, instruction: str) -> None:

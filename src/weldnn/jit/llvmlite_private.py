@@ -1,7 +1,7 @@
 """Every name of llvmlite's that weldnn uses and that llvmlite does not promise to keep.
 
 llvmlite lets one thread into LLVM at a time. LLVM itself lets threads work side by side if each has
-its own context and target machine, so the two slow calls go past the lock.
+its own context and target machine, so the two slow calls bypass llvmlite's lock.
 """
 
 import ctypes
@@ -12,7 +12,7 @@ import llvmlite.binding as llvm
 
 try:
     _library = llvm.ffi.lib
-    # llvmlite takes it for every call: the garbage collector's and other libraries' too.
+    # llvmlite holds this lock in every call, also those from finalizers and other libraries.
     llvm_lock: threading.RLock = _library._lock._lock
     run_passes = _library.LLVMPY_RunNewModulePassManager._cfn
     _emit = _library.LLVMPY_TargetMachineEmitToMemory._cfn

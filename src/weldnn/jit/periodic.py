@@ -7,32 +7,34 @@ from weldnn.jit.functions import polynomial, precision_of
 from weldnn.jit.kernel import Kernel
 from weldnn.jit.types import F64
 from weldnn.jit.values import Value, compute, constant, fma, select
-from weldnn.jit.vectors import pack_mask
+from weldnn.jit.vectors import any_lane
 
 _MOST_PERIODS = 2.0**20
-"""Past so many, the C library takes over, which counts periods in as many digits as it takes."""
+"""Beyond this the C library is called, since its range reduction is exact at any size."""
 _HALF_PI = (0x1921FB544 / 2**32, 0x10B4611A6 / 2**66, 2.0222662487959506e-21)
-"""In parts of 33 bits, so that their multiples are exact."""
+"""π/2 as a sum of 33-bit parts, whose multiples are exact."""
 _ROUNDER = 1.5 * 2**52
 
 
 def sin(x: Value) -> Value:
-    return _of_angle("sin", x, _turned_sine(*_in_quadrant(x)))
+    return _with_libm_fallback("sin", x, _shifted_sine(*_reduce_angle(x)))
 
 
 def cos(x: Value) -> Value:
-    quadrant, sine, cosine = _in_quadrant(x)
-    return _of_angle("cos", x, _turned_sine(quadrant + 1, sine, cosine))
+    quadrant, sine, cosine = _reduce_angle(x)
+    return _with_libm_fallback("cos", x, _shifted_sine(quadrant + 1, sine, cosine))
 
 
 def tan(x: Value) -> Value:
-    quadrant, sine, cosine = _in_quadrant(x)
+    quadrant, sine, cosine = _reduce_angle(x)
     is_odd = (quadrant & 1).differs(0)
-    return _of_angle("tan", x, select(is_odd, -cosine, sine) / select(is_odd, sine, cosine))
+    return _with_libm_fallback(
+        "tan", x, select(is_odd, -cosine, sine) / select(is_odd, sine, cosine)
+    )
 
 
-def _in_quadrant(x: Value) -> tuple[Value, Value, Value]:
-    """The nearest number of right angles, in its low bits, and the sine and cosine of the rest."""
+def _reduce_angle(x: Value) -> tuple[Value, Value, Value]:
+    """The nearest count of right angles (low bits only), and the sine and cosine of the rest."""
     precision, rest = precision_of(x), x.to(F64)
     shifted = fma(rest, 2 / math.pi, _ROUNDER)
     for part in _HALF_PI:
@@ -43,25 +45,27 @@ def _in_quadrant(x: Value) -> tuple[Value, Value, Value]:
     return shifted.bits_as(precision_of(shifted).integer).to(precision.integer), rest * sine, cosine
 
 
-def _turned_sine(quadrant: Value, sine: Value, cosine: Value) -> Value:
+def _shifted_sine(quadrant: Value, sine: Value, cosine: Value) -> Value:
+    """The sine of an angle plus `quadrant` right angles."""
     size = select((quadrant & 1).differs(0), cosine, sine)
     return select((quadrant & 2).differs(0), -size, size)
 
 
-def _of_angle(name: str, x: Value, quick: Value) -> Value:
-    return _unless(abs(x) > _MOST_PERIODS, quick, lambda: x.apply(name))
+def _with_libm_fallback(name: str, x: Value, quick: Value) -> Value:
+    return _with_fallback(abs(x) > _MOST_PERIODS, quick, lambda: x.apply(name))
 
 
-def _unless(is_rare: Value, quick: Value, slow: Callable[[], Value]) -> Value:
+def _with_fallback(is_rare: Value, quick: Value, slow: Callable[[], Value]) -> Value:
+    """`quick`, but `slow()` in the `is_rare` lanes. `slow` runs only if there is such a lane."""
     k = Kernel()
     result = k.var(quick)
-    with k.when(pack_mask(is_rare).differs(0)):
+    with k.when(any_lane(is_rare)):
         result.value = select(is_rare, slow(), quick)
     return result.value
 
 
 def atan(x: Value) -> Value:
-    """The angle is first turned back by half a right angle or a whole one."""
+    """The arctangent, by a series after reducing the angle by 0, π/4 or π/2."""
     size, one = abs(x), constant(1.0, x.type)
     is_steep, is_flat = size > math.sqrt(2) + 1, size < math.sqrt(2) - 1
     rise = select(is_flat, size, select(is_steep, -1.0, size - 1.0))
@@ -80,10 +84,12 @@ def acos(x: Value) -> Value:
 
 
 def fmod(a: Value, b: Value) -> Value:
-    """Exact, and with the sign of `a`. The rounded quotient may be one too large."""
+    """C's exact remainder, with the sign of `a`. It corrects a quotient that was rounded up."""
     size, period = abs(a), abs(b)
     periods = (size / period).apply("floor")
     rest = (-periods).apply("fma", period, size)
     rest = select(size < period, size, select(rest < 0.0, rest + period, rest))
     quick = rest.apply("copysign", a)
-    return _unless(periods > _MOST_PERIODS, quick, lambda: compute(a.type, f"frem {a}, {b.name}"))
+    return _with_fallback(
+        periods > _MOST_PERIODS, quick, lambda: compute(a.type, f"frem {a}, {b.name}")
+    )

@@ -1,4 +1,4 @@
-"""Exponentials, logarithms, powers and their kin on vectors of floats. All keep NaN."""
+"""Exponentials, logarithms, powers and hyperbolic functions on float vectors. All keep NaN."""
 
 import math
 
@@ -8,11 +8,11 @@ from weldnn.jit.values import Value, constant, fma, maximum, minimum, select
 _ERF_SERIES = [
     2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(6)
 ]
-_HUGE = 2.0**28  # beside its square, 1 vanishes
+_HUGE = 2.0**28  # above this, x² + 1 rounds to x²
 
 
 def exp(x: Value) -> Value:
-    """The power of two in the quick form is never denormal, and would overflow too soon."""
+    """`exp(x)` over the whole range, by shifting arguments that `exp_below_88` cannot take."""
     precision = precision_of(x)
     is_large, is_small = x > precision.largest_log, x < 8 - precision.largest_log
 
@@ -24,7 +24,7 @@ def exp(x: Value) -> Value:
 
 
 def log(x: Value) -> Value:
-    """Of `2**n * m`, with m between the square roots of a half and of two."""
+    """`log(x)`, from `x = 2**n * m` with m between √½ and √2."""
     precision = precision_of(x)
     is_denormal = x < 2.0 ** (1 - precision.bias)
     bits = select(is_denormal, x * 2.0**precision.places, x).bits_as(precision.integer)
@@ -51,7 +51,7 @@ def _log1p(x: Value) -> Value:
 
 
 def power(x: Value, y: Value) -> Value:
-    """With C's rules for a negative `x`. The error grows with the logarithm of the result."""
+    """`x ** y`, with C's rules for a negative `x`. The error grows with the result's logarithm."""
     size = select(abs(x).equals(1.0) | y.equals(0.0), 1.0, exp(y * log(abs(x))))
     is_whole, half = y.apply("floor").equals(y), y * 0.5
     is_odd = is_whole & half.apply("floor").differs(half)
@@ -60,7 +60,7 @@ def power(x: Value, y: Value) -> Value:
 
 
 def erf(x: Value) -> Value:
-    """Of float32 alone."""
+    """The error function, for float32 only."""
     far = (1.0 - erfc(abs(x))).apply("copysign", x)
     return select(abs(x) < 0.5, x * polynomial(x * x, _ERF_SERIES), far)
 

@@ -12,7 +12,7 @@ from weldnn.jit.values import Index, Value, as_value, compute, constant, intrins
 from weldnn.jit.views import View
 
 _X86_STANDARD = 0x1F80  # round to nearest, and mask all exceptions
-_X86_FLUSHING = 0x8040  # take denormal results and inputs for zero
+_X86_FLUSHING = 0x8040  # treat denormal results and inputs as zero
 _ARM_FLUSHING = 1 << 24
 
 
@@ -25,7 +25,7 @@ def atomic_store(word: View, value: Index) -> None:
 
 
 def atomic_add(word: View, amount: Index) -> Value:
-    """Returns what the word held before."""
+    """Add `amount` to `word`, and return its previous value."""
     return compute(I64, f"atomicrmw add {word.pointer}, {as_value(amount)} seq_cst")
 
 
@@ -52,7 +52,7 @@ def nanoseconds(k: Kernel) -> Value:
     call_system(Function("QueryPerformanceCounter"), words[0])
     call_system(Function("QueryPerformanceFrequency"), words[1])
     ticks, rate = words[0].scalar(), words[1].scalar()
-    return ticks // rate * 10**9 + ticks % rate * 10**9 // rate  # in two parts, lest it overflow
+    return ticks // rate * 10**9 + ticks % rate * 10**9 // rate  # in two parts, to avoid overflow
 
 
 def pause(k: Kernel) -> None:
@@ -81,7 +81,7 @@ def standard_float_state(k: Kernel) -> Iterator[None]:
 
 @contextmanager
 def flushing_denormals(k: Kernel, condition: Value) -> Iterator[None]:
-    """If the condition holds, the body takes denormals for zero, and leaves IEEE's state behind."""
+    """If `condition` holds, run the body with denormals as zero, then set IEEE's default state."""
     with k.when(condition):
         _set_float_state(k, flushing=True)
     yield

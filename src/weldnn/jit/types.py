@@ -20,14 +20,14 @@ class Type(NamedTuple):
 
     @staticmethod
     def of(dtype: DType) -> Type:
-        """A bool takes a byte in memory."""
+        """The kernel type of a NumPy dtype. A bool is stored as a byte."""
         return (
             U8 if dtype.kind == "b" else Type(dtype.name.rstrip("0123456789"), 8 * dtype.itemsize)
         )
 
     @property
     def is_float(self) -> bool:
-        """Whether the processor computes with it as a float."""
+        """Whether it is float32 or float64, on which the processor does arithmetic."""
         return self.kind == "float" and self.bits > 16
 
     @property
@@ -36,7 +36,7 @@ class Type(NamedTuple):
 
     @property
     def computed(self) -> Type:
-        """The type in which its values are computed with."""
+        """The type used for arithmetic: float32 for the 16-bit floats, and otherwise itself."""
         return F32.times(self.lanes) if self.is_half else self
 
     @property
@@ -57,7 +57,7 @@ class Type(NamedTuple):
         return element if self.lanes == 1 else f"v{self.lanes}{element}"
 
     def __str__(self) -> str:
-        """LLVM gets the 16-bit floats as integers, since it calls a library for its own."""
+        """LLVM's spelling. 16-bit floats are i16, since LLVM's own half types call a library."""
         element = _SPELLINGS.get(self[:2]) or f"i{self.bits}"
         return element if self.lanes == 1 else f"<{self.lanes} x {element}>"
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import overload
 
 import numpy as np
@@ -17,7 +17,7 @@ _Operator = Callable[["Value", "Value | float"], "Value"]
 def _operator(
     floats: str, signed: str, unsigned: str = "", *, reflected: bool = False
 ) -> _Operator:
-    """From LLVM's instruction for each kind of type. The unsigned one defaults to the signed."""
+    """A binary operator, from LLVM's instruction for each kind. `unsigned` defaults to `signed`."""
 
     def apply(self: Value, other: Value | float) -> Value:
         a, b = _unify(other, self) if reflected else _unify(self, other)
@@ -35,7 +35,7 @@ def _ordering(relation: str) -> _Operator:
 
 
 class Value:
-    """A scalar, a vector or a mask. Scalars and Python numbers spread to meet a vector.
+    """A scalar, a vector or a mask. Scalars and Python numbers broadcast against a vector.
 
     `//` and `%` are for integers that are not negative. Comparisons with NaN are false, except
     `differs`. Float arithmetic is never reordered, and is fused only by `fma`.
@@ -132,7 +132,7 @@ class Value:
         return compute(new, f"{operation} {self} to {new}")
 
     def widened(self) -> Value:
-        """In the type that it is computed with."""
+        """The value as float32 if it is a 16-bit float, and otherwise unchanged."""
         return self.to(self.type.computed)
 
     def bits_as(self, element: Type) -> Value:
@@ -200,6 +200,14 @@ def fma(a: Value | float, b: Value | float, c: Value | float) -> Value:
     return first.apply("fmuladd", *others)
 
 
+def sum_of_products(pairs: Iterable[tuple[Value, Value]], total: Value | None = None) -> Value:
+    """`total + Σ a * b`, by one `fma` after the other."""
+    for a, b in pairs:
+        total = a * b if total is None else fma(a, b, total)
+    assert total is not None
+    return total
+
+
 def select(condition: Value, if_true: Value | float, if_false: Value | float) -> Value:
     a, b = _unify(if_true, if_false)
     if condition.type.lanes > 1:
@@ -242,9 +250,9 @@ def _from_half(half: Value) -> Value:
 
 
 def _to_bfloat16_natively(x: Value) -> Value:
-    """The instructions take denormals for zero. LLVM would not choose the one for two vectors."""
+    """Convert with AVX-512 BF16, which treats denormals as zero."""
     result = LLVM_BF16.times(x.type.lanes)
-    if x.type.lanes != 32:
+    if x.type.lanes != 32:  # LLVM would not choose the instruction for two vectors itself
         return compute(result, f"fptrunc {x} to {result}")
     high, low = (
         compute(F32.times(16), f"shufflevector {x}, {x}, {constant(range(at, at + 16), I32)}")
@@ -254,7 +262,7 @@ def _to_bfloat16_natively(x: Value) -> Value:
 
 
 def _to_half(x: Value, type_: Type) -> Value:
-    def without_last(bits: Value, count: int) -> Value:
+    def round_off(bits: Value, count: int) -> Value:
         almost_half = (1 << count - 1) - 1
         return (bits + almost_half + (bits >> count & 1)) >> count
 
@@ -262,9 +270,9 @@ def _to_half(x: Value, type_: Type) -> Value:
         return _to_bfloat16_natively(x).bits_as(type_)
     bits, size = x.bits_as(U32), abs(x)
     if type_.kind == "bfloat":
-        rounded = without_last(bits, 16)
+        rounded = round_off(bits, 16)
     else:
-        normal = minimum(without_last(size.bits_as(U32) - _REBIAS, 13), _HALF_INFINITY)
-        subnormal = (size + 0.5).bits_as(U32) & 0x7FF  # the sum's last place is float16's least
+        normal = minimum(round_off(size.bits_as(U32) - _REBIAS, 13), _HALF_INFINITY)
+        subnormal = (size + 0.5).bits_as(U32) & 0x7FF  # its last bit is float16's least step
         rounded = select(size < 2.0**-14, subnormal, normal) | bits >> 16 & 0x8000
     return select(x.is_nan(), 0x7FFF, rounded).to(U16).bits_as(type_)

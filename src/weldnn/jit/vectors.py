@@ -5,7 +5,7 @@ from functools import partial
 
 from weldnn.jit.listing import current
 from weldnn.jit.types import BOOL, I32, I64, Type
-from weldnn.jit.values import Index, Value, as_value, compute, constant
+from weldnn.jit.values import Index, Value, as_value, compute, constant, select
 
 _HALF_LANES = 4  # x86 shuffles are cheap within 128 bits
 
@@ -20,15 +20,15 @@ def shuffle(a: Value, lanes: Sequence[int], b: Value | None = None) -> Value:
 
 
 def concatenate(vectors: Sequence[Value]) -> Value:
-    """Of a power of two of vectors."""
+    """Join vectors end to end. Their count must be a power of two."""
     while len(vectors) > 1:
         lanes = range(2 * vectors[0].type.lanes)
         vectors = [shuffle(a, lanes, b) for a, b in zip(vectors[::2], vectors[1::2], strict=True)]
     return vectors[0]
 
 
-def by_registers(instruction: Callable[..., Value], *vectors: Value) -> Value:
-    """LLVM does not split vectors for an instruction that is asked for by name."""
+def per_register(instruction: Callable[..., Value], *vectors: Value) -> Value:
+    """Apply a target's intrinsic to each register of wide vectors, which LLVM does not split."""
     parts = 8 * vectors[0].type.nbytes // current().target.register_bits
     if parts == 1:
         return instruction(*vectors)
@@ -50,6 +50,13 @@ def from_scalars(scalars: Sequence[Value]) -> Value:
 def first_lanes(count: Index, lanes: int) -> Value:
     """A mask of the first `count` lanes."""
     return constant(range(lanes), I32) < as_value(count).to(I32)
+
+
+def fill_tail(vector: Value, count: Index, filler: float) -> Value:
+    """`vector` with `filler` in the lanes from `count` on."""
+    if isinstance(count, int) and count >= vector.type.lanes:
+        return vector
+    return select(first_lanes(count, vector.type.lanes), vector, filler)
 
 
 def reduce_lanes(vector: Value, combine: Callable[[Value, Value], Value] = Value.__add__) -> Value:
@@ -88,6 +95,10 @@ def pack_mask(mask: Value) -> Value:
     """A mask as an integer of one bit a lane, lowest lane first, and at least a byte wide."""
     bits = max(mask.type.lanes, 8)
     return mask.bits_as(_integer(mask.type.lanes)).to(_integer(bits))
+
+
+def any_lane(mask: Value) -> Value:
+    return pack_mask(mask).differs(0)
 
 
 def count_lanes(mask: Value) -> Value:

@@ -18,7 +18,7 @@ class View:
     """An address with a shape, and strides counted in elements.
 
     Indexing drops an axis and slicing keeps it, as in NumPy, but nothing is checked against the
-    shape. Loads and stores act at the view's first element, and run on through adjacent memory.
+    shape. Loads and stores start at the view's first element, and cover adjacent memory.
     """
 
     pointer: Value
@@ -28,7 +28,7 @@ class View:
 
     @staticmethod
     def at(address: Value, element: Type) -> View:
-        """The run of elements that starts at an integer address."""
+        """A one-dimensional view of the elements that start at an integer address."""
         return View(compute(POINTER, f"inttoptr {address} to ptr"), (0,), (1,), element)
 
     @property
@@ -59,7 +59,7 @@ class View:
         return View(compute(POINTER, offset), self.shape, self.strides, self.element)
 
     def rows(self, count: int) -> list[View]:
-        """`self[0]`, `self[1]` and so on, each found from the one before."""
+        """`self[0]` to `self[count - 1]`, each addressed from the one before to save multiplies."""
         rows = [self[0]]
         while len(rows) < count:
             rows.append(rows[-1].shifted(self.strides[0]))
@@ -70,19 +70,19 @@ class View:
         return replace(self, pointer=View.at(address, self.element).pointer)
 
     def with_rows_of(self, *sizes: int) -> View:
-        """Say that the last axes are dense and of these sizes, so that offsets become constants."""
+        """Declare the last axes dense and of these sizes, so that their offsets are constants."""
         strides = [math.prod(sizes[axis:]) for axis in range(len(sizes) + 1)]
         return replace(self, strides=(*self.strides[: -len(strides)], *strides))
 
     def of(self, element: Type) -> View:
-        """The same address, as a run of another type."""
+        """A one-dimensional view of the same address, with another element type."""
         return replace(self, shape=(0,), strides=(1,), element=element)
 
     def scalar(self) -> Value:
         return self._read(self.element)
 
     def follow(self, element: Type) -> View:
-        """The elements that this entry of a table of addresses points to."""
+        """Dereference: a view of the `element`s at the address that this entry holds."""
         return View.at(self.scalar(), element)
 
     def broadcast(self, count: int = 1, *, lanes: int | None = None) -> Value:
@@ -93,7 +93,7 @@ class View:
         return shuffle(self.load(lanes=count), [lane % count for lane in range(lanes)])
 
     def load(self, count: Index | None = None, *, lanes: int | None = None) -> Value:
-        """A vector. With `count`, only so many elements are touched, and the rest are zero."""
+        """Load a vector. With `count`, only that many elements are read, and the rest are zero."""
         lanes = lanes or current().target.lanes
         vector = self.element.times(lanes)
         if count is None or (isinstance(count, int) and count >= lanes):
@@ -118,7 +118,7 @@ class View:
         return intrinsic(name, vector, pointers, mask, constant(0, vector))
 
     def store(self, value: Value | float, count: Index | None = None) -> None:
-        """Write a scalar or a vector. With `count`, only so many elements are touched."""
+        """Write a scalar or a vector. With `count`, only that many elements are written."""
         if not isinstance(value, Value):
             value = constant(value, self.element)
         if value.type.element != self.element:
@@ -132,11 +132,11 @@ class View:
             intrinsic(f"llvm.masked.store.{value.type.mangled}.p0", None, value, self.pointer, mask)
 
     def stream(self, vector: Value) -> None:
-        """Store past the caches, at an address aligned to the vector. End with `k.fence()`."""
+        """A non-temporal store, at an address aligned to the vector. End with `k.fence()`."""
         current().do(f"store {vector}, {self.pointer}, align {vector.type.nbytes}, !nontemporal !0")
 
     def prefetch(self, *, level: int = 1) -> None:
-        """Ask for this cache line. Any address will do, since a prefetch never faults."""
+        """Prefetch this cache line. Any address will do, since a prefetch never faults."""
         read, locality, data = (constant(flag, I32) for flag in (0, 4 - level, 1))
         intrinsic("llvm.prefetch.p0", None, self.pointer, read, locality, data)
 

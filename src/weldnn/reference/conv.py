@@ -11,7 +11,7 @@ from weldnn.reference.elementwise import activate
 
 
 def taps(x: Array, window: Window, fill: float = 0.0) -> Iterator[tuple[Shape, Array]]:
-    """Each position in the kernel, with the input cell that it meets at every output cell."""
+    """Yield each kernel position, with the input that it multiplies at every output cell."""
     sides = [(0, 0), (0, 0), *zip(window.before, window.after, strict=True)]
     padded = np.pad(np.asarray(x, np.float64), sides, constant_values=fill)
     for tap in np.ndindex(*window.kernel):
@@ -32,14 +32,22 @@ def conv(
     """`activation(x ⋆ weight + bias + add)`, where ⋆ is cross-correlation within each group."""
     batch, (outputs, inputs), pixels = len(x), weight.shape[:2], int(np.prod(window.output))
     y = np.zeros((batch, groups, outputs // groups, pixels))
-    by_tap = np.moveaxis(weight, (0, 1), (-2, -1))
     with np.errstate(invalid="ignore"):
         for tap, cells in taps(x, window, fill):
-            filters = by_tap[tap].reshape(groups, outputs // groups, inputs)
+            filters = by_tap(weight)[tap].reshape(groups, outputs // groups, inputs)
             y += filters.astype(np.float64) @ cells.reshape(batch, groups, inputs, pixels)
-        result = y.reshape(batch, outputs, *window.output)
+    return apply_epilogue(y.reshape(batch, outputs, *window.output), bias, add, activation)
+
+
+def apply_epilogue(
+    sums: Array, bias: Array | None, add: Array | None, activation: Activation | None
+) -> Array:
+    with np.errstate(invalid="ignore"):
         if bias is not None:
-            result += bias.reshape(-1, *(1,) * window.rank)
-        if add is not None:
-            result += add
-    return activate(result, activation)
+            sums = sums + bias.reshape(-1, *(1,) * (sums.ndim - 2))
+        return activate(sums if add is None else sums + add, activation)
+
+
+def by_tap(weight: Array) -> Array:
+    """A view of the weight as [*kernel, out, in]."""
+    return np.moveaxis(weight, (0, 1), (-2, -1))

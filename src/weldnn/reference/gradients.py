@@ -8,19 +8,18 @@ from weldnn.core.activation import Activation
 from weldnn.core.arrays import Array, Shape
 from weldnn.core.sampling import Taps
 from weldnn.core.window import Window
-from weldnn.reference.conv import taps
-from weldnn.reference.elementwise import activate
+from weldnn.reference.conv import apply_epilogue, by_tap, taps
 
 
-def spread(window: Window, leading: Shape, share: Callable[[Shape], Array]) -> Array:
-    """The transpose of `taps`: each input cell sums the shares of the taps that meet it."""
+def scatter_taps(window: Window, leading: Shape, contribution: Callable[[Shape], Array]) -> Array:
+    """The transpose of `taps`: each input cell sums the contributions of the taps that meet it."""
     total = np.zeros((*leading, *window.size))
     for tap in np.ndindex(*window.kernel):
         axes = zip(tap, window.dilation, window.stride, window.before, window.output, strict=True)
         cells = [t * d + np.arange(n) * s - b for t, d, s, b, n in axes]
         real = [(at >= 0) & (at < size) for at, size in zip(cells, window.size, strict=True)]
         targets = np.ix_(*(at[inside] for at, inside in zip(cells, real, strict=True)))
-        total[:, :, *targets] += share(tap)[:, :, *np.ix_(*real)]
+        total[:, :, *targets] += contribution(tap)[:, :, *np.ix_(*real)]
     return total
 
 
@@ -33,20 +32,15 @@ def conv_transpose(
     add: Array | None = None,
     activation: Activation | None = None,
 ) -> Array:
-    """Without the epilogue, this is the data gradient of `conv` when `x` is that of its result."""
+    """The transposed convolution. With dy as `x` and no epilogue, it is `conv`'s data gradient."""
     leading, cells = (len(x), weight.shape[1] * groups), _by_group(x, groups)
 
-    def share(tap: Shape) -> Array:
-        filters = _by_tap(weight)[tap].reshape(groups, -1, weight.shape[1])
+    def contribution(tap: Shape) -> Array:
+        filters = by_tap(weight)[tap].reshape(groups, -1, weight.shape[1])
         return np.reshape(filters.swapaxes(1, 2) @ cells, (*leading, *window.output))
 
     with np.errstate(invalid="ignore"):
-        result = spread(window, leading, share)
-        if bias is not None:
-            result += bias.reshape(-1, *(1,) * window.rank)
-        if add is not None:
-            result += add
-    return activate(result, activation)
+        return apply_epilogue(scatter_taps(window, leading, contribution), bias, add, activation)
 
 
 def conv_weight_gradient(dy: Array, x: Array, window: Window, groups: int = 1) -> Array:
@@ -54,7 +48,7 @@ def conv_weight_gradient(dy: Array, x: Array, window: Window, groups: int = 1) -
     with np.errstate(invalid="ignore"):
         for tap, cells in taps(x, window):
             products = _by_group(dy, groups) @ _by_group(cells, groups).swapaxes(2, 3)
-            _by_tap(gradient)[tap] = products.sum(axis=0).reshape(gradient.shape[:2])
+            by_tap(gradient)[tap] = products.sum(axis=0).reshape(gradient.shape[:2])
     return gradient
 
 
@@ -72,16 +66,16 @@ def max_pool_choices(x: Array, window: Window) -> Array:
 
 
 def max_pool_gradient(dy: Array, choices: Array, window: Window) -> Array:
-    def share(tap: Shape) -> Array:
+    def contribution(tap: Shape) -> Array:
         return np.where(choices == np.ravel_multi_index(tap, window.kernel), dy, 0)
 
-    return spread(window, dy.shape[:2], share)
+    return scatter_taps(window, dy.shape[:2], contribution)
 
 
 def average_pool_gradient(dy: Array, window: Window, counted: Window) -> Array:
     counts = sum(cells for _, cells in taps(np.ones((1, 1, *counted.size)), counted))
     shares = dy / np.maximum(counts, 1)
-    return spread(window, dy.shape[:2], lambda _: shares)
+    return scatter_taps(window, dy.shape[:2], lambda _: shares)
 
 
 def resample_gradient(dy: Array, shape: Shape, axes: Sequence[Taps | None]) -> Array:
@@ -97,10 +91,6 @@ def resample_gradient(dy: Array, shape: Shape, axes: Sequence[Taps | None]) -> A
 
 
 def _by_group(images: Array, groups: int) -> Array:
-    """[image, group, channel, pixel]."""
+    """The images in float64, as [image, group, channel, pixel]."""
     batch, channels, *size = images.shape
     return images.astype(np.float64).reshape(batch, groups, channels // groups, int(np.prod(size)))
-
-
-def _by_tap(weight: Array) -> Array:
-    return np.moveaxis(weight, (0, 1), (-2, -1))

@@ -24,11 +24,11 @@ def batch_norm(
     add: Array | None = None,
     activation: Activation | None = None,
 ) -> Array:
-    y = (x - _spread(mean, x)) / np.sqrt(_spread(variance, x) + epsilon)
+    y = (x - _per_channel(mean, x)) / np.sqrt(_per_channel(variance, x) + epsilon)
     if scale is not None:
-        y *= _spread(scale, x)
+        y *= _per_channel(scale, x)
     if shift is not None:
-        y += _spread(shift, x)
+        y += _per_channel(shift, x)
     return activate(y if add is None else y + add, activation)
 
 
@@ -41,7 +41,7 @@ def batch_norm_backward(
     epsilon: float,
     global_statistics: bool = False,
 ) -> tuple[Array, Array, Array]:
-    """The gradients of x, scale and shift. `dy` is the one behind any activation."""
+    """The gradients of x, scale and shift. `dy` is that of any activation's input."""
     dy, normal = np.asarray(dy, np.float64), batch_norm(x, None, None, mean, variance, epsilon)
     dscale, dshift = (dy * normal).sum(_other_axes(x)), dy.sum(_other_axes(x))
     sums = None if global_statistics else (dscale, dshift)
@@ -57,16 +57,16 @@ def data_gradient(
     epsilon: float,
     sums: tuple[Array, Array] | None,
 ) -> Array:
-    """`sums` are the gradients of scale and shift, or None if the statistics are constants."""
+    """The gradient of x. `sums` are those of scale and shift, or None for constant statistics."""
     if sums is not None:
-        dscale, dshift = (_spread(total, x) * x.shape[1] / max(x.size, 1) for total in sums)
+        dscale, dshift = (_per_channel(total, x) * x.shape[1] / max(x.size, 1) for total in sums)
         dy = dy - dshift - batch_norm(x, None, None, mean, variance, epsilon) * dscale
-    dx: Array = dy / np.sqrt(_spread(variance, x) + epsilon)
-    return dx if scale is None else dx * _spread(scale, x)
+    dx: Array = dy / np.sqrt(_per_channel(variance, x) + epsilon)
+    return dx if scale is None else dx * _per_channel(scale, x)
 
 
 def activation_mask(x: Array, activation: Activation) -> Array:
-    """A bit for each input of the activation, set where it passes the gradient whole.
+    """A bit for each input of the activation, set where its slope is 1.
 
     Eight channels share a byte.
     """
@@ -87,5 +87,5 @@ def _other_axes(x: Array) -> tuple[int, ...]:
     return (0, *range(2, x.ndim))
 
 
-def _spread(vector: Array, x: Array) -> Array:
+def _per_channel(vector: Array, x: Array) -> Array:
     return np.asarray(vector, np.float64).reshape(-1, *(1,) * (x.ndim - 2))

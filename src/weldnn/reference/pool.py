@@ -10,7 +10,7 @@ from weldnn.core.window import Window, cell_counts
 
 
 def cells_along(window: Window, axis: int) -> Iterator[tuple[Array, Array]]:
-    """The first cell of each window that is no padding, then the second, and so on.
+    """Yield each window's first cell inside the image, then its second, and so on.
 
     Each comes as coordinates along `axis`, and as a mask of the windows that have such a cell,
     which broadcasts against images. Padding is never visited, however wide it is.

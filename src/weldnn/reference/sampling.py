@@ -1,4 +1,4 @@
-"""Reading images between their cells."""
+"""Grid sampling and region-of-interest pooling, which interpolate between an image's cells."""
 
 import math
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ def sample(x: Array, points: Array, how: Interpolation) -> Array:
 
 
 def pool_boxes(x: Array, boxes: Array, images: Array, bins: Shape, how: BoxPooling) -> Array:
-    """A maximum is that of the weighted cells around the samples, as in ONNX's tests."""
+    """RoiAlign and MaxRoiPool. RoiAlign's maximum is over weighted cells, as in ONNX's tests."""
     y = np.zeros((len(boxes), x.shape[1], *bins))
     corners = boxes * np.float32(how.scale) - np.float32(how.is_centred / 2)
     for result, image, (left, top, right, bottom) in zip(y, images, corners, strict=True):
@@ -40,16 +40,16 @@ def pool_boxes(x: Array, boxes: Array, images: Array, bins: Shape, how: BoxPooli
         )
         if down.size and across.size:
             axes = [*zip((down[:, :, None, None], across), x.shape[2:], strict=True)]
-            counts = math.prod((p >= -1) & (p <= size) for p, size in axes)
+            is_inside = math.prod((p >= -1) & (p <= size) for p, size in axes)
             positions = np.broadcast_arrays(*(p.clip(0, size - 1) for p, size in axes))
             terms = _terms(x[image], positions, Interpolation("linear", "border", "cells"))
-            stacked = np.where(counts, terms, 0)
+            stacked = np.where(is_inside, terms, 0)
             result[...] = stacked.max((0, 3, 5)) if how.is_max else stacked.sum(0).mean((2, 4))
     return y
 
 
 def _bin_cells(start: float, end: float, bins: int) -> list[slice]:
-    """Corners round away from zero. Edges are found in float32, which decides ties."""
+    """The cells of each bin. Corners round away from zero, and float32 edges decide ties."""
     corners = np.array([start, end], np.float64)
     first, last = np.trunc(corners + np.copysign(0.5, corners)).astype(np.float32)
     edges = np.arange(bins + 1, dtype=np.float32) * (np.maximum(last - first + 1, 1) / bins)
@@ -58,7 +58,7 @@ def _bin_cells(start: float, end: float, bins: int) -> list[slice]:
 
 
 def _sample_positions(start: float, end: float, bins: int, how: BoxPooling) -> Array:
-    """[bin, sample]"""
+    """The positions along one side of a box, as [bin, sample]."""
     bin_ = (end - start if how.is_centred else max(end - start, 1)) / bins
     samples = how.samples or max(math.ceil(bin_), 0)
     return start + (np.arange(bins)[:, None] + (np.arange(samples) + 0.5) / samples) * bin_
@@ -69,8 +69,8 @@ def _terms(image: Array, positions: Sequence[Array], how: Interpolation) -> list
     axes = [_taps(p, size, how) for p, size in zip(positions, image.shape[1:], strict=True)]
     terms = []
     for taps in product(*axes):
-        indices, weights, counts = zip(*taps, strict=True)
-        terms.append(np.where(math.prod(counts), image[:, *indices], 0) * math.prod(weights))
+        indices, weights, is_inside = zip(*taps, strict=True)
+        terms.append(np.where(math.prod(is_inside), image[:, *indices], 0) * math.prod(weights))
     return terms
 
 

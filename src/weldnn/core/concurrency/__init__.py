@@ -1,1 +1,1 @@
-"""What stays in order under threads, forks and interrupts."""
+"""Locks, caches and imports that stay consistent under threads, forks and interrupts."""

@@ -1,4 +1,4 @@
-"""A place for code that must not be interrupted.
+"""Runs code that must not be interrupted by a signal.
 
 A signal's handler runs in the main thread, between any two lines of Python. What it raises is lost
 inside a finalizer, and inside an `__enter__` it leaves a lock held. llvmlite has both.
@@ -16,8 +16,11 @@ _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 
-def sheltered(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """Never run on the main thread. That only waits, and an interrupt ends its wait at once."""
+def uninterruptible(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Decorate a function so that it never runs on the main thread, where signal handlers run.
+
+    The main thread starts another thread and waits. An interrupt ends only that wait.
+    """
 
     @wraps(function)
     def call(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
@@ -34,8 +37,8 @@ def sheltered(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _
                 errors.put(error)
 
         try:
-            _thread.start_new_thread(work, ())  # `threading.Thread` has the very same faults
-        except RuntimeError as refusal:  # at the limit of threads, or at exit
+            _thread.start_new_thread(work, ())  # `threading.Thread` is not interrupt-safe
+        except RuntimeError as refusal:  # the system refuses more threads, or Python is exiting
             if refusal.__traceback__ and refusal.__traceback__.tb_next:
                 raise  # it came from a signal's handler
             return function(*arguments, **keywords)

@@ -1,7 +1,7 @@
-"""Locks for what outlives a `fork`."""
+"""Locks that stay usable in a forked child."""
 
 import _thread
-import logging  # noqa: F401  (a fork then takes its lock after ours, which an import may hold)
+import logging  # noqa: F401  (so that a fork takes our locks before logging's, as imports do)
 import threading
 import weakref
 from typing import Any
@@ -12,7 +12,7 @@ from weldnn.core.system import system
 class ForkSafeLock(_thread.RLock):  # type: ignore[misc]
     """A re-entrant lock that is free in a forked child, where its holder does not exist.
 
-    What it guards must be usable at every point of a change. It pickles as a new lock.
+    A fork can come in mid-update, so what it guards must always be valid. It pickles as a new lock.
     """
 
     def __init__(self) -> None:
@@ -23,14 +23,14 @@ class ForkSafeLock(_thread.RLock):  # type: ignore[misc]
 
 
 awaited_by_forks: list[threading.RLock] = []
-"""A fork takes these in order, so what they guard is whole in the child."""
+"""Locks that a fork acquires first, in order, so that the child never sees an update half done."""
 
 _locks: set[weakref.ref[Any]] = set()
 _taken: list[threading.RLock] = []
 
 
 def _take_awaited() -> None:
-    for lock in awaited_by_forks:  # an import that is waited for may add to them
+    for lock in awaited_by_forks:  # the list may grow while this waits for an import
         lock.acquire()
         _taken.append(lock)
 

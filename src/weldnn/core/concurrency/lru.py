@@ -1,4 +1,4 @@
-"""Caches for any number of threads, which an interrupt at any point leaves in order."""
+"""Thread-safe caches that stay consistent if an interrupt comes at any point."""
 
 import weakref
 from bisect import bisect_right
@@ -53,7 +53,7 @@ class LruCache:
         return self._measure(map(attrgetter("entry"), [*self._slots.values()]))
 
     def get(self, key: Hashable, make: Callable[[], _Entry], *, evicts: bool = True) -> _Entry:
-        """The entry for `key`. One thread makes it, and only those that want the same wait.
+        """The entry for `key`. If it is missing one thread calls `make`, while others for it wait.
 
         `evict` measures all entries, so a caller that adds many may call it once, after them.
         """
@@ -86,7 +86,7 @@ class LruCache:
         self.hits = self.misses = 0
 
     def evict(self) -> None:
-        """The newest entry stays however large it is, or each use would build it again."""
+        """Drop the oldest entries over the limits, but never the newest, which would be rebuilt."""
         slots = sorted([*self._slots.values()], key=attrgetter("last_use"), reverse=True)
         entries, kept = [slot.entry for slot in slots], self.capacity
         if self._measure(entries[:kept]) > self.byte_limit:
@@ -99,9 +99,9 @@ class LruCache:
 
 
 class WeakCache:
-    """An entry lasts while something else holds it.
+    """A cache whose entries last only while something else refers to them.
 
-    `WeakValueDictionary` hears of each death in a callback, which would swallow an interrupt.
+    `WeakValueDictionary` removes entries in a callback, which would swallow an interrupt.
     """
 
     def __init__(self) -> None:

@@ -10,7 +10,7 @@ from weldnn.core.sizes.symbolic import is_open
 
 
 class OpenArray(NamedTuple):
-    """Whole numbers, even if `dtype` is a float."""
+    """An array of sizes, some of them symbolic. They are integers even if `dtype` is a float."""
 
     elements: Array
     dtype: DType

@@ -1,4 +1,4 @@
-"""What planning asks of a size so that one plan serves many. On ints, each does the obvious."""
+"""Operations on symbolic sizes that keep a plan valid for many sizes. All also take plain ints."""
 
 from dataclasses import fields, is_dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -9,7 +9,7 @@ _Number = TypeVar("_Number", int, float)
 
 
 def is_open(thing: Any) -> bool:
-    """Whether it is, or holds, a size that may differ from run to run."""
+    """Whether `thing` is, or contains, a symbolic size that may differ from run to run."""
     if isinstance(thing, tuple | list):
         return any(type(part) is not int and is_open(part) for part in thing)
     if is_dataclass(thing):
@@ -18,7 +18,7 @@ def is_open(thing: Any) -> bool:
 
 
 def pinned(thing: Any) -> Any:
-    """With plain numbers in place of its sizes, so that the plan serves these alone."""
+    """`thing` with plain numbers for its symbolic sizes. The plan then serves only those values."""
     if type(thing) in {Size, Estimate}:
         return int(thing) if type(thing) is Size else float(thing)
     if isinstance(thing, tuple):
@@ -27,12 +27,12 @@ def pinned(thing: Any) -> Any:
 
 
 def of_class(size: Any) -> int:
-    """A size that stands for its whole class. A choice that changes a result's bits goes by it."""
+    """The representative of a size's class, for choices that change a result's bits."""
     return size.probes.middle if is_open(size) and size > 1 else int(size)
 
 
 def typical(number: _Number) -> _Number:
-    """For a choice that changes no bits, such as how to cut work."""
+    """For choices that change no bits: the middle of a size's class, or an exact plan's value."""
     size: Any = settled(number)
     if type(size) is Estimate:
         return size.value if size.sources[0].trace.is_exact else size.middle  # type: ignore[return-value]
@@ -42,12 +42,12 @@ def typical(number: _Number) -> _Number:
 
 
 def may_vary(size: Any) -> bool:
-    """Whether the plan is meant to serve other values of it. If not, `value_of` is safe."""
+    """Whether the plan is meant to serve other values of `size`. If not, `value_of` is safe."""
     return is_open(size) and not size.trace.is_exact
 
 
 def upper_bound(size: Any, slack: float = 1.0) -> int:
-    """Enough for the whole class, with `slack` for a size that does not grow with the symbols."""
+    """A guarded bound on `size` in its class. Add `slack` if it may shrink as symbols grow."""
     if not may_vary(size):
         return value_of(size)
     bound = int(max(size.value, *size.probes) * slack)
@@ -56,7 +56,7 @@ def upper_bound(size: Any, slack: float = 1.0) -> int:
 
 
 def at_most(a: int, b: int) -> int:
-    """`min`, without a guard on which is smaller where that changes within the class."""
+    """`min(a, b)`, computed at run time if the smaller one changes within the class."""
     return min(a, b) if type(a) is type(b) is int else _extreme(Opcode.MINIMUM, min, a, b)
 
 
@@ -82,7 +82,7 @@ class Span(NamedTuple):
 
     @staticmethod
     def of(size: int, part: slice) -> "Span":
-        """The cells that a slice takes of so many."""
+        """The indices that the slice `part` selects from an axis of this `size`."""
         start, stop, step = part.start, part.stop, 1 if part.step is None else int(part.step)
         if Size not in map(type, (size, start, stop)):
             cells = range(size)[part]
@@ -103,7 +103,7 @@ class Span(NamedTuple):
 
     @property
     def as_slice(self) -> slice:
-        """The step of a single cell may be any number, which would overflow as a stride."""
+        """The equivalent slice. A single index gets step 1, since its own step could overflow."""
         if not is_open(self.length) and self.length <= 1:
             return slice(self.start, self.start + 1, 1) if self.length else slice(0, 0, 1)
         stop = self.start + (self.length - 1) * self.step + (1 if self.step > 0 else -1)

@@ -1,7 +1,7 @@
 """Turns the private fields that pickles of format 1 hold into the states of format 2.
 
-Inner objects are records, or instances of today's classes that were filled with the old fields.
-So this reads their old attributes, and named tuples by position, and calls nothing of theirs.
+Nested objects are plain records, or instances of today's classes that hold the old fields. So this
+module only reads their old attributes, or named tuples by position, and never calls their methods.
 """
 
 from collections.abc import Callable
@@ -91,7 +91,7 @@ _UPGRADES: dict[str, Callable[[_Fields], _Fields]] = {
 
 
 def model_source(recipe: Any) -> tuple[str, _Fields]:
-    """The front end of a model, and what that builds it from."""
+    """The name of a model's front end, and the state from which that rebuilds the model."""
     if hasattr(recipe.build, "__self__"):
         return "onnx", _network(recipe, recipe.build.__self__)
     return "builder", _built(recipe, recipe.build.args[0].__self__)
@@ -148,7 +148,7 @@ def _built(recipe: Any, tape: Any) -> _Fields:
 
 
 def _public_call(layer: str, first: Any, *rest: Any) -> tuple[str, _Fields]:
-    """`first` is an operation if the layer was `Graph.add`."""
+    """The builder's method and arguments for an old call. For "add", `first` is the operation."""
     if layer == "add":
         layer, options, arguments = type(first).__name__, dict(vars(first)), [*rest]
     else:

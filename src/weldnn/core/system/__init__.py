@@ -1,4 +1,4 @@
-"""The one seam to the operating system: threads, clocks, memory, cores, caches and symbols."""
+"""All access to the operating system: threads, clocks, memory, cores, caches and symbols."""
 
 import sys
 

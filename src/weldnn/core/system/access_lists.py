@@ -13,7 +13,7 @@ _THE_OWNER = {"S-1-3-0", "S-1-3-4"}
 def lets_others_write(descriptor: bytes, user: str) -> bool:
     """Whether a self-relative descriptor has another owner, or grants another a right to write.
 
-    Grants that a folder only hands down to its files count too, and denials are not relied on.
+    Grants that a folder's files only inherit count too. Entries that deny a right are ignored.
     """
     owner, position = struct.unpack_from("<4xI8xI", descriptor)
     trusted = {user, *_ADMINISTRATIVE}
@@ -33,7 +33,7 @@ def lets_others_write(descriptor: bytes, user: str) -> bool:
 
 
 def sid_at(data: bytes, position: int) -> str:
-    """The security identifier that starts there, in its usual spelling."""
+    """The security identifier at `position`, as a string such as "S-1-5-18"."""
     revision, count, authority = struct.unpack_from("<BB6s", data, position)
     parts = struct.unpack_from(f"<{count}I", data, position + 8)
     return "-".join(map(str, ("S", revision, int.from_bytes(authority, "big"), *parts)))

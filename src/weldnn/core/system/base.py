@@ -60,7 +60,7 @@ class System(ABC):
         return math.inf
 
     def request_amx(self) -> bool:
-        """For a processor that has AMX: whether this process may use its registers from now on."""
+        """Ask for permission to use AMX's registers, and return whether it was granted."""
         return False
 
     @abstractmethod
@@ -76,7 +76,7 @@ class System(ABC):
 
     @abstractmethod
     def arm_features(self) -> set[str]:
-        """Which of `dotprod` and `bf16` a 64-bit Arm processor has. LLVM does not tell."""
+        """Which of `dotprod` and `bf16` a 64-bit Arm processor has. LLVM does not report them."""
 
     @abstractmethod
     def start_threads(self, threads: Sequence[Thread], code: int, arguments: Sequence[int]) -> None:
@@ -95,11 +95,11 @@ class System(ABC):
 
     @abstractmethod
     def map_pages(self, nbytes: int, *, huge: bool) -> mmap.mmap:
-        """Zeroed memory that no other process shares, on huge pages if those are to be had."""
+        """Private, zeroed memory. With `huge`, it is on huge pages if those are available."""
 
     @abstractmethod
     def user(self) -> str:
-        """Tells this user's folders from those of others."""
+        """A name or number that identifies the current user, for folder names."""
 
     @abstractmethod
     def is_open_to_others(self, path: Path) -> bool:

@@ -1,4 +1,4 @@
-"""Writes files so that a failure loses nothing that was there."""
+"""Writes files atomically, so that a failure leaves the old contents in place."""
 
 import os
 import re
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from weldnn.core.errors import ArgumentError
 
-DRAFT = re.compile(r"\.weldnn-[0-9a-f]{16}\.tmp")
+TEMPORARY_NAME = re.compile(r"\.weldnn-[0-9a-f]{16}\.tmp")
 """The name of a file while it is being written. Only a killed process leaves one behind."""
 _ABANDONED_AFTER = 3600  # seconds
 
@@ -30,7 +30,10 @@ def write_output(path: Path, contents: bytes | memoryview) -> None:
     target = Path(os.path.realpath(path))
     with suppress(OSError):
         for file in target.parent.glob(".weldnn-*"):
-            if DRAFT.fullmatch(file.name) and file.stat().st_mtime < time.time() - _ABANDONED_AFTER:
+            if (
+                TEMPORARY_NAME.fullmatch(file.name)
+                and file.stat().st_mtime < time.time() - _ABANDONED_AFTER
+            ):
                 file.unlink()
     try:
         mode = None
@@ -45,18 +48,20 @@ def write_output(path: Path, contents: bytes | memoryview) -> None:
 def write_atomically(
     path: Path, contents: bytes | memoryview, mode: int | None, *, is_durable: bool = False
 ) -> None:
-    """`path` keeps its old contents until the new ones are whole. `mode` None means the usual."""
-    draft = path.with_name(f".weldnn-{os.urandom(8).hex()}.tmp")
+    """Write a temporary file and rename it to `path`. A `mode` of None leaves it to the umask."""
+    temporary = path.with_name(f".weldnn-{os.urandom(8).hex()}.tmp")
     first_mode = 0o666 if mode is None else mode
     try:
-        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, first_mode)) as file:
+        with open(
+            temporary, "xb", opener=lambda name, flags: os.open(name, flags, first_mode)
+        ) as file:
             file.write(contents)
             if is_durable:
                 file.flush()
                 os.fsync(file.fileno())
         if mode is not None:
             with suppress(OSError):  # undoes the umask, on a file system that has permissions
-                draft.chmod(mode)
-        draft.replace(path)
+                temporary.chmod(mode)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)

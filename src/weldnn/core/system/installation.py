@@ -24,7 +24,7 @@ _Status = tuple[int, ...]
 
 
 class Installation:
-    """weldnn's files as they are when this is made: sources or bytecode, or what holds them all."""
+    """A snapshot of weldnn's files: its sources or bytecode, or the archive that holds them."""
 
     def __init__(self) -> None:
         self._modules = dict(_module_files())
@@ -32,21 +32,21 @@ class Installation:
         self._statuses = {file: _status(file) for file in (*self._modules, *self._archives)}
         self._time = time.time_ns()
         self._checked: dict[str, ModuleSpec] = {}
-        self._doubt = "" if self._statuses else "weldnn's code comes from no file"
+        self._mismatch = "" if self._statuses else "weldnn's code comes from no file"
 
     def files(self, packages: tuple[str, ...]) -> list[str]:
-        """Those that hold the code of these subpackages."""
+        """The files that hold the code of these subpackages."""
         prefixes = tuple(f"weldnn.{package}." for package in packages)
         own = (file for file, name in self._modules.items() if f"{name}.".startswith(prefixes))
         return [*sorted(own), *self._archives]
 
     def digest(self, packages: tuple[str, ...]) -> str:
-        """Of these subpackages' code. It means nothing if `verify` then raises."""
+        """A digest of these subpackages' code. It is valid only if `verify` then passes."""
         digests = (self._read_unchanged(file) for file in self.files(packages))
         return hashlib.sha256(b"".join(digests)).hexdigest()
 
-    def digest_of_foreign(self, file: str) -> str | None:
-        """Of any other source file, or None if it is newer than this, and may not be what runs."""
+    def digest_of_external(self, file: str) -> str | None:
+        """A digest of a source file outside weldnn, or None if it changed after the snapshot."""
         with suppress(OSError):
             digest, status = hashlib.sha256(Path(file).read_bytes()), Path(file).stat()
             if max(status.st_mtime_ns, status.st_ctime_ns) < self._time:
@@ -60,12 +60,12 @@ class Installation:
             if spec and spec is not self._checked.get(name):  # a reload makes a new spec
                 self._check(file)
                 if _has_stale_bytecode(spec):
-                    self._doubt = f"{spec.cached} was not compiled from the present {file}"
+                    self._mismatch = f"{spec.cached} was not compiled from the present {file}"
                 self._checked[name] = spec
         for archive in self._archives:
             self._check(archive)
-        if self._doubt:
-            raise RuntimeError(self._doubt)
+        if self._mismatch:
+            raise RuntimeError(self._mismatch)
 
     def _read_unchanged(self, file: str) -> bytes:
         digest = b""
@@ -73,13 +73,13 @@ class Installation:
             with open(file, "rb", buffering=0) as stream:
                 digest = hashlib.sha256(stream.readall()).digest()
         except OSError as error:
-            self._doubt = str(error)
+            self._mismatch = str(error)
         self._check(file)
         return digest
 
     def _check(self, file: str) -> None:
         if _status(file) != self._statuses[file]:
-            self._doubt = f"{file} has changed since weldnn was imported"
+            self._mismatch = f"{file} has changed since weldnn was imported"
 
 
 def _module_files() -> Iterator[tuple[str, str]]:
@@ -102,7 +102,7 @@ def _archives() -> Iterator[str]:
 
 
 def _status(file: str) -> _Status | None:
-    """Where dates are kept or forged, the inode or the time of its last change still tells."""
+    """What shows that a file has changed. Its ctime and inode do even if its mtime was kept."""
     with suppress(OSError):
         status = os.stat(file)
         return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
@@ -110,7 +110,10 @@ def _status(file: str) -> _Status | None:
 
 
 def _has_stale_bytecode(spec: ModuleSpec) -> bool:
-    """Python dates a source in whole seconds, and some bytecode it never compares at all."""
+    """Whether Python may have run outdated bytecode.
+
+    It compares a source's mtime in whole seconds, and never checks some hash-based bytecode.
+    """
     if spec.origin and spec.cached and spec.origin != spec.cached:
         with suppress(OSError), open(spec.cached, "rb", buffering=0) as bytecode:
             header, compiled = bytecode.read(16), os.fstat(bytecode.fileno()).st_mtime

@@ -52,7 +52,7 @@ class Linux(Posix):
         return {name for name, (word, bit) in _ARM_FEATURES.items() if read(word) >> bit & 1}
 
     def request_amx(self) -> bool:
-        """Linux kills a process that has not asked."""
+        """Linux kills a process that uses AMX without this request."""
         arch_prctl, request_permission, tile_data = 158, 0x1023, 18
         return not self.libc.syscall(arch_prctl, request_permission, tile_data)
 
@@ -123,7 +123,7 @@ def _cgroup_mounts(root: Path, wanted: str) -> Iterator[tuple[str, Path]]:
 
 
 def _read(path: Path) -> str:
-    """Nothing, on a system that lacks this file."""
+    """The file's text, or "" if it cannot be read."""
     with suppress(OSError):
         return os.fsdecode(path.read_bytes())
     return ""

@@ -31,7 +31,7 @@ class MacOS(Posix):
         return int.from_bytes(self._sysctl(name), sys.byteorder)
 
     def _sysctl(self, name: str) -> bytes:
-        """Nothing, if this machine lacks the entry."""
+        """The entry's value, or no bytes if this machine lacks it."""
         value = ctypes.create_string_buffer(256)
         size, no_new_value = ctypes.c_size_t(len(value)), (None, ctypes.c_size_t(0))
         failed = self.libc.sysctlbyname(name.encode(), value, ctypes.byref(size), *no_new_value)

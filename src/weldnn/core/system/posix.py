@@ -40,7 +40,7 @@ class Posix(System):
                 if create(ctypes.byref(thread), None, _pointer(code), _pointer(argument)):
                     thread.value = None
         finally:
-            # The wrapper in `signal` is Python, which an interrupt could end before it acts.
+            # Call libc directly: an interrupt could abort the Python wrapper in `signal`.
             self.libc.pthread_sigmask(signal.SIG_SETMASK, mask, None)
 
     def join_thread(self, thread: Thread) -> None:

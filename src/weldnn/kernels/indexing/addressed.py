@@ -14,8 +14,9 @@ import numpy as np
 from weldnn.core.expression import Expression, Operand
 from weldnn.core.integers import ceil_div
 from weldnn.jit import I64, Index, Kernel, Value, View, maximum, minimum, reduce_lanes, select
+from weldnn.jit.vectors import any_lane
 from weldnn.kernels.common.formula import compute
-from weldnn.kernels.indexing.lanes import any_lane, lane_numbers
+from weldnn.kernels.indexing.lanes import lane_numbers
 from weldnn.kernels.pointwise.elementwise import Spacing, load_operands, spacing_of
 from weldnn.runtime import Region, Step, kernel
 from weldnn.runtime.regions import merge_axes

@@ -17,14 +17,6 @@ def among_first(mask: Value, count: Index) -> Value:
     return mask & first_lanes(count, mask.type.lanes)
 
 
-def any_lane(mask: Value) -> Value:
-    return pack_mask(mask).differs(0)
-
-
-def count_lanes(mask: Value) -> Value:
-    return pack_mask(mask).to(I64).apply("ctpop")
-
-
 def true_lanes(k: Kernel, mask: Value) -> Iterator[Value]:
     """A loop over their numbers. AVX2 has no compressing store, and Zen 4's is microcode."""
     bits = k.var(pack_mask(mask).to(I64))

@@ -8,7 +8,8 @@ import numpy as np
 from weldnn.core.dtype import DType
 from weldnn.core.target import Target
 from weldnn.jit import I64, Index, Kernel, Type, Value, View, constant, minimum, select
-from weldnn.kernels.indexing.lanes import among_first, count_lanes, lane_numbers, true_lanes
+from weldnn.jit.vectors import count_lanes
+from weldnn.kernels.indexing.lanes import among_first, lane_numbers, true_lanes
 from weldnn.runtime import scratch
 
 _DIGIT_BITS = 8

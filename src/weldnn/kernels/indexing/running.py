@@ -6,7 +6,8 @@ from weldnn.core.integers import ceil_div
 from weldnn.core.target import Target
 from weldnn.jit import F64, Kernel, Type, Value, View, constant, minimum, shuffle
 from weldnn.jit.kernel import unravel
-from weldnn.kernels.indexing.lanes import count_lanes, true_lanes
+from weldnn.jit.vectors import count_lanes
+from weldnn.kernels.indexing.lanes import true_lanes
 from weldnn.runtime import Region, Step, kernel, temporary
 
 _BLOCK = 4096  # elements in an item

@@ -7,7 +7,8 @@ import numpy as np
 from weldnn.core.dtype import FLOAT32
 from weldnn.core.target import Target
 from weldnn.jit import F32, Kernel, Value, View, maximum, minimum
-from weldnn.kernels.indexing.lanes import any_lane, lane_numbers
+from weldnn.jit.vectors import any_lane
+from weldnn.kernels.indexing.lanes import lane_numbers
 from weldnn.kernels.indexing.ordering import Lists, best_first, sort_key, worst_key
 from weldnn.runtime import Region, Step, kernel, scratch, temporary
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from weldnn.core.integers import ceil_div
 from weldnn.core.sampling import Taps
 from weldnn.core.stored.derivations import from_sizes
 from weldnn.jit import Index, Kernel, Value, View, fma, minimum
+from weldnn.jit.values import sum_of_products
 from weldnn.runtime import Region, Step, constant, kernel, temporary
 
 
@@ -102,13 +103,10 @@ def _read(run: View, table: Table | None, taps: int, i: Index, count: Index) -> 
     )
 
 
-def _blend(cells: list[tuple[Value, Value | None]]) -> Value:
-    (total, weight), *others = cells
-    total = total if weight is None else total * weight
-    for vector, weight in others:
-        assert weight is not None
-        total = fma(vector, weight, total)
-    return total
+def _blend(cells: list[tuple[Value, Any]]) -> Value:
+    """The weighted sum of (vector, weight) pairs. A lone vector may have None for its weight."""
+    vector, weight = cells[0]
+    return vector if weight is None else sum_of_products(cells)
 
 
 _BLOCK = 4096  # elements in an item

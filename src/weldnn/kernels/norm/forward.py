@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from weldnn.core.activation import Activation
-from weldnn.jit import F32, F64, Index, Kernel, Value, View, constant, fma, maximum, select
-from weldnn.jit.vectors import first_lanes
+from weldnn.jit import F32, F64, Index, Kernel, Value, View, constant, fma, maximum
+from weldnn.jit.values import sum_of_products
+from weldnn.jit.vectors import fill_tail
 from weldnn.kernels.common.formula import activate
 from weldnn.kernels.norm.mask import Mask, write_mask
 from weldnn.kernels.norm.sweep import Sweep
@@ -31,9 +32,7 @@ def take_moments(k: Kernel, x: View, moments: View, extent: ItemShape, *, kind: 
 
     def powers(spots: list[Spot], center: Value) -> Sequence[Value]:
         deviations = [spot.trim(spot.load(x).to(F64) - center.to(F64)) for spot in spots]
-        squares = deviations[0] * deviations[0]
-        for deviation in deviations[1:]:
-            squares = fma(deviation, deviation, squares)
+        squares = sum_of_products(zip(deviations, deviations, strict=True))
         return add_up(deviations), squares
 
     def store_moments(item: Item) -> None:
@@ -130,7 +129,7 @@ def inverse_deviation(variance: Value, epsilon: Value) -> Value:
 def store_columns(table: View, rows: Sequence[Value], count: Value, real: Value) -> None:
     """Store a vector in each row of `table`: `real` lanes of it, then zeros up to `count`."""
     for i, row in enumerate(rows):
-        table[i].store(select(first_lanes(real, row.type.lanes), row.to(F32), 0.0), count)
+        table[i].store(fill_tail(row.to(F32), real, 0.0), count)
 
 
 def _merge(k: Kernel, moments: View, count: Value) -> tuple[Value, Value, Value]:

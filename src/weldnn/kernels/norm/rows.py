@@ -9,7 +9,7 @@ from weldnn.core.integers import ceil_div
 from weldnn.core.target import Target
 from weldnn.jit import F32, Index, Kernel, Value, View, fma, maximum, minimum, reduce_lanes
 from weldnn.jit.values import as_value
-from weldnn.kernels.reduce.axes import padded
+from weldnn.jit.vectors import fill_tail
 from weldnn.kernels.reduce.row_sums import row_sum_steps
 from weldnn.runtime import Region, Step, kernel, temporary
 
@@ -107,7 +107,7 @@ def _means(
                 totals[side, kind] += term
             kinds = len(found)
     for kind, term in enumerate(terms(length - rest, rest) if rest else ()):
-        totals[1, kind] += padded(term, rest, 0.0)
+        totals[1, kind] += fill_tail(term, rest, 0.0)
     count = as_value(length).to(F32)
     return [reduce_lanes(totals[0, kind] + totals[1, kind]) / count for kind in range(kinds)]
 

@@ -12,8 +12,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from weldnn.core.target import CACHE_LINE
-from weldnn.jit import Index, Kernel, Value, View, minimum, select, shuffle
-from weldnn.jit.vectors import first_lanes
+from weldnn.jit import Index, Kernel, Value, View, minimum, shuffle
+from weldnn.jit.vectors import fill_tail
 
 DEPTH = 4
 """Rows of channels that go side by side. More would fight over the ways of one L1 set."""
@@ -96,9 +96,7 @@ class Spot(NamedTuple):
 
     def trim(self, value: Value) -> Value:
         """Zero the lanes that lie past the end of the row."""
-        if self.used == self.width:
-            return value
-        return select(first_lanes(self.used, self.width), value, 0.0)
+        return fill_tail(value, self.used, 0.0)
 
 
 class Item(NamedTuple):

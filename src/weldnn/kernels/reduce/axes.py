@@ -23,11 +23,10 @@ from weldnn.jit import (
     constant,
     minimum,
     reduce_lanes,
-    select,
 )
 from weldnn.jit.functions import larger, smaller
 from weldnn.jit.kernel import Variable
-from weldnn.jit.vectors import first_lanes
+from weldnn.jit.vectors import fill_tail
 from weldnn.kernels.common.formula import compute, divide
 from weldnn.kernels.pointwise.elementwise import (
     Spacing,
@@ -154,18 +153,11 @@ def reduce_rows(
             runs = [view[*index, *cell] for view in operands]
             for vectors in _vector_groups(k, start, stop, _GROUP):
                 terms = [
-                    padded(reduction.terms(k, runs, first, count), count, reducer.identity)
+                    fill_tail(reduction.terms(k, runs, first, count), count, reducer.identity)
                     for first, count in vectors
                 ]
                 reducer.include(total, terms)
         dst[*index, part].store(_finish(reduce_lanes(total.value, reducer.combine), divisor, dst))
-
-
-def padded(vector: Value, count: Index, filler: float) -> Value:
-    """With `filler` in the lanes from `count` on."""
-    if isinstance(count, int) and count >= vector.type.lanes:
-        return vector
-    return select(first_lanes(count, vector.type.lanes), vector, filler)
 
 
 def _vector_groups(

@@ -8,7 +8,7 @@ from weldnn.core.target import Target
 from weldnn.jit import F32, F64, Index, Kernel, View, constant, maximum, minimum, reduce_lanes
 from weldnn.jit.functions import exp_below_88
 from weldnn.jit.special import exp, log
-from weldnn.kernels.reduce.axes import padded
+from weldnn.jit.vectors import fill_tail
 from weldnn.runtime import Region, Step, kernel
 from weldnn.runtime.regions import merge_axes
 
@@ -50,11 +50,11 @@ def _softmax(k: Kernel, vectors: _Vectors, logarithm: bool, *, across_lanes: boo
     """A NaN is passed over for the peak, but reaches every result through the total."""
     highest, total = k.var(constant(-math.inf, F32.times(k.lanes))), k.var(k.zeros(F64))
     for source, _, count in vectors():
-        highest.value = maximum(highest.value, padded(source.load(count), count, -math.inf))
+        highest.value = maximum(highest.value, fill_tail(source.load(count), count, -math.inf))
     peak = reduce_lanes(highest.value, maximum) if across_lanes else highest.value
     for source, target, count in vectors():
         weights = (exp_below_88 if logarithm else exp)(source.load(count) - peak)
-        total.value += padded(weights, count, 0.0).to(F64)
+        total.value += fill_tail(weights, count, 0.0).to(F64)
         if not logarithm:
             target.store(weights, count)
     exact = reduce_lanes(total.value) if across_lanes else total.value

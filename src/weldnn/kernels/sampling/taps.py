@@ -7,7 +7,7 @@ from typing import NamedTuple
 from weldnn.core.sampling import CUBIC_A, Interpolation
 from weldnn.jit import F32, I32, I64, Index, Value, View, constant, fma, maximum, minimum, select
 from weldnn.jit.functions import clamp
-from weldnn.jit.values import as_value
+from weldnn.jit.values import as_value, sum_of_products
 
 _FAR = 2.0**30
 
@@ -55,10 +55,7 @@ def crossed(first: Sequence[Tap], second: Sequence[Tap]) -> list[Tap]:
 
 
 def blend(taps: Sequence[Tap], cells: Sequence[Value], total: Value | None = None) -> Value:
-    for tap, cell in zip(taps, cells, strict=True):
-        total = cell * tap.weight if total is None else fma(cell, tap.weight, total)
-    assert total is not None
-    return total
+    return sum_of_products(zip(cells, (tap.weight for tap in taps), strict=True), total)
 
 
 def _weighted_cells(position: Value, mode: str) -> list[tuple[Value, Value]]:

@@ -17,12 +17,12 @@ from weldnn.core.integers import ceil_div, even_share, round_up
 from weldnn.core.target import CACHE_LINE, LINE_FLOATS, Target
 from weldnn.jit import F32, Index, Kernel, Value, View, fma, maximum, minimum, reduce_lanes, select
 from weldnn.jit.functions import exp_below_0
+from weldnn.jit.vectors import fill_tail
 from weldnn.kernels.common.formula import compute
 from weldnn.kernels.common.prefetch import Prefetcher
 from weldnn.kernels.gemm.matmul import ColumnPacking
 from weldnn.kernels.gemm.microkernel import Microtile
 from weldnn.kernels.pointwise.elementwise import Spacing, load_operands, spacing_of
-from weldnn.kernels.reduce.axes import padded
 from weldnn.kernels.sequence.product import UNROLL, full_microtile, multiply_panel
 from weldnn.runtime import Region, Step, kernel, scratch
 
@@ -165,7 +165,7 @@ def _weigh(
         for row, run, peak in zip(rows, runs, highest, strict=True):
             operands = load_operands(k, run, weighing.spacings, c, count)
             scores = compute(k, weighing.formula, [own.scores[row, c].load(), *operands], F32)
-            own.scores[row, c].store(scores := padded(scores, count, -math.inf))
+            own.scores[row, c].store(scores := fill_tail(scores, count, -math.inf))
             peak.value = maximum(peak.value, scores)
 
     peaks, totals = [reduce_lanes(peak.value, maximum) for peak in highest], []

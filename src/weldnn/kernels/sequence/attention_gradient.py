@@ -13,10 +13,10 @@ from weldnn.core.integers import ceil_div, round_up
 from weldnn.core.target import Target
 from weldnn.jit import F32, Index, Kernel, Value, View, fma, minimum, reduce_lanes
 from weldnn.jit.functions import exp_below_0
+from weldnn.jit.vectors import fill_tail
 from weldnn.kernels.common.formula import compute
 from weldnn.kernels.gemm.microkernel import Microtile, multiply_row
 from weldnn.kernels.pointwise.elementwise import Spacing, load_operands, spacing_of
-from weldnn.kernels.reduce.axes import padded
 from weldnn.kernels.sequence.attention import CHUNK, PITCH, multiply_panels
 from weldnn.kernels.sequence.product import full_microtile
 from weldnn.runtime import Region, Step, kernel, scratch
@@ -107,7 +107,7 @@ def differentiate_attention(
                     for c, count in k.vectors(chunk):
                         masks = load_operands(k, runs, spacings, c, count)
                         scores = compute(k, formula, [own.weights[row, c].load(), *masks], F32)
-                        weights = exp_below_0(padded(scores, count, -math.inf) - peak) * factor
+                        weights = exp_below_0(fill_tail(scores, count, -math.inf) - peak) * factor
                         excess = own.dscores[row, c].load() - own.means[row, 0].scalar()
                         own.weights[row, c].store(weights)
                         own.dscores[row, c].store(weights * excess)

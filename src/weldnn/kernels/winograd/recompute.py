@@ -4,12 +4,12 @@ The filters are recovered from their transforms, so no second copy of the weight
 """
 
 from collections.abc import Sequence
-from functools import reduce
 from itertools import product
 from typing import Any, NamedTuple
 
 from weldnn.core.dtype import FLOAT32, INT64
-from weldnn.jit import F32, Index, Kernel, Value, View, fma, maximum, minimum, shuffle
+from weldnn.jit import F32, Index, Kernel, Value, View, maximum, minimum, shuffle
+from weldnn.jit.values import sum_of_products
 from weldnn.kernels.winograd.linear import transform
 from weldnn.kernels.winograd.matrices import Axes, Matrix
 from weldnn.kernels.winograd.tiles import CHANNELS_AT_ONCE, TiledInput
@@ -106,7 +106,8 @@ def add_row(
                 taps = _recovered(k, stored, recovery, term, terms)
                 for p in range(wide.outputs):
                     window = inputs[:, p * wide.stride :, c + term]
-                    acc[p, 0] += _dot([(window[at].broadcast(), w) for at, w in taps.items()])
+                    pairs = [(window[at].broadcast(), w) for at, w in taps.items()]
+                    acc[p, 0] += sum_of_products(pairs)
         for p in range(wide.outputs):
             sums[p].store(sums[p].load() + acc[p, 0])
 
@@ -126,8 +127,3 @@ def _recovered(
     ]
     rows = [transform(across, row) for row in zip(*columns, strict=True)]
     return {(y, x): rows[y][x] for y, x in product(range(len(down)), range(len(across)))}
-
-
-def _dot(pairs: Sequence[tuple[Value, Value]]) -> Value:
-    (a, b), *rest = pairs
-    return reduce(lambda total, pair: fma(pair[0], pair[1], total), rest, a * b)
