@@ -44,7 +44,7 @@ class Job:
 
     def files(self, declared: Sequence[TensorInfo]) -> Iterator[Path]:
         """Every file that the job reads."""
-        from weldnn.onnx.read.external import model_files
+        from weldnn.onnx.read.reader import model_files
 
         yield from input_files(declared, self.inputs)
         yield from model_files(self.path)

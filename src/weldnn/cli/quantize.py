@@ -10,7 +10,7 @@ from weldnn.core.errors import ArgumentError
 from weldnn.core.system.files import refuse_to_overwrite, write_output
 from weldnn.onnx import load
 from weldnn.onnx.quantizer import search
-from weldnn.onnx.read.external import model_files
+from weldnn.onnx.read.reader import model_files
 
 
 def quantize(

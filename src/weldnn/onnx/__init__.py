@@ -96,10 +96,10 @@ def _read(model: object, strict: bool, disabled: frozenset[str]) -> Reading:
     from weldnn.onnx.read.shapes import inferred_outputs
 
     network = read_network(model)
-    source = Partitioner(network, strict, disabled).model_source()
-    # In place, since the source and the state that it pickles share this list.
-    network.outputs[:] = inferred_outputs(network, source)
-    return source, network.constants.values()
+    partitioner = Partitioner(network, strict, disabled)
+    # In place, since the partitioner's network shares this list.
+    network.outputs[:] = inferred_outputs(network, partitioner.known_shapes)
+    return partitioner.model_source(), network.constants.values()
 
 
 def _read_contents(path: Path, strict: bool, disabled: frozenset[str], contents: bytes) -> Reading:

@@ -12,6 +12,7 @@ from weldnn.api.model.model import Model
 from weldnn.core.errors import ArgumentError, ModelError
 from weldnn.onnx import load
 from weldnn.onnx.read.reader import read_network
+from weldnn.onnx.read.tensors import declare
 
 __all__ = [
     "Backend",
@@ -74,10 +75,7 @@ class Backend(base.Backend):
                 raise ArgumentError(f"inputs must be arrays for {names}, got {len(inputs)}")
             inputs = dict(zip(names, inputs, strict=True))
         arrays = {name: np.asarray(array) for name, array in inputs.items()}
-        declared = [
-            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
-            for name, x in arrays.items()
-        ]
+        declared = [declare(name, x.dtype, x.shape) for name, x in arrays.items()]
         outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
         version = options.get("opset_version", onnx.defs.onnx_opset_version())
         model = helper.make_model(

@@ -3,14 +3,14 @@
 import posixpath
 from pathlib import Path
 
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TensorShapeProto, numpy_helper
+from onnx import GraphProto, ModelProto, TensorProto, TensorShapeProto, numpy_helper
 
 from weldnn.core.arrays import Array
 from weldnn.core.errors import ArgumentError, ModelError
 from weldnn.onnx.file import ModelFile
 from weldnn.onnx.network import blaming
 from weldnn.onnx.options.overrides import Overrides
-from weldnn.onnx.read.nodes import nested_graphs
+from weldnn.onnx.read.nodes import is_constant, nested_graphs
 from weldnn.onnx.read.reader import parse_model
 from weldnn.onnx.read.tensors import (
     element_type,
@@ -47,20 +47,14 @@ def input_dimensions(graph: GraphProto) -> list[TensorShapeProto.Dimension]:
     return [dimension for value in graph.input for dimension in value.type.tensor_type.shape.dim]
 
 
-def constant_nodes(graph: GraphProto) -> list[NodeProto]:
-    """ONNX Runtime counts these among the initializers."""
-    return [
-        node
-        for node in graph.node
-        if node.op_type == "Constant" and len(node.output) == len(node.attribute) == 1
-    ]
+def constant_tensors(graph: GraphProto) -> dict[str, TensorProto]:
+    """A graph's dense initializers by name. Like ONNX Runtime, it counts Constant nodes too."""
+    nodes = {node.output[0]: node.attribute[0].t for node in filter(is_constant, graph.node)}
+    return {tensor.name: tensor for tensor in graph.initializer} | nodes
 
 
 def _replace_initializers(outermost: GraphProto, overrides: Overrides) -> None:
-    shapes = {tensor.name: tuple(tensor.dims) for tensor in outermost.initializer}
-    shapes |= {
-        node.output[0]: tuple(node.attribute[0].t.dims) for node in constant_nodes(outermost)
-    }
+    shapes = {name: tuple(tensor.dims) for name, tensor in constant_tensors(outermost).items()}
     for name, array in overrides.external_initializers.items():
         if name not in shapes:
             raise ModelError(f"the options give the initializer {name!r}, which the model lacks")
@@ -78,7 +72,7 @@ def _replace_initializers(outermost: GraphProto, overrides: Overrides) -> None:
                 dense = _replacement(name, sparse.values.data_type, arrays[name])
                 graph.initializer.add().CopyFrom(dense)
                 del graph.sparse_initializer[index]
-        for node in constant_nodes(graph):
+        for node in filter(is_constant, graph.node):
             if (name := node.output[0]) in arrays:
                 value = node.attribute.pop()
                 code = value.t.data_type or value.sparse_tensor.values.data_type

@@ -22,13 +22,9 @@ from weldnn.core.concurrency.locks import ForkSafeLock
 from weldnn.core.errors import ModelError
 from weldnn.onnx.file import ModelFile
 from weldnn.onnx.network import blaming
-from weldnn.onnx.options.editing import (
-    constant_nodes,
-    input_dimensions,
-    parse_beside,
-)
+from weldnn.onnx.options.editing import constant_tensors, input_dimensions, parse_beside
 from weldnn.onnx.options.overrides import Overrides, external_folder
-from weldnn.onnx.read.nodes import nested_graphs
+from weldnn.onnx.read.nodes import initializers, nested_graphs
 from weldnn.onnx.read.tensors import external_fields, external_path, external_tensors
 
 _MODULE = "onnxruntime.capi.onnxruntime_inference_collection"
@@ -93,12 +89,9 @@ def _quietened(options: Any) -> Iterator[dict[str, Any]]:
 
 
 def _initializer_names(outermost: GraphProto) -> list[str]:
-    names = []
+    names: list[str] = []
     for graph in nested_graphs(outermost):
-        names += [
-            t.name for t in (*graph.initializer, *(s.values for s in graph.sparse_initializer))
-        ]
-        names += [node.output[0] for node in constant_nodes(graph)]
+        names += (*(tensor.name for tensor in initializers(graph)), *constant_tensors(graph))
     return [name for name in dict.fromkeys(names) if name and isinstance(name, str)]
 
 
@@ -137,8 +130,7 @@ def _probe_in_folder(
 
 def _outermost_external(graph: GraphProto) -> dict[str, TensorProto]:
     """The external initializers and constants outside all subgraphs and functions, by name."""
-    tensors = {tensor.name: tensor for tensor in graph.initializer}
-    tensors |= {node.output[0]: node.attribute[0].t for node in constant_nodes(graph)}
+    tensors = constant_tensors(graph)
     external = {n: t for n, t in tensors.items() if t.data_location == TensorProto.EXTERNAL}
     for name, tensor in external.items():
         external[name] = TensorProto.FromString(tensor.SerializeToString())
@@ -171,9 +163,8 @@ def _run(probe: GraphProto, options: Any, folder: Path | None = None) -> Overrid
         (_, field, text), size = value.name.split(":", 2), value.shape[0]
         is_fixed = isinstance(size, int) and size >= 0
         if is_fixed:
-            (found.sizes_by_name if field == "dim_param" else found.sizes_by_denotation)[text] = (
-                size
-            )
+            sizes = found.sizes_by_name if field == "dim_param" else found.sizes_by_denotation
+            sizes[text] = size
         feeds[value.name] = np.empty((size if is_fixed else 0, 0), bool)
     for value, array in zip(probe.output, session.run(None, feeds), strict=True):
         if array.shape != _UNSET_SHAPE and value.name != _OWN:

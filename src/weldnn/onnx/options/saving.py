@@ -12,7 +12,7 @@ from weldnn.core.system.files import refuse_to_overwrite, write_output
 from weldnn.onnx.file import MAX_FILE_BYTES, ModelFile
 from weldnn.onnx.options.editing import edited, parse_beside
 from weldnn.onnx.options.overrides import Overrides, config_entry, external_folder
-from weldnn.onnx.read.tensors import embed, external_fields, external_tensors
+from weldnn.onnx.read.tensors import embed_external_data, external_files
 
 _FORMAT_KEY = "session.save_model_format"
 _DATA_FILE_KEY = "session.optimized_model_external_initializers_file_name"
@@ -29,16 +29,13 @@ def save_model(path: Path, source: object, overrides: Overrides, options: Any) -
     if not (overrides or folder) and _holds(path, source):
         return  # it is the model that was asked for
     model, origin = edited(source, overrides, folder)
-    for tensor in external_tensors(model):
-        embed(tensor, origin)
+    embed_external_data(model, origin)
     weights = sum(tensor.ByteSize() for tensor in model.graph.initializer)
     data_name = config_entry(options, _DATA_FILE_KEY)
     data_name = data_name or (f"{path.name}.data" if weights > MAX_FILE_BYTES // 2 else "")
     if data_name == path.name or data_name != Path(data_name).name:
         raise ArgumentError(f"{_DATA_FILE_KEY} must name another file, got {data_name!r}")
-    original, origin = parse_beside(source, folder)
-    locations = {external_fields(tensor)["location"] for tensor in external_tensors(original)}
-    data_files = [origin.path.parent / location for location in locations] if origin else []
+    data_files = external_files(*parse_beside(source, folder))
     for target in (path.parent / name for name in (data_name, path.name) if name):
         inputs = [target] if _holds(target, source) else data_files
         refuse_to_overwrite("optimized_model_filepath", target, inputs)

@@ -2,7 +2,7 @@
 
 import hashlib
 import warnings
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 
 from weldnn.api.model.model import Model
-from weldnn.api.model.signature import TensorInfo
 from weldnn.api.model.source import (
     Continuation,
     ModelSource,
@@ -78,7 +77,7 @@ class Partitioner:
                 evaluator.prepare(operation, self._constants, self._load_body)
         self._fallback_lines = evaluator.describe(fallbacks)
         self._waves = find_waves(operations, self._constants, self._outputs, fallbacks)
-        self._rehearse(network.inputs)
+        self.known_shapes = self._translate_fixed_shapes(network)
 
     def model_source(self) -> ModelSource:
         network = self._network
@@ -100,18 +99,25 @@ class Partitioner:
         body = Partitioner(network, self._strict, self._disable, outermost=self._outermost or self)
         return Model(body.model_source(), self._disable), body._fallback_lines
 
-    def _rehearse(self, inputs: Sequence[TensorInfo]) -> None:
-        """Where the file fixes every shape, what contradicts them need not wait for a run."""
-        if not self._defaults.isdisjoint(self.shape_determining):
-            return  # runs may choose other branches and shapes than the defaults do
-        if all(info.is_fixed and info.name not in self.shape_determining for info in inputs):
-            blanks = {}
-            for info in inputs:
-                shape: Any = info.shape
-                with blaming(f"input {info.name!r}"):
-                    check_size("it", shape)
-                    blanks[info.name] = np.broadcast_to(np.zeros((), info.dtype), shape)
-            self.first_partition(blanks)
+    def _translate_fixed_shapes(self, network: Network) -> dict[str, Shape]:
+        """If the file fixes every input's shape, translate now, so that errors come at load.
+
+        Returns the outputs' shapes if the model is then one partition, and otherwise nothing.
+        """
+        names = {info.name for info in (*network.inputs, *network.overridable)}
+        if names & self.shape_determining or not all(info.is_fixed for info in network.inputs):
+            return {}  # a run may choose other branches and shapes
+        zeros = {}
+        for info in network.inputs:
+            shape: Any = info.shape
+            with blaming(f"input {info.name!r}"):
+                check_size("it", shape)
+                zeros[info.name] = np.broadcast_to(np.zeros((), info.dtype), shape)
+        graph, partition = self.first_partition(zeros)
+        has_open_default = not all(info.is_fixed for info in network.overridable)
+        if partition.finish or partition.following or has_open_default:
+            return {}
+        return {name: y.shape for name, y in zip(partition.outputs, graph.outputs, strict=True)}
 
     def _fold(self, network: Network) -> tuple[list[Operation], Tensors]:
         """The operations that are not of constants alone, and the constants that they need."""

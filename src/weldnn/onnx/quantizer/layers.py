@@ -13,7 +13,7 @@ from weldnn.core.dtype import FLOAT32
 from weldnn.onnx.network import blaming
 from weldnn.onnx.read.nodes import label, nested_graphs, nested_nodes, standard_domain
 from weldnn.onnx.read.reader import parse_model
-from weldnn.onnx.read.tensors import read_constant, read_tensor
+from weldnn.onnx.read.tensors import embed_external_data, read_constant, read_tensor
 
 _FIRST_OPSET, _FIRST_IR = 13, 7  # with a scale for each channel
 _LARGEST_BIAS = 2.0**60  # a larger one masks its output, and has no scale
@@ -148,8 +148,7 @@ def _upgraded_apart(source: object) -> tuple[ModelProto, dict[str, Array]]:
     original, origin = parse_model(source)
     model = ModelProto()
     model.CopyFrom(original)
-    if origin:
-        onnx.load_external_data_for_model(model, str(origin.path.parent))
+    embed_external_data(model, origin)
     model.ir_version = max(model.ir_version, _FIRST_IR)
     if any(e.version < _FIRST_OPSET for e in model.opset_import if not standard_domain(e.domain)):
         with blaming(f"quantizing needs opset {_FIRST_OPSET}, and converting the model failed"):

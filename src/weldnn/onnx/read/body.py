@@ -12,8 +12,8 @@ from weldnn.api.model.signature import Metadata, TensorInfo
 from weldnn.core.dtype import DType
 from weldnn.onnx.network import Dtypes, Network, Operation
 from weldnn.onnx.read.dtypes import body_of, declared_dtype
-from weldnn.onnx.read.nodes import GraphReader, outer_names
-from weldnn.onnx.read.tensors import describe
+from weldnn.onnx.read.nodes import GraphReader, opset_imports, outer_names
+from weldnn.onnx.read.tensors import declare, describe
 
 _MOST_SIZES = 16
 
@@ -24,7 +24,7 @@ class Body:
     def __init__(
         self, operation: Operation, opsets: dict[str, int], dtypes: Dtypes, known: Mapping[str, Any]
     ) -> None:
-        self._operation, self._opsets = operation, opsets
+        self._operation = operation
         graph, reader = body_of(self._operation), GraphReader(opsets, onnx.IR_VERSION, None)
         self.outer = list(dict.fromkeys(outer_names(graph)))
         operations = reader.read(graph, self.outer)
@@ -58,13 +58,11 @@ class Body:
         del graph.input[:]
         for name, x in (given | {name: tensors[name] for name in self.outer}).items():
             if isinstance(x, np.ndarray):
-                code = helper.np_dtype_to_tensor_dtype(x.dtype)
-                graph.input.append(helper.make_tensor_value_info(name, code, x.shape))
+                graph.input.append(declare(name, x.dtype, x.shape))
                 if name not in given and x.size <= _MOST_SIZES:
                     graph.initializer.append(onnx.numpy_helper.from_array(x, name))
-        versions = [helper.make_opsetid(*entry) for entry in self._opsets.items()]
-        model = onnx.shape_inference.infer_shapes(helper.make_model(graph, opset_imports=versions))
-        return [*map(describe, model.graph.output)]
+        model = helper.make_model(graph, opset_imports=opset_imports(self.network.opsets))
+        return [*map(describe, onnx.shape_inference.infer_shapes(model).graph.output)]
 
 
 def _unchecked(name: str, dtype: DType | None) -> TensorInfo:

@@ -5,14 +5,14 @@ from itertools import count
 from typing import Any
 
 import onnx
-from onnx import AttributeProto, GraphProto, NodeProto
+from onnx import AttributeProto, GraphProto, NodeProto, TensorProto
 
 from weldnn.core.errors import ModelError
 from weldnn.onnx.file import ModelFile
 from weldnn.onnx.network import Operation, blaming
 from weldnn.onnx.operators.registry import TRANSLATIONS
 from weldnn.onnx.read.order import in_order
-from weldnn.onnx.read.tensors import embed, read_constant, read_sparse, read_tensor
+from weldnn.onnx.read.tensors import embed_external_data, read_constant, read_sparse, read_tensor
 
 MAX_NODES = 100_000
 MAX_NESTING = 32
@@ -42,7 +42,7 @@ class GraphReader:
         constants |= {t.values.name: read_sparse(t, self._origin) for t in graph.sparse_initializer}
         operations = []
         for node in graph.node:
-            if node.op_type == "Constant" and len(node.output) == len(node.attribute) == 1:
+            if is_constant(node):
                 constants[node.output[0]] = read_constant(node.attribute[0], self._origin)
             else:
                 operations.append(self.operation(node))
@@ -108,12 +108,9 @@ class GraphReader:
         node = NodeProto()
         node.CopyFrom(original)
         node.name, node.domain = label(node), standard_domain(node.domain)
+        embed_external_data(node, self._origin)
         for inner in nested_nodes([node]):
             for entry in inner.attribute:
-                sparse = [entry.sparse_tensor, *entry.sparse_tensors, *entry.g.sparse_initializer]
-                parts = [part for tensor in sparse for part in (tensor.values, tensor.indices)]
-                for tensor in (entry.t, *entry.tensors, *entry.g.initializer, *parts):
-                    embed(tensor, self._origin)
                 if entry.graphs or entry.ref_attr_name:
                     raise ModelError(f"attribute {entry.name!r} has no value that can be used")
         return node
@@ -126,6 +123,19 @@ def check_node_count(nodes: int) -> None:
 
 def standard_domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
+
+
+def opset_imports(opsets: dict[str, int]) -> list[onnx.OperatorSetIdProto]:
+    return [onnx.helper.make_opsetid(domain, version) for domain, version in opsets.items()]
+
+
+def is_constant(node: NodeProto) -> bool:
+    return node.op_type == "Constant" and len(node.output) == len(node.attribute) == 1
+
+
+def initializers(graph: GraphProto) -> list[TensorProto]:
+    """A graph's dense initializers, and the values of its sparse ones, which bear their names."""
+    return [*graph.initializer, *(tensor.values for tensor in graph.sparse_initializer)]
 
 
 def opset_of(node: NodeProto, opsets: dict[str, int]) -> int:
@@ -178,7 +188,7 @@ def _subgraphs(node: NodeProto) -> list[GraphProto]:
 
 
 def _own_names(graph: GraphProto) -> set[str]:
-    named = [*graph.input, *graph.initializer, *(t.values for t in graph.sparse_initializer)]
+    named = *graph.input, *initializers(graph)
     return {value.name for value in named} | {name for node in graph.node for name in node.output}
 
 
@@ -196,8 +206,7 @@ def outer_names(graph: GraphProto) -> list[str]:
 
 def rename(outermost: GraphProto, new_name: Callable[[str], str]) -> None:
     for graph in nested_graphs(outermost):
-        sparse = [tensor.values for tensor in graph.sparse_initializer]
-        for value in (*graph.input, *graph.initializer, *sparse, *graph.output):
+        for value in (*graph.input, *initializers(graph), *graph.output):
             value.name = new_name(value.name)
         for node in graph.node:
             for field in (node.input, node.output):

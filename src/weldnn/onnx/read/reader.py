@@ -1,6 +1,8 @@
 """Reads a file into a Network, and refuses one that is damaged."""
 
 import os
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import onnx
@@ -14,7 +16,7 @@ from weldnn.onnx.network import Network, NotOnnxError
 from weldnn.onnx.read.contrib.expansion import expand_contrib
 from weldnn.onnx.read.functions import inline_functions
 from weldnn.onnx.read.nodes import GraphReader, standard_domain
-from weldnn.onnx.read.tensors import describe
+from weldnn.onnx.read.tensors import describe, external_files
 
 _FIRST_IR_WITH_OVERRIDES = 4
 
@@ -78,3 +80,9 @@ def parse_model(source: Any) -> tuple[ModelProto, ModelFile | None]:
         lacking = "opset" if source.graph.output else "graph with outputs"
         raise NotOnnxError(f"{subject} is not an ONNX file, or is truncated: it has no {lacking}")
     return source, file
+
+
+def model_files(path: Path) -> Iterator[Path]:
+    """A model's own file and those of its external data, which no output may overwrite."""
+    yield path
+    yield from external_files(*parse_model(path))

@@ -1,17 +1,18 @@
 """Completes the shapes that a file declares for its outputs, as ONNX Runtime does."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import onnx
 from onnx import FunctionProto, GraphProto, NodeProto, ValueInfoProto, helper
 
 from weldnn.api.model.signature import TensorInfo
-from weldnn.api.model.source import ModelSource
+from weldnn.core.arrays import Shape
 from weldnn.onnx.network import Network, Operation
-from weldnn.onnx.read.tensors import describe
+from weldnn.onnx.read.nodes import opset_imports
+from weldnn.onnx.read.tensors import declare, describe
 
 _MOST_SIZES = 64
 """A constant with more elements holds no shape, so inference needs only its own."""
@@ -19,13 +20,20 @@ _INVENTED_NAME = re.compile(r"unk__\d+")
 _OWN_DOMAIN = "weldnn"
 
 
-def inferred_outputs(network: Network, source: ModelSource) -> list[TensorInfo]:
-    """The outputs with every size that follows from the inputs. `source` is the network's."""
+def inferred_outputs(network: Network, known_shapes: Mapping[str, Shape]) -> list[TensorInfo]:
+    """Return the outputs with every size that follows from the inputs.
+
+    `known_shapes` come from translating the network, which also finds sizes that it computes.
+    """
     found = {info.name: info for info in network.outputs}
     if not all(info.is_fixed for info in found.values()):
         found |= {info.name: info for info in _by_schemas(network)}
     if not all(info.is_fixed or found[info.name].is_fixed for info in network.outputs):
-        found |= {info.name: info for info in _by_translation(network, source)}
+        found |= {
+            info.name: replace(info, shape=list(known_shapes[info.name]), has_rank=True)
+            for info in network.outputs
+            if info.name in known_shapes
+        }
     return [_merged(info, found[info.name]) for info in network.outputs]
 
 
@@ -48,7 +56,7 @@ def _by_schemas(network: Network) -> list[TensorInfo]:
     """The onnx package's inference, on a model without the weights."""
     inputs = [*network.inputs, *network.overridable]
     known = {size for info in inputs for size in info.shape}
-    model = helper.make_model(GraphProto(), opset_imports=_opset_imports(network.opsets))
+    model = helper.make_model(GraphProto(), opset_imports=opset_imports(network.opsets))
     model.opset_import.add(domain=_OWN_DOMAIN, version=1)
     graph, functions = model.graph, list[FunctionProto]()
     for name in network.constants.keys() - {info.name for info in inputs}:
@@ -59,9 +67,9 @@ def _by_schemas(network: Network) -> list[TensorInfo]:
                 inputs.append(TensorInfo(name, list(array.shape), dtype=array.dtype))
     for info in inputs:
         if info.dtype is not None:
-            code, shape = helper.np_dtype_to_tensor_dtype(info.dtype), info.shape
-            value = helper.make_tensor_value_info(info.name, code, shape if info.has_rank else None)
-            graph.input.append(value)
+            graph.input.append(
+                declare(info.name, info.dtype, info.shape if info.has_rank else None)
+            )
     graph.node.extend(
         _node(operation, network.opsets, functions) for operation in network.operations
     )
@@ -98,29 +106,6 @@ def _node(
     node: NodeProto = NodeProto.FromString(operation.encoded)
     if operation.opset == opsets.get(operation.domain):
         return node
-    name, own = str(len(functions)), _opset_imports({operation.domain: operation.opset})
+    name, own = str(len(functions)), opset_imports({operation.domain: operation.opset})
     functions.append(helper.make_function(_OWN_DOMAIN, name, operation.reads, outputs, [node], own))
     return helper.make_node(name, operation.reads, outputs, domain=_OWN_DOMAIN)
-
-
-def _opset_imports(opsets: dict[str, int]) -> list[onnx.OperatorSetIdProto]:
-    return [onnx.OperatorSetIdProto(domain=domain, version=n) for domain, n in opsets.items()]
-
-
-def _by_translation(network: Network, source: ModelSource) -> list[TensorInfo]:
-    """With fixed inputs, sizes that the model computes fold to numbers, as in ONNX Runtime."""
-    for info in (*network.inputs, *network.overridable):
-        if not info.is_fixed or info.name in source.shape_determining:
-            return []
-    shapes: dict[str, Any] = {info.name: info.shape for info in network.inputs}
-    graph, partition = source.build(
-        {i.name: np.broadcast_to(np.zeros((), i.dtype), shapes[i.name]) for i in network.inputs}
-    )
-    if partition.finish or partition.following:
-        return []
-    values = dict(zip(partition.outputs, graph.outputs, strict=True))
-    return [
-        replace(info, shape=list(values[info.name].shape), has_rank=True)
-        for info in network.outputs
-        if info.name in values
-    ]

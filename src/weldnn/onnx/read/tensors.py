@@ -1,20 +1,13 @@
 """ONNX's tensors as arrays, and its declarations as TensorInfo."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import (
-    AttributeProto,
-    ModelProto,
-    SparseTensorProto,
-    TensorProto,
-    TypeProto,
-    ValueInfoProto,
-)
+from onnx import AttributeProto, SparseTensorProto, TensorProto, TypeProto, ValueInfoProto
 
 from weldnn.api.model.signature import TensorInfo
 from weldnn.core.arrays import Array, Shape, check_size
@@ -36,9 +29,11 @@ def read_tensor(tensor: TensorProto, origin: ModelFile | None) -> Array:
             raise ModelError(f"its data is missing or does not fill the shape {shape}") from None
 
 
-def embed(tensor: TensorProto, origin: ModelFile | None) -> None:
-    """Bring a tensor's external data, if it has any, into the message."""
-    if tensor.data_location == TensorProto.EXTERNAL:
+def embed_external_data(
+    message: onnx.ModelProto | onnx.NodeProto, origin: ModelFile | None
+) -> None:
+    """Read every external tensor of a model or a node into the message itself."""
+    for tensor in external_tensors(message):
         tensor.CopyFrom(onnx.numpy_helper.from_array(read_tensor(tensor, origin), tensor.name))
 
 
@@ -71,6 +66,11 @@ def element_type(code: int) -> np.dtype[Any]:
         return onnx.helper.tensor_dtype_to_np_dtype(code)
     except KeyError:
         raise ModelError(f"unknown element type {code}") from None
+
+
+def declare(name: str, dtype: np.dtype[Any], shape: Sequence[Any] | None) -> ValueInfoProto:
+    code = onnx.helper.np_dtype_to_tensor_dtype(dtype)
+    return onnx.helper.make_tensor_value_info(name, code, shape)
 
 
 def describe(value: ValueInfoProto) -> TensorInfo:
@@ -112,9 +112,9 @@ def _checked_shape(dims: Any) -> Shape:
     return shape
 
 
-def external_tensors(model: ModelProto) -> Iterator[TensorProto]:
+def external_tensors(outermost: onnx.ModelProto | onnx.NodeProto) -> Iterator[TensorProto]:
     """Those whose data is in another file, wherever in the model they are, used or not."""
-    pending: list[Any] = [model]
+    pending: list[Any] = [outermost]
     while pending:
         if isinstance(message := pending.pop(), TensorProto):
             if message.data_location == TensorProto.EXTERNAL:
@@ -128,6 +128,12 @@ def external_tensors(model: ModelProto) -> Iterator[TensorProto]:
 def external_fields(tensor: TensorProto) -> dict[str, str]:
     """Where a tensor's external data is: its location, and perhaps an offset and a length."""
     return {"location": ""} | {entry.key: entry.value for entry in tensor.external_data}
+
+
+def external_files(model: onnx.ModelProto, origin: ModelFile | None) -> set[Path]:
+    """The files that a model's external tensors name, whether they exist or not."""
+    locations = {external_fields(tensor)["location"] for tensor in external_tensors(model)}
+    return {origin.path.parent / location for location in locations} if origin else set()
 
 
 def external_span(tensor: TensorProto, file_bytes: int) -> tuple[int, int]:

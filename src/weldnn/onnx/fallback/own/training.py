@@ -1,6 +1,7 @@
 """Losses and optimizers."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -31,17 +32,9 @@ def likelihood_loss(
     return np.asarray(losses.sum() / (weights.sum() if reduction == "mean" else 1))
 
 
-def cross_entropy_loss(
-    scores: Array,
-    target: Array,
-    weight: Array | None = None,
-    *,
-    reduction: str,
-    ignore_index: int | None = None,
-) -> tuple[Array, Array]:
+def cross_entropy_loss(scores: Array, *others: Any, **options: Any) -> tuple[Array, Array]:
     (logs,) = Softmax(1, log=True).evaluate(scores.astype(FLOAT64))
-    loss = likelihood_loss(logs, target, weight, reduction=reduction, ignore_index=ignore_index)
-    return loss, logs
+    return likelihood_loss(logs, *others, **options), logs
 
 
 def _update_each(
