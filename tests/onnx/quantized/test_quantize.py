@@ -54,6 +54,20 @@ def distance(run, original, samples=SAMPLES):
     return np.linalg.norm(found - expected) / np.linalg.norm(expected)
 
 
+def test_external_data_may_be_linked_as_in_a_download_cache(tmp_path):
+    blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshot"
+    blobs.mkdir(), snapshot.mkdir()
+    settings = {"save_as_external_data": True, "location": "data", "size_threshold": 0}
+    onnx.save(network(), blobs / "model.onnx", **settings)
+    try:
+        for name in "model.onnx", "data":
+            (snapshot / name).symlink_to(blobs / name)
+    except OSError:
+        pytest.skip("this user may not make links")
+    linked, plain = (weldnn.quantize(f / "model.onnx", SAMPLES) for f in (snapshot, blobs))
+    assert linked == plain
+
+
 @pytest.mark.parametrize("opset", [11, 17])
 def test_the_file_is_standard_and_close(opset, capsys):
     original = network(opset)
