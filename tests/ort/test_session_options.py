@@ -64,6 +64,11 @@ def test_an_initializer_is_replaced_whatever_plans_are_saved(ort, load, path):
         assert answer(load(path, ort.SessionOptions())) == [11, 22]
 
 
+def test_the_onnx_backend_obeys_the_options(ort, path):
+    prepared = weldnn.onnx.backend.prepare(onnx.load(path), sess_options=replacing(ort, w=OTHER))
+    assert prepared.run(X)[0].tolist() == [17, 28]
+
+
 def test_every_form_of_a_model_is_changed_and_pickles_so(ort, path):
     message, options = onnx.load(path), replacing(ort, w=OTHER)
     with path.open("rb") as file:

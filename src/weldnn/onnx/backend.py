@@ -53,10 +53,10 @@ class Backend(base.Backend):
 
     @classmethod
     def prepare(cls, model: ModelProto, device: str = "CPU", **options: Any) -> BackendRep:
-        """Takes the keywords of `weldnn.load`. Other options are ignored."""
+        """Load a model with `weldnn.load`'s keywords. Options for other backends are dropped."""
         if not cls.supports_device(device):
             raise ArgumentError(f"device must be 'CPU', got {device!r}")
-        ours = options.keys() & {"strict", "disable", "threads", "precision"}
+        ours = options.keys() & {"sess_options", "strict", "disable", "threads", "precision"}
         return BackendRep(load(model, **{name: options[name] for name in ours}))
 
     @classmethod

@@ -236,6 +236,15 @@ def test_normalizing_text_keeps_accents_and_the_locale(case, is_sensitive):
     assert locale.setlocale(locale.LC_ALL) == before
 
 
+@pytest.mark.parametrize(
+    ("name", "case", "expected"),
+    [("tr_TR", "LOWER", "\u0131ii\u0131"), ("tr_TR", "UPPER", "IİİI"), ("en_US", "UPPER", "IİII")],
+)
+def test_turkish_has_two_letters_i(name, case, expected):
+    node = f'y = StringNormalizer<case_change_action="{case}", locale="{name}">(x)'
+    assert run(node, x=texts("Iİi\u0131"))[0].tolist() == [expected]
+
+
 @pytest.mark.parametrize("mode", ["TF", "IDF", "TFIDF"])
 @pytest.mark.parametrize(("shortest", "longest", "skips"), [(1, 1, 0), (1, 3, 2), (2, 2, 1)])
 @pytest.mark.parametrize("kind", ["int64s", "strings"])

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import partial
 from itertools import repeat
 from typing import Any
 
@@ -64,20 +65,22 @@ def normalize(
     locale: str = "",
     stopwords: Sequence[str] = (),
 ) -> Array:
-    """Letters change case by Unicode's rules, whatever the locale."""
+    """StringNormalizer: drop the stop words, and change the case of the others."""
     check_choice("case_change_action", case_change_action, ("LOWER", "NONE", "UPPER"))
     if not x.ndim or x.shape[:-1] not in {(), (1,)}:
         raise ModelError(f"it takes a vector or one row, got shape {x.shape}")
-    compared = "NONE" if is_case_sensitive else "LOWER"
-    dropped = {_in_case(word, compared) for word in stopwords}
-    kept = [_in_case(w, case_change_action) for w in x.flat if _in_case(w, compared) not in dropped]
+    compared = partial(_in_case, "NONE" if is_case_sensitive else "LOWER", locale)
+    dropped = {*map(compared, stopwords)}
+    kept = [_in_case(case_change_action, locale, w) for w in x.flat if compared(w) not in dropped]
     return np.array(kept or [""], object).reshape(*x.shape[:-1], -1)
 
 
-def _in_case(text: str, case: str) -> str:
-    """Letter for letter, so ß does not become SS."""
+def _in_case(case: str, locale: str, text: str) -> str:
+    """Change the case letter for letter, as the C library does, so ß does not become SS."""
     if case == "NONE":
         return text
+    if re.match("(az|tr)([-_.]|$)", locale):  # these languages keep the dot of an i, or its lack
+        text = text.translate(str.maketrans("İI", "iı") if case == "LOWER" else {ord("i"): "İ"})  # noqa: RUF001
     changed = map(str.lower if case == "LOWER" else str.upper, text)
     return "".join(new if len(new) == 1 else old for old, new in zip(text, changed, strict=True))
 
