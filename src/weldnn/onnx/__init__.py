@@ -40,8 +40,8 @@ def load(
     Operators without a kernel run in NumPy, with one warning; `strict` refuses
     them. `disable` names optimizations to turn off. The model runs on at most `threads` threads.
     `precision="bfloat16"` permits products of that type, where they are quicker.
-    The others are ONNX Runtime's. Of those, only what `sess_options` replace in the model, and
-    their `optimized_model_filepath`, have an effect.
+    `sess_options` are ONNX Runtime's: what they replace in the model is replaced, and their
+    `optimized_model_filepath` is written. The providers are accepted, and the CPU is used.
     """
     disabled = disabled_set(disable)
     precision_type(precision)  # before a large file is read
@@ -64,7 +64,7 @@ def load(
 
 
 def _read_options(options: Any, model: object) -> tuple[Overrides, str, str]:
-    """What they replace, the folder of external data, and the path to write the model to."""
+    """Return the options' overrides, their folder of external data and their output path."""
     if is_onnx_runtimes(options, "SessionOptions"):
         overrides, path = import_whole("weldnn.onnx.options.probe").read_back(options, model)
     elif isinstance(getattr(options, "_overrides", None), Overrides):  # those of weldnn.ort
@@ -77,7 +77,7 @@ def _read_options(options: Any, model: object) -> tuple[Overrides, str, str]:
 def _load(
     file: object, strict: bool, disabled: frozenset[str], threads: int | None, precision: str
 ) -> Model:
-    """Only a file that options have left as it is has saved plans."""
+    """Make the `Model`. It gets saved plans only if it is a file that no option has changed."""
     may_save = "saved_plans" not in disabled
     if not (may_save and isinstance(file, ModelFile) and isinstance(file.contents, bytes)):
         return Model(_read(file, strict, disabled)[0], disabled, threads, precision)
@@ -103,11 +103,13 @@ def _read(model: object, strict: bool, disabled: frozenset[str]) -> Reading:
 
 
 def _read_contents(path: Path, strict: bool, disabled: frozenset[str], contents: bytes) -> Reading:
+    """Read a file for `SavedPlans`. With external data it gives no constants, so none is saved."""
     source, constants = _read(file := ModelFile(path, contents), strict, disabled)
     return source, None if file.has_external_data else constants
 
 
 def restore_source(strict: bool, disable: Collection[str] = (), **network: Any) -> ModelSource:
+    """Make a model's source again from the state in its pickle."""
     import_whole("weldnn.onnx.partition.partitioner")
     import_whole("weldnn.onnx.read.stored")
     from weldnn.onnx.partition.partitioner import Partitioner

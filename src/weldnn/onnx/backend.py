@@ -68,7 +68,7 @@ class Backend(base.Backend):
         outputs_info: Sequence[Any] | None = None,
         **options: Any,
     ) -> tuple[Any, ...]:
-        """In the opset `opset_version`, or else the newest."""
+        """Run one node, in the opset that `opset_version` gives, or else in the newest."""
         names = [name for name in node.input if name]
         if not isinstance(inputs, Mapping):
             if len(inputs) != len(names):

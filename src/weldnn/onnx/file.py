@@ -1,4 +1,4 @@
-"""A model's file, as it was at one moment."""
+"""A model file's path and contents, read once so that later changes to it do not matter."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class ModelFile:
     contents: bytes | ModelProto
     """A `ModelProto` if options have changed the model since it was read."""
     has_external_data: bool = False
-    """The reader sets it."""
+    """Set once reading the model has opened another file."""
 
 
 def read_file(name: str | PathLike[str]) -> ModelFile:

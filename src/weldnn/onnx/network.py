@@ -14,7 +14,7 @@ from weldnn.core.errors import ModelError
 
 
 class NotOnnxError(ModelError):
-    """What was given is no model at all, or only the start of one."""
+    """The input is not an ONNX model, or is truncated."""
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
@@ -25,18 +25,18 @@ class Operation:
     type: str
     domain: str
     opset: int
-    """Of its domain. A node that came from a function has that function's."""
+    """The version of its domain. A node that came from a function has that function's."""
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     attributes: dict[str, Any]
     reads: tuple[str, ...]
-    """The inputs that are present, and what the node's subgraphs take from around them."""
+    """The inputs that are present, and the outer tensors that its subgraphs read."""
     encoded: bytes
     """The NodeProto, for the fallback and for pickles."""
     branches: tuple[list[Operation], ...] = ()
-    """What takes the place of an If, for false and for true. Their own names are unique."""
+    """An If's nodes for false and for true. Their tensors are renamed to be unique in the model."""
     used_outputs: int = 0
-    """How many outputs there are up to the last that anything reads."""
+    """The number of outputs, not counting those at the end that nothing reads."""
 
     def __str__(self) -> str:
         return f"node {self.name!r} ({self.type})"
@@ -68,7 +68,10 @@ def with_branches(operations: Iterable[Operation]) -> Iterator[Operation]:
 
 @contextmanager
 def blaming(subject: object) -> Iterator[None]:
-    """The onnx package answers a damaged model with errors of every type, and of many lines."""
+    """Turn any error in the block into a one-line `ModelError` that names `subject`.
+
+    On a damaged model, the onnx package raises errors of any type, often of many lines.
+    """
     try:
         yield
     except (MemoryError, Warning):

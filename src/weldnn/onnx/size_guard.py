@@ -1,4 +1,4 @@
-"""The size guard: foresees how large the results are that NumPy would compute."""
+"""Refuses results that are too large for NumPy to compute, before they are allocated."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -14,6 +14,7 @@ MAX_ELEMENTS_WITHOUT_KERNEL = 2**30
 
 
 def guard_size(factors: Iterable[float]) -> None:
+    """Raise `ModelError` if the product of `factors` is past the limit."""
     count = math.prod(map(float, factors))
     if count > MAX_ELEMENTS_WITHOUT_KERNEL:
         raise ModelError(
@@ -23,7 +24,7 @@ def guard_size(factors: Iterable[float]) -> None:
 
 
 def check_result(operation: Operation, inputs: Sequence[Any]) -> None:
-    """For the operators whose result is as large as the elements of an input say."""
+    """Check the result's size, for the operators that take it from an input's values."""
     if factors := _FACTORS.get(operation.type):
         guard_size(factors(*inputs, **operation.attributes))
 

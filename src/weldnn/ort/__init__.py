@@ -1,4 +1,4 @@
-"""What libraries use of ONNX Runtime, on weldnn's engine. `install` puts it under that name."""
+"""The part of ONNX Runtime's interface that libraries use. `install` lets them import it."""
 
 from weldnn.api.model.signature import Metadata, TensorInfo
 from weldnn.ort.binding import IOBinding

@@ -13,7 +13,7 @@ from weldnn.ort.value import OrtValue, check_device, dtype_of, overwrite
 
 
 class IOBinding:
-    """Each run reads the inputs' memory anew. Memory given by its address must outlive the runs."""
+    """A run's inputs and outputs, bound to memory. The caller keeps raw addresses valid."""
 
     def __init__(self, session: object) -> None:
         self._inputs: dict[str, Any] = {}
@@ -63,17 +63,17 @@ class IOBinding:
         self._outputs, self._results = {}, []
 
     def get_outputs(self) -> list[OrtValue]:
-        """Those of the latest run, in the order in which they were bound."""
+        """The outputs of the latest run, in the order in which they were bound."""
         return [*map(OrtValue, self._results)]
 
     def copy_outputs_to_cpu(self) -> list[Any]:
         return [result.copy() for result in self._results]
 
     def synchronize_inputs(self) -> None:
-        """The CPU's memory is always up to date."""
+        """Does nothing: the CPU's memory is always up to date."""
 
     def synchronize_outputs(self) -> None:
-        """A run has written its outputs when it returns."""
+        """Does nothing: a run has written its outputs when it returns."""
 
     def _run(self, run: Callable[[list[str], dict[str, Any]], list[Any]]) -> None:
         if not self._outputs:

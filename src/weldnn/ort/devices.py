@@ -1,4 +1,4 @@
-"""What there is to run on: the CPU."""
+"""The providers and the device, of which there is one each: the CPU."""
 
 PROVIDER = "CPUExecutionProvider"
 

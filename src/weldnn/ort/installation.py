@@ -1,4 +1,4 @@
-"""Puts `weldnn.ort` where imports and the checks for a package look for ONNX Runtime."""
+"""Makes `import onnxruntime` and `importlib.metadata` find `weldnn.ort`."""
 
 import importlib
 import pkgutil
@@ -46,7 +46,7 @@ class _Distribution(Distribution):
 
 
 class _Finder(DistributionFinder):
-    """Answers `importlib.metadata`. Ultralytics asks it, and would else install ONNX Runtime."""
+    """Tells `importlib.metadata` that ONNX Runtime is there, or Ultralytics would install it."""
 
     def find_spec(self, *_: object, **__: object) -> None:
         return None

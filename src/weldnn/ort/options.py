@@ -1,4 +1,4 @@
-"""ONNX Runtime's settings. Most steer its own machinery, and change nothing here."""
+"""ONNX Runtime's options. Most tune its own internals, and have no effect here."""
 
 import operator
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ class ExecutionOrder(IntEnum):
 
 
 class SessionOptions:
-    """Of the attributes, only the first two have an effect. Any other may be set too."""
+    """A session's options. Of the attributes, only the first two have an effect."""
 
     intra_op_num_threads = 0
     optimized_model_filepath: str | PathLike[str] = ""
@@ -81,7 +81,7 @@ class SessionOptions:
         self._overrides.sizes_by_denotation[denotation.lower()] = operator.index(size)
 
     def register_custom_ops_library(self, path: str, /) -> None:
-        """It is not loaded. A model that needs one of its operators is refused by that name."""
+        """Does nothing. A model that needs a custom operator is refused, with that name."""
 
     def add_session_config_entry(self, key: str, value: str, /) -> None:
         self._entries[key] = value
@@ -91,7 +91,7 @@ class SessionOptions:
 
 
 class RunOptions:
-    """Setting `terminate` stops the runs that have these options. Any other may be set too."""
+    """A run's options. Setting `terminate` stops it, and the other attributes have no effect."""
 
     terminate = False
     only_execute_path_to_fetches = False
@@ -132,18 +132,18 @@ def _entry(entries: dict[str, str], key: str) -> str:
 
 
 def set_default_logger_severity(severity: int, /) -> None:
-    """weldnn keeps no log to make quieter."""
+    """Does nothing: weldnn has no such log."""
 
 
 def set_default_logger_verbosity(verbosity: int, /) -> None:
-    """weldnn keeps no log to make louder."""
+    """Does nothing: weldnn has no such log."""
 
 
 def preload_dlls(
     cuda: bool = True, cudnn: bool = True, msvc: bool = True, directory: str | None = None
 ) -> None:
-    """weldnn needs none."""
+    """Does nothing: weldnn needs no DLLs."""
 
 
 def disable_telemetry_events() -> None:
-    """weldnn sends none."""
+    """Does nothing: weldnn sends no telemetry."""

@@ -21,7 +21,7 @@ Providers = Sequence[str | tuple[str, Any]] | None
 
 
 class InferenceSession:
-    """It holds a `Model`, and is none, so that subclasses are free to choose their own names."""
+    """Runs an ONNX model. It wraps a `Model`, so that a subclass's names cannot clash with it."""
 
     def __init__(
         self,
@@ -71,7 +71,7 @@ class InferenceSession:
         user_data: object,
         run_options: RunOptions | None = None,
     ) -> None:
-        """Another thread calls `callback` with the results, `user_data` and any error's text."""
+        """Run on a new thread, which calls `callback(results, user_data, error_text)`."""
         feeds = dict(input_feed)
 
         def serve() -> None:
@@ -126,18 +126,18 @@ class InferenceSession:
         _warn_of_others(providers)
 
     def enable_fallback(self) -> None:
-        """There is no other provider to fall back on."""
+        """Does nothing: there is no other provider."""
 
     def disable_fallback(self) -> None:
-        """There is no other provider to fall back on."""
+        """Does nothing: there is no other provider."""
 
     def end_profiling(self) -> str:
-        """No profile is written, so its file has no name."""
+        """Return an empty file name, since no profile is written."""
         return ""
 
 
 def _warn_of_others(providers: Providers) -> None:
-    """As ONNX Runtime does, go on with the CPU."""
+    """Warn of any provider but the CPU's. Like ONNX Runtime, the session then uses the CPU."""
     for provider in providers or ():
         if (name := provider if isinstance(provider, str) else provider[0]) != PROVIDER:
             warnings.warn(f"weldnn has no {name}, and uses {PROVIDER}", stacklevel=3)

@@ -14,7 +14,7 @@ _PACKED = "int2", "uint2", "int4", "uint4", "float4"  # several to a byte in ONN
 
 
 class OrtValue:
-    """It shares memory with the array that it is made from, and with those that it gives."""
+    """A tensor that shares memory with the array that it was made from."""
 
     def __init__(self, array: Any) -> None:
         self._array = array
@@ -113,7 +113,7 @@ def type_code(type_name: str) -> int:
 
 
 def dtype_of(element_type: Any) -> np.dtype[Any]:
-    """From a NumPy type, or from ONNX's number for one."""
+    """The dtype for a NumPy type, or for ONNX's number for one."""
     import_whole("weldnn.onnx.read.tensors")
     from weldnn.onnx.read import tensors  # which imports the onnx package
 

@@ -1,1 +1,1 @@
-"""Runs what has no kernel: loops, lists, optionals, and the fallback, which computes in NumPy."""
+"""Runs what has no kernel: loops, lists and optionals in Python, and the fallback in NumPy."""

@@ -1,4 +1,4 @@
-"""The table of what may go through `onnx.reference`, which is wrong in too many other forms.
+"""The forms of operators that may run through `onnx.reference`, which gets many others wrong.
 
 The tests read this table. They compare each version, type and attribute in it with ONNX Runtime,
 and fail on any that they have no example of.
@@ -24,11 +24,11 @@ class Forms(NamedTuple):
     """The forms of one operator that may go through `onnx.reference`."""
 
     versions: Collection[int]
-    """The opsets in which its schema was new."""
+    """The `since_version` of each schema."""
     types: frozenset[DType]
-    """Of its inputs."""
+    """The element types that its inputs may have."""
     attributes: Mapping[str, Collection[Any] | None] = {}
-    """Each with the values that it may take, or None if it is a quantity."""
+    """Each with the values that it may take, or None for any value."""
 
 
 def _types(*names: str) -> frozenset[DType]:
@@ -110,7 +110,7 @@ class Reference:
             allowed = self._forms.attributes.get(name, ())
             if allowed is not None and value not in allowed:
                 raise ModelError(f"{name}={value!r} {_UNTESTED}")
-        # The evaluator would take an empty name for a tensor's, and a repeated one for one tensor.
+        # Rename the tensors, since the evaluator mishandles empty and repeated names.
         node = NodeProto.FromString(operation.encoded)
         node.input[:] = [name and f"input {i}" for i, name in enumerate(operation.inputs)]
         node.output[:] = [f"output {i}" for i in range(len(operation.outputs))]

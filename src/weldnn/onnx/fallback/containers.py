@@ -1,6 +1,6 @@
-"""Lists, which ONNX calls sequences, and optionals.
+"""The operators on lists, which ONNX calls sequences, and on optionals.
 
-A list is a Python list of arrays that nothing changes, or within a loop a `GrowingList`. An
+A list is a Python list of arrays that is never modified, or within a loop a `GrowingList`. An
 optional is its element, or None.
 """
 
@@ -19,7 +19,7 @@ from weldnn.onnx.size_guard import guard_size
 class GrowingList:
     """An immutable list that takes constant time to append to.
 
-    It is the start of a Python list, which it shares with the longer lists that were made from it.
+    It is a prefix of a Python list, which it shares with the longer lists that were made from it.
     That sharing is not safe between threads, so only the loop that made one may hold it.
     """
 
@@ -36,7 +36,7 @@ class GrowingList:
         return self._shared[range(self._length)[index]]
 
     def __deepcopy__(self, memo: object) -> "GrowingList":
-        """A model copies its results for its caller, which a loop's body need not do."""
+        """Skip the copy that a model makes of its results, which a loop's body does not need."""
         return self
 
     def appended(self, tensor: Array) -> "GrowingList":
@@ -129,7 +129,7 @@ def _element(optional: Any) -> Any:
     return optional
 
 
-def _of_list(function: Callable[..., Any]) -> Callable[..., Any]:
+def _taking_a_list(function: Callable[..., Any]) -> Callable[..., Any]:
     def checked(tensors: Any, *others: Any, **attributes: Any) -> Any:
         if not isinstance(tensors, list | GrowingList):
             raise ModelError("its first input must be a list")
@@ -139,17 +139,17 @@ def _of_list(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 CONTAINER_OPERATORS: dict[str, Callable[..., Any]] = {
-    "ConcatFromSequence": _of_list(_concat),
+    "ConcatFromSequence": _taking_a_list(_concat),
     "Identity": lambda x: x,
     "Optional": lambda x=None, **_: x,
     "OptionalGetElement": _element,
     "OptionalHasElement": lambda x=None: np.array(x is not None),
-    "SequenceAt": _of_list(lambda tensors, position: tensors[_index(position, tensors)]),
+    "SequenceAt": _taking_a_list(lambda tensors, position: tensors[_index(position, tensors)]),
     "SequenceConstruct": _construct,
     "SequenceEmpty": lambda **_: [],
-    "SequenceErase": _of_list(_erase),
-    "SequenceInsert": _of_list(_insert),
-    "SequenceLength": _of_list(lambda tensors: np.array(len(tensors), np.int64)),
+    "SequenceErase": _taking_a_list(_erase),
+    "SequenceInsert": _taking_a_list(_insert),
+    "SequenceLength": _taking_a_list(lambda tensors: np.array(len(tensors), np.int64)),
     "SplitToSequence": _split,
     "ZipMap": _zip_map,
 }

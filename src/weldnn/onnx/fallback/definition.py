@@ -1,4 +1,4 @@
-"""Computes a form that has no kernel by the float64 definitions of its operator's translation."""
+"""Computes a node in NumPy, by translating it and evaluating the graph in float64."""
 
 from dataclasses import replace
 from typing import Any
@@ -35,7 +35,11 @@ class _Float64Scope(Scope):
 
 
 class Definition:
-    """Where a translation takes only float32, its values say float32 and hold float64."""
+    """One node, computed by the float64 definitions of the operations that it translates to.
+
+    Many translations take only float32, so the graph's values are declared float32 and hold
+    float64.
+    """
 
     def __init__(self, operation: Operation) -> None:
         attributes = {n: value for n, value in operation.attributes.items() if n not in _PRECISIONS}
@@ -59,7 +63,7 @@ class Definition:
         return results
 
     def _of_complex(self, inputs: tuple[Any, ...]) -> list[Array]:
-        """The other operators on complex numbers are linear, so each part goes on its own."""
+        """Compute on the real and imaginary parts apart, which is right for linear operators."""
         if self._operation.type == "NonZero":
             return self(inputs[0] != 0)
         real, imaginary = (
@@ -98,7 +102,7 @@ class Definition:
                 guard_size([*lead, *np.sum([window.size, window.before, window.after], 0)])
         known = scope.graph.evaluate(*arrays)
         for node in scope.graph.nodes:
-            if isinstance(node.op, Uniform):  # its definition only says what the next run draws
+            if isinstance(node.op, Uniform):  # evaluating it does not advance its stream
                 node.op.stream.counter += 1
 
         def array(result: Any) -> Array:

@@ -24,22 +24,22 @@ from weldnn.onnx.read.tensors import read_tensor
 from weldnn.onnx.size_guard import check_result
 
 Compute = Callable[..., Array | Sequence[Any]]
-"""From a node's inputs, with None for those left out, to its output or its outputs."""
+"""Takes a node's inputs, with None for those left out, and returns its output or outputs."""
 
 Subgraph = Callable[[GraphProto], Compute]
 
 
 class Implementation:
-    """One node, by weldnn's own function, its translation's definition, or `onnx.reference`."""
+    """Computes one node by a NumPy function of weldnn's, a `Definition` or `onnx.reference`."""
 
     def __init__(self, operation: Operation, subgraph: Subgraph) -> None:
-        """Raises ModelError if none of them takes it. `subgraph` makes a graph a function."""
+        """Raises `ModelError` if none applies. `subgraph` turns a graph into a function."""
         self._operation = operation
         self._compute: Compute
         if own := (OWN_OPERATORS | ML_OPERATORS).get(operation.type):
             attributes = _attributes(operation, subgraph)
-            is_prepared = isinstance(own, type)
-            self._compute = own(**attributes) if is_prepared else partial(own, **attributes)
+            is_class = isinstance(own, type)
+            self._compute = own(**attributes) if is_class else partial(own, **attributes)
         elif operation.type == "BatchNormalization" and operation.attributes.get("spatial") == 0:
             spatial = replace(operation, attributes=operation.attributes | {"spatial": 1})
             self._compute = partial(_norm_of_each_cell, Definition(spatial))
@@ -58,16 +58,16 @@ class Implementation:
                 what = "an empty optional" if tensor is None else "a list or a map"
                 raise ModelError(f"{name!r} must be a tensor, but is {what}")
         dtypes = {name: x.dtype for name, x in given.items() if isinstance(x, np.ndarray)}
-        due = output_dtypes(operation, dtypes)  # which checks the inputs' types
+        expected = output_dtypes(operation, dtypes)  # which checks the inputs' types
         inputs = [given.get(name) for name in operation.inputs]
         check_result(operation, inputs)
         results = self._compute(*inputs)
         listed = results if isinstance(results, list | tuple) else [results]
-        return [np.asarray(y, dtype) for y, dtype in zip(listed, due, strict=False)]
+        return [np.asarray(y, dtype) for y, dtype in zip(listed, expected, strict=False)]
 
 
 def _attributes(operation: Operation, subgraph: Subgraph) -> dict[str, Any]:
-    """With the schema's defaults. A tensor comes as an array, and a graph as a function."""
+    """A node's attributes with the schema's defaults. Tensors are arrays, and graphs functions."""
 
     def value(entry: AttributeProto) -> Any:
         if entry.type == AttributeProto.TENSOR:

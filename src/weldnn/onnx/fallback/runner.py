@@ -9,22 +9,22 @@ import onnx
 from weldnn.api.model.model import Model
 from weldnn.core.concurrency.imports import import_whole
 from weldnn.onnx.fallback.containers import CONTAINER_OPERATORS
-from weldnn.onnx.fallback.repetition import REPEATERS, Repetition
+from weldnn.onnx.fallback.loops import LOOP_OPERATORS, LoopRunner
 from weldnn.onnx.network import Dtypes, Network, Operation, blaming
 from weldnn.onnx.read.body import Body
 from weldnn.onnx.read.nodes import GraphReader
 
-WITHOUT_FALLBACK = frozenset({*REPEATERS, *CONTAINER_OPERATORS})
-"""Operators that run between graphs by their nature, so no warning names them."""
+ALWAYS_IN_PYTHON = frozenset({*LOOP_OPERATORS, *CONTAINER_OPERATORS})
+"""Loops and the operators on lists. They always run in Python, so they cause no warning."""
 
 
 class FallbackRunner:
-    """Keeps each operation's implementation, since finding one costs far more than a small run."""
+    """Runs operations outside the graph. Implementations are slow to make, so it keeps them."""
 
     def __init__(self, opsets: dict[str, int], dtypes: Dtypes) -> None:
         self._opsets, self._dtypes = opsets, dtypes
         self._implementations: dict[Operation, Any] = {}
-        self._within: dict[Operation, list[str]] = {}
+        self._body_fallbacks: dict[Operation, list[str]] = {}
 
     def prepare(
         self,
@@ -32,23 +32,26 @@ class FallbackRunner:
         constants: Mapping[str, Any],
         load: Callable[[Network], tuple[Model, list[str]]],
     ) -> None:
-        """Find its flaws before a run. `load` makes a body's model, and describes its fallbacks."""
+        """Make an operation's implementation now, so that its errors come at load.
+
+        `load` returns the model of a loop's body, and a line for each fallback in it.
+        """
         if operation.type in CONTAINER_OPERATORS:
             return
-        if operation.type not in REPEATERS:
+        if operation.type not in LOOP_OPERATORS:
             self.implementation(operation)
             return
         with blaming(operation):
             body = Body(operation, self._opsets, self._dtypes, constants)
-            model, self._within[operation] = load(body.network)
-            self._implementations[operation] = Repetition(operation, body, model)
+            model, self._body_fallbacks[operation] = load(body.network)
+            self._implementations[operation] = LoopRunner(operation, body, model)
 
     def describe(self, fallbacks: Mapping[Operation, str]) -> list[str]:
         lines = []
         for operation, reason in fallbacks.items():
-            if operation in self._within:
+            if operation in self._body_fallbacks:
                 lines.append(f"loop: {operation} runs its body as a model, once for each trip")
-                lines += (f"  {line}" for line in self._within[operation])
+                lines += (f"  {line}" for line in self._body_fallbacks[operation])
             elif operation.type in CONTAINER_OPERATORS:
                 lines.append(f"list: {operation} runs in Python, between the kernels")
             else:
@@ -76,12 +79,10 @@ class FallbackRunner:
             return {name: self._typed(name, result) for name, result in named if name}
 
     def _as_function(self, graph: onnx.GraphProto) -> Callable[..., list[Any]]:
-        """A subgraph of a fallback, all of whose nodes fall back too."""
-        reader, runner = (
-            GraphReader(self._opsets, onnx.IR_VERSION, None),
-            FallbackRunner(self._opsets, {}),
-        )
-        operations = reader.read(graph, outer=())
+        """Turn a subgraph that is a fallback's attribute into a function that runs in NumPy."""
+        reader = GraphReader(self._opsets, onnx.IR_VERSION, None)
+        runner = FallbackRunner(self._opsets, {})
+        operations, names = reader.read(graph, outer=()), [value.name for value in graph.input]
 
         def run(operations: Sequence[Operation], tensors: dict[str, Any]) -> None:
             for operation in operations:
@@ -91,15 +92,13 @@ class FallbackRunner:
                     tensors |= runner.run(operation, tensors)
 
         def function(*inputs: Any) -> list[Any]:
-            tensors = reader.constants | {
-                v.name: x for v, x in zip(graph.input, inputs, strict=True)
-            }
+            tensors = reader.constants | dict(zip(names, inputs, strict=True))
             run(operations, tensors)
             return [tensors[value.name] for value in graph.output]
 
         return function
 
     def _typed(self, name: str, result: Any) -> Any:
-        """Some types follow only from the model's declarations, such as those of a map's values."""
+        """Cast a result to its declared type, which the inputs may not imply, as a map's do not."""
         is_tensor = isinstance(result, np.ndarray | np.generic)
         return np.asarray(result, self._dtypes.get(name)) if is_tensor else result

@@ -1,4 +1,4 @@
-"""Lets code for ordinary numbers work on strings and on types of fewer than 32 bits."""
+"""Lets numeric code run on strings and narrow types, with ordinary numbers in their place."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,19 +21,22 @@ def blends(operation: Operation) -> bool:
 
 
 def reduces(operation: Operation) -> bool:
-    """Whether it is a scatter that combines cells by one function, which takes any type."""
+    """Whether it is a scatter with a reduction that NumPy applies to any type directly."""
     return bool(operation.attributes.get("reduction", "none") not in {"none", "mean"})
 
 
 def widened(x: Array) -> Array:
-    """Float32 for the types that NumPy cannot compute in, all of whose numbers it holds."""
+    """Convert a narrow type, such as float16 or int4, to float32, which holds all its values."""
     return x if x.dtype in COMPUTED or x.dtype.kind in "cO" else x.astype(FLOAT32)
 
 
 def with_stand_ins(
     operation: Operation, compute: Callable[..., Sequence[Array]], *inputs: Any
 ) -> list[Array]:
-    """Narrow types are `widened`. Each string becomes its rank, so "" is the 0 that pads."""
+    """Call `compute` with narrow types `widened`, and strings replaced by their sorted order.
+
+    The empty string gets 0, so padding with zeros pads with empty strings.
+    """
     texts = [x for x in inputs if x is not None and x.dtype == object]
     if not texts or reduces(operation):
         return [*compute(*(x if x is None else widened(x) for x in inputs))]

@@ -1,1 +1,1 @@
-"""The session options that change a model's answers, or ask for a file."""
+"""The session options that change a model, or that ask for a copy of it to be written."""

@@ -21,8 +21,8 @@ from weldnn.onnx.read.tensors import (
 )
 
 
-def parse_beside(source: object, folder: str) -> tuple[ModelProto, ModelFile | None]:
-    """The model, and a file that its external data lies beside: in `folder`, if one is given."""
+def parse_in_folder(source: object, folder: str) -> tuple[ModelProto, ModelFile | None]:
+    """Like `parse_model`, but external data is looked for in `folder`, if one is given."""
     model, origin = parse_model(source)
     return model, ModelFile(Path(folder, "model.onnx"), model) if folder else origin
 
@@ -30,8 +30,8 @@ def parse_beside(source: object, folder: str) -> tuple[ModelProto, ModelFile | N
 def edited(
     source: object, overrides: Overrides, folder: str
 ) -> tuple[ModelProto, ModelFile | None]:
-    """A copy of the model with the overrides in it, and where its external data lies."""
-    model, origin = parse_beside(source, folder)
+    """Return a copy of the model with the overrides applied, and its `ModelFile` if it has one."""
+    model, origin = parse_in_folder(source, folder)
     if model is source:
         model = ModelProto()
         model.CopyFrom(source)

@@ -11,7 +11,7 @@ _FOLDER_KEY = "session.model_external_initializers_file_folder_path"
 @dataclass
 class Overrides:
     initializers: dict[str, Array] = field(default_factory=dict)
-    """Those that the model lacks are passed over, since the options may serve many models."""
+    """Those that the model lacks are skipped, since the options may serve many models."""
     external_initializers: dict[str, Array] = field(default_factory=dict)
     """Each must be in the model, with the same shape."""
     files: dict[str, memoryview] = field(default_factory=dict)
@@ -33,5 +33,5 @@ def config_entry(options: Any, key: str) -> str:
 
 
 def external_folder(options: Any) -> str:
-    """Where the options say that external data lies, or an empty string."""
+    """The folder that the options give for external data, or an empty string."""
     return config_entry(options, _FOLDER_KEY)

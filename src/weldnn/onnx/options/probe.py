@@ -1,7 +1,7 @@
-"""Finds out what the real ONNX Runtime's options hold, most of which they have no way to tell.
+"""Reads the overrides in the real ONNX Runtime's options, which have no getters for them.
 
-ONNX Runtime runs a probe under them: a model without nodes, whose outputs are empty initializers
-with the names of the user's. Whatever comes out with another shape is what the options put there.
+ONNX Runtime runs a probe with the options: a model without nodes, whose outputs are empty
+initializers named like the user's. Any output with another shape was replaced by the options.
 """
 
 import shutil
@@ -22,15 +22,15 @@ from weldnn.core.concurrency.locks import ForkSafeLock
 from weldnn.core.errors import ModelError
 from weldnn.onnx.file import ModelFile
 from weldnn.onnx.network import blaming
-from weldnn.onnx.options.editing import constant_tensors, input_dimensions, parse_beside
+from weldnn.onnx.options.editing import constant_tensors, input_dimensions, parse_in_folder
 from weldnn.onnx.options.overrides import Overrides, external_folder
 from weldnn.onnx.read.nodes import initializers, nested_graphs
 from weldnn.onnx.read.tensors import external_fields, external_path, external_tensors
 
 _MODULE = "onnxruntime.capi.onnxruntime_inference_collection"
 _UNSET_SHAPE = (0,) * 9
-_OWN = "weldnn probe"
-"""Starts the names that are not the user's."""
+_PREFIX = "weldnn probe"
+"""The prefix of the names that the probe adds."""
 _QUIET = {"optimized_model_filepath": "", "enable_profiling": False, "log_severity_level": 4}
 _UNREADABLE = (
     "use weldnn.ort.SessionOptions, since ONNX Runtime cannot show what these options hold"
@@ -39,14 +39,14 @@ _changing_options = ForkSafeLock()
 
 
 def read_back(options: Any, source: object) -> tuple[Overrides, str]:
-    """What real `SessionOptions` replace in this model, and their `optimized_model_filepath`."""
-    model, origin = parse_beside(source, external_folder(options))
+    """Return real `SessionOptions`' overrides for a model, and `optimized_model_filepath`."""
+    model, origin = parse_in_folder(source, external_folder(options))
     names = _initializer_names(model.graph)
     dimensions = [d for d in input_dimensions(model.graph) if d.dim_value <= 0]
     axes = {("dim_param", d.dim_param) for d in dimensions if d.dim_param}
     axes |= {("denotation", d.denotation.lower()) for d in dimensions if d.denotation}
     axes = {axis for axis in axes if isinstance(axis[1], str)}
-    with _quietened(options) as kept, blaming(_UNREADABLE):
+    with _silenced(options) as kept, blaming(_UNREADABLE):
         if external := list(external_tensors(model)):
             found = _probe_in_folder(options, names, axes, model.graph, external, origin)
         else:
@@ -75,8 +75,8 @@ def _adapter_probe(inputs: tuple[tuple[str, np.dtype[Any]], ...]) -> Any:
 
 
 @contextmanager
-def _quietened(options: Any) -> Iterator[dict[str, Any]]:
-    """Keeps a probe from writing the user's files and log. Gives the settings that it hides."""
+def _silenced(options: Any) -> Iterator[dict[str, Any]]:
+    """Turn off the options' logs and output files for the block. Yields the user's settings."""
     with _changing_options:
         kept = {name: getattr(options, name) for name in _QUIET}
         try:
@@ -103,22 +103,22 @@ def _probe_in_folder(
     external: list[TensorProto],
     origin: ModelFile | None,
 ) -> Overrides:
-    """For a model with external data, which options may supply by tensor or by file.
+    """Probe for a model with external data, which the options may supply by tensor or by file.
 
-    The first probe has one external byte of its own, and fails under options that do either. Only
-    then does the second have ONNX Runtime read all of the model's external tensors.
+    The first probe has one external byte of its own, and fails if the options supply any. Only then
+    does a second probe make ONNX Runtime read all of the model's external tensors.
     """
     with TemporaryDirectory() as temporary:
         folder = Path(temporary).resolve()
-        (folder / _OWN).write_bytes(b"0")
-        byte = TensorProto(name=_OWN, data_type=TensorProto.UINT8, data_location="EXTERNAL")
-        byte.external_data.add(key="location", value=_OWN)
+        (folder / _PREFIX).write_bytes(b"0")
+        byte = TensorProto(name=_PREFIX, data_type=TensorProto.UINT8, data_location="EXTERNAL")
+        byte.external_data.add(key="location", value=_PREFIX)
         with suppress(Exception):  # ONNX Runtime's errors share no other base
             return _run(_probe([*map(_unset, names), byte], axes), options, folder)
         for tensor in external:
             copy = (folder / external_fields(tensor)["location"]).resolve()
             if copy.is_relative_to(folder) and not (copy.exists() or external_folder(options)):
-                with suppress(ModelError):  # the options may stand in for a missing file
+                with suppress(ModelError):  # the options may supply a file that is missing
                     copy.parent.mkdir(parents=True, exist_ok=True)
                     shutil.copyfile(external_path(tensor, origin), copy)
         declared = _outermost_external(graph)
@@ -139,16 +139,22 @@ def _outermost_external(graph: GraphProto) -> dict[str, TensorProto]:
 
 
 def _unset(name: str, type_code: int = TensorProto.FLOAT) -> TensorProto:
+    """An empty tensor whose unusual shape shows that the options have not replaced it."""
     return TensorProto(name=name, data_type=type_code, dims=_UNSET_SHAPE)
 
 
 def _probe(tensors: Sequence[TensorProto], axes: Iterable[tuple[str, str]]) -> GraphProto:
-    """It has an input without elements for each axis, which a field and its text describe."""
-    tensors = tensors or [_unset(_OWN)]
+    """A graph that outputs `tensors`, with an empty input for each open axis.
+
+    An axis is a field of its dimension, `dim_param` or `denotation`, and that field's text.
+    """
+    tensors = tensors or [_unset(_PREFIX)]
     outputs = [helper.make_tensor_value_info(t.name, t.data_type, None) for t in tensors]
-    graph = helper.make_graph([], _OWN, [], outputs, tensors)
+    graph = helper.make_graph([], _PREFIX, [], outputs, tensors)
     for field, text in axes:
-        value = helper.make_tensor_value_info(f"{_OWN}:{field}:{text}", TensorProto.BOOL, [None, 0])
+        value = helper.make_tensor_value_info(
+            f"{_PREFIX}:{field}:{text}", TensorProto.BOOL, [None, 0]
+        )
         setattr(value.type.tensor_type.shape.dim[0], field, text)
         graph.input.append(value)
     return graph
@@ -157,7 +163,7 @@ def _probe(tensors: Sequence[TensorProto], axes: Iterable[tuple[str, str]]) -> G
 def _run(probe: GraphProto, options: Any, folder: Path | None = None) -> Overrides:
     model: bytes | Path = _serialized(probe)
     if folder:
-        (model := folder / f"{_OWN}.onnx").write_bytes(_serialized(probe))
+        (model := folder / f"{_PREFIX}.onnx").write_bytes(_serialized(probe))
     session, found, feeds = _session(model, options), Overrides(), {}
     for value in session.get_inputs():
         (_, field, text), size = value.name.split(":", 2), value.shape[0]
@@ -167,7 +173,7 @@ def _run(probe: GraphProto, options: Any, folder: Path | None = None) -> Overrid
             sizes[text] = size
         feeds[value.name] = np.empty((size if is_fixed else 0, 0), bool)
     for value, array in zip(probe.output, session.run(None, feeds), strict=True):
-        if array.shape != _UNSET_SHAPE and value.name != _OWN:
+        if array.shape != _UNSET_SHAPE and value.name != _PREFIX:
             found.initializers[value.name] = array
     return found
 
@@ -182,7 +188,7 @@ def _session(model: bytes | Path, options: Any) -> Any:
 
 
 def _real_module() -> Any:
-    """Where its classes are defined, since a program may have put weldnn's in the package."""
+    """The module that defines ONNX Runtime's classes. A program may have patched the package."""
     if getattr(module := sys.modules.get(_MODULE), "__name__", None) != _MODULE:
         raise ModelError("it is no longer imported")
     return module

@@ -10,7 +10,7 @@ from onnx.external_data_helper import set_external_data
 from weldnn.core.errors import ArgumentError
 from weldnn.core.system.files import refuse_to_overwrite, write_output
 from weldnn.onnx.file import MAX_FILE_BYTES, ModelFile
-from weldnn.onnx.options.editing import edited, parse_beside
+from weldnn.onnx.options.editing import edited, parse_in_folder
 from weldnn.onnx.options.overrides import Overrides, config_entry, external_folder
 from weldnn.onnx.read.tensors import embed_external_data, external_files
 
@@ -26,8 +26,8 @@ def save_model(path: Path, source: object, overrides: Overrides, options: Any) -
         warnings.warn(message, stacklevel=3)
         return
     folder = external_folder(options)
-    if not (overrides or folder) and _holds(path, source):
-        return  # it is the model that was asked for
+    if not (overrides or folder) and _file_holds(path, source):
+        return  # the file is already what would be written
     model, origin = edited(source, overrides, folder)
     embed_external_data(model, origin)
     weights = sum(tensor.ByteSize() for tensor in model.graph.initializer)
@@ -35,17 +35,17 @@ def save_model(path: Path, source: object, overrides: Overrides, options: Any) -
     data_name = data_name or (f"{path.name}.data" if weights > MAX_FILE_BYTES // 2 else "")
     if data_name == path.name or data_name != Path(data_name).name:
         raise ArgumentError(f"{_DATA_FILE_KEY} must name another file, got {data_name!r}")
-    data_files = external_files(*parse_beside(source, folder))
+    data_files = external_files(*parse_in_folder(source, folder))
     for target in (path.parent / name for name in (data_name, path.name) if name):
-        inputs = [target] if _holds(target, source) else data_files
+        inputs = [target] if _file_holds(target, source) else data_files
         refuse_to_overwrite("optimized_model_filepath", target, inputs)
     if data_name:
-        write_output(path.parent / data_name, _take_out_data(model, data_name))
+        write_output(path.parent / data_name, _make_data_external(model, data_name))
     write_output(path, model.SerializeToString())
 
 
-def _holds(path: Path, source: object) -> bool:
-    """By contents, since a model that comes as bytes may have been read from there."""
+def _file_holds(path: Path, source: object) -> bool:
+    """Whether the file holds this model. It compares contents, since bytes have no path."""
     contents = source.contents if isinstance(source, ModelFile) else source
     if not path.is_file():
         return False
@@ -54,7 +54,7 @@ def _holds(path: Path, source: object) -> bool:
     return path.read_bytes() == contents
 
 
-def _take_out_data(model: ModelProto, location: str) -> memoryview:
+def _make_data_external(model: ModelProto, location: str) -> memoryview:
     """Make the larger initializers external, and return the contents of their file."""
     data = bytearray()
     for tensor in model.graph.initializer:

@@ -1,1 +1,1 @@
-"""Divides a network between kernels and the fallback, and translates the parts."""
+"""Divides a network into partitions, and translates each into a graph of kernels."""

@@ -1,4 +1,4 @@
-"""Partitions a network: a graph of kernels, then what falls back, and so on to the end."""
+"""Runs a network as partitions: each is a graph of kernels and the fallbacks that follow it."""
 
 import hashlib
 import warnings
@@ -29,13 +29,13 @@ from weldnn.core.sizes.arrays import OpenArray, size_array
 from weldnn.core.sizes.symbolic import is_open
 from weldnn.core.stored.state import State
 from weldnn.graph.ir import Graph
-from weldnn.onnx.fallback.repetition import REPEATERS
-from weldnn.onnx.fallback.runner import WITHOUT_FALLBACK, FallbackRunner
+from weldnn.onnx.fallback.loops import LOOP_OPERATORS
+from weldnn.onnx.fallback.runner import ALWAYS_IN_PYTHON, FallbackRunner
 from weldnn.onnx.network import Network, Operation, blaming, with_branches
 from weldnn.onnx.operators.registry import MAX_AXES, Trimmed, trimmed
-from weldnn.onnx.partition.support import find_fallbacks, find_objections, find_shape_determining
+from weldnn.onnx.partition.assignment import Assignment, assign_partitions
+from weldnn.onnx.partition.support import find_fallbacks, find_shape_determining, find_unsupported
 from weldnn.onnx.partition.translator import Context, Translator
-from weldnn.onnx.partition.waves import Waves, find_waves
 from weldnn.onnx.read.dtypes import infer_dtypes
 from weldnn.onnx.read.stored import network_state
 
@@ -43,7 +43,7 @@ _BYTES_PER_NAME = 100  # about what a partition's lists and dicts take
 
 
 class Partitioner:
-    """Does at load all that does not depend on the inputs, and the rest for each new plan."""
+    """Analyses a network once at load, and builds its partitions for each new plan."""
 
     def __init__(
         self,
@@ -54,29 +54,29 @@ class Partitioner:
         has_warned: bool = False,
         outermost: "Partitioner | None" = None,
     ) -> None:
-        """`disable` is for the bodies of loops, which share the `outermost` one's warning."""
+        """For a loop's body, `outermost` is the model's partitioner, which warns only once."""
         self._disable, self._outermost = sorted(disable), outermost
         dtypes = infer_dtypes(network)
-        objections = find_objections(network.operations, dtypes)
-        evaluator = FallbackRunner(network.opsets, dtypes)
-        self._context = Context(dtypes, evaluator, objections)
+        unsupported = find_unsupported(network.operations, dtypes)
+        runner = FallbackRunner(network.opsets, dtypes)
+        self._context = Context(dtypes, runner, unsupported)
         self._strict, self._has_warned = strict, has_warned
         self._outputs = [info.name for info in network.outputs]
         self._defaults = frozenset(info.name for info in network.overridable)
         operations, self._constants = self._fold(network)
         folded = replace(network, operations=operations, constants=self._constants)
-        # A caller who overrides a default undoes what was folded from it.
+        # A run may override a default, and then needs the nodes that were folded from it.
         self._network = network if self._defaults else folded
-        self.shape_determining = find_shape_determining(network.operations, objections)
-        fallbacks = find_fallbacks(operations, objections, self._constants, self.shape_determining)
+        self.shape_determining = find_shape_determining(network.operations, unsupported)
+        fallbacks = find_fallbacks(operations, unsupported, self._constants, self.shape_determining)
         self._report(fallbacks)
-        # A fallback that may never run is left to show its flaws when it does.
+        # A fallback in a branch or a loop's body is checked only when a run reaches it.
         sure_to_run = frozenset(() if outermost else operations)
         for operation in fallbacks:
-            if operation in sure_to_run or operation.type in REPEATERS:
-                evaluator.prepare(operation, self._constants, self._load_body)
-        self._fallback_lines = evaluator.describe(fallbacks)
-        self._waves = find_waves(operations, self._constants, self._outputs, fallbacks)
+            if operation in sure_to_run or operation.type in LOOP_OPERATORS:
+                runner.prepare(operation, self._constants, self._load_body)
+        self._fallback_lines = runner.describe(fallbacks)
+        self._assignment = assign_partitions(operations, self._constants, self._outputs, fallbacks)
         self.known_shapes = self._translate_fixed_shapes(network)
 
     def model_source(self) -> ModelSource:
@@ -120,7 +120,7 @@ class Partitioner:
         return {name: y.shape for name, y in zip(partition.outputs, graph.outputs, strict=True)}
 
     def _fold(self, network: Network) -> tuple[list[Operation], Tensors]:
-        """The operations that are not of constants alone, and the constants that they need."""
+        """Fold constants. Returns the remaining operations, and the constants that they read."""
         known = dict(network.constants)
         translator = Translator(self._context, known, {}, {})
         operations = translator.fold(network.operations, may_not_run=bool(self._outermost))
@@ -129,11 +129,12 @@ class Partitioner:
         return operations, {name: known[name] for name in known if name in read}
 
     def _report(self, fallbacks: Mapping[Operation, str]) -> None:
+        """Warn of fallbacks once, or with `strict` raise."""
         if self._outermost:
             self._outermost._report(fallbacks)
             return
         fallbacks = {
-            op: reason for op, reason in fallbacks.items() if op.type not in WITHOUT_FALLBACK
+            op: reason for op, reason in fallbacks.items() if op.type not in ALWAYS_IN_PYTHON
         }
         if fallbacks and self._strict:
             operation, reason = next(iter(fallbacks.items()))
@@ -144,97 +145,104 @@ class Partitioner:
             warnings.warn(
                 f"weldnn runs some nodes in NumPy, which is slow: {types}. "
                 "model.explain() says which and why.",
-                stacklevel=_first_foreign_frame(),
+                stacklevel=_callers_stacklevel(),
             )
 
     def first_partition(self, given: Mapping[str, Any]) -> tuple[Graph, Partition]:
-        waves = self._waves
+        assignment = self._assignment
         if not self._defaults.isdisjoint(given):
-            operations, objections = self._network.operations, self._context.objections
+            operations, unsupported = self._network.operations, self._context.unsupported
             constants = {n: x for n, x in self._network.constants.items() if n not in given}
-            fallbacks = find_fallbacks(operations, objections, constants, self.shape_determining)
-            waves = find_waves(operations, constants, self._outputs, fallbacks)
-        return self._partition(waves, 0, [], {}, given)
+            fallbacks = find_fallbacks(operations, unsupported, constants, self.shape_determining)
+            assignment = assign_partitions(operations, constants, self._outputs, fallbacks)
+        return self._partition(assignment, 0, [], {}, given)
 
     def _partition(
         self,
-        waves: Waves,
+        assignment: Assignment,
         number: int,
-        left: list[Operation],
+        operations: list[Operation],
         known: Tensors,
         given: Mapping[str, Any],
     ) -> tuple[Graph, Partition]:
+        """Build partition `number` for the `given` tensors.
+
+        `operations` are those that the one before deferred, and `known` the constants they read.
+        """
         shape_determining: Tensors = {}
         for name, tensor in given.items():
             if isinstance(tensor, OpenTensor) and tensor.elements is not None:
                 shape_determining[name] = size_array(tensor.elements, tensor.dtype)
             elif determines_shapes(self.shape_determining, name, tensor):
                 shape_determining[name] = tensor.copy()
-        if number < len(waves.operations):
-            left, known = left + waves.operations[number], known | waves.constants[number]
+        if number < len(assignment.operations):
+            operations = operations + assignment.operations[number]
+            known = known | assignment.constants[number]
         translator = Translator(self._context, known | shape_determining, given, self._constants)
-        translator.translate(left)
-        graph, fallbacks, waiting = translator.scope.graph, translator.fallbacks, translator.waiting
+        translator.translate(operations)
+        graph = translator.scope.graph
+        fallbacks, deferred = translator.fallbacks, translator.deferred
         self._report(fallbacks)
+        # What later partitions or the caller need. The dicts serve as ordered sets.
         kept = dict.fromkeys(self._outputs)
-        kept |= dict.fromkeys(name for op in with_branches(waiting) for name in op.reads)
-        if has_more_waves := number + 1 < len(waves.operations):
+        kept |= dict.fromkeys(name for op in with_branches(deferred) for name in op.reads)
+        if has_more := number + 1 < len(assignment.operations):
             results = (name for operation in fallbacks for name in operation.outputs)
-            at_hand = *given, *translator.known, *translator.computed, *results
-            kept |= dict.fromkeys(n for n in at_hand if waves.last_read.get(n, 0) > number)
-        is_last = not (waiting or has_more_waves)
+            available = *given, *translator.known, *translator.computed, *results
+            kept |= dict.fromkeys(n for n in available if assignment.last_read.get(n, 0) > number)
+        is_last = not (deferred or has_more)
         read = kept | dict.fromkeys(name for operation in fallbacks for name in operation.reads)
-        # Open sizes go on as tensors, of which the next partition makes its own symbols.
+        # Open sizes are passed on as tensors, from which the next partition makes new symbols.
         sizes = [name for name in read if isinstance(translator.known.get(name), OpenArray)]
         for name in sizes:
             translator.computed[name] = translator.value_of(name)
             del translator.known[name]
         outputs = [name for name in read if name in translator.computed]
-        counted = {name: translator.counted[name] for name in outputs if name in translator.counted}
+        to_trim = {name: translator.to_trim[name] for name in outputs if name in translator.to_trim}
         graph.outputs = [translator.computed[name] for name in outputs]
-        graph.outputs += [result.length for result in counted.values()]
+        graph.outputs += [result.length for result in to_trim.values()]
         constants = {name: translator.known[name] for name in read if name in translator.known}
-        own = {name: x for name, x in constants.items() if x is not self._constants.get(name)}
+        folded = {name: x for name, x in constants.items() if x is not self._constants.get(name)}
         following = None
         if not is_last:
             tensors = {**given, **translator.computed}
-            found = {n: _open_axes(tensors[n], counted.get(n)) for n in read if n in tensors}
-            for operation in fallbacks:  # nothing says which sizes of its results follow
+            found = {n: _open_axes(tensors[n], to_trim.get(n)) for n in read if n in tensors}
+            for operation in fallbacks:  # any axis of its results may depend on an open size
                 if any(map(found.get, operation.reads)):
                     found |= dict.fromkeys(operation.outputs, tuple(range(MAX_AXES)))
             open_axes = {name: found[name] for name in kept if found.get(name)}
-            build = partial(self._partition, waves, number + 1, waiting, constants)
-            contents = [
-                (name, _contents(x) if name in own else None) for name, x in constants.items()
-            ]
-            key = waves, number, *waiting, *open_axes.items(), *sizes, *contents
+            build = partial(self._partition, assignment, number + 1, deferred, constants)
+            contents = [(n, _key_of(x) if n in folded else None) for n, x in constants.items()]
+            key = assignment, number, *deferred, *open_axes.items(), *sizes, *contents
             following = Continuation(build, open_axes, frozenset(sizes), key)
         dtypes = self._context.dtypes
         finish = _Finish(
-            self._context.evaluator,
-            {name: result.axis for name, result in counted.items()},
+            self._context.runner,
+            {name: result.axis for name, result in to_trim.items()},
             {name: dtypes[name] for name in outputs if dtypes.get(name) in HALVES},
             list(fallbacks),
             constants,
             list(kept),
             frozenset(outputs) if is_last else None,
         )
-        is_plain = not (counted or finish.narrowed or fallbacks) and kept.keys() <= {*outputs}
+        is_plain = not (to_trim or finish.narrowed or fallbacks) and kept.keys() <= {*outputs}
         return graph, Partition(
             {value.name: value.dtype for value in graph.inputs},
-            [*outputs, *map(_length_of, counted)],
+            [*outputs, *map(_length_of, to_trim)],
             None if is_last and is_plain else finish,
-            self._context.evaluator.describe(fallbacks),
+            self._context.runner.describe(fallbacks),
             following,
             _BYTES_PER_NAME * len(read)
-            + sum(getattr(array, "nbytes", 0) for array in own.values()),
+            + sum(getattr(array, "nbytes", 0) for array in folded.values()),
         )
 
 
 @dataclass(frozen=True)
 class _Finish:
-    evaluator: FallbackRunner
-    counted: dict[str, int]
+    """What follows a partition's graph: trimming, rounding to 16 bits, and the fallbacks."""
+
+    runner: FallbackRunner
+    to_trim: dict[str, int]
     """The graph's outputs that are to be trimmed, with the axis."""
     narrowed: dict[str, DType]
     """The graph's outputs that are to be 16-bit floats."""
@@ -242,23 +250,24 @@ class _Finish:
     constants: Tensors
     kept: list[str]
     fresh: frozenset[str] | None
-    """In the last partition, the results that need no copy. Others may view inputs or constants."""
+    """In the last partition, the results that need no copy. Others may be views of inputs."""
 
     def __call__(self, tensors: Tensors) -> Tensors:
-        for name, axis in self.counted.items():
+        for name, axis in self.to_trim.items():
             tensors[name] = trimmed(tensors[name], axis, tensors[_length_of(name)])
         for name, dtype in self.narrowed.items():
             with np.errstate(over="ignore"):
                 tensors[name] = tensors[name].astype(dtype)
         scope = self.constants | tensors
         for operation in self.fallbacks:
-            scope |= self.evaluator.run(operation, scope)
+            scope |= self.runner.run(operation, scope)
         if self.fresh is None:
             return {n: scope[n] for n in self.kept if n in scope and n not in self.constants}
         return {n: scope[n] if n in self.fresh else _own_copy(scope[n]) for n in self.kept}
 
 
-def _first_foreign_frame() -> int:
+def _callers_stacklevel() -> int:
+    """The `stacklevel` of the first caller outside weldnn."""
     names = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(currentframe()))
     return len([*takewhile(lambda name: name.startswith("weldnn."), names)])
 
@@ -268,13 +277,15 @@ def _open_axes(tensor: Any, trimming: Trimmed | None) -> Shape:
     return tuple(a for a, size in sizes if is_open(size) or (trimming and a == trimming.axis))
 
 
-def _contents(tensor: Any) -> Hashable:
+def _key_of(tensor: Any) -> Hashable:
+    """A key that is equal for equal constants."""
     if not isinstance(tensor, np.ndarray) or tensor.dtype == object:
         return id(tensor)  # the continuation keeps it alive
     return tensor.shape, tensor.dtype, hashlib.sha256(tensor.tobytes()).digest()
 
 
 def _length_of(name: str) -> str:
+    """The name of the graph's output that holds a trimmed tensor's length."""
     return f"{name}\ud800"  # no name from a file has a surrogate
 
 

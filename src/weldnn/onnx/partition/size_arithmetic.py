@@ -1,4 +1,4 @@
-"""Computes with short tensors of open sizes while planning. They are arrays of dtype object."""
+"""Shape arithmetic on symbols: computes small tensors of open sizes while planning."""
 
 import math
 import operator
@@ -38,15 +38,20 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Sub": operator.sub,
     "Where": lambda condition, a, b: a if condition else b,
 }
-_OF_NATURALS = {"Div": operator.floordiv, "Mod": operator.mod}
+_DIVISIONS = {"Div": operator.floordiv, "Mod": operator.mod}
 
 Fold = Callable[[Operation, dict[str, Any]], dict[str, Any]]
 
 
-def compute(operation: Operation, known: Mapping[str, Any], fold: Fold) -> dict[str, Any] | None:
-    """None if it takes a kernel."""
+def compute_symbolically(
+    operation: Operation, known: Mapping[str, Any], fold: Fold
+) -> dict[str, Any] | None:
+    """Return the operation's outputs as symbols, or None if it needs a kernel.
+
+    `fold` computes an operation on plain arrays.
+    """
     inputs = [known[name] for name in operation.inputs if name]
-    if operation.domain or not all(map(_is_short_and_whole, inputs)):
+    if operation.domain or not all(map(_holds_few_integers, inputs)):
         return None
     if operation.type in _MOVEMENTS:
         return _moved(operation, known, fold)
@@ -60,8 +65,8 @@ def compute(operation: Operation, known: Mapping[str, Any], fold: Fold) -> dict[
     ):
         result = np.full((1,) * operation.attributes.get("keepdims", 1), None)
         result[...] = math.prod(arrays[0])
-    elif kind in _FUNCTIONS or (kind in _OF_NATURALS and _divides_plainly(dtype, *arrays)):
-        result = np.frompyfunc((_FUNCTIONS | _OF_NATURALS)[kind], len(arrays), 1)(*arrays)
+    elif kind in _FUNCTIONS or (kind in _DIVISIONS and _divides_like_python(dtype, *arrays)):
+        result = np.frompyfunc((_FUNCTIONS | _DIVISIONS)[kind], len(arrays), 1)(*arrays)
         dtype = BOOL if kind.endswith(("Equal", "Greater", "Less")) else dtype
     else:
         return None
@@ -76,7 +81,7 @@ def compute(operation: Operation, known: Mapping[str, Any], fold: Fold) -> dict[
 
 
 def _moved(operation: Operation, known: Mapping[str, Any], fold: Fold) -> dict[str, Any] | None:
-    """The operator moves each element's position in a table, which is then looked up."""
+    """Compute a data movement by running it on the elements' indices, and looking those up."""
     moving = operation.inputs if operation.type == "Concat" else operation.inputs[:1]
     others = {name: known[name] for name in operation.inputs[len(moving) :] if name}
     if any(isinstance(x, OpenArray) or name in moving for name, x in others.items()):
@@ -95,7 +100,7 @@ def _moved(operation: Operation, known: Mapping[str, Any], fold: Fold) -> dict[s
     }
 
 
-def _is_short_and_whole(tensor: Any) -> bool:
+def _holds_few_integers(tensor: Any) -> bool:
     if not isinstance(tensor, np.ndarray):
         return isinstance(tensor, OpenArray)
     if tensor.size > _MOST_ELEMENTS or tensor.dtype not in COMPUTED:
@@ -112,8 +117,8 @@ def _elements(tensor: Array | OpenArray) -> Array:
     return np.array([*map(int, tensor.flat)], object).reshape(tensor.shape)
 
 
-def _divides_plainly(dtype: DType, a: Array, b: Array) -> bool:
-    """Python rounds down and ONNX toward zero, and floats do not round at all."""
+def _divides_like_python(dtype: DType, a: Array, b: Array) -> bool:
+    """Whether Python's `//` and `%` agree with ONNX's Div and Mod on these operands."""
     pairs = [*np.broadcast(a, b)]
     if not all(p >= 0 and q > 0 for p, q in pairs):
         return False

@@ -1,4 +1,4 @@
-"""Support analysis: what can be said of a network's operations before any input is seen."""
+"""Finds, before any input is seen, which operations have kernels and which fall back."""
 
 from collections.abc import Iterable
 
@@ -14,13 +14,15 @@ NEVER_FOLDED = frozenset(
 )
 
 
-def find_objections(operations: Iterable[Operation], dtypes: Dtypes) -> dict[Operation, str]:
+def find_unsupported(operations: Iterable[Operation], dtypes: Dtypes) -> dict[Operation, str]:
     """For each operation that no kernel can compute, the reason."""
-    reasons = {op: _objection(op, dtypes) for op in with_branches(operations) if not op.branches}
+    reasons = {
+        op: _why_unsupported(op, dtypes) for op in with_branches(operations) if not op.branches
+    }
     return {operation: reason for operation, reason in reasons.items() if reason}
 
 
-def _objection(operation: Operation, dtypes: Dtypes) -> str | None:
+def _why_unsupported(operation: Operation, dtypes: Dtypes) -> str | None:
     if operation.domain or operation.type not in TRANSLATIONS:
         return "no kernel for this operator"
     for name, need in needs(operation):
@@ -30,31 +32,32 @@ def _objection(operation: Operation, dtypes: Dtypes) -> str | None:
 
 
 def needs(operation: Operation) -> list[tuple[str, Need]]:
+    """Each input's name, with what the operation's translation needs of it."""
     if operation.branches:
         return [(operation.inputs[0], Need.NUMBERS)]
     return list(zip(operation.inputs, TRANSLATIONS[operation.type].needs(), strict=False))
 
 
 def find_shape_determining(
-    operations: Iterable[Operation], objections: dict[Operation, str]
+    operations: Iterable[Operation], unsupported: dict[Operation, str]
 ) -> frozenset[str]:
-    """The tensors whose elements some translation looks at."""
-    translated = [op for op in with_branches(operations) if op not in objections]
+    """The tensors whose values some translation needs, such as the sizes of a Reshape."""
+    translated = [op for op in with_branches(operations) if op not in unsupported]
     return frozenset(name for op in translated for name, need in needs(op) if need in ELEMENTS)
 
 
 def find_fallbacks(
     operations: Iterable[Operation],
-    objections: dict[Operation, str],
+    unsupported: dict[Operation, str],
     constants: Iterable[str],
     shape_determining: frozenset[str],
 ) -> dict[Operation, str]:
-    """The objections to operations that take part in runs, and not just in planning."""
-    settled, fallbacks = {"", *constants, *shape_determining}, {}
+    """The operations without a kernel that cannot be folded when planning, with the reasons."""
+    known, fallbacks = {"", *constants, *shape_determining}, {}
     for operation in with_branches(operations):
-        is_foldable = settled.issuperset(operation.reads) and operation.type not in NEVER_FOLDED
+        is_foldable = known.issuperset(operation.reads) and operation.type not in NEVER_FOLDED
         if is_foldable or operation.type in {"Shape", "Size"}:
-            settled.update(operation.outputs)
-        elif operation in objections:
-            fallbacks[operation] = objections[operation]
+            known.update(operation.outputs)
+        elif operation in unsupported:
+            fallbacks[operation] = unsupported[operation]
     return fallbacks

@@ -1,4 +1,4 @@
-"""Builds the graph of one partition: all that kernels can compute from the tensors at hand."""
+"""Translates the operations of one partition into a graph of kernels."""
 
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext, suppress
@@ -29,7 +29,7 @@ from weldnn.onnx.operators.registry import (
     check_shape_limits,
     trimmed,
 )
-from weldnn.onnx.partition.size_arithmetic import compute
+from weldnn.onnx.partition.size_arithmetic import compute_symbolically
 from weldnn.onnx.partition.support import NEVER_FOLDED
 from weldnn.onnx.size_guard import guard_size
 
@@ -44,20 +44,21 @@ class Context:
     """What all the translations of one model share."""
 
     dtypes: Dtypes
-    evaluator: FallbackRunner
-    objections: dict[Operation, str]
+    runner: FallbackRunner
+    unsupported: dict[Operation, str]
     weights: dict[str, Value] = field(default_factory=dict)
-    """The model's own constants, as far as kernels have read them."""
+    """The graph's value for each of the model's constants that a kernel has read so far."""
 
 
-class _NotYet(Exception):
+class _Deferred(Exception):
     """An operation needs a tensor that only a later partition has."""
 
 
 class Translator:
-    """A tensor is `known` while planning, `given` when the partition starts, or `computed` by it.
+    """Sorts operations into the graph's nodes, the fallbacks after it, and those deferred.
 
-    `permanent` names the known tensors that are the same in every plan.
+    A tensor is `known` while planning, `given` when the partition starts, or `computed` by its
+    graph. `permanent` has the known tensors that are the same in every plan.
     """
 
     def __init__(
@@ -69,18 +70,19 @@ class Translator:
     ) -> None:
         self.scope, self.known = Scope(context.dtypes), known
         self.computed: dict[str, Value] = {}
-        self.counted: dict[str, Trimmed] = {}
-        """The computed tensors that must be trimmed."""
+        self.to_trim: dict[str, Trimmed] = {}
+        """The computed tensors whose length depends on the data."""
         self.fallbacks: dict[Operation, str] = {}
         """What runs after the graph, each with the reason."""
-        self.waiting: list[Operation] = []
-        """What is left to later partitions."""
-        self._later: set[str] = set()
+        self.deferred: list[Operation] = []
+        """The operations that are left to later partitions."""
+        self._deferred_outputs: set[str] = set()
         self._context, self._given, self._permanent = context, given, permanent
         self._values: dict[str, Value] = {}
         self._after_graph: set[str] = set()
-        self._of_sizes: dict[str, Operation] = {}
-        """The computed tensors that follow from open sizes and constants alone."""
+        """The tensors that are complete only after the graph has run."""
+        self._from_sizes: dict[str, Operation] = {}
+        """The computed tensors that depend only on open sizes and constants, with their nodes."""
 
     def fold(
         self,
@@ -89,14 +91,15 @@ class Translator:
         *,
         may_not_run: bool = False,
     ) -> list[Operation]:
-        """Make known what depends on constants alone, but `kept`. Returns the other operations.
+        """Compute the operations whose inputs are all constants, and return the others.
 
-        If the operations `may_not_run`, one that fails is left to fail when a run comes to it.
+        Those that write a tensor in `kept` are not folded. If the operations `may_not_run`, one
+        that fails is kept too, and fails when a run reaches it.
         """
         remaining, kept = [], frozenset(kept)
         for operation in operations:
             if operation.branches:
-                # Either branch may yet write the outputs.
+                # The If's outputs must stay unknown until a branch is chosen.
                 fold_branch = partial(self.fold, kept=operation.outputs, may_not_run=True)
                 operation = replace(operation, branches=tuple(map(fold_branch, operation.branches)))
             elif self._is_foldable(operation) and kept.isdisjoint(operation.outputs):
@@ -113,55 +116,60 @@ class Translator:
             except Declined as reason:
                 self.fallbacks[operation] = str(reason)
                 self._after_graph.update(filter(None, operation.outputs))
-            except _NotYet:
-                self.waiting.append(operation)
-                self._later.update(filter(None, operation.outputs))
+            except _Deferred:
+                self.deferred.append(operation)
+                self._deferred_outputs.update(filter(None, operation.outputs))
 
     def _translate(self, operation: Operation) -> None:
         if operation.branches:
             self._choose_branch(operation)
-        elif not self._later.isdisjoint(operation.reads):
-            raise _NotYet
+        elif not self._deferred_outputs.isdisjoint(operation.reads):
+            raise _Deferred
         elif self._follows_from_sizes(operation):
             self._translate_sizes(operation)
-        elif operation in self._context.objections:
-            raise Declined(self._context.objections[operation])
+        elif operation in self._context.unsupported:
+            raise Declined(self._context.unsupported[operation])
         elif not self._after_graph.isdisjoint(operation.reads):
-            raise _NotYet
+            raise _Deferred
         else:
-            self._take(self._apply(operation, self.scope))
+            self._record(self._apply(operation, self.scope))
 
-    def _take(self, results: dict[str, Any]) -> None:
+    def _record(self, results: dict[str, Any]) -> None:
         for name, result in results.items():
             if isinstance(result, Trimmed):
-                self.counted[name], result = result, result.room
+                self.to_trim[name], result = result, result.room
                 self._after_graph.add(name)
             (self.computed if isinstance(result, Value) else self.known)[name] = result
 
     def _follows_from_sizes(self, operation: Operation) -> bool:
-        is_at_hand = all(name in self.known or name in self._of_sizes for name in operation.reads)
-        return is_at_hand and self._may_fold(operation)
+        is_available = all(
+            name in self.known or name in self._from_sizes for name in operation.reads
+        )
+        return is_available and self._may_fold(operation)
 
     def _translate_sizes(self, operation: Operation) -> None:
-        """It folds, or is arithmetic on symbols, or takes kernels, or else pins the sizes."""
+        """Translate an operation on sizes and constants, in the first way that works.
+
+        The ways are: folding, arithmetic on symbols, kernels, and folding with the sizes pinned.
+        """
         if self._is_foldable(operation):
             if not any(isinstance(self.known[name], OpenArray) for name in operation.reads):
                 self.known.update(self._fold(operation))
                 return
-            if results := compute(operation, self.known, self._fold_with):
+            if results := compute_symbolically(operation, self.known, self._fold_with):
                 self.known.update(results)
                 return
-        if operation not in self._context.objections:
+        if operation not in self._context.unsupported:
             with suppress(Declined):
                 results = self._apply(operation, self.scope)
                 if not any(isinstance(result, Trimmed) for result in results.values()):
-                    self._take(results)
-                    self._of_sizes |= {n: operation for n in results if n in self.computed}
+                    self._record(results)
+                    self._from_sizes |= {n: operation for n in results if n in self.computed}
                     return
         self.known.update(self._fold_with(operation, {n: self._pinned(n) for n in operation.reads}))
 
     def _pinned(self, name: str) -> Any:
-        """The elements of a tensor that follows from sizes, for the sizes at hand alone."""
+        """The values of a tensor that depends on open sizes. This pins them to the present ones."""
         arrays: dict[str, Any] = {}
         pending = [name]
         while pending:
@@ -170,17 +178,17 @@ class Translator:
             elif top in self.known:
                 tensor = self.known[top]
                 arrays[top] = tensor.pinned() if isinstance(tensor, OpenArray) else tensor
-            elif missing := [n for n in self._of_sizes[top].reads if n not in arrays]:
+            elif missing := [n for n in self._from_sizes[top].reads if n not in arrays]:
                 pending += missing
             else:
-                arrays |= self._fold_with(self._of_sizes[top], arrays)
+                arrays |= self._fold_with(self._from_sizes[top], arrays)
         return arrays[name]
 
     def _fold_with(self, operation: Operation, known: dict[str, Any]) -> dict[str, Any]:
         return Translator(self._context, known, {}, {})._fold(operation)
 
     def value_of(self, name: str) -> Value:
-        """Of a known tensor with open sizes, which a kernel then has to write."""
+        """The graph's value for a known tensor of open sizes, which a kernel writes in each run."""
         if name not in self._values:
             tensor: OpenArray = self.known[name]
             numbers = self.scope.add(Numbers(tuple(tensor.elements.flat)))
@@ -191,9 +199,9 @@ class Translator:
 
     def _choose_branch(self, operation: Operation) -> None:
         name = operation.inputs[0]
-        is_known = name in self.known or name in self._of_sizes
+        is_known = name in self.known or name in self._from_sizes
         if not is_known and name not in self._given:
-            raise _NotYet
+            raise _Deferred
         condition = self._pinned(name) if is_known else None
         if not isinstance(condition, np.ndarray) or condition.size != 1:
             raise ModelError(f"{operation}: its condition {name!r} must be one element")
@@ -205,14 +213,14 @@ class Translator:
 
     def _may_fold(self, operation: Operation) -> bool:
         """Quantized weights stay bytes, for the integer kernels. The graph folds any others."""
-        if operation.type == "DequantizeLinear" and operation not in self._context.objections:
+        if operation.type == "DequantizeLinear" and operation not in self._context.unsupported:
             codes = self.known.get(operation.inputs[0])
             return not (isinstance(codes, np.ndarray) and codes.dtype in BYTES and codes.ndim > 1)
         return operation.type not in NEVER_FOLDED
 
     def _fold(self, operation: Operation) -> dict[str, Any]:
-        """By the graph's definitions where they apply, so that constants behave as inputs do."""
-        if operation not in self._context.objections:
+        """Compute on constants by its translation's definition, or else the fallback."""
+        if operation not in self._context.unsupported:
             scope = Scope(self._context.dtypes)
             try:
                 results = self._apply(operation, scope)
@@ -221,11 +229,11 @@ class Translator:
             else:
                 with blaming(operation):
                     return self._evaluate(scope, results)
-        return self._context.evaluator.run(operation, self.known)
+        return self._context.runner.run(operation, self.known)
 
     def _evaluate(self, scope: Scope, results: dict[str, Any]) -> dict[str, Any]:
         values = {name: value for name, value in results.items() if isinstance(value, Value)}
-        counted = {name: value for name, value in results.items() if isinstance(value, Trimmed)}
+        to_trim = {name: value for name, value in results.items() if isinstance(value, Trimmed)}
         scope.graph.outputs = list(values.values())
         for value in scope.graph.producers():
             guard_size(value.shape)
@@ -233,7 +241,7 @@ class Translator:
             arrays, dtypes = scope.graph.evaluate(), self._context.dtypes
             for name, value in values.items():
                 results[name] = derived(np.asarray, arrays[value], dtypes.get(name, value.dtype))
-        for name, (room, axis, length) in counted.items():
+        for name, (room, axis, length) in to_trim.items():
             results[name] = trimmed(np.asarray(arrays[room], room.dtype), axis, arrays[length])
         return results
 
@@ -257,7 +265,7 @@ class Translator:
         return {name: r for name, r in zip(operation.outputs, listed, strict=False) if name}
 
     def _converted(self, scope: Scope, given: Any, need: Need) -> Any:
-        """Some types are not known until now."""
+        """Check an input's type, which may not have been known at load, and cast it if needed."""
         if not isinstance(given, Value):
             return given
         if not need.takes(given.dtype):
@@ -265,6 +273,7 @@ class Translator:
         return scope.cast(given, FLOAT32) if need is Need.CONVERTED else given
 
     def _input(self, name: str, need: Need) -> Any:
+        """Return an input in the form that a translation needs: a value, an array or a list."""
         if not name:
             return None
         weight = self._context.weights.get(name)
@@ -281,18 +290,18 @@ class Translator:
                 return [*map(settled, array.elements.flat)]
             if not wants_elements:
                 return array if need is Need.SHAPE else self.value_of(name)
-        if wants_elements and (name in self.known or name in self._of_sizes):
+        if wants_elements and (name in self.known or name in self._from_sizes):
             array = self._pinned(name)
         elif name in self.computed:
             if wants_elements:
-                raise _NotYet
+                raise _Deferred
             return self.computed[name]
         elif wants_elements:
             raise Declined(f"no kernel where {name!r} varies")
         elif name not in self.known:
             array = self._given[name]
         if not isinstance(array, np.ndarray | OpenTensor):
-            raise Declined("no kernel for what is no tensor")
+            raise Declined("no kernel for a list, a map or an optional")
         if not need.takes(array.dtype):
             raise Declined(f"no kernel for {array.dtype}")
         if need in ELEMENTS and isinstance(array, np.ndarray):

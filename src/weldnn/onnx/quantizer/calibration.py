@@ -15,11 +15,11 @@ _LEAST_SCALE = 2.0**-30
 _WIDEST_SPAN = 2.0**47  # integer kernels take scales under 2**40
 _MOST_WIDENING = 4
 _TAIL_WEIGHT = 4
-"""Clipping counts so many times: it has one sign, and other inputs outreach the samples."""
+"""The weight of clipping errors, which have one sign and grow on inputs beyond the samples."""
 
 
 class Range(NamedTuple):
-    """Of unsigned bytes."""
+    """The scale and zero point of unsigned bytes."""
 
     scale: np.float32
     zero: np.uint8
@@ -36,13 +36,13 @@ class Calibration(NamedTuple):
     ranges: dict[str, Range]
     """For each of those tensors."""
     means: dict[Layer, Array]
-    """Of each channel of its input."""
+    """The mean of each channel of the layer's input."""
 
 
 def calibrate(
     layers: list[Layer], observe: Callable[[], Iterable[Mapping[str, Array]]]
 ) -> Calibration:
-    """`observe` runs the samples, and gives the layers' sources for each."""
+    """Choose every layer's input range. `observe` yields the layers' sources for each sample."""
     spans = {name: (0.0, 0.0) for layer in layers for name in layer.sources}
     for tensors in observe():
         for name, (low, high) in spans.items():
@@ -75,7 +75,7 @@ def _source(layer: Layer, widths: Mapping[str, float]) -> str:
 
 
 def _best_range(counts: Array, low: float, high: float) -> Range:
-    """The one that loses least to rounding and clipping together, in squares."""
+    """The range with the least squared error from rounding and clipping, given a histogram."""
     values = low + (np.arange(_BINS) + 0.5) * (high - low) / _BINS
 
     def clipped(excess: Array) -> Array:

@@ -15,17 +15,10 @@ from weldnn.onnx.read.nodes import label, nested_graphs, nested_nodes, standard_
 from weldnn.onnx.read.reader import parse_model
 from weldnn.onnx.read.tensors import embed_external_data, read_constant, read_tensor
 
-_FIRST_OPSET, _FIRST_IR = 13, 7  # with a scale for each channel
-_LARGEST_BIAS = 2.0**60  # a larger one masks its output, and has no scale
+_FIRST_OPSET, _FIRST_IR = 13, 7  # the first versions with a scale for each channel
+_LARGEST_BIAS = 2.0**60  # a larger bias is a mask, and no scale fits it
 _SELECTING = {
-    "MaxPool",
-    "Reshape",
-    "Flatten",
-    "Transpose",
-    "Squeeze",
-    "Unsqueeze",
-    "Split",
-    "Slice",
+    *("Flatten", "MaxPool", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"),
 }
 
 
@@ -38,7 +31,7 @@ class Layer:
     bias: Array | None
     """None unless it is a constant with one number for each output."""
     sources: tuple[str, ...]
-    """Its input, and each tensor from which that is only selected. They can share a scale."""
+    """Its input, and those before it through max pools and movements. They can share a scale."""
 
     @property
     def name(self) -> str:
@@ -50,23 +43,22 @@ class Layer:
 
     @property
     def channel_axis(self) -> int:
-        """Of its input."""
+        """The axis of its input that holds the channels."""
         return 1 if self.node.op_type == "Conv" else attribute(self.node, "transA", 0) - 1
 
 
-class Prepared:
-    """A model whose constants are apart from it, so that its variants are cheap to write."""
+class FloatModel:
+    """The float32 model, with its constants kept apart so that variants are cheap to write."""
 
     def __init__(self, source: object) -> None:
-        self.model, self.constants = _upgraded_apart(source)
+        self.model, self.constants = _split_off_constants(source)
         self._fold_norms()
         self.producers = {name: node for node in self.model.graph.node for name in node.output}
         self.layers = [*filter(None, map(self._layer, self.model.graph.node))]
-        self.roundable = {x for layer in self.layers for x in layer.sources}
-        """The sources of all the layers."""
+        self.layer_sources = {x for layer in self.layers for x in layer.sources}
 
     def assembled(self, nodes: list[NodeProto], more: dict[str, Array]) -> ModelProto:
-        """With other nodes, and those constants that they read."""
+        """A copy of the model with these nodes, and with the constants that they read."""
         model = ModelProto()
         model.CopyFrom(self.model)
         del model.graph.node[:]
@@ -143,8 +135,11 @@ def _use_counts(model: ModelProto) -> Counter[str]:
     return Counter([*results, *(name for n in nested_nodes(model.graph.node) for name in n.input)])
 
 
-def _upgraded_apart(source: object) -> tuple[ModelProto, dict[str, Array]]:
-    """Inputs with a default become constants, since weights that are fed cannot be quantized."""
+def _split_off_constants(source: object) -> tuple[ModelProto, dict[str, Array]]:
+    """Return the model in opset 13 or later without its constants, and those constants.
+
+    Inputs with a default become constants, since weights that are fed cannot be quantized.
+    """
     original, origin = parse_model(source)
     model = ModelProto()
     model.CopyFrom(original)

@@ -9,35 +9,39 @@ from onnx import ModelProto, NodeProto, helper
 from weldnn.core.arrays import Array
 from weldnn.core.dtype import FLOAT32, INT8, INT32
 from weldnn.onnx.quantizer.calibration import Calibration, Range
-from weldnn.onnx.quantizer.layers import Layer, Prepared, attribute
+from weldnn.onnx.quantizer.layers import FloatModel, Layer, attribute
 
 _MOST_BIAS_STEPS = 2**22
 _LEAST_SCALE = 2.0**-60
 
 
 def write_qdq(
-    prepared: Prepared, calibration: Calibration, after_choice: set[str], chosen: Collection[Layer]
+    float_model: FloatModel,
+    calibration: Calibration,
+    after_choice: set[str],
+    chosen: Collection[Layer],
 ) -> ModelProto:
-    """Only float32 layers and what follows a choice read unrounded tensors, so few are stored."""
-    writer, layers = (
-        _Writer({*prepared.producers, *prepared.constants}),
-        {layer.node.output[0]: layer for layer in prepared.layers},
-    )
+    """Return the model with the `chosen` layers quantized.
+
+    Every reader of a rounded tensor takes the rounded one, so that few are stored twice. The
+    exceptions are layers that stay in float32, and nodes that read a tensor in `after_choice`.
+    """
+    writer = _Writer({*float_model.producers, *float_model.constants})
+    layers = {layer.node.output[0]: layer for layer in float_model.layers}
     sources = {layer.sources[0]: calibration.sources[layer] for layer in chosen}
     ranges = {name: calibration.ranges[name] for name in sources.values()}
     ranges |= {x: ranges[source] for x, source in sources.items()}
-    for original in prepared.model.graph.node:
+    for original in float_model.model.graph.node:
         node, layer = NodeProto(), layers.get(next(iter(original.output), ""))
         node.CopyFrom(original)
         if layer in chosen if layer else after_choice.isdisjoint(node.input):
             node.input[:] = [writer.rounded(x, ranges[x]) if x in ranges else x for x in node.input]
         if layer and layer in chosen:
-            parameters = writer.parameters(
-                layer, ranges[layer.sources[0]].scale, calibration.means.get(layer)
-            )
+            scale = ranges[layer.sources[0]].scale
+            parameters = writer.parameters(layer, scale, calibration.means.get(layer))
             node.input[1 : 1 + len(parameters)] = parameters
         writer.nodes.append(node)
-    return prepared.assembled(writer.nodes, writer.constants)
+    return float_model.assembled(writer.nodes, writer.constants)
 
 
 class _Writer:
@@ -54,12 +58,12 @@ class _Writer:
         return self._name(x, "rounded")
 
     def parameters(self, layer: Layer, input_scale: np.float32, means: Array | None) -> list[str]:
-        """Signed weights with a scale for each output, and a bias in the steps of the sums."""
+        """Add a layer's int8 weights, scaled by output, and its int32 bias. Returns their names."""
         axis, bias, name = layer.output_axis, layer.bias, layer.node.output[0]
         filters = np.moveaxis(layer.weight, axis, 0)
         rows = filters.reshape(len(filters), -1)
         scale = np.maximum(abs(rows).max(axis=1) / 127, _LEAST_SCALE)
-        if bias is not None:  # weights that are nothing beside their bias give way to it
+        if bias is not None:  # widen the scale until the bias fits
             scale = np.maximum(scale, abs(bias) / input_scale / _MOST_BIAS_STEPS)
         codes = np.rint(rows / scale[:, None])
         weight = np.moveaxis(codes.reshape(filters.shape), 0, axis).astype(INT8)
@@ -68,9 +72,8 @@ class _Writer:
             if means is not None:
                 bias = bias - _mean_error(layer, codes * scale[:, None] - rows, means)
             step = scale * input_scale
-            names.append(
-                self._dequantized(f"{name} bias", np.rint(bias / step).astype(INT32), step, 0)
-            )
+            steps = np.rint(bias / step).astype(INT32)
+            names.append(self._dequantized(f"{name} bias", steps, step, 0))
         return names
 
     def _dequantized(self, name: str, codes: Array, scale: Array, axis: int) -> str:

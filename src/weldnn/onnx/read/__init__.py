@@ -1,1 +1,1 @@
-"""From a file to a checked `Network`."""
+"""Reads and checks an ONNX file, and gives a `Network`."""

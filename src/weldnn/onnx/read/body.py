@@ -15,11 +15,15 @@ from weldnn.onnx.read.dtypes import body_of, declared_dtype
 from weldnn.onnx.read.nodes import GraphReader, opset_imports, outer_names
 from weldnn.onnx.read.tensors import declare, describe
 
-_MOST_SIZES = 16
+_MOST_SHAPE_ELEMENTS = 16
 
 
 class Body:
-    """What it takes from around it follows its own inputs, and outer constants are defaults."""
+    """A loop's body as a `Network`.
+
+    The outer tensors that it reads follow its own inputs. Those that are constants become inputs
+    with a default, so that they are packed only once.
+    """
 
     def __init__(
         self, operation: Operation, opsets: dict[str, int], dtypes: Dtypes, known: Mapping[str, Any]
@@ -38,19 +42,19 @@ class Body:
             else replace(info, shape=[], has_rank=False)
             for info in self.inputs
         ]
-        taken = [_unchecked(name, dtypes.get(name)) for name in self.outer]
+        outer = [_unchecked(name, dtypes.get(name)) for name in self.outer]
         self.network = Network(
             opsets,
             operations,
             reader.constants | self.defaults,
-            own + [info for info in taken if info.name not in self.defaults],
+            own + [info for info in outer if info.name not in self.defaults],
             self.outputs,
-            [info for info in taken if info.name in self.defaults],
+            [info for info in outer if info.name in self.defaults],
             Metadata(),
         )
 
-    def foresee(self, inputs: Sequence[Any], tensors: Mapping[str, Any]) -> list[TensorInfo]:
-        """The outputs for such inputs, without a run, which might fail on them."""
+    def infer_outputs(self, inputs: Sequence[Any], tensors: Mapping[str, Any]) -> list[TensorInfo]:
+        """Infer the outputs' shapes for these inputs, without a run, which might fail on them."""
         if all(info.has_rank for info in self.outputs):
             return self.outputs
         graph = body_of(self._operation)
@@ -59,12 +63,12 @@ class Body:
         for name, x in (given | {name: tensors[name] for name in self.outer}).items():
             if isinstance(x, np.ndarray):
                 graph.input.append(declare(name, x.dtype, x.shape))
-                if name not in given and x.size <= _MOST_SIZES:
+                if name not in given and x.size <= _MOST_SHAPE_ELEMENTS:
                     graph.initializer.append(onnx.numpy_helper.from_array(x, name))
         model = helper.make_model(graph, opset_imports=opset_imports(self.network.opsets))
         return [*map(describe, onnx.shape_inference.infer_shapes(model).graph.output)]
 
 
 def _unchecked(name: str, dtype: DType | None) -> TensorInfo:
-    """Checking each tensor of a list on each trip would make a loop quadratic."""
+    """An input that is not checked, since checking a list on each trip would be quadratic."""
     return TensorInfo(name, [], "", dtype, has_rank=False)

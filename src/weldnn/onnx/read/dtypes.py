@@ -1,4 +1,4 @@
-"""The element type of each tensor, list and optional, by the schemas. Some stay unknown."""
+"""Infers element types from the operators' schemas. Some tensors' types stay unknown."""
 
 import re
 from functools import cache
@@ -22,11 +22,11 @@ _LIKE_FIRST_INPUT = {
 }
 
 
-class _Slot(NamedTuple):
-    """An operator's input or output."""
+class _Parameter(NamedTuple):
+    """An input or output in an operator's schema."""
 
     variable: str
-    """Slots with the same variable have the same type. It is empty if the slot says nothing."""
+    """Its type variable, which others of the same type share. Empty if it constrains nothing."""
     allowed: frozenset[np.dtype[Any]]
 
 
@@ -46,7 +46,7 @@ def infer_dtypes(network: Network) -> Dtypes:
 
 
 def declared_dtype(info: TensorInfo) -> np.dtype[Any] | None:
-    """Of a tensor's elements, also within a list, an optional or a map."""
+    """The declared element type of a tensor, or of the tensors in a list, optional or map."""
     if info.dtype is not None:
         return info.dtype
     found = re.fullmatch(r"(?:optional\(|seq\(|map\(\w+,)+(tensor\(\w+\))\)+", info.type)
@@ -62,7 +62,7 @@ def output_dtypes(operation: Operation, dtypes: Dtypes) -> list[np.dtype[Any] | 
     """For each output, its type or None. `dtypes` has those of the inputs, as far as known."""
     if operation.branches:
         return []
-    if "body" in operation.attributes:  # a Loop's gives its condition first
+    if "body" in operation.attributes:  # the first output of a Loop's body is its condition
         declared = body_of(operation).output[operation.type == "Loop" :]
         return [declared_dtype(describe(value)) for value in declared]
     if operation.type in _LIKE_FIRST_INPUT:
@@ -85,39 +85,39 @@ def output_dtypes(operation: Operation, dtypes: Dtypes) -> list[np.dtype[Any] | 
     if operation.type in _WITH_DTYPE:
         like = dtypes.get(operation.inputs[0]) if operation.inputs else np.dtype(np.float32)
         return [element_type(code) if (code := operation.attributes.get("dtype")) else like]
-    inputs, outputs = _slots(operation.type, operation.opset, operation.domain)
+    inputs, outputs = _parameters(operation.type, operation.opset, operation.domain)
     bound: Dtypes = {}
-    for name, slot in _paired(operation.inputs, inputs):
-        if name in dtypes and slot.variable:
+    for name, formal in _paired(operation.inputs, inputs):
+        if name in dtypes and formal.variable:
             dtype = dtypes[name]
-            if dtype not in slot.allowed:
+            if dtype not in formal.allowed:
                 raise ModelError(f"it does not take {dtype} for {name!r}")
-            if bound.setdefault(slot.variable, dtype) != dtype:
-                raise ModelError(f"{name!r} must be {bound[slot.variable]} too, but is {dtype}")
+            if bound.setdefault(formal.variable, dtype) != dtype:
+                raise ModelError(f"{name!r} must be {bound[formal.variable]} too, but is {dtype}")
     if operation.type == "LinearAttention" and "T" in bound:  # without a past, its state is a T
         bound.setdefault("S", bound["T"])
     if operation.type == "LayerNormalization":  # the type of its statistics
         bound["U"] = element_type(operation.attributes.get("stash_type", onnx.TensorProto.FLOAT))
     return [
-        next(iter(slot.allowed)) if len(slot.allowed) == 1 else bound.get(slot.variable)
-        for _, slot in _paired(operation.outputs, outputs)
+        next(iter(formal.allowed)) if len(formal.allowed) == 1 else bound.get(formal.variable)
+        for _, formal in _paired(operation.outputs, outputs)
     ]
 
 
-def _paired(names: tuple[str, ...], slots: list[_Slot]) -> list[tuple[str, _Slot]]:
-    """The last slot may be variadic."""
-    return list(zip(names, slots + slots[-1:] * len(names), strict=False))
+def _paired(names: tuple[str, ...], parameters: list[_Parameter]) -> list[tuple[str, _Parameter]]:
+    """Pair each tensor's name with its parameter. The last parameter may be variadic."""
+    return list(zip(names, parameters + parameters[-1:] * len(names), strict=False))
 
 
 @cache
-def _slots(kind: str, opset: int, domain: str) -> tuple[list[_Slot], list[_Slot]]:
-    def slot(formal: Any) -> _Slot:
+def _parameters(kind: str, opset: int, domain: str) -> tuple[list[_Parameter], list[_Parameter]]:
+    def parameter(formal: Any) -> _Parameter:
         allowed = frozenset(_dtypes_by_name()[t] for t in formal.types if t in _dtypes_by_name())
         is_plain = formal.is_homogeneous and (len(allowed) > 1 or len(formal.types) == len(allowed))
-        return _Slot(formal.type_str, allowed) if is_plain else _Slot("", frozenset())
+        return _Parameter(formal.type_str, allowed) if is_plain else _Parameter("", frozenset())
 
     schema = onnx.defs.get_schema(kind, opset, domain)
-    return [*map(slot, schema.inputs)], [*map(slot, schema.outputs)]
+    return [*map(parameter, schema.inputs)], [*map(parameter, schema.outputs)]
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Puts a model's own functions in the place of their calls."""
+"""Inlines the functions that a model defines."""
 
 from collections.abc import Iterable
 from graphlib import CycleError, TopologicalSorter
@@ -21,7 +21,10 @@ _Key = tuple[str, str, str]
 
 
 def inline_functions(model: ModelProto, opsets: dict[str, int]) -> GraphProto:
-    """The onnx package's inliner would drop default attributes, and skip older functions."""
+    """Return the graph with every call inlined.
+
+    onnx's own inliner drops default attributes, and skips functions of older opsets.
+    """
     if not model.functions:
         return model.graph
     functions = {(f.domain, f.name, f.overload): f for f in model.functions}
@@ -29,7 +32,7 @@ def inline_functions(model: ModelProto, opsets: dict[str, int]) -> GraphProto:
     whole, numbers = GraphProto(), count()
     whole.CopyFrom(model.graph)
     with blaming("the model's functions"):
-        for graph in nested_graphs(whole):  # which goes on to the subgraphs that this adds
+        for graph in nested_graphs(whole):  # it also visits the subgraphs that inlining adds
             pending, nodes = [*reversed(graph.node)], []
             while pending:
                 node = pending.pop()
@@ -46,7 +49,7 @@ def inline_functions(model: ModelProto, opsets: dict[str, int]) -> GraphProto:
 def _body(
     function: FunctionProto, call: NodeProto, suffix: str, opsets: dict[str, int]
 ) -> list[NodeProto]:
-    """The function's nodes, with the call's tensors and attributes, and new names of their own."""
+    """A function's nodes for one call. Its local tensors get `suffix` added to their names."""
     if len(call.input) > len(function.input) or len(call.output) > len(function.output):
         raise ModelError(f"a call of {function.name!r} has more inputs or outputs than it")
     body = GraphProto(node=function.node)
@@ -75,7 +78,7 @@ def _body(
 
 
 def _check_size(graph: GraphProto, functions: dict[_Key, FunctionProto]) -> None:
-    """A few nested calls can stand for billions of nodes."""
+    """Refuse recursion, and too many nodes: a few nested calls can expand to billions."""
     calls = {key: _calls(function.node) for key, function in functions.items()}
     try:
         order = list(TopologicalSorter(calls).static_order())

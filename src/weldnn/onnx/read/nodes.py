@@ -16,11 +16,10 @@ from weldnn.onnx.read.tensors import embed_external_data, read_constant, read_sp
 
 MAX_NODES = 100_000
 MAX_NESTING = 32
-"""Of subgraphs, as in the deepest file that protocol buffers read. It bounds the walks of branches,
-the onnx package's among them."""
+"""The deepest nesting of subgraphs, which is also the most that protocol buffers can parse."""
 OLDEST_OPSET = 7
 OWN_OPSET = "weldnn.opset"
-"""In the metadata of a node whose opset is not the model's."""
+"""The metadata key that holds a node's opset, if that is not the model's."""
 _PLAIN = {AttributeProto.INT, AttributeProto.INTS, AttributeProto.FLOAT, AttributeProto.FLOATS}
 
 
@@ -33,7 +32,7 @@ class GraphReader:
             self._context.ir_version, self._context.opset_imports = ir_version, opsets
 
     def read(self, graph: GraphProto, outer: Collection[str]) -> list[Operation]:
-        """`outer` names what the graph may take from around it."""
+        """Return a graph's operations in order. `outer` names the outer tensors in scope."""
         check_node_count(len(graph.node))
         for name in _own_names(graph):
             if not isinstance(name, str):
@@ -62,7 +61,7 @@ class GraphReader:
                 operation.branches = self._branches(node, reads)
                 return operation
             node = self._self_contained(node)
-            # The checker would miss what subgraphs take from outside.
+            # The checker does not know the outer tensors that subgraphs read.
             if operation.type in TRANSLATIONS or not _subgraphs(node):
                 self._context.opset_imports = self._opsets | {domain: _checked_opset(operation)}
                 onnx.checker.check_node(node, self._context)
@@ -144,14 +143,14 @@ def opset_of(node: NodeProto, opsets: dict[str, int]) -> int:
 
 
 def _checked_opset(operation: Operation) -> int:
-    """The checker refuses a form that a later one has replaced, though files still have it."""
+    """The opset to check against. The checker refuses deprecated forms, which files still have."""
     if onnx.defs.get_schema(operation.type, operation.opset, operation.domain).deprecated:
         return onnx.defs.get_schema(operation.type, operation.domain).since_version
     return operation.opset
 
 
 def nested_graphs(*outermost: GraphProto) -> Iterator[GraphProto]:
-    """Level by level. A graph's subgraphs are looked for once the caller is done with it."""
+    """These graphs and all their subgraphs, breadth first. The caller may edit each in turn."""
     level = list(outermost)
     for _ in range(MAX_NESTING + 1):
         yield from level
@@ -169,13 +168,13 @@ def nested_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
 
 
 def label(node: NodeProto) -> str:
-    """Protocol buffers give bytes for a name that is not UTF-8."""
+    """A node's name, or else its first output's. One that is not UTF-8 arrives as bytes."""
     name: str | bytes = node.name or next(iter(node.output), "")
     return name.decode(errors="replace") if isinstance(name, bytes) else name
 
 
 def attribute_value(attribute: AttributeProto) -> Any:
-    """None for the kinds that only fallbacks use, which read the encoded node."""
+    """An attribute's numbers or text. None for tensors and graphs, which only fallbacks read."""
     if attribute.type == AttributeProto.STRING:
         return attribute.s.decode(errors="replace")
     if attribute.type == AttributeProto.STRINGS:
@@ -199,7 +198,7 @@ def _reads(node: NodeProto) -> Iterator[str]:
 
 
 def outer_names(graph: GraphProto) -> list[str]:
-    """What a subgraph takes from around it."""
+    """The names of the outer tensors that a subgraph reads."""
     read, own = [name for node in graph.node for name in _reads(node)], _own_names(graph)
     return [name for name in read + [value.name for value in graph.output] if name not in own]
 

@@ -1,4 +1,4 @@
-"""Puts operations in an order that can be run, and finds what makes that impossible."""
+"""Sorts operations topologically, and reports cycles and missing or repeated tensors."""
 
 from graphlib import CycleError, TopologicalSorter
 
@@ -7,7 +7,10 @@ from weldnn.onnx.network import Operation
 
 
 def in_order(operations: list[Operation], given: set[str], outputs: list[str]) -> list[Operation]:
-    """Those that the outputs need, in the file's order if that will do. Sets `used_outputs`."""
+    """Return the operations that the outputs need, sorted, and set their `used_outputs`.
+
+    The file's order is kept if it is valid.
+    """
     producers: dict[str, Operation] = {}
     for operation in operations:
         for name in filter(None, operation.outputs):

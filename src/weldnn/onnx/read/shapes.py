@@ -14,8 +14,8 @@ from weldnn.onnx.network import Network, Operation
 from weldnn.onnx.read.nodes import opset_imports
 from weldnn.onnx.read.tensors import declare, describe
 
-_MOST_SIZES = 64
-"""A constant with more elements holds no shape, so inference needs only its own."""
+_MOST_SHAPE_ELEMENTS = 64
+"""A larger constant is no shape, so inference needs only its type and its sizes."""
 _INVENTED_NAME = re.compile(r"unk__\d+")
 _OWN_DOMAIN = "weldnn"
 
@@ -38,7 +38,7 @@ def inferred_outputs(network: Network, known_shapes: Mapping[str, Shape]) -> lis
 
 
 def _merged(declared: TensorInfo, inferred: TensorInfo) -> TensorInfo:
-    """A number is preferred to a name, and the file's name to another. A conflict leaves None."""
+    """Merge shapes: a number beats a name, the declared name wins, and a conflict is None."""
     if not inferred.has_rank or declared.type.startswith(("seq", "optional", "map")):
         return declared
     if not declared.has_rank:
@@ -53,7 +53,7 @@ def _merged(declared: TensorInfo, inferred: TensorInfo) -> TensorInfo:
 
 
 def _by_schemas(network: Network) -> list[TensorInfo]:
-    """The onnx package's inference, on a model without the weights."""
+    """The outputs as the onnx package infers them, from a copy of the model without weights."""
     inputs = [*network.inputs, *network.overridable]
     known = {size for info in inputs for size in info.shape}
     model = helper.make_model(GraphProto(), opset_imports=opset_imports(network.opsets))
@@ -61,7 +61,7 @@ def _by_schemas(network: Network) -> list[TensorInfo]:
     graph, functions = model.graph, list[FunctionProto]()
     for name in network.constants.keys() - {info.name for info in inputs}:
         if isinstance(array := network.constants[name], np.ndarray):
-            if array.size <= _MOST_SIZES and array.dtype.kind in "biuf":
+            if array.size <= _MOST_SHAPE_ELEMENTS and array.dtype.kind in "biuf":
                 graph.initializer.append(onnx.numpy_helper.from_array(array, name))
             else:
                 inputs.append(TensorInfo(name, list(array.shape), dtype=array.dtype))
@@ -77,7 +77,7 @@ def _by_schemas(network: Network) -> list[TensorInfo]:
     model.functions.extend(functions)
     try:
         graph = onnx.shape_inference.infer_shapes(model).graph
-    except Exception:  # noqa: BLE001  (of any type; a run reports the flaw, if it is one)
+    except Exception:  # noqa: BLE001  (if the model is at fault, a run reports it)
         return []
 
     def is_invented(size: int | str | None) -> bool:
@@ -92,7 +92,7 @@ def _by_schemas(network: Network) -> list[TensorInfo]:
 def _node(
     operation: Operation, opsets: dict[str, int], functions: list[FunctionProto]
 ) -> NodeProto:
-    """A node whose opset is not the model's becomes a call of a function that has that opset."""
+    """An operation as a NodeProto. One of another opset is wrapped in a function of that opset."""
     outputs = [name for name in operation.outputs if name]
     if operation.branches:
         results = [ValueInfoProto(name=name) for name in outputs]

@@ -44,7 +44,7 @@ def restore_network(
             return reader.operation(onnx.NodeProto.FromString(node))
         name, inputs, outputs, bodies = node
         branches = tuple(ordered(body, filter(None, outputs)) for body in bodies)
-        reads = dict.fromkeys([*inputs, *(n for branch in branches for n in _taken(branch))])
+        reads = dict.fromkeys([*inputs, *(n for branch in branches for n in _free_names(branch))])
         return Operation(
             name, "If", "", opsets[""], inputs, outputs, {}, tuple(reads), b"", branches
         )
@@ -52,7 +52,9 @@ def restore_network(
     def ordered(body: list[Any], results: Iterable[str]) -> list[Operation]:
         operations = [*map(operation, body)]
         written = {name for operation in operations for name in operation.outputs}
-        return in_order(operations, set(_taken(operations)), [n for n in results if n in written])
+        return in_order(
+            operations, set(_free_names(operations)), [n for n in results if n in written]
+        )
 
     inputs, outputs, overridable = ([TensorInfo(**i) for i in signature[p]] for p in _SIGNATURE)
     operations = ordered(nodes, [info.name for info in outputs])
@@ -61,7 +63,7 @@ def restore_network(
     )
 
 
-def _taken(operations: list[Operation]) -> list[str]:
-    """What they read, and none of them writes."""
+def _free_names(operations: list[Operation]) -> list[str]:
+    """The tensors that the operations read and none of them writes."""
     written = {name for operation in operations for name in operation.outputs}
     return [name for operation in operations for name in operation.reads if name not in written]

@@ -18,7 +18,7 @@ from weldnn.onnx.size_guard import guard_size
 
 
 def read_tensor(tensor: TensorProto, origin: ModelFile | None) -> Array:
-    """`origin` is the model's file, which external data lies beside."""
+    """A tensor as an array. External data is looked for beside `origin`, the model's file."""
     with blaming(f"tensor {tensor.name!r}"):
         shape, dtype = _checked_shape(tensor.dims), element_type(tensor.data_type)
         if tensor.data_location == TensorProto.EXTERNAL:
@@ -113,7 +113,7 @@ def _checked_shape(dims: Any) -> Shape:
 
 
 def external_tensors(outermost: onnx.ModelProto | onnx.NodeProto) -> Iterator[TensorProto]:
-    """Those whose data is in another file, wherever in the model they are, used or not."""
+    """Every tensor whose data is in another file, at any depth, whether it is used or not."""
     pending: list[Any] = [outermost]
     while pending:
         if isinstance(message := pending.pop(), TensorProto):

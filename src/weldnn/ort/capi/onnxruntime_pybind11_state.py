@@ -1,4 +1,4 @@
-"""ONNX Runtime's errors. Each is also the one that `weldnn.load` or its model would raise."""
+"""ONNX Runtime's errors. Each derives from the error that `weldnn.load` or a `Model` raises."""
 
 from weldnn.core.errors import ArgumentError, ModelError, WeldnnError
 
@@ -19,7 +19,7 @@ class NoSuchFile(WeldnnError, FileNotFoundError):
 
 
 class InvalidProtobuf(ModelError):
-    """What was given is no ONNX model, or a truncated one."""
+    """The input is not an ONNX model, or is truncated."""
 
 
 class Fail(ModelError):
@@ -27,19 +27,19 @@ class Fail(ModelError):
 
 
 class InvalidGraph(Fail):
-    """It cannot be loaded. ONNX Runtime raises this or a plain `Fail`, depending on the flaw."""
+    """A model cannot be loaded. It is a `Fail`, since ONNX Runtime raises either for that."""
 
 
 class RuntimeException(Fail):
-    """A node cannot be computed. ONNX Runtime raises this or a plain `Fail` here too."""
+    """A node cannot be computed. It is a `Fail`, since ONNX Runtime raises either for that."""
 
 
 class NotImplemented(Fail):
-    """Libraries catch it. weldnn raises `InvalidGraph` for an operator that it lacks."""
+    """Never raised, but libraries catch it. A missing operator gives `InvalidGraph`."""
 
 
 class EPFail(Fail):
-    """Libraries catch it in order to fall back on the CPU, so weldnn never raises it."""
+    """Never raised. Libraries catch it in order to fall back on the CPU."""
 
 
 class InvalidArgument(ArgumentError):

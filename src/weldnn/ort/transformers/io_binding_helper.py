@@ -10,7 +10,7 @@ from weldnn.ort.value import dtype_of, type_code
 
 
 class TypeHelper:
-    """An `ort_type` is a name such as "tensor(float)". Only its callers need PyTorch."""
+    """Converts types. An `ort_type` is a name such as "tensor(float)"."""
 
     @staticmethod
     def get_input_type(ort_session: InferenceSession, name: str) -> str:

@@ -1,6 +1,6 @@
-"""The operators of `ai.onnx.ml`, in NumPy. They are called as those of `own` are.
+"""The operators of `ai.onnx.ml` in NumPy, with the calling convention of `fallback.own`.
 
-The standard says little about them, and their converters write for ONNX Runtime, so they follow it.
+The standard says little about them, and converters write for ONNX Runtime, so they follow it.
 """
 
 from collections.abc import Callable

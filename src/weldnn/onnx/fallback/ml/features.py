@@ -31,7 +31,7 @@ def vectorize_dict(
     int64_vocabulary: Sequence[int] = (),
     string_vocabulary: Sequence[str] = (),
 ) -> Array:
-    """A row for one map, or for each of several."""
+    """DictVectorizer: a row of values for one map, or for each of several."""
     keys, maps = int64_vocabulary or string_vocabulary, [x] if isinstance(x, Mapping) else x
     has_text = any(isinstance(value, str) for row in maps for value in row.values())
     rows = [[row.get(key, "" if has_text else 0) for key in keys] for row in maps]
@@ -39,7 +39,7 @@ def vectorize_dict(
 
 
 def join(*inputs: Array, inputdimensions: list[int]) -> Array:
-    """Each input is cut or padded to its number of columns."""
+    """FeatureVectorizer: join the inputs, each cut or padded to its number of columns."""
     tables = [np.atleast_2d(x) for x in inputs]
     guard_size([len(tables[0]), sum(inputdimensions)])
     columns = []
@@ -64,7 +64,7 @@ def impute(
 
 
 class LabelEncoder:
-    """Keys, values and the default each come in an attribute that is named for their type."""
+    """Maps keys to values. The attributes that hold them are named after their types."""
 
     def __init__(self, **attributes: Any) -> None:
         def array(role: str) -> Array:
@@ -89,7 +89,7 @@ class LabelEncoder:
 
 
 def _keys(x: Array) -> list[Any]:
-    """NaN becomes None, which a dict can find."""
+    """The elements as keys of a dict. NaN equals nothing, so None stands for it."""
     return [key if key == key else None for key in x.ravel().tolist()]
 
 

@@ -24,7 +24,7 @@ _MOST_SWEEPS, _TOLERANCE = 100, 0.005  # LIBSVM's, with which these models were 
 
 
 def _products(x: Array, weights: Floats, count: int = -1) -> Array:
-    """Of each row with each of `count` vectors."""
+    """The dot product of each row of `x` with each of the `count` vectors in `weights`."""
     rows = as_rows(x).astype(FLOAT64)
     vectors = np.reshape(weights, (count, rows.shape[1]))
     guard_size([len(rows), len(vectors)])
@@ -59,7 +59,7 @@ def linear_classifier(
 
 
 def _similarities(x: Array, vectors: Floats, count: int, kind: str, parameters: Floats) -> Array:
-    """The machine's kernel function of each row and each support vector."""
+    """The SVM's kernel function, for each row of `x` and each support vector."""
     check_choice("kernel_type", kind, ("LINEAR", "POLY", "RBF", "SIGMOID"))
     gamma, offset, degree = parameters or (0, 0, 0)
     products = _products(x, vectors, count)
@@ -132,7 +132,10 @@ def svm_classifier(
 
 
 def _class_probabilities(pairwise: Array, classes: int) -> Array:
-    """From each pair's, by the second method of Wu, Lin and Weng: minimize pᵀQp with Σp = 1."""
+    """Each class's probability, from those of each pair of classes.
+
+    This is the second method of Wu, Lin and Weng: minimize pᵀQp subject to Σp = 1.
+    """
     wins, (first, second) = np.zeros((len(pairwise), classes, classes)), np.triu_indices(classes, 1)
     wins[:, first, second] = pairwise.clip(_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY)
     wins[:, second, first] = 1 - wins[:, first, second]

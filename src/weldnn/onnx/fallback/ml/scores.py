@@ -8,7 +8,7 @@ from weldnn.core.arrays import Array
 from weldnn.core.dtype import INT64
 from weldnn.core.errors import ModelError, check_choice
 
-_WINITZKI = 0.147  # the constant of his approximation of the inverse error function
+_WINITZKI = 0.147  # the constant in Winitzki's approximation of the inverse error function
 _LEAST_SCORE = 1e-7  # SOFTMAX_ZERO takes smaller ones for zero
 
 
@@ -23,7 +23,7 @@ def as_labels(numbers: Sequence[int], names: Sequence[str]) -> Array:
 
 
 def first_best(scores: Array) -> Array:
-    """The column of each row's largest score. NaN wins only in the first."""
+    """The column of each row's largest score. As in ONNX Runtime, NaN wins only in column 0."""
     best = np.where(np.isnan(scores), -np.inf, scores).argmax(1)
     return np.where(np.isnan(scores[:, 0]), 0, best)
 
@@ -55,7 +55,7 @@ TRANSFORMS: dict[str, Callable[[Array], Array]] = {
 
 
 def transformed(scores: Array, post_transform: str) -> Array:
-    """Only PROBIT applies to a lone score."""
+    """Apply `post_transform`. A single column of scores is changed only by PROBIT."""
     check_choice("post_transform", post_transform, TRANSFORMS)
     is_lone = scores.shape[1] == 1 and post_transform != "PROBIT"
     return scores if is_lone else TRANSFORMS[post_transform](scores)

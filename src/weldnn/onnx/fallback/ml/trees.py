@@ -35,7 +35,10 @@ _PATHS_AT_ONCE = 2**16
 
 @dataclass
 class _Forest:
-    """Branches are numbered from 0, and leaves follow them. Each array has an entry a branch."""
+    """Trees as flat arrays. Branch nodes are numbered from 0, and leaves follow them.
+
+    The fields from `features` to `missing_is_true` have an entry for each branch node.
+    """
 
     roots: Array
     features: Array
@@ -45,7 +48,7 @@ class _Forest:
     """For false and for true."""
     missing_is_true: Array
     members: Array
-    """For tests of membership, each member as the complex number branch + member * i."""
+    """The (branch, member) pairs of set tests, as complex numbers so that `np.isin` finds them."""
     leaves: Array
     """For each weight, its leaf, in rising order. A leaf may have any number of weights."""
     targets: Array
@@ -94,7 +97,10 @@ def _reals(attributes: dict[str, Any], name: str) -> Array:
 
 
 def _forest_of_named_nodes(attributes: dict[str, Any], kind: str) -> _Forest:
-    """The older operators name a node by its tree and its id. `kind` prefixes their weights."""
+    """Read the older operators' attributes, which identify a node by its tree and its id.
+
+    `kind` is the prefix of the leaves' attributes: "target" or "class".
+    """
     modes, trees = attributes["nodes_modes"], attributes["nodes_treeids"]
     for mode in set(modes):
         check_choice("nodes_modes", mode, ("LEAF", *_TESTS))
@@ -145,7 +151,7 @@ class TreeRegressor:
 
 
 class TreeClassifier:
-    """If the trees of a binary classifier give one score, that is the second class's."""
+    """TreeEnsembleClassifier. If a binary one has a single score, it is the second class's."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""weldnn's own NumPy functions, for forms that neither a translation nor `onnx.reference` serves.
+"""Operators written in NumPy, for forms that neither a translation nor `onnx.reference` serves.
 
 Each takes the node's inputs, and its attributes by keyword. A class takes the attributes once, and
 is then called with the inputs.

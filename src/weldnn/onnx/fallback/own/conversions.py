@@ -39,7 +39,7 @@ def _converted(x: Array, dtype: DType, saturate: int = 1, round_mode: str = "up"
         return x
     if dtype == np.object_:
         numbers = x.astype(np.float64 if _is_float(x.dtype) else object)
-        return np.array([*map(_spelled, numbers.flat)], object).reshape(x.shape)
+        return np.array([*map(_as_text, numbers.flat)], object).reshape(x.shape)
     x = _parsed(x, dtype) if x.dtype == object else widened(x)
     if dtype in COMPUTED:
         return evaluate(call(cast_function(dtype), 1), [x]).astype(dtype)
@@ -58,14 +58,14 @@ def _is_float(dtype: DType) -> bool:
     return "float" in dtype.name
 
 
-def _spelled(number: Any) -> str:
-    """A float has eight digits, as in ONNX Runtime."""
+def _as_text(number: Any) -> str:
+    """A number as text. A float gets eight digits, as in ONNX Runtime."""
     text = f"{number:.8g}" if isinstance(number, float) else str(int(number))
     return _SPELLINGS.get(text, text)
 
 
 def _parsed(texts: Array, dtype: DType) -> Array:
-    """An integer is the digits that a text starts with, as in ONNX Runtime."""
+    """Texts as numbers. As in ONNX Runtime, an integer is read from the leading digits."""
 
     def whole(text: str) -> int:
         if not (digits := re.match(r"\s*[-+]?\d+", text)):
@@ -98,13 +98,13 @@ def quantize(
     precision: int = 0,
     saturate: int = 1,
 ) -> Array:
-    """Unless `precision` says otherwise it divides in float32, as ONNX Runtime does."""
+    """QuantizeLinear. Like ONNX Runtime, it divides in float32 unless `precision` is given."""
     dtype = element_type(output_dtype) if output_dtype else UINT8 if zero is None else zero.dtype
     if zero is not None and zero.dtype != dtype:
         raise ModelError(f"its zero point must be {dtype}, but is {zero.dtype}")
     real = element_type(precision) if precision else FLOAT32
-    steps = x.astype(real) / _spread(scale, x, axis, block_size).astype(real)
-    return _codes(steps, _spread(zero, x, axis, block_size), dtype, saturate)
+    steps = x.astype(real) / _broadcastable(scale, x, axis, block_size).astype(real)
+    return _codes(steps, _broadcastable(zero, x, axis, block_size), dtype, saturate)
 
 
 def _codes(steps: Array, zero: Array, dtype: DType, saturate: int = 1) -> Array:
@@ -125,22 +125,24 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Array:
-    """The caller rounds the result to its type."""
-    steps = x.astype(FLOAT32) - _spread(zero, x, axis, block_size)
+    """DequantizeLinear, in at least float32. The caller rounds to the output's type."""
+    steps = x.astype(FLOAT32) - _broadcastable(zero, x, axis, block_size)
     real = np.promote_types(FLOAT32, element_type(output_dtype)) if output_dtype else FLOAT32
-    return np.multiply(steps, _spread(scale, x, axis, block_size), dtype=real)
+    return np.multiply(steps, _broadcastable(scale, x, axis, block_size), dtype=real)
 
 
-def _spread(parameter: Array | None, x: Array, axis: int, block_size: int = 0) -> Array:
+def _broadcastable(parameter: Array | None, x: Array, axis: int, block_size: int = 0) -> Array:
     """A scale or a zero point in float32, made to broadcast to `x`."""
     parameter = np.zeros((), FLOAT32) if parameter is None else parameter.astype(FLOAT32)
     if parameter.size == 1:
         return parameter.reshape(())
     axis = axis_of(axis, x.ndim)
     size, rest = x.shape[axis], x.shape[axis + 1 :]
-    due = (*x.shape[:axis], math.ceil(size / block_size), *rest) if block_size > 0 else (size,)
-    if parameter.shape != due:
-        raise ModelError(f"scales and zero points must have shape {due}, got {parameter.shape}")
+    expected = (*x.shape[:axis], math.ceil(size / block_size), *rest) if block_size > 0 else (size,)
+    if parameter.shape != expected:
+        raise ModelError(
+            f"scales and zero points must have shape {expected}, got {parameter.shape}"
+        )
     if block_size > 0:
         return parameter.take(np.arange(size) // block_size, axis)
     return parameter.reshape(size, *(1 for _ in rest))
@@ -159,7 +161,7 @@ def quantized_matmul(*inputs: Array) -> Array:
 
 
 def decode_image(encoded: Array, *, pixel_format: str) -> Array:
-    """What is no image gives an empty one, as the standard says."""
+    """ImageDecoder. Bytes that cannot be decoded give an empty image, as the standard says."""
     check_choice("pixel_format", pixel_format, ("BGR", "Grayscale", "RGB"))
     pillow, is_gray = import_whole("PIL.Image"), pixel_format == "Grayscale"
     try:

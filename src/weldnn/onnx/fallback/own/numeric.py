@@ -43,7 +43,7 @@ def gemm(
     transB: int,
 ) -> Array:
     def times(x: Array, factor: float) -> Array:
-        """A whole factor leaves integers exact."""
+        """Multiply by a factor. Integers stay exact if it is a whole number."""
         is_whole = x.dtype.kind in "iu" and factor.is_integer()
         return x * np.array(int(factor)).astype(x.dtype) if is_whole else x * factor
 
@@ -159,7 +159,7 @@ def flex_attention(
     score_mod: Modifier | None = None,
     softmax_precision: int | None = None,
 ) -> Array:
-    """The two modifiers are subgraphs, which work in `softmax_precision`."""
+    """FlexAttention. `score_mod` and `prob_mod` are subgraphs, run in `softmax_precision`."""
     if not (q.ndim == k.ndim == v.ndim == 4) or q.shape[1] % max(k.shape[1], 1):
         raise ModelError(f"Q {q.shape}, K {k.shape} and V {v.shape} differ in axes or heads")
     dtype = element_type(softmax_precision) if softmax_precision else widened(q).dtype

@@ -40,7 +40,10 @@ def cross_entropy_loss(scores: Array, *others: Any, **options: Any) -> tuple[Arr
 def _update_each(
     update: Callable[..., tuple[Array, ...]], tensors: tuple[Array, ...], roles: int
 ) -> list[Array]:
-    """The tensors come by role: all the weights, their gradients, and then each kind of state."""
+    """Apply `update` to each weight with its gradient and its state.
+
+    Inputs and results are grouped by role: all the weights, all the gradients, and so on.
+    """
     count, extra = divmod(len(tensors), roles)
     if extra:
         raise ModelError(f"it needs {roles} tensors for each weight, got {len(tensors)} in all")

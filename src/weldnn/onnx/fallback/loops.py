@@ -1,4 +1,4 @@
-"""Loop, Scan and SequenceMap: Python counts the trips, and each is one run of the body's model."""
+"""Loop, Scan and SequenceMap, which Python runs by calling the body's model for each trip."""
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import count
@@ -17,10 +17,10 @@ from weldnn.onnx.read.body import Body
 _FIRST_OPSET_WITHOUT_BATCH = 9
 
 
-class Repetition:
+class LoopRunner:
     def __init__(self, operation: Operation, body: Body, model: Model) -> None:
         self._operation, self._body, self._model = operation, body, model
-        self._function = REPEATERS[operation.type]
+        self._function = LOOP_OPERATORS[operation.type]
         if operation.type == "Scan" and operation.opset < _FIRST_OPSET_WITHOUT_BATCH:
             self._function = _batched_scan
         inputs = len(operation.inputs) - (self._function is _batched_scan)
@@ -39,7 +39,7 @@ class Repetition:
 
 
 class _Trip:
-    """The body, bound to the tensors around it."""
+    """Runs a loop's body once. It supplies the outer tensors that the body reads."""
 
     def __init__(self, body: Body, model: Model, tensors: Mapping[str, Any]) -> None:
         self.body, self._model, self._tensors = body, model, tensors
@@ -51,28 +51,31 @@ class _Trip:
         return self._model.run(None, self._outer | dict(zip(self._names, inputs, strict=True)))
 
     def stack(self, rows: list[list[Any]], first: int, example: Sequence[Any]) -> list[Array]:
-        """Each output from `first` on, over all trips. Without any, an open size becomes 0."""
+        """Stack the trips' outputs from `first` on.
+
+        After no trips, their shapes are inferred from the `example` inputs, with 0 for open sizes.
+        """
         if rows or first == len(self.body.outputs):
             return [np.stack(column) for column in zip(*rows, strict=True)]
         return [
             np.empty([0, *(n if isinstance(n, int) else 0 for n in info.shape)], info.dtype)
-            for info in self.body.foresee(example, self._tensors)[first:]
+            for info in self.body.infer_outputs(example, self._tensors)[first:]
         ]
 
 
-def _loop(trip: _Trip, most: Any, condition: Any, *state: Any, body: None) -> list[Any]:
-    """The body's condition ends it even if the node has none, as in ONNX Runtime."""
+def _loop(trip: _Trip, trip_count: Any, condition: Any, *state: Any, body: None) -> list[Any]:
+    """Run a Loop. As in ONNX Runtime, the body's condition counts even if the node has none."""
     counter, flag = ((1,) * len(info.shape) for info in trip.body.inputs[:2])
-    goes_on, carried, rows = condition is None or condition.item(), len(state), []
+    continues, carried, rows = condition is None or condition.item(), len(state), []
     initial = state
-    for number in count() if most is None else range(most.item()):
-        if not goes_on:
+    for number in count() if trip_count is None else range(trip_count.item()):
+        if not continues:
             break
         state = tuple(GrowingList([*x]) if isinstance(x, list) else x for x in state)
-        result, *results = trip(np.full(counter, number), np.full(flag, goes_on), *state)
-        goes_on, state = result.item(), tuple(results[:carried])
+        result, *results = trip(np.full(counter, number), np.full(flag, continues), *state)
+        continues, state = result.item(), tuple(results[:carried])
         rows.append(results[carried:])
-    # A list that came from a loop around this one goes on growing there.
+    # A list from an outer loop stays a GrowingList, since that loop may append to it.
     state = tuple(
         [*x] if isinstance(x, GrowingList) and not isinstance(first, GrowingList) else x
         for x, first in zip(state, initial, strict=True)
@@ -117,7 +120,7 @@ def _count_carried(inputs: Sequence[Any], scanned: int) -> int:
 def _along(
     arrays: Sequence[Array], axes: Sequence[int], directions: Sequence[int]
 ) -> list[tuple[Array, int, int]]:
-    """Each array with its axis and its step."""
+    """Each array with the axis to scan and the step along it, 1 or -1."""
     zeros = [0] * len(arrays)
     if {len(axes), len(directions)} - {0, len(arrays)}:
         raise ModelError(f"it needs {len(arrays)} axes and directions, got {axes} and {directions}")
@@ -133,7 +136,7 @@ def _batched_scan(
     num_scan_inputs: int,
     directions: Sequence[int] = (),
 ) -> list[Any]:
-    """Opset 8 scans the second axis for each of the first, and pads what is short with zeros."""
+    """Run opset 8's Scan: along axis 1 for each item of a batch. Short results get zeros."""
     carried, (batch, longest) = _count_carried(inputs, num_scan_inputs), inputs[-1].shape[:2]
     lengths = [longest] * batch if lengths is None else lengths.tolist()
     if not (len(lengths) == batch > 0 and all(0 <= length <= longest for length in lengths)):
@@ -152,7 +155,7 @@ def _batched_scan(
 
 
 def _sequence_map(trip: _Trip, sequence: Any, *others: Any, body: None) -> list[Any]:
-    """A tensor among the others goes to every trip."""
+    """Run a SequenceMap. An input that is a tensor, not a list, is passed to every trip."""
     columns = [[x] * len(sequence) if isinstance(x, np.ndarray) else x for x in others]
     if any(len(column) != len(sequence) for column in columns):
         raise ModelError("its sequences must have one length")
@@ -160,7 +163,7 @@ def _sequence_map(trip: _Trip, sequence: Any, *others: Any, body: None) -> list[
     return [[row[index] for row in rows] for index in range(len(trip.body.outputs))]
 
 
-REPEATERS: dict[str, Callable[..., list[Any]]] = {
+LOOP_OPERATORS: dict[str, Callable[..., list[Any]]] = {
     "Loop": _loop,
     "Scan": _scan,
     "SequenceMap": _sequence_map,
