@@ -10,10 +10,7 @@ from weldnn.core.window import whole_number
 
 def checked_axis(rank: int, axis: Any, name: str = "axis") -> int:
     """The axis, counted from the start."""
-    number = whole_number(name, axis, least=-rank)
-    if number >= rank:
-        raise ArgumentError(f"{name} must be from {-rank} to {rank - 1}, got {number}")
-    return number % rank
+    return whole_number(name, axis, least=-rank, most=rank - 1) % rank
 
 
 def listed(value: Any) -> list[Any]:

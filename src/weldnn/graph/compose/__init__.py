@@ -9,7 +9,8 @@ from weldnn.graph.compose.basics import (
     inferred_shape,
     shared_constant,
 )
-from weldnn.graph.compose.layers import Layers, image_size
+from weldnn.graph.compose.einsum import einsum
+from weldnn.graph.compose.layers import Layers, image_size, kernel_size
 from weldnn.graph.compose.norms import Norms
 from weldnn.graph.ir import Graph, Value
 
@@ -22,6 +23,7 @@ __all__ = [
     "axis_of",
     "image_size",
     "inferred_shape",
+    "kernel_size",
     "reshape",
     "shared_constant",
 ]
@@ -29,6 +31,8 @@ __all__ = [
 
 class Composer(Layers, Norms, AttentionLayers):
     """Appends operations to a graph. Each method adds a few nodes and returns their result."""
+
+    einsum = einsum
 
 
 def reshape(graph: Graph, x: Value, *shape: int) -> Value:

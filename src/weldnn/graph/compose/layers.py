@@ -1,20 +1,22 @@
-"""Matrix products, and the layers that work on images of shape (batch, channels, *spatial)."""
+"""Matrix products, look-ups, softmax, and layers for images: (batch, channels, *spatial)."""
 
 import math
 from collections.abc import Sequence
 
 from weldnn.core.arrays import Shape
+from weldnn.core.dtype import FLOAT32
 from weldnn.core.errors import ArgumentError, check_choice
 from weldnn.core.transposed import make_transposed_window
 from weldnn.core.window import Padding, PerAxis, make_window, whole_number
 from weldnn.graph.compose.basics import Basics, axis_of
 from weldnn.graph.ir import Value
 from weldnn.graph.ops.conv import Conv, ConvTranspose
+from weldnn.graph.ops.indexing.addressed import Addressing, Gather
 from weldnn.graph.ops.matmul import MatMul
 from weldnn.graph.ops.movement import Reshape, Transpose
 from weldnn.graph.ops.pool import make_pool
 from weldnn.graph.ops.quantized.codes import DequantizeWeight
-from weldnn.graph.ops.resample import Resize
+from weldnn.graph.ops.resample import MAX_RESAMPLED, Resize, Take
 from weldnn.graph.ops.softmax import Softmax
 
 MOST_SPATIAL_AXES = 3
@@ -55,6 +57,20 @@ class Layers(Basics):
             x = node.operands[0]
         return x.data is not None or bool(node and isinstance(node.op, DequantizeWeight))
 
+    def gather(self, x: Value, indices: Value, axis: int = 0) -> Value:
+        """`np.take`, as in an embedding. An index out of range raises, if need be in the run."""
+        rank = len(x.shape)
+        axis = axis_of(axis, rank)
+        if indices.data is not None and indices.data.size <= MAX_RESAMPLED:
+            size, picks = x.shape[axis], indices.data.ravel().tolist()
+            shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+            if len(picks) == 1 and -size <= picks[0] < size:
+                return self.reshape(self.select(x, axis, picks[0]), shape)
+            if x.dtype == FLOAT32 and x.data is None:
+                return self.reshape(self.add(Take(axis, tuple(picks)), x), shape)
+        walked = (*range(axis), *[None] * len(indices.shape), *range(axis + 1, rank))
+        return self.add(Gather(Addressing((axis,), walked, axis)), x, self.unsqueeze(indices, [-1]))
+
     def softmax(self, x: Value, axis: int = -1, log: bool = False) -> Value:
         return self.add(Softmax(axis_of(axis, len(x.shape)), log), x)
 
@@ -69,7 +85,7 @@ class Layers(Basics):
         groups: int = 1,
     ) -> Value:
         """`weight` is (out, in / groups, *kernel)."""
-        window = make_window(image_size(x), _kernel_size(x, weight), stride, padding, dilation)
+        window = make_window(image_size(x), kernel_size(x, weight), stride, padding, dilation)
         return self.add(Conv(window, whole_number("groups", groups, least=1)), x, weight, bias)
 
     def conv_transpose(
@@ -84,7 +100,7 @@ class Layers(Basics):
         groups: int = 1,
     ) -> Value:
         """`weight` is (in, out / groups, *kernel)."""
-        sizes = image_size(x), _kernel_size(x, weight)
+        sizes = image_size(x), kernel_size(x, weight)
         window = make_transposed_window(*sizes, stride, padding, dilation, output_padding)
         op = ConvTranspose(window, whole_number("groups", groups, least=1))
         return self.add(op, x, weight, bias)
@@ -146,7 +162,7 @@ def image_size(x: Value) -> Shape:
     return x.shape[2:]
 
 
-def _kernel_size(x: Value, weight: Value) -> Shape:
+def kernel_size(x: Value, weight: Value) -> Shape:
     if len(weight.shape) != len(x.shape):
         raise ArgumentError(
             f"weight must have {len(x.shape)} axes, as x has, got shape {weight.shape}"

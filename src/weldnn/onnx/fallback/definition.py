@@ -91,7 +91,7 @@ class Definition:
                     scope.graph.inputs.append(argument)
                     arrays.append(x.astype(FLOAT64, copy=False) if is_real else x)
             arguments.append(argument)
-        results = self._translation.function(scope, *arguments, **operation.attributes)
+        results = self._translation(scope, *arguments)
         listed = results if isinstance(results, list) else [results]
         scope.graph.outputs = [result for result in listed if isinstance(result, Value)]
         for value in scope.graph.producers():

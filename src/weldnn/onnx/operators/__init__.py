@@ -1,7 +1,6 @@
 """Translations of ONNX's operators into the graph's. Importing a module registers its own."""
 
-from weldnn.onnx.operators import (
-    einsum,
+from weldnn.onnx.operators import (  # noqa: F401
     generators,
     indexing,
     layers,
@@ -16,20 +15,3 @@ from weldnn.onnx.operators import (
     warping,
     windows,
 )
-
-__all__ = [
-    "einsum",
-    "generators",
-    "indexing",
-    "layers",
-    "movement",
-    "pointwise",
-    "quantized",
-    "reductions",
-    "sampling",
-    "selection",
-    "sequence",
-    "shapes",
-    "warping",
-    "windows",
-]

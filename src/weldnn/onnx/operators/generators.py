@@ -7,6 +7,7 @@ from onnx import TensorProto
 from onnx.helper import tensor_dtype_to_np_dtype
 
 from weldnn.core.arrays import Shape
+from weldnn.core.derivatives import applied, multiply, multiply_add, subtract
 from weldnn.core.dtype import COMPUTED, FLOAT32, FLOAT64, HALVES, DType
 from weldnn.core.errors import ModelError
 from weldnn.core.expression import Apply, Operand, call, cast
@@ -18,10 +19,8 @@ from weldnn.onnx.operators.registry import Converted, Declined, Scope, Shaped, T
 from weldnn.onnx.operators.selection import diagonals
 
 _streams: WeakKeyDictionary[Operation, Stream] = WeakKeyDictionary()
-_RADIUS = Apply(
-    "sqrt", (Apply("multiply", (Apply("log", (Apply("subtract", (1.0, Operand(0))),)), -2.0)),)
-)
-_COSINE = Apply("cos", (Apply("multiply", (Operand(1), math.tau)),))
+_RADIUS = applied("sqrt", multiply(applied("log", subtract(1.0, Operand(0))), -2.0))
+_COSINE = applied("cos", multiply(Operand(1), math.tau))
 
 
 @translates("RandomUniform", "RandomUniformLike")
@@ -36,7 +35,7 @@ def random_uniform(
     shape: Shape = (),
 ) -> Value:
     uniform = _uniform(g, like.shape if like is not None else shape, _dtype(dtype, like), seed)
-    return g.formula(Apply("multiply_add", (Operand(0), high - low, low)), uniform)
+    return g.formula(multiply_add(Operand(0), high - low, low), uniform)
 
 
 @translates("RandomNormal", "RandomNormalLike")
@@ -54,8 +53,7 @@ def random_normal(
     shape = like.shape if like is not None else shape
     pairs = _uniform(g, (2, math.prod(shape)), _dtype(dtype, like), seed)
     halves = [g.reshape(g.select(pairs, 0, i), shape) for i in range(2)]
-    normal = Apply("multiply", (_RADIUS, _COSINE))
-    return g.formula(Apply("multiply_add", (normal, scale, mean)), *halves)
+    return g.formula(multiply_add(multiply(_RADIUS, _COSINE), scale, mean), *halves)
 
 
 @translates("Bernoulli")

@@ -4,36 +4,25 @@ import math
 
 import numpy as np
 
-from weldnn.core.dtype import BOOL, FLOAT32, INT64
+from weldnn.core.derivatives import add, divide, multiply, subtract
+from weldnn.core.dtype import BOOL, INT64
 from weldnn.core.errors import ModelError
-from weldnn.core.expression import Apply, Expression, Operand, call
+from weldnn.core.expression import Expression, Operand, call
 from weldnn.graph.compose import axis_of
 from weldnn.graph.ir import Value
 from weldnn.graph.ops.indexing.addressed import Addressing, Gather, Scatter
-from weldnn.graph.ops.resample import MAX_RESAMPLED, Take
 from weldnn.onnx.operators.registry import Ints, Scope, Typed, translates
 
 _REDUCTIONS = {"none": None, "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 _X, _N, _QUOTIENT = Operand(0), Operand(1), call("divide", 2)
-_REMAINDER = Apply("subtract", (_X, Apply("multiply", (_QUOTIENT, _N))))
-_RAISED = Apply("add", (_X, Apply("multiply", (_N, _N))))
-_SMALL_FLOOR_QUOTIENT = Apply("subtract", (Apply("divide", (_RAISED, _N)), _N))
-"""Rounds down, for x from -n² up."""
+_REMAINDER = subtract(_X, multiply(_QUOTIENT, _N))
+_SMALL_FLOOR_QUOTIENT = subtract(divide(add(_X, multiply(_N, _N)), _N), _N)
+"""x / n rounded down, for x from -n² up. Integer division itself rounds toward zero."""
 
 
 @translates("Gather")
 def gather(g: Scope, x: Typed, indices: Typed, *, axis: int = 0) -> Value:
-    rank = len(x.shape)
-    axis = axis_of(axis, rank)
-    if indices.data is not None and indices.data.size <= MAX_RESAMPLED:
-        size, picks = x.shape[axis], indices.data.ravel().tolist()
-        shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
-        if len(picks) == 1 and -size <= picks[0] < size:
-            return g.reshape(g.select(x, axis, picks[0]), shape)
-        if x.dtype == FLOAT32 and x.data is None:
-            return g.reshape(g.add(Take(axis, tuple(picks)), x), shape)
-    walked = (*range(axis), *[None] * len(indices.shape), *range(axis + 1, rank))
-    return g.add(Gather(Addressing((axis,), walked, axis)), x, g.unsqueeze(indices, [-1]))
+    return g.gather(x, indices, axis)
 
 
 @translates("GatherElements")
@@ -50,9 +39,8 @@ def gather_nd(g: Scope, x: Typed, indices: Typed, *, batch_dims: int = 0) -> Val
 def scatter_elements(
     g: Scope, x: Typed, indices: Typed, updates: Typed, *, axis: int = 0, reduction: str = "none"
 ) -> Value:
-    return _scatter(
-        g, _by_element(x, indices, axis), reduction, x, g.unsqueeze(indices, [-1]), updates
-    )
+    addressing = _by_element(x, indices, axis)
+    return _scatter(g, addressing, reduction, x, g.unsqueeze(indices, [-1]), updates)
 
 
 @translates("ScatterND", reduction=[*_REDUCTIONS, "mean"])
@@ -120,15 +108,15 @@ def _scatter(
         if x.dtype == BOOL:
             reduction = {"add": "max", "mul": "min"}.get(reduction, reduction)
         return g.add(Scatter(addressing, _REDUCTIONS[reduction]), x, indices, updates)
-    add = Scatter(addressing, "add")
-    counts = g.add(add, g.full(x.shape, 1, INT64), indices, g.full(updates.shape, 1, INT64))
+    summing = Scatter(addressing, "add")
+    counts = g.add(summing, g.full(x.shape, 1, INT64), indices, g.full(updates.shape, 1, INT64))
     wide = np.dtype(f"{x.dtype.kind}8")
     counts, terms = g.cast(counts, wide), [g.cast(x, wide), g.cast(updates, wide)]
     divisors = counts, g.add(Gather(addressing), counts, indices)
 
     def total(part: Expression) -> Value:
         own, others = (g.formula(part, *pair) for pair in zip(terms, divisors, strict=True))
-        return g.add(add, own, indices, others)
+        return g.add(summing, own, indices, others)
 
     # Terms are divided first, so that no sum overflows. Integers then add up their remainders.
     mean = total(_QUOTIENT)

@@ -11,7 +11,7 @@ from weldnn.graph.compose import axes_from, axes_of
 from weldnn.graph.ir import Value
 from weldnn.graph.ops.elementwise import BatchNorm
 from weldnn.onnx.operators.reductions import reduce_as
-from weldnn.onnx.operators.registry import Ints, Scope, translates
+from weldnn.onnx.operators.registry import Ints, Scope, Typed, translates
 
 _FIRST_OPSET_WITH_BATCHED_GEMM = 29
 _FIRST_OPSET_WITH_GROUP_NORM_BY_CHANNEL = 21
@@ -20,6 +20,11 @@ _FIRST_OPSET_WITH_GROUP_NORM_BY_CHANNEL = 21
 @translates("MatMul")
 def matmul(g: Scope, a: Value, b: Value) -> Value:
     return g.matmul(a, b)
+
+
+@translates("Einsum")
+def einsum(g: Scope, *operands: Typed, equation: str) -> Value:
+    return g.einsum(equation, *operands)
 
 
 @translates("Gemm")
@@ -60,7 +65,6 @@ def batch_norm(
     *,
     epsilon: float = 1e-5,
     momentum: float = 0.9,
-    spatial: int = 1,
     training_mode: int = 0,
 ) -> list[Value]:
     """In training mode the running statistics follow, the variance being the biased one."""
@@ -86,14 +90,7 @@ def instance_norm(
 
 @translates("GroupNormalization", stash_type=[TensorProto.FLOAT])
 def group_norm(
-    g: Scope,
-    x: Value,
-    scale: Value,
-    shift: Value,
-    *,
-    num_groups: int,
-    epsilon: float = 1e-5,
-    stash_type: int = TensorProto.FLOAT,
+    g: Scope, x: Value, scale: Value, shift: Value, *, num_groups: int, epsilon: float = 1e-5
 ) -> Value:
     def by_channel(vector: Value) -> Value:
         """Opset 18 has one entry a group, although exporters wrote one a channel for it too."""
@@ -115,7 +112,6 @@ def layer_norm(
     *,
     axis: int = -1,
     epsilon: float = 1e-5,
-    stash_type: int = TensorProto.FLOAT,
 ) -> list[Value]:
     """The mean and the inverse deviation follow."""
     y = g.layer_norm(x, axis, scale, shift, epsilon)
@@ -126,15 +122,7 @@ def layer_norm(
 
 
 @translates("RMSNormalization", stash_type=[TensorProto.FLOAT])
-def rms_norm(
-    g: Scope,
-    x: Value,
-    scale: Value,
-    *,
-    axis: int = -1,
-    epsilon: float = 1e-5,
-    stash_type: int = TensorProto.FLOAT,
-) -> Value:
+def rms_norm(g: Scope, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5) -> Value:
     return g.rms_norm(x, axis, scale, epsilon)
 
 

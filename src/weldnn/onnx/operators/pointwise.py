@@ -5,27 +5,32 @@ from functools import partial, reduce
 
 from weldnn.core.activation import Activation
 from weldnn.core.conv import broadcasts_to
+from weldnn.core.derivatives import (
+    add,
+    applied,
+    divide,
+    multiply,
+    negative,
+    subtract,
+    where_positive,
+)
 from weldnn.core.dtype import FLOAT32, FLOAT64, INT64
 from weldnn.core.errors import ModelError
-from weldnn.core.expression import Apply, Expression, Operand
+from weldnn.core.expression import Operand
 from weldnn.core.functions import TRIGONOMETRY
 from weldnn.graph.ir import Value
 from weldnn.onnx.operators.registry import Declined, Floats, Ints, Scope, Typed, translates
 
 _X = Operand(0)
+SOFTSIGN = divide(_X, add(applied("abs", _X), 1.0))
 _NUDGE = 1 + 2.0**-44  # so that a root that is whole is not truncated to the number below
-
-
-def _of(function: str | Activation, *arguments: Expression) -> Apply:
-    return Apply(function, arguments)
-
 
 _FUNCTIONS: dict[str, str | Activation] = {"Erf": "erf", "HardSwish": Activation("hard_swish")}
 _ACTIVATIONS = {
     # As formulas, for other types than float32
-    "Relu": _of("maximum", _X, 0.0),
-    "Sigmoid": _of("divide", 1.0, _of("add", _of("exp", _of("negative", _X)), 1.0)),
-    "Tanh": _of("tanh", _X),
+    "Relu": applied("maximum", _X, 0.0),
+    "Sigmoid": divide(1.0, add(applied("exp", negative(_X)), 1.0)),
+    "Tanh": applied("tanh", _X),
 }
 _TYPED_FUNCTIONS = {
     **{name: name.lower() for name in ("Abs", "Ceil", "Floor", "Round", "Sign", "Sqrt")},
@@ -42,10 +47,10 @@ _TYPED_FUNCTIONS = {
 }
 _MIRRORED = {"Greater": "less", "GreaterOrEqual": "less_equal"}
 _FORMULAS = {
-    "Mish": _of("multiply", _X, _of("tanh", _of("softplus", _X))),
-    "Not": _of("equal", _X, 0.0),
-    "Reciprocal": _of("divide", 1.0, _X),
-    "Softsign": _of("divide", _X, _of("add", _of("abs", _X), 1.0)),
+    "Mish": multiply(_X, applied("tanh", applied("softplus", _X))),
+    "Not": applied("equal", _X, 0.0),
+    "Reciprocal": divide(1.0, _X),
+    "Softsign": SOFTSIGN,
 }
 _VARIADIC = {"Max": "maximum", "Mean": "add", "Min": "minimum", "Sum": "add"}
 
@@ -90,8 +95,8 @@ def power(g: Scope, x: Typed, exponent: Typed) -> Value:
     y = g.apply("power", g.cast(x, INT64), g.cast(exponent, INT64))
     if exponent.dtype.kind == "f":
         base, real = g.cast(x, FLOAT64), g.cast(exponent, FLOAT64)
-        is_whole = g.formula(_of("equal", _X, _of("floor", _X)), real)
-        root = g.formula(_of("multiply", _of("power", _X, Operand(1)), _NUDGE), base, real)
+        is_whole = g.formula(applied("equal", _X, applied("floor", _X)), real)
+        root = g.formula(multiply(applied("power", _X, Operand(1)), _NUDGE), base, real)
         y = g.apply("where", is_whole, y, g.cast(root, INT64))
     return g.cast(y, x.dtype)
 
@@ -109,13 +114,13 @@ def bit_shift(g: Scope, x: Typed, count: Typed, *, direction: str) -> Value:
 @translates("IsInf")
 def is_inf(g: Scope, x: Typed, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
     low, high = (math.inf if wanted else math.nan for wanted in (detect_negative, detect_positive))
-    return g.formula(_of("or", _of("equal", _X, -low), _of("equal", _X, high)), x)
+    return g.formula(applied("or", applied("equal", _X, -low), applied("equal", _X, high)), x)
 
 
 @translates("Shrink")
 def shrink(g: Scope, x: Typed, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
-    above = _of("where", _of("less", lambd, _X), _of("subtract", _X, bias), 0.0)
-    shrunk = _of("where", _of("less", _X, -lambd), _of("add", _X, bias), above)
+    above = applied("where", applied("less", lambd, _X), subtract(_X, bias), 0.0)
+    shrunk = applied("where", applied("less", _X, -lambd), add(_X, bias), above)
     return g.cast(g.formula(shrunk, as_real(g, x)), x.dtype)
 
 
@@ -175,8 +180,8 @@ def selu(g: Scope, x: Value, *, alpha: float = 1.67326319, gamma: float = 1.0507
 
 @translates("Celu")
 def celu(g: Scope, x: Value, *, alpha: float = 1.0) -> Value:
-    negative_side = _of("multiply", _of("expm1", _of("divide", _X, alpha)), alpha)
-    return g.formula(_of("where_positive", _X, _X, negative_side), x)
+    negative_side = multiply(applied("expm1", divide(_X, alpha)), alpha)
+    return g.formula(where_positive(_X, _X, negative_side), x)
 
 
 @translates("HardSigmoid")
@@ -186,7 +191,7 @@ def hard_sigmoid(g: Scope, x: Value, *, alpha: float = 0.2, beta: float = 0.5) -
 
 @translates("ThresholdedRelu")
 def thresholded_relu(g: Scope, x: Value, *, alpha: float = 1.0) -> Value:
-    return g.formula(_of("where_positive", _of("subtract", _X, alpha), _X, 0.0), x)
+    return g.formula(where_positive(subtract(_X, alpha), _X, 0.0), x)
 
 
 @translates("Gelu", approximate=["none", "tanh"])
@@ -198,13 +203,11 @@ def gelu(g: Scope, x: Value, *, approximate: str = "none") -> Value:
 def swish(g: Scope, x: Value, *, alpha: float = 1.0) -> Value:
     if alpha == 1:
         return g.apply(Activation("silu"), x)
-    return g.formula(_of("multiply", _X, _of(Activation("sigmoid"), _of("multiply", _X, alpha))), x)
+    return g.formula(multiply(_X, applied(Activation("sigmoid"), multiply(_X, alpha))), x)
 
 
-@translates("Dropout")
-def dropout(
-    g: Scope, x: Value, ratio: Floats = None, training_mode: Ints = None, *, seed: int = 0
-) -> Value:
+@translates("Dropout", ignored=["seed"])
+def dropout(g: Scope, x: Value, ratio: Floats = None, training_mode: Ints = None) -> Value:
     if any(training_mode or ()) and ratio != [0]:
         raise Declined("no kernel for training_mode")
     return x

@@ -1,14 +1,16 @@
 """Quantized operators. The QLinear ones are their float kin between conversions."""
 
 import math
+from typing import Unpack
 
 import numpy as np
 from onnx import TensorProto
 
 from weldnn.core.conv import broadcasts_to
+from weldnn.core.derivatives import applied, divide, negative, subtract, where_positive
 from weldnn.core.dtype import BYTES, FLOAT32, INT8, INT16, INT32, UINT8, UINT16
 from weldnn.core.errors import ModelError
-from weldnn.core.expression import Apply, Operand, cast
+from weldnn.core.expression import Operand, cast
 from weldnn.core.integers import ceil_div
 from weldnn.core.window import make_window
 from weldnn.graph.compose import axis_of, shared_constant
@@ -24,8 +26,8 @@ from weldnn.graph.ops.quantized.codes import (
     quantizing,
 )
 from weldnn.graph.ops.quantized.conv import ConvInteger
-from weldnn.onnx.operators.registry import Declined, Ints, Scope, Typed, translates
-from weldnn.onnx.operators.windows import conv_window
+from weldnn.onnx.operators.registry import Declined, Scope, Typed, translates
+from weldnn.onnx.operators.windows import WindowAttributes, conv_window
 
 _CODES = {
     TensorProto.UINT8: UINT8,
@@ -37,7 +39,12 @@ _TAME_SCALES = 2.0**-40, 2.0**40  # the products and ratios of three stay ordina
 _X, _Y = Operand(0), Operand(1)
 
 
-@translates("QuantizeLinear", output_dtype=[0, *_CODES], precision=[0, TensorProto.FLOAT])
+@translates(
+    "QuantizeLinear",
+    output_dtype=[0, *_CODES],
+    precision=[0, TensorProto.FLOAT],
+    ignored=["saturate"],
+)
 def quantize_linear(
     g: Scope,
     x: Typed,
@@ -47,8 +54,6 @@ def quantize_linear(
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
-    precision: int = 0,
-    saturate: int = 1,
 ) -> Value:
     """It divides in float32 even if the scale has 16 bits, as ONNX Runtime does."""
     zero = zero or g.number(0, _CODES.get(output_dtype, UINT8))  # type: ignore[call-overload]
@@ -65,7 +70,6 @@ def dequantize_linear(
     *,
     axis: int = 1,
     block_size: int = 0,
-    output_dtype: int = 0,
 ) -> Value:
     zero = zero or g.number(0, x.dtype)
     return _dequantize(g, x, *(_along(g, v, x, axis, block_size) for v in (scale, zero)))
@@ -104,7 +108,7 @@ def _quantize(g: Scope, x: Value, scale: Value, zero: Value) -> Value:
     if zero.dtype not in _CODES.values():
         raise Declined(f"no kernel for {zero.dtype}")
     low, high = (
-        g.formula(Apply("subtract", (float(limit), Apply(cast(FLOAT32), (_X,)))), zero)
+        g.formula(subtract(float(limit), applied(cast(FLOAT32), _X)), zero)
         for limit in (np.iinfo(zero.dtype).min, np.iinfo(zero.dtype).max)
     )
     return g.formula(quantizing(zero.dtype, has_zero=True), x, scale, low, high, zero)
@@ -126,19 +130,15 @@ def dynamic_quantize_linear(g: Scope, x: Value) -> list[Value]:
     """A tensor of zeros gets the scale 1, as in ONNX Runtime."""
     axes = range(len(x.shape))
     low, high = (
-        g.reduce(name, axes, x, of=Apply(f"{name}imum", (_X, 0.0)), keepdims=False)
+        g.reduce(name, axes, x, of=applied(f"{name}imum", _X, 0.0), keepdims=False)
         if 0 not in x.shape
         else g.number(0)
         for name in ("min", "max")
     )
-    span = Apply(cast(FLOAT32), (Apply("subtract", (_Y, _X)),))
-    scale = g.formula(
-        Apply("where_positive", (span, Apply("divide", (span, 255.0)), 1.0)), low, high
-    )
-    steps = Apply(cast(FLOAT32), (Apply("divide", (Apply("negative", (_X,)), _Y)),))
-    zero = g.formula(
-        Apply(cast(UINT8), (Apply("nearest_within", (steps, 0.0, 255.0)),)), low, scale
-    )
+    span = applied(cast(FLOAT32), subtract(_Y, _X))
+    scale = g.formula(where_positive(span, divide(span, 255.0), 1.0), low, high)
+    steps = applied(cast(FLOAT32), divide(negative(_X), _Y))
+    zero = g.formula(applied(cast(UINT8), applied("nearest_within", steps, 0.0, 255.0)), low, scale)
     return [_quantize(g, x, scale, zero), scale, zero]
 
 
@@ -155,14 +155,10 @@ def qlinear_conv(
     y_zero: Typed,
     bias: Typed | None = None,
     *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = None,
     group: int = 1,
-    kernel_shape: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
+    **attributes: Unpack[WindowAttributes],
 ) -> Value:
-    window = conv_window(x, weight, auto_pad, dilations, kernel_shape, pads, strides)
+    window = conv_window(x, weight, attributes)
     x = _dequantize(g, x, *_single(g, x_scale, x_zero))
     filters = _dequantize(
         g, weight, *(_along(g, v, weight, 0) for v in (weight_scale, weight_zero))
@@ -217,14 +213,10 @@ def conv_integer(
     x_zero: Typed | None = None,
     weight_zero: Typed | None = None,
     *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = None,
     group: int = 1,
-    kernel_shape: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
+    **attributes: Unpack[WindowAttributes],
 ) -> Value:
-    window = conv_window(x, weight, auto_pad, dilations, kernel_shape, pads, strides)
+    window = conv_window(x, weight, attributes)
     (x_zero,) = _single(g, x_zero or g.number(0, x.dtype))
     weight_zero = _along(g, weight_zero or g.number(0, weight.dtype), weight, 0)
     return g.add(ConvInteger(window, group), x, x_zero, weight, weight_zero)
@@ -240,8 +232,8 @@ def matmul_integer(
     shape = broadcast_shape(a.shape[:-2], b.shape[:-2]) + a.shape[-2:-1] + b.shape[1:][-1:]
     if 0 in (*shape, a.shape[-1]):
         return g.full(shape, 0, INT32)
-    a = a if a.shape[1:] else g.reshape(a, (1, *a.shape))
-    b = b if b.shape[1:] else g.reshape(b, (*b.shape, 1))
+    a = a if a.shape[1:] else g.unsqueeze(a, [0])
+    b = b if b.shape[1:] else g.unsqueeze(b, [1])
     a_zero = _for_matrix(g, a_zero or g.number(0, a.dtype), a, -2)
     b_zero = _for_matrix(g, b_zero or g.number(0, b.dtype), b, -1)
     batch = broadcast_shape(a.shape[:-2], b.shape[:-2]) if b.shape[2:] else ()

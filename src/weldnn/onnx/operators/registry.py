@@ -1,7 +1,8 @@
 """How an operator is translated: by a function whose signature says what it needs.
 
 A translation takes a Scope and then the operator's inputs, and its attributes by keyword. So an
-attribute that a later opset made an input, such as `axes`, arrives as the same parameter.
+attribute that a later opset made an input, such as `axes`, arrives as the same parameter. Several
+operators share attributes by taking `**attributes: Unpack[SomeTypedDict]`.
 """
 
 import inspect
@@ -99,9 +100,16 @@ class Translation:
     function: Callable[..., Any]
     positions: tuple[Need, ...]
     keywords: frozenset[str]
+    """The attributes that the function takes."""
     choices: dict[str, Collection[Any]]
+    ignored: Collection[str]
     is_variadic: bool
     returns_list: bool
+
+    def __call__(self, scope: Scope, *inputs: Any) -> Any:
+        """Translate the scope's operation, to which there must be no `objection`."""
+        attributes = scope.operation.attributes.items()
+        return self.function(scope, *inputs, **{k: v for k, v in attributes if k in self.keywords})
 
     def needs(self) -> Iterator[Need]:
         """For each input in turn, without end."""
@@ -112,7 +120,8 @@ class Translation:
         if operation.used_outputs > 1 and not self.returns_list:
             return "no kernel for its second output"
         for name, value in operation.attributes.items():
-            if name not in self.keywords or value not in self.choices.get(name, [value]):
+            is_known = name in self.keywords or name in self.choices or name in self.ignored
+            if not is_known or value not in self.choices.get(name, [value]):
                 return f"no kernel for {name}={value!r}"
         return None
 
@@ -121,21 +130,36 @@ TRANSLATIONS: dict[str, Translation] = {}
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def translates(*types: str, **choices: Collection[Any]) -> Callable[[_Function], _Function]:
-    """Register a translation. `choices` gives the values of an attribute that have a kernel."""
+def translates(
+    *types: str, ignored: Collection[str] = (), **choices: Collection[Any]
+) -> Callable[[_Function], _Function]:
+    """Register a function as the translation of these operators.
+
+    `choices` gives the values of an attribute that have a kernel, and `ignored` the attributes that
+    may have any value. The function need not take either kind.
+    """
 
     def register(function: _Function) -> _Function:
         signature = inspect.signature(function)
         _, *parameters = signature.parameters.values()
-        needs = tuple(_need(p.annotation) for p in parameters if p.kind is not p.KEYWORD_ONLY)
-        keywords = frozenset(parameter.name for parameter in parameters)
+        needs = tuple(_need(p.annotation) for p in parameters if p.kind < p.KEYWORD_ONLY)
+        keywords = frozenset(name for parameter in parameters for name in _names(parameter))
         is_variadic = any(p.kind is p.VAR_POSITIONAL for p in parameters)
         returns_list = get_origin(signature.return_annotation) is list
-        translation = Translation(function, needs, keywords, choices, is_variadic, returns_list)
+        translation = Translation(
+            function, needs, keywords, choices, ignored, is_variadic, returns_list
+        )
         TRANSLATIONS.update(dict.fromkeys(types, translation))
         return function
 
     return register
+
+
+def _names(parameter: inspect.Parameter) -> Collection[str]:
+    """Its own name, or for `**attributes` the keys of the TypedDict."""
+    if parameter.kind is parameter.VAR_KEYWORD:
+        return [*get_args(parameter.annotation)[0].__annotations__]
+    return [parameter.name]
 
 
 def _need(annotation: Any) -> Need:

@@ -7,7 +7,7 @@ from weldnn.graph.ir import Value
 from weldnn.graph.ops.indexing.along_axis import ArgBest, CumSum, TopK
 from weldnn.graph.ops.indexing.counted import NonZero, Suppress
 from weldnn.graph.ops.movement import slice_along
-from weldnn.onnx.operators.indexing import gather, gather_elements
+from weldnn.onnx.operators.indexing import gather_elements
 from weldnn.onnx.operators.reductions import lines_along
 from weldnn.onnx.operators.registry import (
     Floats,
@@ -21,10 +21,8 @@ from weldnn.onnx.operators.registry import (
 )
 
 
-@translates("TopK")
-def top_k(
-    g: Scope, x: Typed, k: Sizes, *, axis: int = -1, largest: int = 1, sorted: int = 1
-) -> list[Value]:
+@translates("TopK", ignored=["sorted"])
+def top_k(g: Scope, x: Typed, k: Sizes, *, axis: int = -1, largest: int = 1) -> list[Value]:
     count = k if isinstance(k, int) else one_number("k", k, 0)  # an attribute before opset 10
     axis = axis_of(axis, len(x.shape))
     is_argmax = count == 1 and largest and x.shape[axis] > 0
@@ -57,7 +55,7 @@ def compress(g: Scope, x: Typed, condition: Typed, *, axis: int | None = None) -
     if condition.shape[0] > x.shape[axis]:
         condition = g.narrow(condition, 0, 0, x.shape[axis])
     places, length = g.outputs_of(NonZero(clears=True), condition)
-    return Trimmed(gather(g, x, g.reshape(places, condition.shape), axis=axis), axis, length)
+    return Trimmed(g.gather(x, g.reshape(places, condition.shape), axis), axis, length)
 
 
 @translates("NonMaxSuppression", center_point_box=[0, 1])

@@ -43,13 +43,14 @@ def identity(g: Scope, x: Typed) -> Value:
     return x
 
 
+_FOR_FLOAT8 = "saturate", "round_mode"
 _CAST_TO: dict[int, DType] = {
     np_dtype_to_tensor_dtype(dtype): dtype for dtype in (*COMPUTED, *HALVES)
 }
 
 
-@translates("Cast", to=_CAST_TO)
-def cast(g: Scope, x: Typed, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
+@translates("Cast", to=_CAST_TO, ignored=_FOR_FLOAT8)
+def cast(g: Scope, x: Typed, *, to: int) -> Value:
     if _CAST_TO[to] in HALVES:
         return g.apply(f"round_to_{_CAST_TO[to].name}", g.cast(x, FLOAT32))
     if _CAST_TO[to] == FLOAT32 and g.dtypes.get(g.operation.inputs[0]) == BFLOAT16:
@@ -57,10 +58,8 @@ def cast(g: Scope, x: Typed, *, to: int, saturate: int = 1, round_mode: str = "u
     return g.cast(x, _CAST_TO[to])
 
 
-@translates("CastLike")
-def cast_like(
-    g: Scope, x: Typed, like: Shaped, *, saturate: int = 1, round_mode: str = "up"
-) -> Value:
+@translates("CastLike", ignored=_FOR_FLOAT8)
+def cast_like(g: Scope, x: Typed, like: Shaped) -> Value:
     to = np_dtype_to_tensor_dtype(g.dtypes.get(g.operation.inputs[1], like.dtype))
     if to not in _CAST_TO:
         raise Declined(f"no kernel for {like.dtype}")
@@ -92,9 +91,9 @@ def unsqueeze(g: Scope, x: Typed, axes: Ints) -> Value:
     return g.unsqueeze(x, axes or [])
 
 
-@translates("ConstantOfShape")
-def constant_of_shape(g: Scope, shape: Sizes, *, value: None = None) -> Value:
-    """The attribute is a tensor, which only the encoded node has."""
+@translates("ConstantOfShape", ignored=["value"])
+def constant_of_shape(g: Scope, shape: Sizes) -> Value:
+    """`value` is a tensor, which has to be read from the encoded node."""
     fills = [to_array(entry.t) for entry in NodeProto.FromString(g.operation.encoded).attribute]
     fill, sizes = fills[0] if fills else np.zeros((), np.float32), tuple(shape or ())
     if fill.dtype not in COMPUTED:
@@ -105,8 +104,8 @@ def constant_of_shape(g: Scope, shape: Sizes, *, value: None = None) -> Value:
     return g.full(sizes, fill.item(), fill.dtype)
 
 
-@translates("Range")
-def arange(g: Scope, start: Sizes, limit: Sizes, delta: Sizes, *, stash_type: int = 1) -> Value:
+@translates("Range", ignored=["stash_type"])
+def arange(g: Scope, start: Sizes, limit: Sizes, delta: Sizes) -> Value:
     numbers = [*(start or ()), *(limit or ()), *(delta or ())]
     dtype = g.dtypes.get(g.operation.inputs[0])
     if dtype not in COMPUTED:

@@ -1,6 +1,7 @@
 """Operators that read images at positions which come from the data."""
 
 import math
+from typing import Unpack
 
 import numpy as np
 
@@ -12,8 +13,8 @@ from weldnn.graph.compose import shared_constant
 from weldnn.graph.ir import Value
 from weldnn.graph.ops.conv import Conv
 from weldnn.graph.ops.sampling import PoolBoxes, Sample
-from weldnn.onnx.operators.registry import Ints, Scope, Sizes, Typed, translates
-from weldnn.onnx.operators.windows import conv_window
+from weldnn.onnx.operators.registry import Scope, Sizes, Typed, translates
+from weldnn.onnx.operators.windows import WindowAttributes, conv_window
 
 _FIRST_OPSET_WITH_CENTRED_BOXES = 16
 
@@ -111,15 +112,12 @@ def deform_conv(
     bias: Value | None = None,
     mask: Value | None = None,
     *,
-    dilations: Ints = None,
     group: int = 1,
-    kernel_shape: Ints = None,
     offset_group: int = 1,
-    pads: Ints = None,
-    strides: Ints = None,
+    **attributes: Unpack[WindowAttributes],
 ) -> Value:
     """Each window's samples become a row of an image, which a filter of one row convolves."""
-    window = conv_window(x, weight, "NOTSET", dilations, kernel_shape, pads, strides)
+    window = conv_window(x, weight, attributes)
     (batch, channels), taps, pixels = x.shape[:2], window.taps, math.prod(window.output)
     if offset_group < 1 or channels % offset_group:
         raise ModelError(f"offset_group must divide the {channels} channels, got {offset_group}")

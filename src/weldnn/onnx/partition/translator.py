@@ -255,7 +255,7 @@ class Translator:
             inputs = [self._converted(scope, self._input(name, need), need) for name, need in needs]
             if operation.type in _LIMITED_IN_RANK and len(inputs[0].shape) - 2 > _MOST_SPATIAL_AXES:
                 raise Declined(f"no kernel for {len(inputs[0].shape) - 2} spatial axes")
-            results = translation.function(scope, *inputs, **operation.attributes)
+            results = translation(scope, *inputs)
             listed = results if isinstance(results, list) else [results]
             check_shape_limits(listed[0].shape)
         except WeldnnError as error:

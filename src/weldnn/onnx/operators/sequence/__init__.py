@@ -1,5 +1,3 @@
 """Operators along a sequence."""
 
-from weldnn.onnx.operators.sequence import attention, fourier, recurrent
-
-__all__ = ["attention", "fourier", "recurrent"]
+from weldnn.onnx.operators.sequence import attention, fourier, recurrent  # noqa: F401

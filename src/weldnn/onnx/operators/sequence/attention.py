@@ -38,14 +38,10 @@ def attention(
     right_window_size: int = -1,
     scale: float | None = None,
     softcap: float = 0.0,
-    softmax_precision: int = TensorProto.FLOAT,
 ) -> list[Value]:
     has_joined_heads = len(q.shape) == 3
-    q, k, v = (
-        _split_heads(g, q, q_num_heads),
-        _split_heads(g, k, kv_num_heads),
-        _split_heads(g, v, kv_num_heads),
-    )
+    q = _split_heads(g, q, q_num_heads)
+    k, v = (_split_heads(g, x, kv_num_heads) for x in (k, v))
     if bool(past_key) != bool(past_value):
         raise ModelError("past_key and past_value must come together")
     if past_key and past_value:

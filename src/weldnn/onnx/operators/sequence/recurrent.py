@@ -1,13 +1,16 @@
 """RNN, GRU and LSTM: a dense layer over all time steps, and then the recurrence."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from weldnn.core.activation import Activation
 from weldnn.core.cell import GATES, Cell
+from weldnn.core.derivatives import applied, multiply, multiply_add
 from weldnn.core.errors import ModelError
-from weldnn.core.expression import Apply, Expression, Operand, call, substitute
+from weldnn.core.expression import Expression, Operand, call, substitute
 from weldnn.graph.ir import Value
 from weldnn.graph.ops.sequence.recurrent import Recurrence
+from weldnn.onnx.operators.pointwise import SOFTSIGN
 from weldnn.onnx.operators.registry import Floats, Scope, Typed, translates
 
 _X = Operand(0)
@@ -23,23 +26,18 @@ def _named(name: str, *parameters: float) -> Expression:
 
 
 def _scaled_tanh(alpha: float, beta: float) -> Expression:
-    return Apply("multiply", (substitute(_named("tanh"), [Apply("multiply", (_X, beta))]), alpha))
+    return multiply(applied(Activation("tanh"), multiply(_X, beta)), alpha)
 
 
 _ACTIVATIONS: dict[str, tuple[Callable[..., Expression], tuple[float, ...]]] = {
-    "relu": (lambda: _named("relu"), ()),
-    "tanh": (lambda: _named("tanh"), ()),
-    "sigmoid": (lambda: _named("sigmoid"), ()),
-    "affine": (lambda alpha, beta: Apply("multiply_add", (_X, alpha, beta)), (1.0, 0.0)),
-    "leakyrelu": (lambda alpha: _named("leaky_relu", alpha), (0.01,)),
-    "thresholdedrelu": (
-        lambda alpha: Apply("where", (Apply("less", (_X, alpha)), 0.0, _X)),
-        (1.0,),
-    ),
+    **{name: (partial(_named, name), ()) for name in ("relu", "tanh", "sigmoid")},
+    "affine": (partial(multiply_add, _X), (1.0, 0.0)),
+    "leakyrelu": (partial(_named, "leaky_relu"), (0.01,)),
+    "thresholdedrelu": (lambda low: applied("where", applied("less", _X, low), 0.0, _X), (1.0,)),
     "scaledtanh": (_scaled_tanh, (1.0, 1.0)),
-    "hardsigmoid": (lambda alpha, beta: _named("hard_sigmoid", alpha, beta), (0.2, 0.5)),
-    "elu": (lambda alpha: _named("elu", alpha), (1.0,)),
-    "softsign": (lambda: Apply("divide", (_X, Apply("add", (call("abs", 1), 1.0)))), ()),
+    "hardsigmoid": (partial(_named, "hard_sigmoid"), (0.2, 0.5)),
+    "elu": (partial(_named, "elu"), (1.0,)),
+    "softsign": (lambda: SOFTSIGN, ()),
     "softplus": (lambda: call("softplus", 1), ()),
 }
 """Each formula, and the defaults of the alpha and the beta that it takes."""

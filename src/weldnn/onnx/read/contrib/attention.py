@@ -66,20 +66,17 @@ def _self_attention(
     bias: str,
     *,
     num_heads: int,
-    scale: float = 0.0,
-    mask_filter_value: float = -10000.0,
-    unidirectional: int = 0,
     do_rotary: int = 0,
     rotary_embedding_dim: int = 0,
     past_present_share_buffer: int = 0,
+    **options: Any,
 ) -> list[str]:
     """The result, and the keys stacked on the values, as they are in `past`."""
     require("do_rotary", do_rotary, 0)
     require("past_present_share_buffer", past_present_share_buffer, 0)
     query, key, value = (split_heads(w, x, num_heads) for x in projections)
     pasts = [past and w("Gather", past, index) for index in range(2)]
-    options = scale, mask_filter_value, unidirectional
-    y, *present, _ = _attend(w, query, key, value, mask, bias, pasts, *options)
+    y, *present, _ = _attend(w, query, key, value, mask, bias, pasts, **options)
     return [y, w("Concat", *(w("Unsqueeze", part, [0]) for part in present), axis=0)]
 
 
@@ -96,9 +93,7 @@ def multi_head_attention(
     past_value: str = "",
     *,
     num_heads: int,
-    scale: float = 0.0,
-    mask_filter_value: float = -10000.0,
-    unidirectional: int = 0,
+    **options: Any,
 ) -> list[str]:
     if not (key and value):
         raise ModelError("weldnn does not support a query, key and value that are packed together")
@@ -116,8 +111,7 @@ def multi_head_attention(
         lambda: [biased_heads(key, 1), biased_heads(value, 2)],
     )
     queries, pasts = biased_heads(query, 0), [past_key, past_value]
-    options = scale, mask_filter_value, unidirectional
-    return _attend(w, queries, keys, values, mask, attention_bias, pasts, *options)
+    return _attend(w, queries, keys, values, mask, attention_bias, pasts, **options)
 
 
 def split_heads(w: Writer, x: str, heads: int | str) -> str:
@@ -142,9 +136,10 @@ def _attend(
     mask: str,
     bias: str,
     pasts: Sequence[str],
-    scale: float,
-    penalty: float,
-    is_causal: int,
+    *,
+    scale: float = 0.0,
+    mask_filter_value: float = -10000.0,
+    unidirectional: int = 0,
 ) -> list[str]:
     """The result, the keys and values with the past ones before them, and the masked scores."""
     key, value = (
@@ -158,10 +153,9 @@ def _attend(
         factor = w("CastLike", w("Reciprocal", w("Sqrt", depth)), query)
     scores = w("Mul", w("MatMul", query, w("Transpose", key, perm=[0, 1, 3, 2])), factor)
     places, zero = token_places(w, key), w.number(0, query)
-    penalties = mask and w(
-        "Where", _visible(w, mask, query, places), zero, w.number(penalty, query)
-    )
-    if is_causal:
+    is_visible = mask and _visible(w, mask, query, places)
+    penalties = mask and w("Where", is_visible, zero, w.number(mask_filter_value, query))
+    if unidirectional:
         rows = w("Unsqueeze", token_places(w, query), [1])
         own = w.add(rows, pasts[0] and w.size(pasts[0], 2))
         # In ONNX Runtime the last query sees every key, even if there are more keys than queries.

@@ -5,7 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from weldnn.core.errors import ModelError
-from weldnn.onnx.read.contrib.writer import Writer, expands
+from weldnn.onnx.read.contrib.writer import Writer, expands, same_as
+
+expands("ThresholdedRelu", domain="")(same_as("ThresholdedRelu"))
+expands("DynamicSlice", domain="")(same_as("Slice"))
 
 
 @expands("Scale", domain="")
@@ -34,11 +37,6 @@ def parametric_softplus(w: Writer, x: str, *, alpha: float, beta: float) -> list
     return [w.times(w("Softplus", w.times(x, beta)), alpha)]
 
 
-@expands("ThresholdedRelu", domain="")
-def thresholded_relu(w: Writer, x: str, *, alpha: float = 1.0) -> list[str]:
-    return [w("ThresholdedRelu", x, alpha=alpha)]
-
-
 @expands("MeanVarianceNormalization", domain="")
 def mean_variance_norm(
     w: Writer, x: str, *, across_channels: int = 0, normalize_variance: int = 1
@@ -47,11 +45,6 @@ def mean_variance_norm(
     if normalize_variance:
         return [w("MeanVarianceNormalization", x, axes=axes)]
     return [w("Sub", x, w("ReduceMean", x, axes))]
-
-
-@expands("DynamicSlice", domain="")
-def dynamic_slice(w: Writer, x: str, starts: str, ends: str, axes: str = "") -> list[str]:
-    return [w("Slice", x, starts, ends, axes)]
 
 
 @expands("Crop", domain="")

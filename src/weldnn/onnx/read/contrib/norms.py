@@ -1,5 +1,6 @@
 """Layer norms, with the sums and the embeddings before them."""
 
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
@@ -70,7 +71,7 @@ def embed_layer_norm(
     epsilon: float = 1e-12,
     mask_index_type: int = 1,
 ) -> list[str]:
-    rows = _look_up(w, input_ids, segment_ids, position_ids, words, positions, segments)
+    rows = _look_up(w, (words, positions, segments), input_ids, position_ids, segment_ids)
     return _normalize_embeddings(w, rows, scale, shift, mask, epsilon)
 
 
@@ -91,26 +92,19 @@ def quantized_embed_layer_norm(
     """`coding` is the scales of the five tensors from `words` on, and then their zero points."""
     if len(coding) != 10:
         raise ModelError(f"it takes 18 inputs, got {8 + len(coding)}")
-    codes = *_look_up(w, input_ids, segment_ids, "", words, positions, segments), scale, shift
+    codes = *_look_up(w, (words, positions, segments), input_ids, "", segment_ids), scale, shift
     *rows, scale, shift = (
         x and w("DequantizeLinear", x, *coding[i::5]) for i, x in enumerate(codes)
     )
     return _normalize_embeddings(w, rows, scale, shift, mask, epsilon)[:2]
 
 
-def _look_up(
-    w: Writer,
-    input_ids: str,
-    segment_ids: str,
-    position_ids: str,
-    words: str,
-    positions: str,
-    segments: str,
-) -> list[str]:
-    """Each token's row in each of the three tables."""
-    position_ids = position_ids or w("Range", 0, w("Squeeze", w.size(input_ids, 1)), 1)
-    pairs = (words, input_ids), (positions, position_ids), (segments, segment_ids)
-    return [ids and w("Gather", table, ids) for table, ids in pairs]
+def _look_up(w: Writer, tables: Sequence[str], *ids: str) -> list[str]:
+    """Each token's row in the tables of words, positions and segments, by the ids for each."""
+    words, positions, segments = ids
+    positions = positions or w("Range", 0, w("Squeeze", w.size(words, 1)), 1)
+    pairs = zip(tables, (words, positions, segments), strict=True)
+    return [indices and w("Gather", table, indices) for table, indices in pairs]
 
 
 def _normalize_embeddings(

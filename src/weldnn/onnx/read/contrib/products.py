@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from weldnn.core.errors import ModelError
-from weldnn.onnx.read.contrib.writer import EXPANSIONS, Writer, expands
+from weldnn.onnx.read.contrib.writer import EXPANSIONS, Writer, expands, same_as
 
 _PARAMETERS = {
     **dict.fromkeys(("HardSwish", "Relu", "Sigmoid", "Softplus", "Softsign", "Tanh"), ()),
@@ -83,9 +83,7 @@ def fused_matmul(
     return [w.times(y, alpha)]
 
 
-@expands("Gelu")
-def gelu(w: Writer, x: str) -> list[str]:
-    return [w("Gelu", x)]
+expands("Gelu")(same_as("Gelu"))
 
 
 @expands("BiasGelu")

@@ -1,64 +1,39 @@
 """ONNX Runtime's quantized operators, as their float kin between conversions."""
 
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from onnx import TensorProto
 
 from weldnn.core.errors import ModelError
-from weldnn.onnx.read.contrib.writer import Writer, expands
-
-_LAST = -1
+from weldnn.onnx.read.contrib.writer import Writer, expands, same_as
 
 
-def _real(w: Writer, x: str, scale: str, zero: str, axis: int = 1) -> str:
-    return w("DequantizeLinear", x, scale, zero, axis=axis)
+def _all_dequantized(w: Writer, inputs: Sequence[str]) -> list[str]:
+    """Each of `inputs`' tensors is followed by its scale and its zero point."""
+    if not inputs or len(inputs) % 3:
+        raise ModelError("each of its operands must come with a scale and a zero point")
+    return [w("DequantizeLinear", *inputs[i : i + 3]) for i in range(0, len(inputs), 3)]
 
 
-def _coded(w: Writer, x: str, scale: str, zero: str, like: str) -> list[str]:
+def _quantized(w: Writer, x: str, like: str, scale: str, zero: str = "") -> list[str]:
     """Without a zero point, the result has the type of `like`."""
     return [w("QuantizeLinear", x, scale, zero or w.number(0, like))]
 
 
-@expands("QuantizeLinear")
-def quantize(w: Writer, x: str, scale: str, zero: str = "", *, axis: int = 1) -> list[str]:
-    return [w("QuantizeLinear", x, scale, zero, axis=axis)]
-
-
-@expands("DequantizeLinear")
-def dequantize(w: Writer, x: str, scale: str, zero: str = "", *, axis: int = 1) -> list[str]:
-    return [_real(w, x, scale, zero, axis)]
-
-
-def _binary(
-    kind: str,
-    w: Writer,
-    a: str,
-    a_scale: str,
-    a_zero: str,
-    b: str,
-    b_scale: str,
-    b_zero: str,
-    scale: str,
-    zero: str = "",
+def _between_conversions(
+    w: Writer, arity: int, inputs: Sequence[str], function: Callable[..., str]
 ) -> list[str]:
-    return _coded(
-        w, w(kind, _real(w, a, a_scale, a_zero), _real(w, b, b_scale, b_zero)), scale, zero, a
-    )
+    """`function` of so many dequantized operands. The result's scale and zero point follow them."""
+    operands, coding = inputs[: 3 * arity], inputs[3 * arity :]
+    if len(coding) not in {1, 2}:
+        raise ModelError(f"each of its {arity + 1} tensors must have one scale and one zero point")
+    return _quantized(w, function(*_all_dequantized(w, operands)), inputs[0], *coding)
 
 
-def _unary(
-    kind: str,
-    w: Writer,
-    x: str,
-    x_scale: str,
-    x_zero: str,
-    scale: str,
-    zero: str = "",
-    **attributes: Any,
-) -> list[str]:
-    y = _of_image(w, kind, _real(w, x, x_scale, x_zero), **attributes)
-    return _coded(w, y, scale, zero, x)
+def _qlinear(kind: str, arity: int, w: Writer, *inputs: str, **attributes: Any) -> list[str]:
+    return _between_conversions(w, arity, inputs, partial(_of_image, w, kind, **attributes))
 
 
 def _of_image(
@@ -81,54 +56,32 @@ def max_pool(w: Writer, x: str, **window: Any) -> list[str]:
     return [_of_image(w, "MaxPool", x, channels_last=1, **window)]
 
 
+for _kind in "QuantizeLinear", "DequantizeLinear":
+    expands(_kind)(same_as(_kind))
 for _kind in "Add", "Mul":
-    expands(f"QLinear{_kind}")(partial(_binary, _kind))
+    expands(f"QLinear{_kind}")(partial(_qlinear, _kind, 2))
 for _kind in "AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid":
-    expands(f"QLinear{_kind}")(partial(_unary, _kind))
+    expands(f"QLinear{_kind}")(partial(_qlinear, _kind, 1))
 
 
 @expands("QLinearSoftmax")
-def softmax(
-    w: Writer,
-    x: str,
-    x_scale: str,
-    x_zero: str,
-    scale: str,
-    zero: str,
-    *,
-    opset: int,
-    axis: int = _LAST,
-) -> list[str]:
-    real = _real(w, x, x_scale, x_zero)
-    if opset >= 13 or axis == _LAST:
-        return _coded(w, w("Softmax", real, axis=axis), scale, zero, x)
-    y = w("Reshape", w("Softmax", w("Flatten", real, axis=axis)), w("Shape", x))
-    return _coded(w, y, scale, zero, x)
+def softmax(w: Writer, *inputs: str, opset: int, axis: int = -1) -> list[str]:
+    def of_floats(x: str) -> str:
+        if opset >= 13 or axis == -1:
+            return w("Softmax", x, axis=axis)
+        return w("Reshape", w("Softmax", w("Flatten", x, axis=axis)), w("Shape", inputs[0]))
+
+    return _between_conversions(w, 1, inputs, of_floats)
 
 
 @expands("QLinearConcat")
 def concat(w: Writer, scale: str, zero: str, *parts: str, axis: int) -> list[str]:
-    if not parts or len(parts) % 3:
-        raise ModelError("each of its parts must come with a scale and a zero point")
-    reals = [_real(w, *parts[i : i + 3]) for i in range(0, len(parts), 3)]  # type: ignore[arg-type]
-    return _coded(w, w("Concat", *reals, axis=axis), scale, zero, parts[0])
+    return _quantized(w, w("Concat", *_all_dequantized(w, parts), axis=axis), parts[0], scale, zero)
 
 
 @expands("QLinearWhere")
-def where(
-    w: Writer,
-    condition: str,
-    a: str,
-    a_scale: str,
-    a_zero: str,
-    b: str,
-    b_scale: str,
-    b_zero: str,
-    scale: str,
-    zero: str,
-) -> list[str]:
-    y = w("Where", condition, _real(w, a, a_scale, a_zero), _real(w, b, b_scale, b_zero))
-    return _coded(w, y, scale, zero, a)
+def where(w: Writer, condition: str, *inputs: str) -> list[str]:
+    return _between_conversions(w, 2, inputs, partial(w, "Where", condition))
 
 
 @expands("QGemm")
@@ -151,9 +104,10 @@ def gemm(
     """The bias counts in the steps of the sums, so `alpha` scales it too."""
     if bias:
         bias = w("Mul", w("Cast", bias, to=TensorProto.FLOAT), w("Mul", a_scale, b_scale))
-    operands = _real(w, a, a_scale, a_zero), _real(w, b, b_scale, b_zero, 0 if transB else 1), bias
-    y = w("Gemm", *operands, alpha=alpha, beta=alpha, transA=transA, transB=transB)
-    return _coded(w, y, scale, zero, a) if scale else [y]
+    left = w("DequantizeLinear", a, a_scale, a_zero)
+    right = w("DequantizeLinear", b, b_scale, b_zero, axis=0 if transB else 1)
+    y = w("Gemm", left, right, bias, alpha=alpha, beta=alpha, transA=transA, transB=transB)
+    return _quantized(w, y, a, scale, zero) if scale else [y]
 
 
 @expands("MatMulIntegerToFloat")
@@ -208,9 +162,7 @@ def dynamic_lstm(
         return w("Transpose", w("Mul", steps, scale), perm=[0, 2, 1])
 
     rounded = w("DequantizeLinear", *w.several(3, "DynamicQuantizeLinear", x))
-    weights = (
-        real(weight, weight_scale, weight_zero),
-        real(recurrent, recurrent_scale, recurrent_zero),
-    )
+    weight = real(weight, weight_scale, weight_zero)
+    recurrent = real(recurrent, recurrent_scale, recurrent_zero)
     others = bias, lengths, state, memory, peepholes
-    return w.several(3, "LSTM", rounded, *weights, *others, **attributes)
+    return w.several(3, "LSTM", rounded, weight, recurrent, *others, **attributes)

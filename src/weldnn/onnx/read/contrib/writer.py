@@ -30,6 +30,11 @@ def expands(kind: str, domain: str = CONTRIB) -> Callable[[_Function], _Function
     return register
 
 
+def same_as(standard: str) -> Callable[..., list[str]]:
+    """The expansion of an operator that differs from a standard one only in name or domain."""
+    return lambda w, *inputs, **attributes: [w(standard, *inputs, **attributes)]
+
+
 def require(name: str, value: object, *supported: object) -> None:
     """Refuse any other value of an attribute."""
     if value not in supported:

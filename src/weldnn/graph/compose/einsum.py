@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from weldnn.core.dtype import FLOAT32
-from weldnn.core.errors import ModelError
+from weldnn.core.errors import ArgumentError
 from weldnn.core.expression import call
+from weldnn.graph.compose.layers import Layers
 from weldnn.graph.ir import Value
-from weldnn.onnx.operators.registry import Scope, Typed, translates
 
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
@@ -19,7 +19,7 @@ class _Factor(NamedTuple):
     labels: Sequence[str]
     """One for each axis. Those under an ellipsis are numbered from its end."""
 
-    def arranged(self, g: Scope, *groups: Sequence[str]) -> Value:
+    def arranged(self, g: Layers, *groups: Sequence[str]) -> Value:
         """With one axis for each group of labels. A label that it lacks has size 1."""
         sizes = dict(zip(self.labels, self.value.shape, strict=True))
         order = [self.labels.index(label) for group in groups for label in group if label in sizes]
@@ -27,8 +27,7 @@ class _Factor(NamedTuple):
         return g.reshape(moved, (math.prod(sizes.get(n, 1) for n in group) for group in groups))
 
 
-@translates("Einsum")
-def einsum(g: Scope, *operands: Typed, equation: str) -> Value:
+def einsum(g: Layers, equation: str, *operands: Value) -> Value:
     """Operands are multiplied from the left, and each label is summed as early as it can be."""
     inputs, result = _parse(equation, [len(x.shape) for x in operands])
     sizes: dict[str, int] = {}
@@ -37,7 +36,9 @@ def einsum(g: Scope, *operands: Typed, equation: str) -> Value:
         axes = [(label, n) for label, n in zip(labels, x.shape, strict=True) if n != 1]
         for label, n in zip(labels, x.shape, strict=True):
             if (n != 1 or label in dict(axes)) and sizes.setdefault(label, n) != n:
-                raise ModelError(f"in {equation!r}, {label!r} is both {sizes[label]} and {n} long")
+                raise ArgumentError(
+                    f"in {equation!r}, {label!r} is both {sizes[label]} and {n} long"
+                )
         squeezed = _Factor(g.reshape(x, (n for _, n in axes)), [label for label, _ in axes])
         factors.append(_diagonal(g, squeezed))
     product, *others = factors
@@ -57,18 +58,18 @@ def _parse(equation: str, ranks: Sequence[int]) -> tuple[list[list[str]], list[s
             spread = spread if rank is None else rank - len(head + tail)
             if spread >= 0 and (dots or not spread or rank is None):
                 return [*head, *(f"...{n}" for n in range(spread * bool(dots), 0, -1)), *tail]
-        raise ModelError(f"{term!r} in {equation!r} does not fit operands of ranks {[*ranks]}")
+        raise ArgumentError(f"{term!r} in {equation!r} does not fit operands of ranks {[*ranks]}")
 
     left, arrow, right = equation.replace(" ", "").partition("->")
     if len(terms := left.split(",")) != len(ranks):
-        raise ModelError(f"{equation!r} must have a term for each of {len(ranks)} operands")
+        raise ArgumentError(f"{equation!r} must have a term for each of {len(ranks)} operands")
     inputs = [*map(labels, terms, ranks)]
     every = [label for term in inputs for label in term]
     if not arrow:
         right = "..." + "".join(sorted(n for n in every if n.isalpha() and every.count(n) == 1))
     result = labels(right, None, len({label for label in every if not label.isalpha()}))
     if len({*result}.intersection(every)) < len(result):
-        raise ModelError(f"the result of {equation!r} must have distinct labels of its operands")
+        raise ArgumentError(f"the result of {equation!r} must have distinct labels of its operands")
     return inputs, result
 
 
@@ -76,7 +77,7 @@ def _apart(labels: Sequence[str]) -> list[list[str]]:
     return [[label] for label in labels]
 
 
-def _diagonal(g: Scope, factor: _Factor) -> _Factor:
+def _diagonal(g: Layers, factor: _Factor) -> _Factor:
     """Two axes with one label are merged into one, along which the diagonal has a stride."""
     x, labels = factor
     for second, label in enumerate(labels):
@@ -87,14 +88,14 @@ def _diagonal(g: Scope, factor: _Factor) -> _Factor:
     return factor
 
 
-def _sum(g: Scope, factor: _Factor, kept: set[str]) -> _Factor:
+def _sum(g: Layers, factor: _Factor, kept: set[str]) -> _Factor:
     x, labels = factor
     if not (axes := tuple(axis for axis, label in enumerate(labels) if label not in kept)):
         return factor
     return _Factor(g.reduce("sum", axes, x, keepdims=False), [n for n in labels if n in kept])
 
 
-def _contract(g: Scope, a: _Factor, b: _Factor, kept: set[str], sizes: dict[str, int]) -> _Factor:
+def _contract(g: Layers, a: _Factor, b: _Factor, kept: set[str], sizes: dict[str, int]) -> _Factor:
     if a.value.data is not None:  # a weight is packed once if it is on the right
         a, b = b, a
     batch = [label for label in a.labels if label in b.labels and label in kept]
