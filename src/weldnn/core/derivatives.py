@@ -1,26 +1,23 @@
-"""Builders of formulas, and the derivatives that are too long for the table in `functions.py`.
+"""The derivatives that are too long for the table in `functions.py`.
 
-Here and there, `g` is the gradient of a function's result `y`, and `x` is its argument.
+In both files, `g` is the gradient of a function's result `y`, and `x` is its argument.
 """
 
 import math
 from functools import partial
 
 from weldnn.core.activation import Activation
-from weldnn.core.expression import Apply, Expression
-
-
-def applied(function: str | Activation, *arguments: Expression) -> Expression:
-    return Apply(function, arguments)
-
-
-add, subtract, multiply, divide, multiply_add, negative, where_positive = (
-    partial(applied, name)
-    for name in (
-        *("add", "subtract", "multiply", "divide"),
-        *("multiply_add", "negative", "where_positive"),
-    )
+from weldnn.core.expression import (
+    Expression,
+    add,
+    applied,
+    multiply,
+    multiply_add,
+    negative,
+    subtract,
 )
+
+where_positive = partial(applied, "where_positive")
 
 
 def where_between(x: Expression, low: float, high: float, g: Expression) -> Expression:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import TypeVar
 
 from weldnn.core.activation import Activation
@@ -33,6 +33,15 @@ class Apply:
 
 
 Expression = Operand | Apply | float
+
+
+def applied(function: str | Activation, *arguments: Expression) -> Apply:
+    return Apply(function, arguments)
+
+
+add, subtract = partial(applied, "add"), partial(applied, "subtract")
+multiply, divide = partial(applied, "multiply"), partial(applied, "divide")
+multiply_add, negative = partial(applied, "multiply_add"), partial(applied, "negative")
 
 
 @lru_cache(maxsize=256)

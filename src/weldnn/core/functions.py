@@ -14,17 +14,7 @@ import numpy as np
 from weldnn.core import derivatives
 from weldnn.core.activation import Activation
 from weldnn.core.arrays import Array
-from weldnn.core.derivatives import (
-    add,
-    applied,
-    divide,
-    multiply,
-    negative,
-    of_maximum,
-    subtract,
-    where_between,
-    where_positive,
-)
+from weldnn.core.derivatives import of_maximum, where_between, where_positive
 from weldnn.core.dtype import (
     BFLOAT16,
     BOOL,
@@ -36,7 +26,17 @@ from weldnn.core.dtype import (
     UINT16,
     DType,
 )
-from weldnn.core.expression import Expression, cast, functions_of
+from weldnn.core.expression import (
+    Expression,
+    add,
+    applied,
+    cast,
+    divide,
+    functions_of,
+    multiply,
+    negative,
+    subtract,
+)
 
 _Derivative = Callable[..., Expression | tuple[Expression, ...]]
 

@@ -4,9 +4,8 @@ import math
 from collections.abc import Sequence
 from functools import singledispatch
 
-from weldnn.core.derivatives import multiply, subtract
 from weldnn.core.errors import WeldnnError
-from weldnn.core.expression import Apply, Expression, Operand
+from weldnn.core.expression import Apply, Expression, Operand, multiply, subtract
 from weldnn.core.window import Window
 from weldnn.graph.autodiff.derivatives import chain_rule, is_differentiable
 from weldnn.graph.autodiff.tape import Tape

@@ -26,6 +26,12 @@ class Group(KernelOp):
     def notes(self, node: Node) -> list[str]:
         return [note for member in self.members.nodes for note in member.notes]
 
+    def as_node(self, name: str, fused: Sequence[str] | None = None) -> Node:
+        """The node that replaces the members. By default, it lists all that was fused into them."""
+        if fused is None:
+            fused = [label for member in self.members.nodes for label in member.fused]
+        return Node(self, tuple(self.members.inputs), tuple(self.members.outputs), name, (*fused,))
+
 
 def subgraph(nodes: list[Node], outputs: list[Value]) -> Graph:
     """These nodes as a graph, whose inputs are all that they read from outside."""

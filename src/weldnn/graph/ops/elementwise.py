@@ -7,14 +7,25 @@ from operator import attrgetter
 
 from weldnn.core.activation import Activation
 from weldnn.core.arrays import Array, Shape
+from weldnn.core.conv import broadcasts_to
 from weldnn.core.dtype import DType
 from weldnn.core.errors import ArgumentError
-from weldnn.core.expression import Apply, Expression, Operand, call
+from weldnn.core.expression import (
+    Apply,
+    Expression,
+    Operand,
+    add,
+    applied,
+    call,
+    divide,
+    multiply_add,
+    subtract,
+)
 from weldnn.core.window import Window, make_window
 from weldnn.graph.ir import Graph, Node, Op, Value
 from weldnn.graph.lowering import Lowering
 from weldnn.graph.ops.banded import Band, Banding, BandOp, Work
-from weldnn.graph.ops.movement import Reshape, broadcast_shape, order_like
+from weldnn.graph.ops.movement import Expand, Reshape, broadcast_shape, order_like
 from weldnn.kernels.pointwise.elementwise import elementwise_steps
 from weldnn.reference.elementwise import evaluate, result_type
 from weldnn.runtime import Region, Step
@@ -79,6 +90,11 @@ class Elementwise(BandOp):
         return Work(name, steps, flops, reads=attrgetter("has_adjacent_last_axis"))
 
 
+def function_of(node: Node) -> str | Activation | None:
+    """`Elementwise.function`, or None for a node of another kind."""
+    return node.op.function if isinstance(node.op, Elementwise) else None
+
+
 def leading_order(plan: Lowering, operands: Sequence[Value], shape: Shape) -> Shape:
     """That of the largest computed operand. The caller's arrays give way to inner tensors."""
     regions = [plan.read(value) for value in operands if value.data is None]
@@ -126,16 +142,23 @@ class BatchNorm(Op):
     @property
     def gain(self) -> Expression:
         """Of scale and variance."""
-        deviation = Apply("sqrt", (Apply("add", (Operand(1), self.epsilon)),))
-        return Apply("divide", (Operand(0), deviation))
+        return divide(Operand(0), applied("sqrt", add(Operand(1), self.epsilon)))
 
 
-NORMALIZE = Apply(
-    "multiply_add", (Apply("subtract", (Operand(0), Operand(1))), Operand(2), Operand(3))
-)
+NORMALIZE = multiply_add(subtract(Operand(0), Operand(1)), Operand(2), Operand(3))
 """Of x, mean, gain and shift. Subtracting first keeps the digits of data far from zero."""
 
 
 def per_channel(graph: Graph, vector: Value, rank: int) -> Value:
     """A vector shaped to broadcast along the channels of an image."""
     return graph.add(Reshape((math.prod(vector.shape), *(1,) * (rank - 2))), vector)
+
+
+def is_per_channel(value: Value, image: Value) -> bool:
+    """Whether it broadcasts to the image, and varies at most along its channels."""
+    return broadcasts_to(value.shape, (1, image.shape[1], *(1,) * (len(image.shape) - 2)))
+
+
+def as_vector(graph: Graph, value: Value, channels: int) -> Value:
+    """A value that has one element, or one for each channel, with the shape `(channels,)`."""
+    return graph.add(Expand((channels,)), graph.add(Reshape((math.prod(value.shape),)), value))

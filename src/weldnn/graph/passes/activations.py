@@ -25,6 +25,7 @@ from weldnn.graph.passes.algebra import (
     tanh,
 )
 from weldnn.graph.passes.formulas import uniform_number
+from weldnn.graph.passes.rewrite import Rewriter, rewrite
 
 _MOST_NODES = 12
 _ARITHMETIC = [Elementwise.of(name, 2) for name in ("add", "subtract", "multiply", "divide")]
@@ -42,17 +43,18 @@ _POSITIVE_PART, _NEGATIVE_PART = clipped_x(0, math.inf), clipped_x(-math.inf, 0)
 
 
 def recognize_activations(graph: Graph) -> Graph:
-    """The longest spelling wins. Its inner nodes stay behind, unused."""
-    uses, nodes = graph.use_counts(), []
+    """Replace each group of formulas that amounts to one activation. The largest group wins."""
     formulas = {node.output: node for node in graph.nodes if _is_float32_formula(node)}
     places = {node.output: place for place, node in enumerate(graph.nodes)}
-    for node in graph.nodes:
-        spellings = _spellings(node, formulas, uses, places) if node.output in formulas else ()
-        for x, inner in spellings:
-            if x.shape == node.output.shape and (activation := _activation(x, inner)):
-                node = replace(node, op=Elementwise.of(activation), inputs=(x,))
-        nodes.append(node)
-    return graph.with_nodes(nodes)
+
+    def rule(new: Rewriter, node: Node) -> Node | None:
+        found = None
+        for x, group in _spellings(node, formulas, new.original.uses, places):
+            if x.shape == node.output.shape and (activation := _activation(x, group)):
+                found = replace(node, op=Elementwise.of(activation), inputs=(x,))
+        return found
+
+    return rewrite(graph, rule, Elementwise)
 
 
 def _is_float32_formula(node: Node) -> bool:
@@ -64,7 +66,7 @@ def _spellings(
     last: Node, formulas: dict[Value, Node], uses: Counter[Value], places: dict[Value, int]
 ) -> Iterator[tuple[Value, list[Node]]]:
     """Ever larger sets of nodes with one variable, of which only `last` is read outside."""
-    nodes, reads = [last], Counter(_variables(last))
+    nodes, reads = [last], Counter(_variables(last) if last.output in formulas else ())
     while reads and len(nodes) <= _MOST_NODES:
         latest = max(reads, key=lambda value: places.get(value, -1))
         if len(reads) == 1:

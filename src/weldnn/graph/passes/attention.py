@@ -7,12 +7,13 @@ from weldnn.core.arrays import Shape
 from weldnn.core.expression import Expression, Operand, substitute
 from weldnn.graph.compose import reshape
 from weldnn.graph.ir import Graph, Node, Value
-from weldnn.graph.ops.elementwise import Elementwise
+from weldnn.graph.ops.elementwise import Elementwise, function_of
 from weldnn.graph.ops.matmul import MatMul
 from weldnn.graph.ops.movement import Expand, Reshape, Transpose
 from weldnn.graph.ops.sequence.attention import SCORES, Attention
 from weldnn.graph.ops.softmax import Softmax
 from weldnn.graph.passes.formulas import uniform_number
+from weldnn.graph.passes.rewrite import Dataflow, Rewriter, contains, rewrite
 
 _MOST_NODES = 8  # between the first product and the softmax
 _SCALES = 2.0**-20, 2.0**20  # moving such a factor leaves the scores most of float32's range
@@ -20,104 +21,87 @@ _WHERE, _IS_NAN = Elementwise.of("where", 3), Elementwise.of("is_nan")
 
 
 def recognize_attention(graph: Graph) -> Graph:
-    """The nodes before the second product stay behind, unused."""
-    if not any(isinstance(node.op, Softmax) for node in graph.nodes):
-        return graph
-    matcher, result = _Matcher(graph), graph.with_nodes([])
-    for node in graph.nodes:
-        if isinstance(node.op, MatMul) and matcher.add_attention(result, node):
-            result.nodes[-1] = replace(result.nodes[-1], outputs=node.outputs)
-        else:
-            result.nodes.append(node)
-    return result
+    return rewrite(graph, _attention_ending_at, MatMul) if contains(graph, Softmax) else graph
 
 
-class _Matcher:
-    def __init__(self, graph: Graph) -> None:
-        self._producers, self._uses = graph.producers(), graph.use_counts()
-
-    def add_attention(self, graph: Graph, product: Node) -> Value | None:
-        """If this product ends an attention, add nodes of which the last gives its result."""
-        (weights, values), flip = product.operands, _flip(len(product.output.shape))
-        turned = self._inner(values)
-        is_flipped = turned is not None and turned.op == flip
-        if turned and is_flipped and (found := self._softmax(turned.operands[0])):
-            weights, values = values, graph.add(_flip(len(weights.shape)), weights)
-        else:
-            is_flipped, found = False, self._softmax(weights)
-        batch = product.output.shape[:-2]
-        if not found or weights.shape[:-2] != batch:
-            return None
-        y = self._add(graph, *found, values, batch, product.name)
-        y = reshape(graph, y, *batch, *y.shape[-2:])
-        return graph.add(flip, y) if is_flipped else y
-
-    def _inner(self, value: Value, readers: int = 1) -> Node | None:
-        """The producer of a value that nothing else needs."""
-        return self._producers.get(value) if self._uses[value] == readers else None
-
-    def _softmax(self, weights: Value) -> tuple[list[Node], bool] | None:
-        """The nodes that make its scores, and whether it is followed by `where(is_nan, 0, ...)`."""
-        node, zeroes_nan = self._inner(weights), False
-        if node and _regroups_batch(node):
-            node = self._inner(weights := node.operands[0])
-        if node and node.op == _WHERE:
-            test, fill, kept = node.operands
-            check = self._inner(test)
-            if check and (check.op, check.inputs, uniform_number(fill)) == (_IS_NAN, (kept,), 0):
-                node, zeroes_nan = self._inner(kept, readers=2), True
-        if not node or node.op != Softmax(len(weights.shape) - 1):
-            return None
-        line = self._line_to(node.operands[0]) if node.output.shape == weights.shape else None
-        return (line, zeroes_nan) if line else None
-
-    def _line_to(self, scores: Value, most: int = _MOST_NODES) -> list[Node] | None:
-        """From a product on, each node taking the result of the one before."""
-        if most < 0 or not (node := self._inner(scores)):
-            return None
-        if isinstance(node.op, MatMul):
-            return None if 0 in (*scores.shape, *node.operands[0].shape) else [node]
-        if isinstance(node.op, Elementwise) or _regroups_batch(node):
-            for x in node.operands:
-                fits = isinstance(node.op, Reshape) or x.shape == scores.shape
-                if fits and (line := self._line_to(x, most - 1)):
-                    return [*line, node]
+def _attention_ending_at(graph: Rewriter, product: Node) -> Node | None:
+    """The replacement for a product of softmax weights and values, or for its transpose."""
+    (weights, values), flip = product.operands, _flip(len(product.output.shape))
+    turned = graph.original.fusable_producer(values)
+    is_flipped = turned is not None and turned.op == flip
+    if turned and is_flipped and (found := _softmax(graph.original, turned.operands[0])):
+        weights, values = values, graph.add(_flip(len(weights.shape)), weights)
+    else:
+        is_flipped, found = False, _softmax(graph.original, weights)
+    batch = product.output.shape[:-2]
+    if not found or weights.shape[:-2] != batch:
         return None
+    y = _add_attention(graph, *found, values, batch, product.name)
+    y = reshape(graph, y, *batch, *y.shape[-2:])
+    if is_flipped:
+        graph.add(flip, y)
+    return replace(graph.nodes.pop(), outputs=product.outputs)
 
-    def _unscaled(self, x: Value) -> tuple[Value, float]:
-        node = self._producers.get(x)
-        return (node and _as_scaling(node)) or (x, 1.0)
 
-    def _add(
-        self,
-        graph: Graph,
-        line: list[Node],
-        zeroes_nan: bool,
-        values: Value,
-        batch: Shape,
-        name: str,
-    ) -> Value:
-        # Models reshape the scores to add a mask. The finest batch axes are views of the others.
-        finest = max(batch, *(node.output.shape[:-2] for node in line), key=len)
-        (queries, first), (keys, second) = map(self._unscaled, line[0].operands)
-        scale, masks = first * second, list[Value]()
-        formula: Expression = SCORES
-        for earlier, node in pairwise(line):
-            if formula == SCORES and (scaling := _as_scaling(node)):
-                scale *= scaling[1]
-            elif isinstance(node.op, Elementwise):
-                operands: list[Expression] = []
-                for x in node.operands:
-                    known = formula if x is earlier.output else uniform_number(x)
-                    if known is None:
-                        masks.append(_regrouped(graph, x, node.output.shape[:-2], finest))
-                    operands.append(Operand(len(masks)) if known is None else known)
-                formula = substitute(node.op.expression, operands)
-        sides = [_regrouped(graph, x, line[0].output.shape[:-2], finest) for x in (queries, keys)]
-        sides.append(_regrouped(graph, values, batch, finest))
-        y = graph.add(Attention(scale, formula, zeroes_nan), *sides, *masks, name=name)
-        graph.nodes[-1].fused = (() if formula == SCORES else (str(formula),)) + ("softmax",)
-        return y
+def _softmax(flow: Dataflow, weights: Value) -> tuple[list[Node], bool] | None:
+    """The nodes that make its scores, and whether it is followed by `where(is_nan, 0, ...)`."""
+    node, zeroes_nan = flow.fusable_producer(weights), False
+    if node and _regroups_batch(node):
+        node = flow.fusable_producer(weights := node.operands[0])
+    if node and node.op == _WHERE:
+        test, fill, kept = node.operands
+        check = flow.fusable_producer(test)
+        if check and (check.op, check.inputs, uniform_number(fill)) == (_IS_NAN, (kept,), 0):
+            node, zeroes_nan = flow.fusable_producer(kept, uses=2), True
+    if not node or node.op != Softmax(len(weights.shape) - 1):
+        return None
+    line = _line_to(flow, node.operands[0]) if node.output.shape == weights.shape else None
+    return (line, zeroes_nan) if line else None
+
+
+def _line_to(flow: Dataflow, scores: Value, most: int = _MOST_NODES) -> list[Node] | None:
+    """From a product on, each node taking the result of the one before."""
+    if most < 0 or not (node := flow.fusable_producer(scores)):
+        return None
+    if isinstance(node.op, MatMul):
+        return None if 0 in (*scores.shape, *node.operands[0].shape) else [node]
+    if isinstance(node.op, Elementwise) or _regroups_batch(node):
+        for x in node.operands:
+            fits = isinstance(node.op, Reshape) or x.shape == scores.shape
+            if fits and (line := _line_to(flow, x, most - 1)):
+                return [*line, node]
+    return None
+
+
+def _unscaled(flow: Dataflow, x: Value) -> tuple[Value, float]:
+    node = flow.producers.get(x)
+    return (node and _as_scaling(node)) or (x, 1.0)
+
+
+def _add_attention(
+    graph: Rewriter, line: list[Node], zeroes_nan: bool, values: Value, batch: Shape, name: str
+) -> Value:
+    # Models reshape the scores to add a mask. The finest batch axes are views of the others.
+    finest = max(batch, *(node.output.shape[:-2] for node in line), key=len)
+    (queries, first), (keys, second) = (_unscaled(graph.original, x) for x in line[0].operands)
+    scale, masks = first * second, list[Value]()
+    formula: Expression = SCORES
+    for earlier, node in pairwise(line):
+        if formula == SCORES and (scaling := _as_scaling(node)):
+            scale *= scaling[1]
+        elif isinstance(node.op, Elementwise):
+            operands: list[Expression] = []
+            for x in node.operands:
+                known = formula if x is earlier.output else uniform_number(x)
+                if known is None:
+                    masks.append(_regrouped(graph, x, node.output.shape[:-2], finest))
+                operands.append(Operand(len(masks)) if known is None else known)
+            formula = substitute(node.op.expression, operands)
+    sides = [_regrouped(graph, x, line[0].output.shape[:-2], finest) for x in (queries, keys)]
+    sides.append(_regrouped(graph, values, batch, finest))
+    y = graph.add(Attention(scale, formula, zeroes_nan), *sides, *masks, name=name)
+    graph.nodes[-1].fused = (() if formula == SCORES else (str(formula),)) + ("softmax",)
+    return y
 
 
 def _flip(rank: int) -> Transpose:
@@ -140,7 +124,7 @@ def _regrouped(graph: Graph, x: Value, old: Shape, new: Shape) -> Value:
 
 def _as_scaling(node: Node) -> tuple[Value, float] | None:
     """The operand and the factor, if the node multiplies or divides by one number."""
-    function = node.op.function if isinstance(node.op, Elementwise) else None
+    function = function_of(node)
     if function not in {"multiply", "divide"}:
         return None
     for x, other in (node.operands, node.operands[::-1])[: 2 if function == "multiply" else 1]:

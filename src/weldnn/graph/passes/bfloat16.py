@@ -25,21 +25,24 @@ from weldnn.graph.ops.resample import Resize
 from weldnn.graph.ops.sequence.fourier import FourierBasis
 from weldnn.graph.ops.softmax import Softmax
 from weldnn.graph.ops.sweep import SweepOp, images_among
+from weldnn.graph.passes.rewrite import Values, rewrite
 
 NARROW, WIDEN = Elementwise.of(cast(BFLOAT16)), Elementwise.of(cast(FLOAT32))
 
 
 def permit_bfloat16(graph: Graph) -> Graph:
     """For all convolutions but Fourier transforms, and those that turn odds into coordinates."""
-    exact, nodes = set[Value](), []
-    for node in graph.nodes:
+    exact = set[Value]()
+
+    def rule(_: Graph, node: Node) -> Node | None:
         is_exact = not exact.isdisjoint(node.operands)
         if isinstance(node.op, Softmax | FourierBasis) or (is_exact and _is_tied(node)):
             exact.add(node.output)
         elif isinstance(node.op, Convolution) and not is_exact:
-            node = replace(node, op=node.op.in_bfloat16())
-        nodes.append(node)
-    return graph.with_nodes(nodes)
+            return replace(node, op=node.op.in_bfloat16())
+        return None
+
+    return rewrite(graph, rule)
 
 
 def store_in_bfloat16(graph: Graph) -> Graph:
@@ -142,15 +145,17 @@ def _without_broken_ties(graph: Graph, narrow: set[Value]) -> set[Value]:
 
 def _retyped(graph: Graph, narrow: set[Value]) -> Graph:
     """A schedule that takes bfloat16 alone gets a copy of what had to stay float32."""
-    new: dict[Value | None, Value] = {value: replace(value, dtype=BFLOAT16) for value in narrow}
-    result, copies = graph.with_nodes([]), dict[Value, Value]()
-    for node in graph.nodes:
-        inputs = [new.get(value, value) for value in node.inputs]
-        outputs = tuple(new.get(value, value) for value in node.outputs)
+    copies: dict[Value, Value] = {}
+
+    def rule(new: Graph, node: Node) -> Values:
+        inputs = list(node.inputs)
+        outputs = tuple(replace(v, dtype=BFLOAT16) if v in narrow else v for v in node.outputs)
         x = inputs[0] if inputs else None
         if x and node.schedule and node.schedule.input_dtype == BFLOAT16 and x.dtype != BFLOAT16:
-            inputs[0] = copies[x] = copies.get(x) or result.add(NARROW, x, name=x.name)
+            inputs[0] = copies[x] = copies.get(x) or new.add(NARROW, x, name=x.name)
         is_idle = x and node.op in (NARROW, WIDEN) and x.dtype == outputs[0].dtype
         op = Reshape(node.output.shape) if is_idle else node.op
-        result.nodes.append(replace(node, op=op, inputs=tuple(inputs), outputs=outputs))
-    return result
+        new.nodes.append(replace(node, op=op, inputs=tuple(inputs), outputs=outputs))
+        return outputs
+
+    return rewrite(graph, rule)

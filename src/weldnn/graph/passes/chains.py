@@ -13,6 +13,7 @@ from weldnn.graph.lowering import Lowering
 from weldnn.graph.ops.banded import BandOp, band_op
 from weldnn.graph.ops.conv import Convolution
 from weldnn.graph.ops.elementwise import Elementwise
+from weldnn.graph.passes.rewrite import Dataflow, rewrite
 from weldnn.kernels.amx.forward import OnMatrixUnit
 from weldnn.kernels.common.schedule import cycles_of_class
 
@@ -24,14 +25,14 @@ _MOST_LINKS = 32  # more would save little, and each joint looks at them all
 
 def form_chains(graph: Graph, plan: Lowering) -> Graph:
     """The largest tensors are the first to be kept out of memory."""
-    uses, producers = graph.use_counts(), graph.producers()
+    flow = Dataflow(graph)
     windows = {node: window for node in graph.nodes if (window := _band_window(plan, node))}
     joints = [
-        (producers[x], node)
+        (producer, node)
         for node in windows
-        if uses[x := band_op(node).main_input(node)] == 1 and producers.get(x) in windows
+        if (producer := flow.fusable_producer(band_op(node).main_input(node))) in windows
     ]
-    chains = {node: [node] for node in graph.nodes}
+    chains = {node: [node] for node in windows}
     for first, second in sorted(
         joints, key=lambda joint: -typical(math.prod(joint[0].output.shape))
     ):
@@ -46,8 +47,12 @@ def form_chains(graph: Graph, plan: Lowering) -> Graph:
         pays = _waste(links, windows, plan.target) - apart < saved
         if pays and _has_few_halos([windows[link] for link in links[1:]]):
             chains.update(dict.fromkeys(links, links))
-    ends = [links for node, links in chains.items() if node is links[-1]]
-    return graph.with_nodes([links[0] if len(links) == 1 else _joined(links) for links in ends])
+    joined = {
+        node: Chain(subgraph(links, [node.output])).as_node(links[0].name)
+        for node, links in chains.items()
+        if len(links) > 1 and node is links[-1]
+    }
+    return rewrite(graph, lambda _, node: joined.get(node)) if joined else graph
 
 
 def _band_window(plan: Lowering, node: Node) -> Window | None:
@@ -97,9 +102,3 @@ def _has_few_halos(readers: list[Window]) -> bool:
     """Where segments meet, the rows under overlapping windows are computed twice."""
     overlapping = [*filter(_overlaps, readers)]
     return len(overlapping) <= 1 and all(w.size[0] >= 4 * w.reach[0] for w in overlapping)
-
-
-def _joined(links: list[Node]) -> Node:
-    line = subgraph(links, [links[-1].output])
-    fused = tuple(label for link in links for label in link.fused)
-    return Node(Chain(line), tuple(line.inputs), links[-1].outputs, links[0].name, fused)

@@ -14,6 +14,7 @@ from weldnn.core.sizes.symbolic import is_open
 from weldnn.core.stored.derivations import derived
 from weldnn.graph.ir import Graph, Node, Value, constant_value
 from weldnn.graph.ops.elementwise import BatchNorm
+from weldnn.graph.passes.rewrite import Values, rewrite
 
 Derive = Callable[
     [Hashable, Sequence[Array | None], Callable[[], Sequence[Array]]], Sequence[Array]
@@ -30,23 +31,25 @@ class Constants:
 
     def __init__(self, derive: Derive = lambda _, __, make: make()) -> None:
         self._derive = derive
-        self._folded: dict[Value, Value] = {}
-
-    def resolve(self, value: Value) -> Value:
-        return self._folded.get(value, value)
 
     def fold(self, graph: Graph) -> Graph:
-        kept = [*filter(None, map(self._compute, graph.nodes))]
-        return Graph(graph.inputs, kept, [*map(self.resolve, graph.outputs)])
+        """The graph with constants in place of the nodes that read only constants."""
+        return rewrite(graph, lambda _, node: self.compute(node))
 
-    def settle(self, graph: Graph, first: int, node: Node) -> Node:
-        """Fold the nodes from `first` on, which a pass has just added, into `node`'s inputs."""
-        graph.nodes[first:] = filter(None, map(self._compute, graph.nodes[first:]))
-        return self._resolved(node)
+    def compute(self, node: Node) -> Values | None:
+        """The node's outputs as constants, if they can be computed now."""
+        if [value for value in node.inputs if value and value.data is None]:
+            return None
+        if not node.op.is_foldable or is_open(node.op):
+            return None
+        arrays = [value.data if value else None for value in node.inputs]
+        results = self._derive(node.op, arrays, partial(_evaluate, node, arrays))
+        pairs = zip(node.outputs, results, strict=True)
+        return tuple(Value(value.shape, value.dtype, value.name, data) for value, data in pairs)
 
     def apply(self, function: Callable[..., Array], *values: Value) -> Value:
         """A function of constants, for what no operation can express."""
-        arrays = [self.resolve(value).data for value in values]
+        arrays = [value.data for value in values]
         (result,) = self._derive(function, arrays, lambda: [derived(function, *arrays)])
         return constant_value(result, values[0].name)
 
@@ -68,31 +71,12 @@ class Constants:
         excess = self._measure(_norm_excess, [*norm.inputs[1:], bias], norm.op.epsilon)
         return norm.op.epsilon >= _LARGEST_GAIN**-2 if excess is None else excess <= MOST_CANCELLED
 
-    def _compute(self, node: Node) -> Node | None:
-        """Compute the node now, or else return it with the constants that it reads."""
-        if not node.op.is_foldable:
-            return self._resolved(node)
-        node = self._resolved(node)
-        if [value for value in node.inputs if value and value.data is None] or is_open(node.op):
-            return node
-        arrays = [value.data if value else None for value in node.inputs]
-        results = self._derive(node.op, arrays, partial(_evaluate, node, arrays))
-        for value, data in zip(node.outputs, results, strict=True):
-            self._folded[value] = Value(value.shape, value.dtype, value.name, data)
-        return None
-
-    def _resolved(self, node: Node) -> Node:
-        if self._folded.keys().isdisjoint(node.inputs):
-            return node
-        inputs = tuple(value and self.resolve(value) for value in node.inputs)
-        return Node(node.op, inputs, node.outputs, node.name, node.fused)
-
     def _measure(
         self, function: Callable[..., float], values: Sequence[Value | None], *numbers: float
     ) -> float | None:
-        if any(value and self.resolve(value).data is None for value in values):
+        if any(value and value.data is None for value in values):
             return None
-        arrays = [self.resolve(value).data if value else None for value in values]
+        arrays = [value.data if value else None for value in values]
 
         def make() -> list[Array]:
             with np.errstate(all="ignore"):

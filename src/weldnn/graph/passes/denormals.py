@@ -16,19 +16,23 @@ from weldnn.graph.ops.pool import Pool
 from weldnn.graph.ops.reduce import Reduce
 from weldnn.graph.ops.resample import Resize
 from weldnn.graph.ops.sweep import SweepOp
+from weldnn.graph.passes.rewrite import rewrite
 
 _LEAST_BIAS = 2.0**-64  # beside it, a sum of denormals is lost in rounding
 
 
 def permit_flushing(graph: Graph) -> Graph:
-    observed, nodes = set(graph.outputs), []
+    observed = set(graph.outputs)  # the values whose denormals could change a result
     for node in reversed(graph.nodes):
-        is_observed = not observed.isdisjoint(node.outputs)
-        observed.update(_observed_operands(node, is_observed))
-        if isinstance(node.op, Convolution) and not is_observed:
-            node = replace(node, op=replace(node.op, may_flush=True))
-        nodes.append(node)
-    return graph.with_nodes(nodes[::-1])
+        observed.update(_observed_operands(node, not observed.isdisjoint(node.outputs)))
+
+    def rule(_: Graph, node: Node) -> Node | None:
+        assert isinstance(node.op, Convolution)
+        return (
+            None if node.output in observed else replace(node, op=replace(node.op, may_flush=True))
+        )
+
+    return rewrite(graph, rule, Convolution)
 
 
 def _observed_operands(node: Node, is_observed: bool) -> list[Value]:

@@ -1,27 +1,30 @@
 """Merges into each convolution the padding before it and the pointwise work after it."""
 
-import math
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from weldnn.core.activation import Activation
-from weldnn.core.conv import broadcasts_to
 from weldnn.core.dtype import FLOAT32
-from weldnn.core.expression import Apply, Operand, cast
+from weldnn.core.expression import Operand, applied, cast, multiply_add, negative
 from weldnn.graph.ir import Graph, Node, Value, constant_value
 from weldnn.graph.ops.conv import Conv, ConvInputs, Convolution, ConvTranspose
-from weldnn.graph.ops.elementwise import NORMALIZE, BatchNorm, Elementwise
-from weldnn.graph.ops.movement import Expand, Pad, Reshape
+from weldnn.graph.ops.elementwise import (
+    NORMALIZE,
+    BatchNorm,
+    Elementwise,
+    as_vector,
+    is_per_channel,
+)
+from weldnn.graph.ops.movement import Pad
 from weldnn.graph.ops.quantized.conv import IntegerConv
 from weldnn.graph.passes.constants import Constants
+from weldnn.graph.passes.rewrite import Rewriter, rewrite
 
 _LARGEST_REGROUPED = 1024  # adding a larger number and taking it away is a way to round
 _TO_FLOAT = Elementwise.of(cast(FLOAT32))
-_SHIFT_WITHOUT_BIAS = Apply(
-    "multiply_add", (Apply("negative", (Operand(0),)), Operand(1), Operand(2))
-)
+_SHIFT_WITHOUT_BIAS = multiply_add(negative(Operand(0)), Operand(1), Operand(2))
 
 
 def fuse_epilogues(
@@ -29,24 +32,24 @@ def fuse_epilogues(
 ) -> Graph:
     """A merged convolution moves to the place of what it absorbed, where all its inputs exist.
 
-    The one that it replaces stays behind, unused. `transposed` includes transposed convolutions.
+    `transposed` says whether to include transposed convolutions.
     """
-    uses, result = graph.use_counts(), graph.with_nodes([])
-    producers: dict[Value, Node] = {}
-    for node in graph.nodes:
-        if isinstance(node.op, Conv) and "fuse_pad" not in disabled:
-            node = _absorb_pad(node, producers.get(node.operands[0]))
+
+    def rule(new: Rewriter, node: Node) -> Node | None:
+        if isinstance(node.op, Conv):
+            pad = new.original.producers.get(node.operands[0])
+            return None if "fuse_pad" in disabled else _absorb_pad(node, pad)
         # The latest convolution is tried first, since its result would be the one just written.
-        made = [value for value in node.operands if value in producers]
-        for value in sorted(made, key=lambda v: v is not result.nodes[-1].output):
-            conv = producers[value]
-            if merged := uses[value] == 1 and _absorb(result, constants, conv, node, disabled):
-                node = replace(merged, outputs=node.outputs, fused=(*merged.fused, node.op.label))
-                break
-        result.nodes.append(node)
-        if transposed or not isinstance(node.op, ConvTranspose):
-            producers.update(dict.fromkeys(node.outputs, node))
-    return result
+        latest = new.nodes[-1].output if new.nodes else None
+        for value in sorted(node.operands, key=lambda v: v is not latest):
+            conv = new.producer(value) if new.original.uses[value] == 1 else None
+            if not conv or (isinstance(conv.op, ConvTranspose) and not transposed):
+                continue
+            if merged := _absorb(new, constants, conv, node, disabled):
+                return replace(merged, outputs=node.outputs, fused=(*merged.fused, node.op.label))
+        return None
+
+    return rewrite(graph, rule, Conv | BatchNorm | Elementwise, constants.compute)
 
 
 def _absorb_pad(conv: Node, pad: Node | None) -> Node:
@@ -83,16 +86,15 @@ def _absorb(
     if isinstance(function, Activation) and "fuse_activation" not in disabled:
         return replace(conv, op=replace(conv.op, activation=function))
     if function == "prelu" and "fuse_activation" not in disabled:
-        return _with_slopes(graph, constants, conv, node.operands[1])
+        return _with_slopes(graph, conv, node.operands[1])
     if function not in {"add", "subtract", "multiply", "divide"}:
         return None
     first, second = node.operands
     other = second if first is conv.output else first
     if other is first and function in {"subtract", "divide"}:
         return None
-    channels = (conv.output.shape[1], *(1,) * conv.op.window.rank)
     is_in_time = other.data is not None or (is_integer and function == "multiply")
-    may_fold &= is_in_time and broadcasts_to(other.shape, (1, *channels))
+    may_fold &= is_in_time and is_per_channel(other, conv.output)
     if may_fold and (folded := _fold_arithmetic(graph, constants, conv, function, other)):
         return folded
     if function == "add" and ConvInputs.of(conv).add is None and "fuse_add" not in disabled:
@@ -100,15 +102,15 @@ def _absorb(
     return None
 
 
-def _with_slopes(graph: Graph, constants: Constants, conv: Node, slope: Value) -> Node | None:
-    if not isinstance(conv.op, Conv) or slope.data is None:
+def _with_slopes(graph: Graph, conv: Node, slope: Value) -> Node | None:
+    if (
+        not isinstance(conv.op, Conv)
+        or slope.data is None
+        or not is_per_channel(slope, conv.output)
+    ):
         return None
-    first, channels = len(graph.nodes), conv.output.shape[1]
-    if not broadcasts_to(slope.shape, (1, channels, *(1,) * conv.op.window.rank)):
-        return None
-    vector = graph.add(Expand((channels,)), graph.add(Reshape((math.prod(slope.shape),)), slope))
     leaky = replace(conv, op=replace(conv.op, activation=Activation("leaky_relu")))
-    return constants.settle(graph, first, _with_inputs(leaky, slope=vector))
+    return _with_inputs(leaky, slope=as_vector(graph, slope, conv.output.shape[1]))
 
 
 def _with_float_result(conv: Node) -> Node:
@@ -121,7 +123,7 @@ def _fold_norm(graph: Graph, constants: Constants, conv: Node, norm: Node) -> No
     assert isinstance(norm.op, BatchNorm)
     if not constants.may_fold_norm(norm, ConvInputs.of(conv).bias):
         return None
-    first, (_, scale, shift, mean, variance) = len(graph.nodes), norm.operands
+    _, scale, shift, mean, variance = norm.operands
     gain = graph.add(Elementwise(norm.op.gain), scale, variance)
     if bias := ConvInputs.of(conv).bias:
         bias = graph.add(Elementwise(NORMALIZE), bias, mean, gain, shift)
@@ -129,34 +131,27 @@ def _fold_norm(graph: Graph, constants: Constants, conv: Node, norm: Node) -> No
         bias = graph.add(Elementwise(_SHIFT_WITHOUT_BIAS), mean, gain, shift)
     if earlier := ConvInputs.of(conv).gain:
         gain = graph.add(Elementwise.of("multiply", 2), earlier, gain)
-    folded = constants.settle(graph, first, _with_inputs(conv, bias=bias, gain=gain))
-    return _unless_spoiled(constants, folded)
+    return _unless_spoiled(constants, _with_inputs(conv, bias=bias, gain=gain))
 
 
 def _fold_arithmetic(
     graph: Graph, constants: Constants, conv: Node, function: str, other: Value
 ) -> Node | None:
-    first, bias, is_shift = (
-        len(graph.nodes),
-        ConvInputs.of(conv).bias,
-        function in {"add", "subtract"},
-    )
+    bias, is_shift = ConvInputs.of(conv).bias, function in {"add", "subtract"}
     terms = [bias, other] if bias and is_shift else [bias]
     if not all(constants.largest(term) <= _LARGEST_REGROUPED for term in terms):
         return None
-    flat = graph.add(Reshape((math.prod(other.shape),)), other)
-    vector = graph.add(Expand(conv.output.shape[1:2]), flat)
+    vector = as_vector(graph, other, conv.output.shape[1])
 
     def combined(old: Value | None, absent: float) -> Value:
         if old:
             return graph.add(Elementwise.of(function, 2), old, vector)
-        return graph.add(Elementwise(Apply(function, (absent, Operand(0)))), vector)
+        return graph.add(Elementwise(applied(function, absent, Operand(0))), vector)
 
     if is_shift:
-        return constants.settle(graph, first, _with_inputs(conv, bias=combined(bias, 0.0)))
+        return _with_inputs(conv, bias=combined(bias, 0.0))
     bias, gain = bias and combined(bias, 0.0), combined(ConvInputs.of(conv).gain, 1.0)
-    scaled = _with_inputs(conv, bias=bias, gain=gain)
-    return _unless_spoiled(constants, constants.settle(graph, first, scaled))
+    return _unless_spoiled(constants, _with_inputs(conv, bias=bias, gain=gain))
 
 
 def _unless_spoiled(constants: Constants, conv: Node) -> Node | None:

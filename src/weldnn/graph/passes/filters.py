@@ -10,19 +10,20 @@ from weldnn.core.filters import Restriction, judge_filters
 from weldnn.graph.ir import Graph, Node
 from weldnn.graph.lowering import Lowering
 from weldnn.graph.ops.conv import Convolution, ConvTranspose
+from weldnn.graph.passes.rewrite import rewrite
 
 
 def restrict_algorithms(graph: Graph, plan: Lowering) -> Graph:
     """A constant weight is judged once for all the plans of a model."""
 
-    def judged(node: Node) -> Node:
+    def rule(_: Graph, node: Node) -> Node | None:
         if not may_be_inexact(node) or (weight := node.operands[1].data) is None:
-            return node
+            return None
         key = judge_filters, _transposed_groups(node)
         (words,) = plan.derive(key, [weight], lambda: [np.array(judge(node, weight) or ())])
-        return restricted(node, Restriction(*words.tolist())) if words.size else node
+        return restricted(node, Restriction(*words.tolist())) if words.size else None
 
-    return graph.with_nodes([*map(judged, graph.nodes)])
+    return rewrite(graph, rule, Convolution)
 
 
 def may_be_inexact(node: Node) -> bool:

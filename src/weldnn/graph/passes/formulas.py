@@ -1,36 +1,41 @@
 """Turns what is left of pointwise work into as few passes over memory as possible."""
 
-from collections import defaultdict
 from dataclasses import replace
 
 from weldnn.core.dtype import FLOAT32
-from weldnn.core.expression import Apply, Expression, Operand, interpret, substitute
+from weldnn.core.expression import (
+    Expression,
+    Operand,
+    applied,
+    divide,
+    interpret,
+    multiply,
+    substitute,
+)
 from weldnn.graph.ir import Graph, Node, Value
-from weldnn.graph.ops.elementwise import NORMALIZE, BatchNorm, Elementwise, per_channel
+from weldnn.graph.ops.elementwise import NORMALIZE, BatchNorm, Elementwise, function_of, per_channel
 from weldnn.graph.ops.movement import broadcast_shape
 from weldnn.graph.ops.quantized.codes import dequantizing
 from weldnn.graph.ops.reduce import Reduce
+from weldnn.graph.passes.rewrite import Rewriter, rewrite
 
 _MOST_TERMS = 24  # bounds both the registers that a formula needs and its compile time
 _DEQUANTIZING = [dequantizing(has_zero=has_zero) for has_zero in (False, True)]
 _X = Operand(0)
-_SQUARE, _ROOT = Apply("multiply", (_X, _X)), Apply("sqrt", (_X,))
+_SQUARE, _ROOT = multiply(_X, _X), applied("sqrt", _X)
 _POWERS: dict[float | None, Expression] = {
-    -1: Apply("divide", (1.0, _X)),
-    -0.5: Apply("divide", (1.0, _ROOT)),
+    -1: divide(1.0, _X),
+    -0.5: divide(1.0, _ROOT),
     0.5: _ROOT,
     1: _X,
     2: _SQUARE,
-    3: Apply("multiply", (_SQUARE, _X)),
-    4: Apply("multiply", (_SQUARE, _SQUARE)),
+    3: multiply(_SQUARE, _X),
+    4: multiply(_SQUARE, _SQUARE),
 }
 
 
 def spell_out_norms(graph: Graph) -> Graph:
-    result = graph.with_nodes([])
-    for node in graph.nodes:
-        result.nodes.append(spelled_out(result, node))
-    return result
+    return rewrite(graph, spelled_out, BatchNorm)
 
 
 def spelled_out(graph: Graph, node: Node) -> Node:
@@ -46,14 +51,14 @@ def spelled_out(graph: Graph, node: Node) -> Node:
 def simplify_powers(graph: Graph) -> Graph:
     """A general power takes a logarithm and an exponential, and is less exact."""
 
-    def simplified(node: Node) -> Node:
-        if isinstance(node.op, Elementwise) and node.op.function == "power":
+    def rule(_: Graph, node: Node) -> Node | None:
+        if function_of(node) == "power":
             x, exponent = node.operands
             if x.shape == node.output.shape and (formula := _POWERS.get(uniform_number(exponent))):
                 return replace(node, op=Elementwise(formula), inputs=(x,))
-        return node
+        return None
 
-    return graph.with_nodes([*map(simplified, graph.nodes)])
+    return rewrite(graph, rule, Elementwise)
 
 
 def uniform_number(value: Value) -> float | None:
@@ -69,21 +74,20 @@ def merge_formulas(graph: Graph) -> Graph:
 
     One with several readers is then computed several times, so it has to be cheap.
     """
-    readers: dict[Value, set[Node]] = defaultdict(set)
-    for node in graph.nodes:
-        for value in node.operands:
-            readers[value].add(node)
-    outputs, nodes = set(graph.outputs), []
-    formulas: dict[Value, Node] = {}
-    for node in graph.nodes:
+    outputs = set(graph.outputs)
+    inlinable: dict[Value, Node] = {}
+
+    def rule(new: Rewriter, node: Node) -> Node:
         for value in dict.fromkeys(node.operands):
-            node = _inlined(formulas[value], node) if value in formulas else node
-        nodes.append(node)
+            node = _inlined(inlinable[value], node) if value in inlinable else node
         if isinstance(node.op, Elementwise) and (y := node.output) not in outputs:
-            may_repeat = len(readers[y]) == 1 or _is_cheap(node)
-            if may_repeat and all(_reads_each_once(reader, y) for reader in readers[y]):
-                formulas[y] = node
-    return graph.with_nodes(nodes)
+            readers = set(new.original.readers[y])
+            may_repeat = len(readers) == 1 or _is_cheap(node)
+            if may_repeat and all(_reads_each_once(reader, y) for reader in readers):
+                inlinable[y] = node
+        return node
+
+    return rewrite(graph, rule, Elementwise | Reduce)
 
 
 def _reads_each_once(reader: Node, value: Value) -> bool:

@@ -7,11 +7,11 @@ from weldnn.core.norm import MASKED_ACTIVATIONS
 from weldnn.graph.ir import Graph, Node, Value, make_node
 from weldnn.graph.ops.conv import Conv
 from weldnn.graph.ops.conv_backward import WeightGradient
-from weldnn.graph.ops.elementwise import Elementwise
+from weldnn.graph.ops.elementwise import Elementwise, function_of
 from weldnn.graph.ops.norm.backward import Gate, NormSums
 from weldnn.graph.ops.norm.exchange import Exchange
 from weldnn.graph.ops.norm.forward import Normalize
-from weldnn.graph.passes.dead_code import drop_unused
+from weldnn.graph.passes.rewrite import Rewriter, rewrite
 
 
 def fuse_norm_epilogues(graph: Graph, disabled: frozenset[str] = frozenset()) -> Graph:
@@ -19,12 +19,12 @@ def fuse_norm_epilogues(graph: Graph, disabled: frozenset[str] = frozenset()) ->
 
     Run this before differentiating, so that the gradient needs a mask and not the result.
     """
-    uses, nodes = graph.use_counts(), []
     norms: dict[Value, Node] = {}
-    for node in graph.nodes:
+
+    def rule(new: Rewriter, node: Node) -> Node:
         for value in node.operands:
             norm = norms.get(value)
-            if merged := norm and uses[value] == 1 and _absorb(norm, node, disabled):
+            if merged := norm and new.original.uses[value] == 1 and _absorb(norm, node, disabled):
                 outputs = (node.output, *merged.outputs[1:])
                 node = replace(merged, outputs=outputs, fused=(*norm.fused, node.op.label))
                 break
@@ -32,24 +32,24 @@ def fuse_norm_epilogues(graph: Graph, disabled: frozenset[str] = frozenset()) ->
             norms[node.output] = node
         elif isinstance(node.op, Exchange):
             norms.clear()  # past this, their gradients' exchanges would leave eager mode's order
-        nodes.append(node)
-    return drop_unused(graph.with_nodes(nodes))
+        return node
+
+    return rewrite(graph, rule, Normalize | Elementwise | Exchange)
 
 
 def gate_while_summing(graph: Graph) -> Graph:
     """Let the sums of a norm's gradient do the work of the gate just before them."""
-    nodes: list[Node] = []
-    for node in graph.nodes:
-        if nodes and isinstance(gate := nodes[-1].op, Gate) and isinstance(node.op, NormSums):
-            (dy, mask), (gated,) = nodes[-1].inputs, nodes[-1].outputs
-            if node.inputs[0] is gated and not node.op.activation:
-                op, inputs = replace(node.op, activation=gate.activation), node.inputs[1:]
-                nodes[-1] = Node(
-                    op, (dy, *inputs, mask), (*node.outputs, gated), node.name, ("gate",)
-                )
-                continue
-        nodes.append(node)
-    return graph.with_nodes(nodes)
+
+    def rule(new: Graph, sums: Node) -> Node | None:
+        assert isinstance(sums.op, NormSums)
+        gate = new.nodes[-1] if new.nodes and not sums.op.activation else None
+        if not (gate and isinstance(gate.op, Gate) and sums.inputs[0] is gate.output):
+            return None
+        dy, mask = new.nodes.pop().inputs
+        op, inputs = replace(sums.op, activation=gate.op.activation), (dy, *sums.inputs[1:], mask)
+        return Node(op, inputs, (*sums.outputs, gate.output), sums.name, ("gate",))
+
+    return rewrite(graph, rule, NormSums)
 
 
 def recompute_norms(graph: Graph) -> Graph:
@@ -58,6 +58,8 @@ def recompute_norms(graph: Graph) -> Graph:
     A residual sum is redone from the start of its chain, once for all the links.
     """
     inputs = {node.operands[1] for node in graph.nodes if isinstance(node.op, WeightGradient)}
+    if not inputs:
+        return graph
     kept = {*graph.outputs}
     for node in graph.nodes:
         if not isinstance(node.op, Conv | WeightGradient | Normalize):
@@ -68,26 +70,21 @@ def recompute_norms(graph: Graph) -> Graph:
             add = _addend(node)
             if add is None or add in spare or add in inputs:
                 spare[node.output] = node
-    nodes: list[Node] = []
     again: dict[Value | None, Value] = {}
 
-    def redo(value: Value | None) -> None:
-        chain = []
+    def rule(new: Graph, node: Node) -> Node | None:
+        x, chain = node.operands[1], []
+        value: Value | None = x
         while value and value in spare and value not in again:
             chain.append(spare[value])
             value = _addend(chain[-1])
         for norm in reversed(chain):
             assert isinstance(norm.op, Normalize)
             op, add = replace(norm.op, leaves_mask=False), _addend(norm)
-            nodes.append(make_node(op, *norm.inputs[:5], again.get(add, add), name=norm.name))
-            again[norm.output] = nodes[-1].output
+            again[norm.output] = new.add(op, *norm.inputs[:5], again.get(add, add), name=norm.name)
+        return replace(node, inputs=(node.inputs[0], again[x])) if x in spare else None
 
-    for node in graph.nodes:
-        if isinstance(node.op, WeightGradient) and (x := node.operands[1]) in spare:
-            redo(x)
-            node = replace(node, inputs=(node.inputs[0], again[x]))
-        nodes.append(node)
-    return graph.with_nodes(nodes)
+    return rewrite(graph, rule, WeightGradient)
 
 
 def _addend(norm: Node) -> Value | None:
@@ -96,9 +93,9 @@ def _addend(norm: Node) -> Value | None:
 
 def _absorb(norm: Node, node: Node, disabled: frozenset[str]) -> Node | None:
     assert isinstance(norm.op, Normalize)
-    if norm.op.activation or not isinstance(node.op, Elementwise):
+    if norm.op.activation:
         return None
-    function, inputs = node.op.function, norm.inputs
+    function, inputs = function_of(node), norm.inputs
     if isinstance(function, Activation) and function.name in MASKED_ACTIVATIONS:
         op = replace(norm.op, activation=function)
         return None if "fuse_activation" in disabled else make_node(op, *inputs, name=norm.name)

@@ -16,6 +16,7 @@ from weldnn.graph.passes.norms import gate_while_summing, recompute_norms
 from weldnn.graph.passes.quantized.requantization import fuse_requantization, spell_out_conversions
 from weldnn.graph.passes.quantized.storage import QUANTIZED, run_on_integers
 from weldnn.graph.passes.quantized.tables import tabulate
+from weldnn.graph.passes.rewrite import contains
 from weldnn.graph.passes.scales import fold_scales_forward
 from weldnn.graph.passes.schedules import choose_schedules
 from weldnn.graph.passes.slicing import form_sliced_groups
@@ -26,26 +27,25 @@ from weldnn.graph.passes.winograd_groups import group_around_winograd
 def optimize(graph: Graph, plan: Lowering) -> Graph:
     constants = Constants(plan.derive)
     graph = constants.fold(drop_unused(graph))
-    graph = drop_unused(constants.fold(move_views(simplify_powers(graph))))
-    is_quantized = any(isinstance(node.op, QUANTIZED) for node in graph.nodes)
+    graph = constants.fold(move_views(simplify_powers(graph)))
+    is_quantized = contains(graph, QUANTIZED)
     if is_quantized:
-        graph = constants.fold(drop_unused(run_on_integers(graph, plan, constants)))
+        graph = constants.fold(run_on_integers(graph, plan, constants))
     if "fuse_attention" not in plan.disabled:
-        graph = drop_unused(recognize_attention(graph))
+        graph = recognize_attention(graph)
     graph = restrict_algorithms(graph, plan)
     if "fuse_activation" not in plan.disabled:
-        graph = drop_unused(recognize_activations(graph))
-    graph = drop_unused(fuse_epilogues(graph, plan.disabled, constants))
+        graph = recognize_activations(graph)
+    graph = fuse_epilogues(graph, plan.disabled, constants)
     if is_quantized:
         if "integers" not in plan.disabled:
-            graph = drop_unused(tabulate(graph))
-        graph = drop_unused(fuse_requantization(graph, plan.disabled, constants))
-        graph = spell_out_conversions(graph)
+            graph = tabulate(graph)
+        graph = spell_out_conversions(fuse_requantization(graph, plan.disabled, constants))
     if "fold_norm" not in plan.disabled:
-        graph = drop_unused(fold_scales_forward(graph, constants))
+        graph = fold_scales_forward(graph, constants)
     graph = constants.fold(spell_out_norms(graph))
     if "fuse_elementwise" not in plan.disabled:
-        graph = drop_unused(merge_formulas(graph))
+        graph = merge_formulas(graph)
     if "recompute" not in plan.disabled:
         graph = recompute_norms(graph)
     graph = store_in_bfloat16(choose_schedules(permit_flushing(graph), plan))

@@ -3,52 +3,60 @@
 That one must be unpadded, since a shift would not reach its padding.
 """
 
-import math
 from dataclasses import replace
 
 import numpy as np
 
-from weldnn.core.conv import broadcasts_to
-from weldnn.core.expression import Apply, Expression, Operand, call
+from weldnn.core.expression import Expression, Operand, call, multiply, negative
 from weldnn.graph.compose import reshape
 from weldnn.graph.ir import Graph, Node, Value, constant_value
 from weldnn.graph.ops.conv import Conv, ConvInputs
-from weldnn.graph.ops.elementwise import NORMALIZE, BatchNorm, Elementwise
-from weldnn.graph.ops.movement import Expand
+from weldnn.graph.ops.elementwise import (
+    NORMALIZE,
+    BatchNorm,
+    Elementwise,
+    as_vector,
+    is_per_channel,
+)
 from weldnn.graph.ops.reduce import Reduce
 from weldnn.graph.passes.constants import MOST_CANCELLED, Constants
 from weldnn.graph.passes.formulas import spelled_out
+from weldnn.graph.passes.rewrite import Rewriter, rewrite
 
 _X, _Y = Operand(0), Operand(1)
 _SLOPES: dict[tuple[Expression, int], Expression] = {
     (call("add", 2), 0): _X,
     (call("add", 2), 1): _Y,
     (call("subtract", 2), 0): _X,
-    (call("subtract", 2), 1): Apply("negative", (_Y,)),
+    (call("subtract", 2), 1): negative(_Y),
     (call("multiply", 2), 0): call("multiply", 2),
     (call("multiply", 2), 1): call("multiply", 2),
     (call("divide", 2), 0): call("divide", 2),
-    (NORMALIZE, 0): Apply("multiply", (_X, Operand(2))),
+    (NORMALIZE, 0): multiply(_X, Operand(2)),
 }
 """For a formula and the position of its variable: the formula without its shift."""
 _ZERO, _ONE = (constant_value(np.array(number, np.float32)) for number in (0, 1))
 
 
 def fold_scales_forward(graph: Graph, constants: Constants) -> Graph:
-    uses, producers, result = graph.use_counts(), graph.producers(), graph.with_nodes([])
-    for node in graph.nodes:
-        if _may_take_scales(node):
-            line: list[tuple[Node, int]] = []
-            x = node.operands[0]
-            while (earlier := producers.get(x)) and uses[x] == 1 and (at := _variable(earlier)):
-                x = earlier.operands[at[0]]
-                line.append((earlier, at[0]))
-            if line and earlier and isinstance(earlier.op, Conv):
-                scales = _scale_and_shift(result, constants, line[::-1])
-                if scales and not constants.only_counts(node.operands[1]):
-                    node = _with_scales(result, node, x, *scales)
-        result.nodes.append(node)
-    return result
+    def rule(new: Rewriter, conv: Node) -> Node | None:
+        if not _may_take_scales(conv):
+            return None
+        line: list[tuple[Node, int]] = []
+        x = conv.operands[0]
+        while (earlier := new.original.fusable_producer(x)) and (
+            at := _variable(earlier)
+        ) is not None:
+            x = earlier.operands[at]
+            line.append((earlier, at))
+        if not (line and (first := new.original.producers.get(x)) and isinstance(first.op, Conv)):
+            return None
+        scales = _scale_and_shift(new, constants, line[::-1])
+        if not scales or constants.only_counts(conv.operands[1]):
+            return None
+        return _with_scales(new, conv, x, *scales)
+
+    return rewrite(graph, rule, Conv, constants.compute)
 
 
 def _may_take_scales(node: Node) -> bool:
@@ -59,20 +67,20 @@ def _may_take_scales(node: Node) -> bool:
     return all(value is None or value.data is not None for value in (weight, bias, gain))
 
 
-def _variable(node: Node) -> list[int]:
+def _variable(node: Node) -> int | None:
     """The position of the one computed operand, if the node only scales or shifts its channels."""
     if isinstance(node.op, BatchNorm):
-        return [0] if all(value.data is not None for value in node.operands[1:]) else []
-    if not isinstance(node.op, Elementwise):
-        return []
-    shape = node.output.shape
-    channels = (1, shape[1], *(1,) * (len(shape) - 2))
+        return 0 if all(value.data is not None for value in node.operands[1:]) else None
     found = [i for i, value in enumerate(node.operands) if value.data is None]
+    if not isinstance(node.op, Elementwise) or len(found) != 1:
+        return None
     fits = all(
-        value.shape == shape if value.data is None else broadcasts_to(value.shape, channels)
+        value.shape == node.output.shape
+        if value.data is None
+        else is_per_channel(value, node.output)
         for value in node.operands
     )
-    return found if fits and len(found) == 1 and (node.op.expression, found[0]) in _SLOPES else []
+    return found[0] if fits and (node.op.expression, found[0]) in _SLOPES else None
 
 
 def _scale_and_shift(
@@ -86,16 +94,14 @@ def _scale_and_shift(
     for link, position in line:
         if isinstance(link.op, BatchNorm) and not constants.may_fold_norm(link, None):
             return None
-        first, node = len(graph.nodes), spelled_out(graph, link)
+        node = spelled_out(graph, link)
         assert isinstance(node.op, Elementwise)
         before, after = node.operands[:position], node.operands[position + 1 :]
         slope = Elementwise(_SLOPES[node.op.expression, position])
         scale = graph.add(slope, *before, scale, *after)
         shift = graph.add(node.op, *before, shift, *after)
-        constants.settle(graph, first, node)
         if not (constants.is_tame_gain(scale) and constants.largest(shift) <= MOST_CANCELLED):
             return None
-        scale, shift = map(constants.resolve, (scale, shift))
     return scale, shift
 
 
@@ -103,8 +109,7 @@ def _with_scales(graph: Graph, conv: Node, x: Value, scale: Value, shift: Value)
     assert isinstance(conv.op, Conv)
 
     def by_group(vector: Value) -> Value:
-        flat = reshape(graph, vector, math.prod(vector.shape))
-        return reshape(graph, graph.add(Expand(x.shape[1:2]), flat), groups, 1, inputs, 1)
+        return reshape(graph, as_vector(graph, vector, x.shape[1]), groups, 1, inputs, 1)
 
     _, weight, bias, _, gain, *_ = old = ConvInputs.of(conv)
     assert weight

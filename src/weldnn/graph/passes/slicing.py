@@ -4,7 +4,6 @@ A pointwise node waits until another needs its result, and then leads that one's
 can use the result of a window at once follows it in the same group.
 """
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from weldnn.graph.fusion.group import subgraph
@@ -18,13 +17,14 @@ from weldnn.graph.ops.conv_backward import WeightGradient
 from weldnn.graph.ops.elementwise import Elementwise
 from weldnn.graph.ops.norm.forward import Normalize
 from weldnn.graph.ops.sweep import SweepOp, images_among
+from weldnn.graph.passes.rewrite import Dataflow, contains
 
 _LEAST_IMAGE_TO_WEIGHT = 4  # every image gets a weight gradient of its own
 _MOST_RECOMPUTED = 5  # each takes two more images through L2
 
 
 def form_sliced_groups(graph: Graph, plan: Lowering) -> Graph:
-    if not any(isinstance(node.op, SweepOp | WeightGradient) for node in graph.nodes):
+    if not contains(graph, SweepOp | WeightGradient):
         return graph
     order = _Order(graph, plan)
     for node in graph.nodes:
@@ -36,10 +36,7 @@ class _Order:
     def __init__(self, graph: Graph, plan: Lowering) -> None:
         self.nodes: list[Node] = []
         self._plan, self._results, self._producers = plan, set(graph.outputs), graph.producers()
-        self._readers: dict[Value, list[Node]] = defaultdict(list)
-        for node in graph.nodes:
-            for value in node.operands:
-                self._readers[value].append(node)
+        self._readers = Dataflow(graph).readers
         self._weight_gradients = {
             (node.op, node.inputs[0]): node
             for node in reversed(graph.nodes)
@@ -76,10 +73,8 @@ class _Order:
         inside = set(members)
         outputs = [v for v in made if v in self._results or not inside.issuperset(self._readers[v])]
         outputs.sort(key=lambda value: value.shape != core.output.shape)  # the first is shown
-        inner = subgraph(members, outputs)
-        group = Sliced(inner, len(leading), window, backward)
-        fused = tuple(label for member in members for label in member.fused)
-        self.nodes.append(Node(group, tuple(inner.inputs), tuple(outputs), core.name, fused))
+        group = Sliced(subgraph(members, outputs), len(leading), window, backward)
+        self.nodes.append(group.as_node(core.name))
         self._mark(members)
         return True
 

@@ -3,8 +3,6 @@
 Winograd's transforms also take the pooling after it.
 """
 
-from collections import Counter
-
 from weldnn.core.arrays import Shape
 from weldnn.core.window import make_window
 from weldnn.graph.fusion.group import subgraph
@@ -15,46 +13,48 @@ from weldnn.graph.ops.conv import Conv
 from weldnn.graph.ops.movement import Concat
 from weldnn.graph.ops.pool import Pool
 from weldnn.graph.ops.resample import Resize
+from weldnn.graph.passes.rewrite import Dataflow, Rewriter, Values, rewrite
 from weldnn.kernels.winograd.forward import Winograd
 
 _ZOOMS: dict[Shape, int] = {(1, 1, 2**zoom, 2**zoom): zoom for zoom in range(1, 6)}
 
 
 def group_around_winograd(graph: Graph, plan: Lowering) -> Graph:
-    uses, producers = graph.use_counts(), graph.producers()
     pools = {node.operands[0]: node for node in graph.nodes if _takes_maxima_of_four(node)}
-    groups: dict[Node, Node | None] = {}
-    for conv in graph.nodes:
-        if not isinstance(conv.op, Conv) or conv.op.window.rank != 2:
-            continue
-        x, schedule = conv.operands[0], conv.schedule
-        feeders, sources = _upsampled_sources(x, producers, uses)
-        is_taken = schedule.takes_parts([image.shape[1] for image, _ in sources])
-        if not (is_taken and any(zoom for _, zoom in sources)) or "fuse_producers" in plan.disabled:
-            feeders, sources = [], [(x, 0)]
-        may_pool = (
-            "chains" not in plan.disabled and isinstance(schedule, Winograd) and schedule.can_pool
-        )
-        pool = pools.get(conv.output) if may_pool else None
-        after = [pool] if pool else []
-        if absorbed := [*feeders, *after]:
-            outputs = [node.output for node in (conv, *after)]
-            members = subgraph([*feeders, conv, *after], outputs)
-            op = WinogradGroup(members, conv, tuple(sources), pool.output if pool else None)
-            fused = (*conv.fused, *(node.op.label for node in absorbed))
-            groups.update(dict.fromkeys(absorbed))
-            groups[conv] = Node(op, tuple(members.inputs), tuple(outputs), conv.name, fused)
-    return graph.with_nodes([*filter(None, (groups.get(node, node) for node in graph.nodes))])
+
+    def rule(new: Rewriter, node: Node) -> Node | Values | None:
+        if isinstance(node.op, Conv):
+            is_2d = node.op.window.rank == 2
+            return _group(new.original, node, pools.get(node.output), plan) if is_2d else None
+        return node.outputs if new.producer(node.output) else None  # a group has taken this pool
+
+    return rewrite(graph, rule, Conv | Pool)
 
 
-def _upsampled_sources(
-    x: Value, producers: dict[Value, Node], uses: Counter[Value]
-) -> tuple[list[Node], list[tuple[Value, int]]]:
+def _group(flow: Dataflow, conv: Node, pool: Node | None, plan: Lowering) -> Node | None:
+    """The convolution with those neighbours that its schedule can absorb, if there are any."""
+    x, schedule = conv.operands[0], conv.schedule
+    feeders, sources = _upsampled_sources(flow, x)
+    is_taken = schedule.takes_parts([image.shape[1] for image, _ in sources])
+    if not (is_taken and any(zoom for _, zoom in sources)) or "fuse_producers" in plan.disabled:
+        feeders, sources = [], [(x, 0)]
+    may_pool = (
+        "chains" not in plan.disabled and isinstance(schedule, Winograd) and schedule.can_pool
+    )
+    after = [pool] if pool and may_pool else []
+    if not (feeders or after):
+        return None
+    members = subgraph([*feeders, conv, *after], [node.output for node in (conv, *after)])
+    group = WinogradGroup(members, conv, tuple(sources), after[0].output if after else None)
+    return group.as_node(conv.name, [*conv.fused, *(node.op.label for node in feeders + after)])
+
+
+def _upsampled_sources(flow: Dataflow, x: Value) -> tuple[list[Node], list[tuple[Value, int]]]:
     """The nodes that make `x` for one reader alone, and the images that they make it from."""
     feeders, sources, pending = [], [], [x]
     while pending:
         image = pending.pop()
-        node = producers.get(image) if uses[image] == 1 else None
+        node = flow.fusable_producer(image)
         if node and node.op == Concat(1):
             feeders.append(node)
             pending += node.operands[::-1]

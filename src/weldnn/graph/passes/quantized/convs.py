@@ -8,51 +8,56 @@ import numpy as np
 from weldnn.core.arrays import Array
 from weldnn.core.conv import ConvProblem
 from weldnn.core.dtype import FLOAT32, INT8, INT16, INT32
-from weldnn.core.expression import Apply, Operand, cast
+from weldnn.core.expression import (
+    Operand,
+    applied,
+    cast,
+    multiply,
+    negative,
+    subtract,
+)
 from weldnn.core.target import Target
 from weldnn.graph.compose import reshape
-from weldnn.graph.ir import Graph, Node, Op, Value
+from weldnn.graph.ir import Graph, Node, Op, Value, make_node
 from weldnn.graph.lowering import channels_last
 from weldnn.graph.ops.conv import Conv, ConvInputs
-from weldnn.graph.ops.elementwise import Elementwise
-from weldnn.graph.ops.movement import Expand, Pad, Reshape, Transpose
+from weldnn.graph.ops.elementwise import Elementwise, as_vector
+from weldnn.graph.ops.movement import Pad, Reshape, Transpose
 from weldnn.graph.ops.quantized.codes import Coding, DequantizeWeight
 from weldnn.graph.ops.quantized.conv import ConvInteger, IntegerConv
 from weldnn.graph.passes.constants import Constants
+from weldnn.graph.passes.rewrite import Rewriter
 from weldnn.kernels.common.schedule import Algorithm, Declined
 from weldnn.kernels.conv.first_layer import MOST_CHANNELS, schedule_first_layer
 from weldnn.kernels.conv.narrow import schedule_narrow
 from weldnn.kernels.gemm.dot import fitting_dots, storage_type
 
 _X, _Y = Operand(0), Operand(1)
-_CENTRED = Elementwise(Apply("subtract", (Apply(cast(INT16), (_X,)), Apply(cast(INT16), (_Y,)))))
+_CENTRED = Elementwise(subtract(applied(cast(INT16), _X), applied(cast(INT16), _Y)))
 
 
 class IntegerConvs:
     """Each method returns a node to take another's place, and adds what that reads to the graph."""
 
-    def __init__(
-        self, graph: Graph, producers: dict[Value, Node], target: Target, constants: Constants
-    ) -> None:
-        self._graph, self._producers = graph, producers
+    def __init__(self, target: Target, constants: Constants) -> None:
         self._target, self._constants = target, constants
         self._centred: dict[tuple[Value, Value], Value] = {}
 
-    def of_codes(self, node: Node, codes: Value, coding: Coding) -> Node | None:
+    def of_codes(self, graph: Rewriter, node: Node, codes: Value, coding: Coding) -> Node | None:
         """For a convolution of dequantized codes, if its weight has a scale for each output."""
         assert isinstance(node.op, Conv)
-        inputs, graph = ConvInputs.of(node), self._graph
-        if inputs.gain or not (found := self._quantized_weight(inputs.weight)):
+        inputs = ConvInputs.of(node)
+        if inputs.gain or not (found := self._quantized_weight(graph, inputs.weight)):
             return None
         weight, scale = found
         if (bits := self._sum_bits(weight)) > 32:
             return None
-        scales = graph.add(Expand(weight.shape[:1]), reshape(graph, scale, scale.shape[0]))
-        gain = graph.add(Elementwise(Apply("multiply", (_X, coding.scale))), scales)
+        scales = as_vector(graph, scale, weight.shape[0])
+        gain = graph.add(Elementwise(multiply(_X, coding.scale)), scales)
         offset = None
         if coding.zero:
             totals = self._constants.apply(_filter_sums, weight)
-            offset = graph.add(Elementwise(Apply("multiply", (_X, float(-coding.zero)))), totals)
+            offset = graph.add(Elementwise(multiply(_X, float(-coding.zero))), totals)
         op = IntegerConv(
             node.op.window,
             node.op.groups,
@@ -62,85 +67,81 @@ class IntegerConvs:
             result=FLOAT32,
         )
         return self._fitted(
-            node, op, inputs._replace(x=codes, weight=weight, gain=gain, offset=offset)
+            graph, node, op, inputs._replace(x=codes, weight=weight, gain=gain, offset=offset)
         )
 
-    def of_bytes(self, node: Node) -> Node:
+    def of_bytes(self, graph: Rewriter, node: Node) -> Node:
         """For a `ConvInteger`, any of whose inputs may come with the run."""
         assert isinstance(node.op, ConvInteger)
         (x, zero, weight, weight_zero), offset = node.operands, None
         if weight.data is None or weight_zero.data is None:
-            weight, bits = self._graph.add(_CENTRED, weight, weight_zero), 32
+            weight, bits = graph.add(_CENTRED, weight, weight_zero), 32
         else:
             weight = self._constants.apply(_centred, weight, weight_zero)
             bits = self._sum_bits(weight)
         is_plain = weight.data is not None and math.prod(zero.shape) == 1
         if is_plain and x.dtype == storage_type(self._target) and not node.op.window.is_padded:
             totals = self._constants.apply(_filter_sums, weight)
-            times = Apply("multiply", (_X, Apply("negative", (Apply(cast(INT32), (_Y,)),))))
-            offset = self._graph.add(Elementwise(times), totals, reshape(self._graph, zero, 1))
+            times = multiply(_X, negative(applied(cast(INT32), _Y)))
+            offset = graph.add(Elementwise(times), totals, reshape(graph, zero, 1))
         else:
-            x = self._centred_once(x, zero)
+            x = self._centred_once(graph, x, zero)
         op = IntegerConv(node.op.window, node.op.groups, sum_bits=bits)
-        return self._fitted(node, op, ConvInputs(x, weight, offset=offset))
+        return self._fitted(graph, node, op, ConvInputs(x, weight, offset=offset))
 
-    def _centred_once(self, x: Value, zero: Value) -> Value:
+    def _centred_once(self, graph: Rewriter, x: Value, zero: Value) -> Value:
         """Before any reshape, so that it joins the quantization and serves all its readers."""
-        shape, node = x.shape, self._producers.get(x)
+        shape, node = x.shape, graph.original.producers.get(x)
         if node and isinstance(node.op, Reshape) and not zero.shape:
             (x,) = node.operands
         if (x, zero) not in self._centred:
-            self._centred[x, zero] = self._graph.add(_CENTRED, x, zero)
-        return reshape(self._graph, self._centred[x, zero], *shape)
+            self._centred[x, zero] = graph.add(_CENTRED, x, zero)
+        return reshape(graph, self._centred[x, zero], *shape)
 
-    def _quantized_weight(self, value: Value) -> tuple[Value, Value] | None:
+    def _quantized_weight(self, graph: Rewriter, value: Value) -> tuple[Value, Value] | None:
         """Its integers around zero, and its scales."""
         views: list[Op] = []
-        while (node := self._producers.get(value)) and isinstance(node.op, Reshape | Transpose):
+        while (node := graph.original.producers.get(value)) and isinstance(
+            node.op, Reshape | Transpose
+        ):
             value, views = node.operands[0], [node.op, *views]
         if not (node and isinstance(node.op, DequantizeWeight)):
             return None
         codes, scale, zero = node.operands
-        first, weight = len(self._graph.nodes), self._constants.apply(_centred, codes, zero)
+        weight = self._constants.apply(_centred, codes, zero)
         for view in views:
-            weight = self._graph.add(view, weight)
+            viewed = self._constants.compute(make_node(view, weight))
+            weight = viewed[0] if viewed else graph.add(view, weight)
+            rows = scale.shape[0]
             if isinstance(view, Transpose):
-                scale = self._graph.add(view, scale)
-            elif math.prod(scale.shape) in {1, scale.shape[0]} and scale.shape[0] in {
-                1,
-                weight.shape[0],
-            }:
-                scale = reshape(self._graph, scale, scale.shape[0], *(1 for _ in weight.shape[1:]))
+                scale = graph.add(view, scale)
+            elif math.prod(scale.shape) in {1, rows} and rows in {1, weight.shape[0]}:
+                scale = reshape(graph, scale, rows, *(1 for _ in weight.shape[1:]))
             else:
                 return None
-        self._constants.settle(self._graph, first, node)
-        is_by_output = math.prod(scale.shape[1:]) == 1
-        return (self._constants.resolve(weight), scale) if is_by_output else None
+        return (weight, scale) if math.prod(scale.shape[1:]) == 1 else None
 
     def _sum_bits(self, weight: Value) -> int:
         largest = self._constants.largest(self._constants.apply(_largest_sum, weight))
         return int(largest).bit_length() + 1
 
-    def _fitted(self, node: Node, op: IntegerConv, inputs: ConvInputs) -> Node:
+    def _fitted(self, graph: Graph, node: Node, op: IntegerConv, inputs: ConvInputs) -> Node:
         """A dot product takes several adjacent inputs, so short runs of them are padded."""
         problem, target = op.typed_problem(inputs), self._target
         terms = fitting_dots(*problem.dtypes, target)[0].terms
-        if terms > 1 and (rows := self._as_rows(op, inputs, terms)):
+        if terms > 1 and (rows := self._as_rows(graph, op, inputs, terms)):
             op, inputs = rows
         elif (lacking := -problem.group_inputs % terms) and not _is_narrow(problem, target):
             batch, _, *size = inputs.x.shape
-            grouped = reshape(self._graph, inputs.x, batch, op.groups, problem.group_inputs, *size)
-            x = (
-                self._padded(grouped, 2, lacking)
-                if op.groups > 1
-                else self._padded(inputs.x, 1, lacking)
-            )
-            x = reshape(self._graph, x, batch, problem.in_channels + op.groups * lacking, *size)
-            inputs = inputs._replace(x=x, weight=self._padded(inputs.weight, 1, lacking))
+            grouped = reshape(graph, inputs.x, batch, op.groups, problem.group_inputs, *size)
+            x, axis = (grouped, 2) if op.groups > 1 else (inputs.x, 1)
+            x = _padded(graph, x, axis, lacking)
+            x = reshape(graph, x, batch, problem.in_channels + op.groups * lacking, *size)
+            inputs = inputs._replace(x=x, weight=_padded(graph, inputs.weight, 1, lacking))
         return replace(node, op=op, inputs=inputs)
 
     def _as_rows(
-        self, op: IntegerConv, inputs: ConvInputs, terms: int
+        self, graph: Graph, op: IntegerConv, inputs: ConvInputs, terms: int
     ) -> tuple[IntegerConv, ConvInputs] | None:
         """A first layer whose few channels lie between its columns, as those of one channel."""
         window, channels = op.window, inputs.x.shape[1]
@@ -154,20 +155,21 @@ class IntegerConvs:
 
         def interleaved(tensor: Value) -> Value:
             count, _, *others, width = tensor.shape
-            turned = self._graph.add(Transpose(channels_last(len(tensor.shape))), tensor)
-            return reshape(self._graph, turned, count, 1, *others, width * channels)
+            turned = graph.add(Transpose(channels_last(len(tensor.shape))), tensor)
+            return reshape(graph, turned, count, 1, *others, width * channels)
 
         sizes = {name: widened(name) for name in ("size", "stride", "before")}
         sizes |= {name: widened(name, lacking) for name in ("kernel", "after")}
-        weight = self._padded(interleaved(inputs.weight), window.rank + 1, lacking)
+        weight = _padded(graph, interleaved(inputs.weight), window.rank + 1, lacking)
         op = replace(op, window=window._replace(**sizes))
         inputs = inputs._replace(x=interleaved(inputs.x), weight=weight)
         schedule = schedule_first_layer(op.typed_problem(inputs), self._target, Algorithm())
         return None if isinstance(schedule, Declined) else (op, inputs)
 
-    def _padded(self, x: Value, axis: int, count: int) -> Value:
-        after = tuple(count * (a == axis) for a in range(len(x.shape)))
-        return self._graph.add(Pad((0,) * len(after), after), x) if count else x
+
+def _padded(graph: Graph, x: Value, axis: int, count: int) -> Value:
+    after = tuple(count * (a == axis) for a in range(len(x.shape)))
+    return graph.add(Pad((0,) * len(after), after), x) if count else x
 
 
 def _is_narrow(problem: ConvProblem, target: Target) -> bool:

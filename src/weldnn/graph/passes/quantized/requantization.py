@@ -9,13 +9,17 @@ from weldnn.core.activation import Activation
 from weldnn.core.arrays import Array
 from weldnn.core.dtype import FLOAT32, INT32
 from weldnn.core.epilogue import Requantization
-from weldnn.core.expression import Apply, Operand
+from weldnn.core.expression import (
+    Operand,
+    divide,
+)
 from weldnn.graph.ir import Graph, Node, Value, constant_value
 from weldnn.graph.ops.conv import ConvInputs
-from weldnn.graph.ops.elementwise import Elementwise
+from weldnn.graph.ops.elementwise import Elementwise, function_of
 from weldnn.graph.ops.quantized.codes import Coding, Conversion, Dequantize, Quantize
 from weldnn.graph.ops.quantized.conv import IntegerConv
 from weldnn.graph.passes.constants import Constants
+from weldnn.graph.passes.rewrite import Rewriter, rewrite
 
 _ADD = Elementwise.of("add", 2)
 
@@ -33,7 +37,7 @@ class _Tail:
 
 def fuse_requantization(graph: Graph, disabled: frozenset[str], constants: Constants) -> Graph:
     """A merged convolution takes the place of the last node that it absorbs."""
-    uses, producers = graph.use_counts(), graph.producers()
+    uses = graph.use_counts()
     readers = {x: node for node in graph.nodes for x in node.operands if uses[x] == 1}
     merged: dict[Node, tuple[Node, _Tail]] = {}
     for conv in reversed(graph.nodes):  # of two that are added, the later has the other at hand
@@ -41,10 +45,7 @@ def fuse_requantization(graph: Graph, disabled: frozenset[str], constants: Const
             *_, tail = _tails(conv, readers, disabled)
             merged[tail.nodes[-1]] = _with_whole_bias(conv, constants), tail
             readers.pop(tail.add or conv.output, None)  # no other may take the same sum in
-    result = graph.with_nodes([])
-    for node in graph.nodes:
-        result.nodes.append(_merged(result, *merged[node], producers) if node in merged else node)
-    return result
+    return rewrite(graph, lambda new, node: _merged(new, *merged[node]) if node in merged else None)
 
 
 def _tails(conv: Node, readers: dict[Value, Node], disabled: frozenset[str]) -> Iterator[_Tail]:
@@ -75,12 +76,13 @@ def _followed_by(tail: _Tail, node: Node, value: Value, disabled: frozenset[str]
         tail = replace(tail, inner=outer, outer=None)
     if isinstance(node.op, Quantize):
         return replace(tail, outer=node.op.coding)
-    if tail.activation or not isinstance(node.op, Elementwise):
+    if tail.activation:
         return None
     if node.op == _ADD and not tail.add and "fuse_add" not in disabled:
         return replace(tail, add=next(x for x in node.operands if x is not value))
-    is_activation = isinstance(node.op.function, Activation) and "fuse_activation" not in disabled
-    return replace(tail, activation=node.op.function) if is_activation else None  # type: ignore[arg-type]
+    if isinstance(function := function_of(node), Activation) and "fuse_activation" not in disabled:
+        return replace(tail, activation=function)
+    return None
 
 
 def _with_whole_bias(conv: Node, constants: Constants) -> Node:
@@ -110,13 +112,14 @@ def _joined(steps: Array, offset: Array | int = 0) -> Array:
     return np.asarray(steps.astype(INT32) + offset)
 
 
-def _merged(graph: Graph, conv: Node, tail: _Tail, producers: dict[Value, Node]) -> Node:
+def _merged(graph: Rewriter, conv: Node, tail: _Tail) -> Node:
     """Without an activation, all is counted in the result's steps from the start."""
     assert isinstance(conv.op, IntegerConv)
     inner, add, outer, last = tail.inner, tail.add, tail.outer, tail.nodes[-1]
     unit = outer.scale if outer and not tail.activation else 1.0
     add_scale, add_zero = 1.0, 0
-    if add and (source := producers.get(add)) and isinstance(source.op, Dequantize):
+    source = graph.original.producers.get(add) if add else None
+    if source and isinstance(source.op, Dequantize):
         (add,), (add_scale, add_zero, *_) = source.operands, source.op.coding
     numbers = Requantization(
         inner and inner.bounds,
@@ -127,7 +130,7 @@ def _merged(graph: Graph, conv: Node, tail: _Tail, producers: dict[Value, Node])
         outer and outer.bounds,
         (outer and outer.zero) or None,
     )
-    in_steps = Elementwise(Apply("divide", (Operand(0), inner.scale if inner else unit)))
+    in_steps = Elementwise(divide(Operand(0), inner.scale if inner else unit))
     inputs = ConvInputs.of(conv)
     gain, bias = (
         graph.add(in_steps, vector) if vector and (inner or unit != 1) else vector
@@ -145,11 +148,10 @@ def _ratio(scale: float, unit: float) -> float | None:
 
 
 def spell_out_conversions(graph: Graph) -> Graph:
-    def spelled_out(node: Node) -> Node:
-        if not isinstance(node.op, Conversion):
-            return node
+    def rule(_: Graph, node: Node) -> Node:
+        assert isinstance(node.op, Conversion)
         formula, numbers = node.op.formula()
         inputs = *node.inputs, *map(constant_value, numbers)
         return replace(node, op=Elementwise(formula), inputs=inputs, fused=(node.op.label,))
 
-    return graph.with_nodes([*map(spelled_out, graph.nodes)])
+    return rewrite(graph, rule, Conversion)

@@ -10,12 +10,17 @@ from typing import NamedTuple
 
 from weldnn.core.activation import Activation
 from weldnn.core.dtype import INT16, DType
-from weldnn.core.expression import Apply, Expression, Operand, cast
+from weldnn.core.expression import (
+    Operand,
+    add,
+    applied,
+    cast,
+)
 from weldnn.core.window import Window
 from weldnn.graph.ir import Graph, Node, Op, Value
 from weldnn.graph.lowering import Lowering
 from weldnn.graph.ops.conv import Conv
-from weldnn.graph.ops.elementwise import Elementwise
+from weldnn.graph.ops.elementwise import Elementwise, function_of
 from weldnn.graph.ops.movement import Concat, Pad, Reshape, Slice, Transpose
 from weldnn.graph.ops.pool import Pool
 from weldnn.graph.ops.quantized.codes import (
@@ -30,21 +35,16 @@ from weldnn.graph.ops.quantized.conv import ConvInteger
 from weldnn.graph.ops.resample import Resize
 from weldnn.graph.passes.constants import Constants
 from weldnn.graph.passes.quantized.convs import IntegerConvs
+from weldnn.graph.passes.rewrite import Rewriter, rewrite
 from weldnn.kernels.gemm.dot import storage_type
 
-QUANTIZED = Conversion, DequantizeWeight, ConvInteger
+QUANTIZED = Conversion | DequantizeWeight | ConvInteger
 _MOST_HOISTS = 8  # of one quantization, so that a long line of views costs no depth
 _CLAMPS = {"relu": (0.0, math.inf), "relu6": (0.0, 6.0)}
 
 
 def run_on_integers(graph: Graph, plan: Lowering, constants: Constants) -> Graph:
-    rewriter = _Rewriter(graph, plan, constants)
-    for node in graph.nodes:
-        first = len(rewriter.graph.nodes)
-        rewriter.put(node)
-        for added in rewriter.graph.nodes[first:]:
-            added.name = added.name or node.name
-    return rewriter.graph
+    return rewrite(graph, _IntegerRule(plan, constants))
 
 
 class _Coded(NamedTuple):
@@ -52,90 +52,93 @@ class _Coded(NamedTuple):
     coding: Coding
 
 
-class _Rewriter:
-    def __init__(self, graph: Graph, plan: Lowering, constants: Constants) -> None:
-        self.graph, self._storage = graph.with_nodes([]), storage_type(plan.target)
-        self._uses, self._producers = graph.use_counts(), graph.producers()
-        self._convs = IntegerConvs(self.graph, self._producers, plan.target, constants)
+class _IntegerRule:
+    def __init__(self, plan: Lowering, constants: Constants) -> None:
+        self._storage = storage_type(plan.target)
+        self._convs = IntegerConvs(plan.target, constants)
         self._is_on = "integers" not in plan.disabled
         self._stored: dict[Value, tuple[Value, int]] = {}
         """For the model's bytes: the codes, and by how much those are larger."""
         self._coded: dict[Value, _Coded] = {}
         """For its real numbers."""
 
-    def put(self, node: Node) -> None:
+    def __call__(self, graph: Rewriter, node: Node) -> Node | None:
+        first, replacement = len(graph.nodes), self._replacement(graph, node)
+        for added in graph.nodes[first:]:
+            added.name = added.name or node.name
+        return replacement
+
+    def _replacement(self, graph: Rewriter, node: Node) -> Node | None:
         x = node.operands[0] if node.operands else node.output
         match node.op:
             case DequantizeWeight():
-                self.graph.nodes.append(replace(node, op=Elementwise(dequantizing(has_zero=True))))
+                return replace(node, op=Elementwise(dequantizing(has_zero=True)))
             case ConvInteger():
-                self.graph.nodes.append(self._convs.of_bytes(node))
+                return self._convs.of_bytes(graph, node)
             case Quantize(coding) if self._is_on:
                 stored = coding.stored_as(self._storage)
-                self._define_bytes(node, self._quantized(x, stored), stored.zero - coding.zero)
+                codes = self._quantized(graph, x, stored)
+                return self._define_bytes(node, codes, stored.zero - coding.zero)
             case Dequantize(coding) if self._is_on:
                 if x not in self._stored:
                     shift = coding.stored_as(self._storage).zero - coding.zero
-                    self._stored[x] = self.graph.add(_shift(x, shift, self._storage), x), shift
+                    self._stored[x] = graph.add(_shift(x, shift, self._storage), x), shift
                 codes, shift = self._stored[x]
-                self._define_reals(node, _Coded(codes, coding.shifted(shift, self._storage)))
+                return self._define_reals(node, _Coded(codes, coding.shifted(shift, self._storage)))
             case Conv() if x in self._coded:
-                self.graph.nodes.append(self._convs.of_codes(node, *self._coded[x]) or node)
-            case _ if not self._select_among_codes(node):
-                self.graph.nodes.append(node)
+                return self._convs.of_codes(graph, node, *self._coded[x])
+        return self._select_among_codes(graph, node)
 
-    def _define_bytes(self, node: Node, codes: Value, shift: int) -> None:
+    def _define_bytes(self, node: Node, codes: Value, shift: int) -> Node:
         self._stored[node.output] = codes, shift
-        op = _shift(codes, -shift, node.output.dtype)
-        self.graph.nodes.append(replace(node, op=op, inputs=(codes,)))
+        return replace(node, op=_shift(codes, -shift, node.output.dtype), inputs=(codes,))
 
-    def _define_reals(self, node: Node, coded: _Coded) -> None:
+    def _define_reals(self, node: Node, coded: _Coded) -> Node:
         self._coded[node.output] = coded
-        self.graph.nodes.append(replace(node, op=Dequantize(coded.coding), inputs=(coded.codes,)))
+        return replace(node, op=Dequantize(coded.coding), inputs=(coded.codes,))
 
-    def _select_among_codes(self, node: Node) -> bool:
+    def _select_among_codes(self, graph: Graph, node: Node) -> Node | None:
         if all(value in self._stored for value in node.operands):
             parts = [self._stored[value] for value in node.operands]
             shifts = {shift for _, shift in parts}
-            if len(shifts) == 1 and (
-                op := _on_codes(node.op, shift := shifts.pop(), is_real=False)
-            ):
-                self._define_bytes(node, self.graph.add(op, *(codes for codes, _ in parts)), shift)
-                return True
+            if len(shifts) == 1 and (op := _on_codes(node.op, *shifts, is_real=False)):
+                codes = graph.add(op, *(codes for codes, _ in parts))
+                return self._define_bytes(node, codes, *shifts)
         elif all(value in self._coded for value in node.operands):
             coded = [self._coded[value] for value in node.operands]
             codings = {coding for _, coding in coded}
             if len(codings) == 1 and (op := _on_codes(node.op, (coding := codings.pop()).zero)):
-                codes = self.graph.add(op, *(codes for codes, _ in coded))
-                self._define_reals(node, _Coded(codes, coding))
-                return True
-        return False
+                codes = graph.add(op, *(codes for codes, _ in coded))
+                return self._define_reals(node, _Coded(codes, coding))
+        return None
 
-    def _quantized(self, x: Value, coding: Coding, hoists: int = _MOST_HOISTS) -> Value:
+    def _quantized(
+        self, graph: Rewriter, x: Value, coding: Coding, hoists: int = _MOST_HOISTS
+    ) -> Value:
         """Rounding keeps order, so it moves up past clamps and selections, toward a convolution."""
         coded = self._coded.get(x)
         if coded and coded.coding == coding:
             return coded.codes
-        node = self._producers.get(x) if self._uses[x] == 1 and hoists else None
-        if node and (bounds := _clamp_of(node.op)):
-            return self._quantized(node.operands[0], coding.clamped(*bounds), hoists - 1)
+        node = graph.original.fusable_producer(x) if hoists else None
+        if node and (bounds := _clamp_of(node)):
+            return self._quantized(graph, node.operands[0], coding.clamped(*bounds), hoists - 1)
         if coded:
-            resize = self.graph.producer(coded.codes)
+            resize = graph.producer(coded.codes)
             if node and resize and isinstance(resize.op, Resize):
-                small = self.graph.add(Dequantize(coded.coding), *resize.operands)
-                return self.graph.add(resize.op, self.graph.add(Quantize(coding), small))
+                small = graph.add(Dequantize(coded.coding), *resize.operands)
+                return graph.add(resize.op, graph.add(Quantize(coding), small))
         elif node and not isinstance(node.op, Slice):
             fill = min(max(coding.zero, coding.low), coding.high)
             if op := _on_codes(node.op, fill):
-                parts = [self._quantized(part, coding, hoists - 1) for part in node.operands]
-                return self.graph.add(op, *parts)
-        return self.graph.add(Quantize(coding), x)
+                parts = [self._quantized(graph, part, coding, hoists - 1) for part in node.operands]
+                return graph.add(op, *parts)
+        return graph.add(Quantize(coding), x)
 
 
-def _clamp_of(op: Op) -> tuple[float, ...] | None:
-    if not (isinstance(op, Elementwise) and isinstance(op.function, Activation)):
+def _clamp_of(node: Node) -> tuple[float, ...] | None:
+    if not isinstance(function := function_of(node), Activation):
         return None
-    name, parameters = op.function.name, op.function.parameters
+    name, parameters = function.name, function.parameters
     return parameters if name == "clip" and parameters[0] <= parameters[1] else _CLAMPS.get(name)
 
 
@@ -160,5 +163,5 @@ def _may_see_only_padding(window: Window) -> bool:
 def _shift(x: Value, shift: int, dtype: DType) -> Op:
     if (shift, dtype) == (0, x.dtype):
         return Reshape(x.shape)
-    shifted: Expression = Apply("add", (Apply(cast(INT16), (Operand(0),)), float(shift)))
-    return Elementwise(Apply(cast(dtype), (shifted,)))
+    shifted = add(applied(cast(INT16), Operand(0)), float(shift))
+    return Elementwise(applied(cast(dtype), shifted))

@@ -15,6 +15,7 @@ from weldnn.graph.ir import Graph, Node, Value, constant_value
 from weldnn.graph.ops.elementwise import Elementwise
 from weldnn.graph.ops.quantized.codes import Conversion, Dequantize, Quantize
 from weldnn.graph.ops.quantized.table import Lookup
+from weldnn.graph.passes.rewrite import rewrite
 
 
 class _Function(NamedTuple):
@@ -27,8 +28,8 @@ class _Function(NamedTuple):
 
 def tabulate(graph: Graph) -> Graph:
     functions: dict[Value, _Function] = {}
-    nodes = []
-    for node in graph.nodes:
+
+    def rule(_: Graph, node: Node) -> Node | None:
         if isinstance(node.op, Dequantize) and (x := node.operands[0]) not in functions:
             codes = node.op.coding.low + (np.arange(256) - node.op.coding.low) % 256
             functions[x] = _Function(x, codes.astype(x.dtype))
@@ -39,21 +40,18 @@ def tabulate(graph: Graph) -> Graph:
                 functions[node.output], low = function, node.op.coding.low
                 table = constant_value((function.results.astype(int) - low).astype(UINT8))
                 op, inputs = Lookup(low, node.output.dtype), (function.codes, table)
-                node = replace(node, op=op, inputs=inputs, fused=function.steps)
-        nodes.append(node)
-    return graph.with_nodes(nodes)
+                return replace(node, op=op, inputs=inputs, fused=function.steps)
+        return None
+
+    return rewrite(graph, rule, Elementwise | Conversion)
 
 
 def _extended(node: Node, functions: dict[Value, _Function]) -> _Function | None:
     """Its result as a function of some codes, if all else that it reads is single numbers."""
-    if not isinstance(node.op, Elementwise | Conversion):
-        return None
     known = [functions[value] for value in node.operands if value in functions]
     others = [value.data for value in node.operands if value not in functions]
-    if (
-        len({function.codes for function in known}) != 1
-        or node.output.shape != known[0].codes.shape
-    ):
+    sources = {function.codes for function in known}
+    if len(sources) != 1 or node.output.shape != known[0].codes.shape:
         return None
     if any(data is None or data.size != 1 for data in others):
         return None
