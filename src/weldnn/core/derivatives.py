@@ -4,7 +4,6 @@ In both files, `g` is the gradient of a function's result `y`, and `x` is its ar
 """
 
 import math
-from functools import partial
 
 from weldnn.core.activation import Activation
 from weldnn.core.expression import (
@@ -15,9 +14,8 @@ from weldnn.core.expression import (
     multiply_add,
     negative,
     subtract,
+    where_positive,
 )
-
-where_positive = partial(applied, "where_positive")
 
 
 def where_between(x: Expression, low: float, high: float, g: Expression) -> Expression:

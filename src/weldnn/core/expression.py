@@ -42,6 +42,7 @@ def applied(function: str | Activation, *arguments: Expression) -> Apply:
 add, subtract = partial(applied, "add"), partial(applied, "subtract")
 multiply, divide = partial(applied, "multiply"), partial(applied, "divide")
 multiply_add, negative = partial(applied, "multiply_add"), partial(applied, "negative")
+where_positive = partial(applied, "where_positive")
 
 
 @lru_cache(maxsize=256)

@@ -14,7 +14,7 @@ import numpy as np
 from weldnn.core import derivatives
 from weldnn.core.activation import Activation
 from weldnn.core.arrays import Array
-from weldnn.core.derivatives import of_maximum, where_between, where_positive
+from weldnn.core.derivatives import of_maximum, where_between
 from weldnn.core.dtype import (
     BFLOAT16,
     BOOL,
@@ -36,6 +36,7 @@ from weldnn.core.expression import (
     multiply,
     negative,
     subtract,
+    where_positive,
 )
 
 _Derivative = Callable[..., Expression | tuple[Expression, ...]]

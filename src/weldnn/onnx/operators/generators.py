@@ -7,10 +7,18 @@ from onnx import TensorProto
 from onnx.helper import tensor_dtype_to_np_dtype
 
 from weldnn.core.arrays import Shape
-from weldnn.core.derivatives import applied, multiply, multiply_add, subtract
 from weldnn.core.dtype import COMPUTED, FLOAT32, FLOAT64, HALVES, DType
 from weldnn.core.errors import ModelError
-from weldnn.core.expression import Apply, Operand, call, cast
+from weldnn.core.expression import (
+    Apply,
+    Operand,
+    applied,
+    call,
+    cast,
+    multiply,
+    multiply_add,
+    subtract,
+)
 from weldnn.graph.ir import Value
 from weldnn.graph.ops.indexing.along_axis import CumSum
 from weldnn.graph.ops.random import Stream, Uniform

@@ -4,10 +4,9 @@ import math
 
 import numpy as np
 
-from weldnn.core.derivatives import add, divide, multiply, subtract
 from weldnn.core.dtype import BOOL, INT64
 from weldnn.core.errors import ModelError
-from weldnn.core.expression import Expression, Operand, call
+from weldnn.core.expression import Expression, Operand, add, call, divide, multiply, subtract
 from weldnn.graph.compose import axis_of
 from weldnn.graph.ir import Value
 from weldnn.graph.ops.indexing.addressed import Addressing, Gather, Scatter

@@ -5,7 +5,10 @@ from functools import partial, reduce
 
 from weldnn.core.activation import Activation
 from weldnn.core.conv import broadcasts_to
-from weldnn.core.derivatives import (
+from weldnn.core.dtype import FLOAT32, FLOAT64, INT64
+from weldnn.core.errors import ModelError
+from weldnn.core.expression import (
+    Operand,
     add,
     applied,
     divide,
@@ -14,9 +17,6 @@ from weldnn.core.derivatives import (
     subtract,
     where_positive,
 )
-from weldnn.core.dtype import FLOAT32, FLOAT64, INT64
-from weldnn.core.errors import ModelError
-from weldnn.core.expression import Operand
 from weldnn.core.functions import TRIGONOMETRY
 from weldnn.graph.ir import Value
 from weldnn.onnx.operators.registry import Declined, Floats, Ints, Scope, Typed, translates

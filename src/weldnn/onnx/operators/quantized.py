@@ -7,10 +7,17 @@ import numpy as np
 from onnx import TensorProto
 
 from weldnn.core.conv import broadcasts_to
-from weldnn.core.derivatives import applied, divide, negative, subtract, where_positive
 from weldnn.core.dtype import BYTES, FLOAT32, INT8, INT16, INT32, UINT8, UINT16
 from weldnn.core.errors import ModelError
-from weldnn.core.expression import Operand, cast
+from weldnn.core.expression import (
+    Operand,
+    applied,
+    cast,
+    divide,
+    negative,
+    subtract,
+    where_positive,
+)
 from weldnn.core.integers import ceil_div
 from weldnn.core.window import make_window
 from weldnn.graph.compose import axis_of, shared_constant

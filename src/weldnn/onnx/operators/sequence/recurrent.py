@@ -5,9 +5,16 @@ from functools import partial
 
 from weldnn.core.activation import Activation
 from weldnn.core.cell import GATES, Cell
-from weldnn.core.derivatives import applied, multiply, multiply_add
 from weldnn.core.errors import ModelError
-from weldnn.core.expression import Expression, Operand, call, substitute
+from weldnn.core.expression import (
+    Expression,
+    Operand,
+    applied,
+    call,
+    multiply,
+    multiply_add,
+    substitute,
+)
 from weldnn.graph.ir import Value
 from weldnn.graph.ops.sequence.recurrent import Recurrence
 from weldnn.onnx.operators.pointwise import SOFTSIGN
