@@ -64,6 +64,7 @@ class Activation(Stored):
 
 
 def as_activation(value: object) -> Activation | None:
+    """The Activation that an `activation` argument names, or None."""
     if value is None or isinstance(value, Activation):
         return value
     if isinstance(value, str):

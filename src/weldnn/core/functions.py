@@ -47,24 +47,28 @@ class Trait(Flag):
 
     NONE = 0
     TOLERATES_BFLOAT16 = auto()
-    """A rounded argument gives nearly the same result, as it does not in a comparison or a sine."""
+    """Rounding an argument to bfloat16 hardly changes the result. Not so for a comparison."""
     TOLERATES_FLUSHING = auto()
-    """So does zero in place of a denormal, as it does not in a logarithm or a quotient."""
+    """Flushing a denormal argument to zero hardly changes the result. Not so for a logarithm."""
     CHEAP = auto()
     """It is quicker to compute than to look up in a table."""
 
 
 class Function(NamedTuple):
-    """An activation's parameters follow its argument, in `definition` and in `derivative`."""
+    """All that is known of an elementwise function, apart from its vector code.
+
+    An activation's parameters follow its argument, in `definition` and in `derivative`.
+    """
 
     definition: Callable[..., Array]
-    """In NumPy, on float64 in place of any float."""
+    """The function in NumPy. It gets float64 in place of any float."""
     takes: Set[DType] = frozenset({FLOAT32})
+    """The types that its arguments may have."""
     traits: Trait = Trait.NONE
     derivative: _Derivative | None = None
-    """From the result's gradient, the result and the arguments, to each argument's gradient.
+    """Each argument's gradient, from the result's gradient `g`, the result `y` and the arguments.
 
-    At a kink it takes PyTorch's side. It reads the result in place of the argument where it can,
+    At a kink it agrees with PyTorch. It reads the result in place of the argument where it can,
     since the next layer keeps the result in any case.
     """
     gives: DType | None = None
@@ -79,7 +83,7 @@ def look_up(function: str | Activation) -> tuple[Function, tuple[float, ...]]:
 
 
 def has_trait(formula: Expression, trait: Trait) -> bool:
-    """Whether every function in the formula has it."""
+    """Whether every function in the formula has the trait."""
     return all(trait in look_up(function)[0].traits for function in functions_of(formula))
 
 

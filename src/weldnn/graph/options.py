@@ -28,11 +28,13 @@ PRECISIONS = {"float32": FLOAT32, "bfloat16": BFLOAT16}
 
 
 def precision_type(precision: object) -> DType:
+    """The element type that a `precision` argument names."""
     check_choice("precision", precision, PRECISIONS)
     return PRECISIONS[str(precision)]
 
 
 def disabled_set(disable: str | Iterable[str]) -> frozenset[str]:
+    """The names in a `disable` argument. Raises ArgumentError for an unknown one."""
     names = frozenset([disable] if isinstance(disable, str) else disable)
     if unknown := names.difference(OPTIMIZATIONS):
         raise ArgumentError(

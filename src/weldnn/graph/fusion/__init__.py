@@ -1,1 +1,1 @@
-"""Groups of nodes that run as one step: each has its pass and its lowering."""
+"""How groups of nodes are lowered to one step. The passes decide which groups to form."""

@@ -25,12 +25,12 @@ from weldnn.graph.ops.elementwise import aligned
 from weldnn.kernels.pointwise.elementwise import elementwise_steps
 from weldnn.runtime import Region, Step, fuse, scratch
 
-_LEAST_BAND_PIXELS = 48  # fewer would starve the microkernel
+_LEAST_BAND_PIXELS = 48  # fewer would fill too few microtiles
 _LEAST_SEGMENT_ROWS = 32
 
 
 class Chain(Group):
-    """A line of image operations, each the only reader of the one before."""
+    """A sequence of image operations, each the only reader of the one before."""
 
     def lower(self, plan: Lowering, node: Node) -> None:
         links = [_Link.of(plan, member) for member in self.members.nodes]
@@ -41,6 +41,8 @@ class Chain(Group):
 
 
 class _Link(NamedTuple):
+    """One operation of a chain, with the image that it gets and the one that it hands on."""
+
     plan: Lowering
     work: Work
     window: Window
@@ -59,11 +61,14 @@ class _Link(NamedTuple):
     def row_shape(self) -> Shape:
         return (*self.window.output[1:], self.result.shape[1])
 
-    def whole_grains(self, rows: range) -> range:
+    def aligned_rows(self, rows: range) -> range:
+        """These rows, extended to multiples of `Work.grain`."""
         stop = min(round_up(rows.stop, self.work.grain), self.window.output[0])
         return range(rows.start - rows.start % self.work.grain, stop)
 
     def steps(self, src: Region, dst: Region, window: Window, rows: range) -> list[Step]:
+        """The steps that compute these rows of the result, from `src` into `dst`."""
+
         def find(value: Value, _: range | None) -> Region:
             if value in {self.source, self.result}:
                 return src if value is self.source else dst
@@ -81,7 +86,7 @@ def _chain_step(links: Sequence[_Link], src: Region, dst: Region, target: Target
         scratch((count, *link.row_shape), link.result.dtype).new_axis(0, batch)
         for link, count in zip(links[:-1], _rows_held(links, band_rows), strict=True)
     ]
-    # A second segment for each thread lets a quick one help a slow one, at the price of a halo.
+    # Two segments for each thread leave work to steal, at the price of more halos.
     items = target.threads * (
         2 if typical(batch) * height >= 2 * target.threads * _LEAST_SEGMENT_ROWS else 1
     )
@@ -98,6 +103,7 @@ def _segment_steps(
     segment: range,
     band_rows: int,
 ) -> list[Step]:
+    """The steps of one work item, which computes the rows `segment` of `dst` band by band."""
     steps: list[Step] = []
     batch = dst.shape[0]
     held = [range(0)] * len(buffers)
@@ -109,9 +115,10 @@ def _segment_steps(
         steps.extend(links[index].steps(image, into, window, rows))
 
     def fetch(index: int, needed: range) -> Region:
-        buffer, old, rows = buffers[index], held[index], links[index].whole_grains(needed)
+        """These rows of a link's result. Those that its buffer lacks are computed first."""
+        buffer, old, rows = buffers[index], held[index], links[index].aligned_rows(needed)
         kept, drop = len(range(rows.start, old.stop)), rows.start - old.start
-        # In pieces that do not overlap their sources.
+        # Move the kept rows to the top, in pieces that do not overlap their sources.
         for row in range(0, kept, drop) if kept and drop else ():
             stop = min(row + drop, kept)
             moved = [buffer[:, row + drop : stop + drop]]
@@ -127,7 +134,7 @@ def _segment_steps(
 
 
 def _band_rows(links: Sequence[_Link], target: Target) -> int:
-    """The most output rows whose inner tensors leave room in L2 for weights and both ends."""
+    """The height of a band: the most rows whose inner tensors fit in half of L2."""
     height, *row = links[-1].window.output
     rows = ceil_div(_LEAST_BAND_PIXELS, typical(math.prod(row)))
     row_bytes = [
@@ -152,6 +159,7 @@ def _rows_held(links: Sequence[_Link], band_rows: int) -> list[int]:
 
 
 def _split(rows: range, pieces: int, grain: int) -> list[range]:
+    """At most `pieces` ranges of about one length, cut at multiples of `grain`."""
     grains = ceil_div(len(rows), grain)
     pieces = min(pieces, grains)
     cuts = [grains * i // pieces * grain for i in range(pieces + 1)]

@@ -11,6 +11,8 @@ from weldnn.graph.lowering import KernelOp
 
 @dataclass(frozen=True, eq=False)
 class Group(KernelOp):
+    """An operation that computes a small graph, `members`."""
+
     members: Graph
 
     def shapes(self, *inputs: Shape) -> Sequence[Shape]:

@@ -10,7 +10,7 @@ from functools import partial
 from weldnn.core.integers import ceil_div
 from weldnn.core.window import Window
 from weldnn.graph.fusion.group import Group
-from weldnn.graph.fusion.sliced_places import Places
+from weldnn.graph.fusion.slice_storage import SliceStorage
 from weldnn.graph.fusion.slices import RowSlice, covering, slices_of_inputs, slices_of_outputs
 from weldnn.graph.ir import Node
 from weldnn.graph.lowering import Lowering
@@ -22,13 +22,13 @@ from weldnn.runtime import Step, fuse
 
 _ENOUGH_ITEMS = 64
 _ROWS_PER_OVERLAP = 4  # the rows that two slices share are computed twice
-_LEAST_PIXELS = 128  # every slice reads all the weights
+_LEAST_PIXELS = 128  # in a slice, since each one reads all the weights
 
 
 @dataclass(frozen=True, eq=False)
 class Sliced(Group):
     leading: int
-    """So many members come before the window. They repeat the rows that two slices read."""
+    """How many members precede the one with the window. They compute shared rows twice."""
     window: Window
     backward: bool
     """Whether data flow from the window's output to its input."""
@@ -37,15 +37,15 @@ class Sliced(Group):
         members, slices = self.members.nodes, self._slices(plan)
         sides = [(s.outputs, s.inputs) if self.backward else (s.inputs, s.outputs) for s in slices]
         height = (self.window.output if self.backward else self.window.size)[0]
-        early, late = covering([read for read, _ in sides], height), [own for _, own in sides]
-        spans = [early if i < self.leading else late for i in range(len(members))]
+        before, after = covering([read for read, _ in sides], height), [own for _, own in sides]
+        spans = [before if i < self.leading else after for i in range(len(members))]
         batch = members[0].operands[0].shape[0]
-        run = ceil_div(len(slices), self._items_in_image(len(slices), batch))
-        works = [band_op(m).work(plan, m, Banding(len(slices), run)) for m in members]
-        places = Places(plan, members, spans, node.outputs)
-        items: list[list[Step]] = [[] for _ in slices[::run]]
+        per_item = ceil_div(len(slices), self._items_in_image(len(slices), batch))
+        works = [band_op(m).work(plan, m, Banding(len(slices), per_item)) for m in members]
+        storage = SliceStorage(plan, members, spans, node.outputs)
+        items: list[list[Step]] = [[] for _ in slices[::per_item]]
         for number, (part, (reads, _)) in enumerate(zip(slices, sides, strict=True)):
-            find = partial(places.image, number)
+            find, item = partial(storage.image, number), items[number // per_item]
             for member, work, rows in zip(members, works, spans, strict=True):
                 writes = rows[number]
                 own = writes if isinstance(member.op, SweepOp | Elementwise) else reads
@@ -56,10 +56,10 @@ class Sliced(Group):
                     writes,
                     batch,
                     number,
-                    places.streamed,
+                    storage.streamed,
                     self.members.inputs,
                 )
-                items[number // run] += [*work.steps(band), *places.saving_steps(number, member)]
+                item += [*work.steps(band), *storage.saving_steps(number, member)]
         steps = [
             *(step for work in works for step in work.before),
             fuse(items, batch),
@@ -69,14 +69,18 @@ class Sliced(Group):
         plan.emit(node, name, steps, flops=sum(work.flops for work in works))
 
     def _items_in_image(self, slices: int, batch: int) -> int:
-        """Each has sums of its own for a weight gradient, which must stay small beside images."""
+        """How many work items share one image.
+
+        Each has its own partial weight gradient, and those must stay small beside the images.
+        """
         for member in self.members.nodes:
             if isinstance(member.op, WeightGradient):
-                return min(ceil_div(_ENOUGH_ITEMS, batch), max(image_to_weight(member) // 16, 1))
+                most = max(image_to_weight_ratio(member) // 16, 1)
+                return min(ceil_div(_ENOUGH_ITEMS, batch), most)
         return slices
 
     def _slices(self, plan: Lowering) -> list[RowSlice]:
-        """As tall as leaves room in L2. The number of cores has no say: it would change sums."""
+        """The tallest slices that fit in L2. They ignore the thread count, or sums would vary."""
         height, *row = self.window.size if self.backward else self.window.output
         images = {v for m in self.members.nodes for v in (*m.operands, *m.outputs)}
         sizes = {self.window.size, self.window.output}
@@ -89,6 +93,6 @@ class Sliced(Group):
         return (slices_of_inputs if self.backward else slices_of_outputs)(self.window, rows)
 
 
-def image_to_weight(node: Node) -> int:
-    """For a weight gradient, how many times its two operands of one image outweigh its result."""
+def image_to_weight_ratio(node: Node) -> int:
+    """For a weight gradient: the size of one image of each operand, over the weight's size."""
     return sum(math.prod(v.shape[1:]) for v in node.operands) // math.prod(node.output.shape)

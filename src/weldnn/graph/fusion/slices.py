@@ -1,7 +1,7 @@
 """Cuts a window into slices of rows, each a smaller window that runs without the others.
 
-A slice owns rows on one side of the window. On the other it reads those that they touch, so
-neighbours overlap there.
+Either the output rows or the input rows are divided among the slices. On the other side, each slice
+takes all the rows that its own rows touch, so neighbours overlap there.
 """
 
 from collections.abc import Sequence
@@ -16,11 +16,11 @@ class RowSlice(NamedTuple):
     inputs: range
     outputs: range
     window: Window
-    """Over just those rows."""
+    """The window between just those rows."""
 
 
 def can_slice(window: Window) -> bool:
-    """Whether every slice meets real rows on both sides."""
+    """Whether every slice would have input and output rows that are not padding."""
     if not window.rank or 0 in window.size:
         return False
     size, _, stride, _, before, after = (field[0] for field in window)
@@ -29,13 +29,13 @@ def can_slice(window: Window) -> bool:
 
 
 def slices_of_outputs(window: Window, rows: int) -> list[RowSlice]:
-    """Each output row is in one slice, of about so many."""
+    """Slices that divide the output rows, about `rows` to each."""
     bands = _even_ranges(window.output[0], rows, 1)
     return [RowSlice(window.band(band)[0], band, window.band(band)[1]) for band in bands]
 
 
 def slices_of_inputs(window: Window, rows: int) -> list[RowSlice]:
-    """Each input row is in one slice, of about so many. Their gradients add up to the whole."""
+    """Slices that divide the input rows, about `rows` to each, for a backward pass."""
     size, _, stride, _, before, _ = (field[0] for field in window)
     reach, count = window.reach[0], window.output[0]
     bands = _even_ranges(min(size, (count - 1) * stride - before + reach), rows, stride)
@@ -53,7 +53,7 @@ def slices_of_inputs(window: Window, rows: int) -> list[RowSlice]:
 
 
 def covering(bands: Sequence[range], size: int) -> list[range]:
-    """The bands, stretched over the rows that are in none."""
+    """The bands, extended so that each of the `size` rows is in at least one."""
     ends = [*(band.start for band in bands[1:]), size]
     return [
         range(band.start if number else 0, max(band.stop, end))
@@ -62,5 +62,6 @@ def covering(bands: Sequence[range], size: int) -> list[range]:
 
 
 def _even_ranges(size: int, rows: int, unit: int) -> list[range]:
+    """`range(size)` in pieces of about `rows`, which start at multiples of `unit`."""
     step = round_up(ceil_div(size, ceil_div(size, rows)), unit)
     return [range(start, stop) for start, stop in pairwise([*range(0, size, step), size])]

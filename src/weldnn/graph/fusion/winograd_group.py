@@ -11,11 +11,11 @@ from weldnn.kernels.common.schedule import ConvOperands, InputPart
 
 @dataclass(frozen=True, eq=False)
 class WinogradGroup(Group):
-    """It upsamples and concatenates as it reads, and takes 2×2 maxima as it writes."""
+    """A convolution that upsamples and concatenates as it reads, and max-pools as it writes."""
 
     conv: Node
     sources: tuple[tuple[Value, int], ...]
-    """The parts of the input, each to be upsampled by 2 to the power of its number."""
+    """The images that are concatenated, each with the base-2 logarithm of its upsampling."""
     pooled: Value | None
 
     def lower(self, plan: Lowering, node: Node) -> None:

@@ -34,10 +34,13 @@ from weldnn.runtime.regions import Storage
 
 @dataclass(frozen=True)
 class Elementwise(BandOp):
+    """A formula of its inputs, which broadcast as in NumPy."""
+
     expression: Expression
 
     @staticmethod
     def of(function: str | Activation, arity: int = 1) -> "Elementwise":
+        """One function, applied to `arity` inputs."""
         return Elementwise(call(function, arity))
 
     @property
@@ -96,7 +99,10 @@ def function_of(node: Node) -> str | Activation | None:
 
 
 def leading_order(plan: Lowering, operands: Sequence[Value], shape: Shape) -> Shape:
-    """That of the largest computed operand. The caller's arrays give way to inner tensors."""
+    """The memory order for a result: that of the largest operand that is not a constant.
+
+    In a tie, a tensor of the plan wins over one of the caller's arrays.
+    """
     regions = [plan.read(value) for value in operands if value.data is None]
     if not regions:
         return tuple(range(len(shape)))
@@ -108,7 +114,7 @@ def leading_order(plan: Lowering, operands: Sequence[Value], shape: Shape) -> Sh
 
 
 def aligned(plan: Lowering, value: Value, shape: Shape, order: Shape) -> Region:
-    """The operand as vectors can read it: a transposition is far quicker than gathering."""
+    """The operand's region, transposed to `order` if vector loads would otherwise gather."""
     skipped = len(shape) - len(value.shape)
     if value.data is None and (
         not shape or plan.read(value).broadcast_to(shape).strides[order[-1]] in {0, 1}
@@ -141,12 +147,12 @@ class BatchNorm(Op):
 
     @property
     def gain(self) -> Expression:
-        """Of scale and variance."""
+        """The formula `scale / sqrt(variance + epsilon)`, of those two operands."""
         return divide(Operand(0), applied("sqrt", add(Operand(1), self.epsilon)))
 
 
 NORMALIZE = multiply_add(subtract(Operand(0), Operand(1)), Operand(2), Operand(3))
-"""Of x, mean, gain and shift. Subtracting first keeps the digits of data far from zero."""
+"""`(x - mean) * gain + shift`. Subtracting first keeps the digits of data far from zero."""
 
 
 def per_channel(graph: Graph, vector: Value, rank: int) -> Value:

@@ -1,4 +1,4 @@
-"""Recognizes activations that a model spells out, so that a convolution can take them in."""
+"""Recognizes activations that a model writes as several nodes, so that they can be fused."""
 
 import math
 from collections import Counter
@@ -27,7 +27,7 @@ from weldnn.graph.passes.algebra import (
 from weldnn.graph.passes.formulas import uniform_number
 from weldnn.graph.passes.rewrite import Rewriter, rewrite
 
-_MOST_NODES = 12
+_MOST_NODES = 12  # in one activation
 _ARITHMETIC = [Elementwise.of(name, 2) for name in ("add", "subtract", "multiply", "divide")]
 _FIXED_FORMS = {
     "relu": clip(X, 0, math.inf),
@@ -49,8 +49,8 @@ def recognize_activations(graph: Graph) -> Graph:
 
     def rule(new: Rewriter, node: Node) -> Node | None:
         found = None
-        for x, group in _spellings(node, formulas, new.original.uses, places):
-            if x.shape == node.output.shape and (activation := _activation(x, group)):
+        for x, group in _groups_ending_at(node, formulas, new.original.uses, places):
+            if x.shape == node.output.shape and (activation := _activation_of(x, group)):
                 found = replace(node, op=Elementwise.of(activation), inputs=(x,))
         return found
 
@@ -62,10 +62,13 @@ def _is_float32_formula(node: Node) -> bool:
     return isinstance(node.op, Elementwise) and all(value.dtype == FLOAT32 for value in values)
 
 
-def _spellings(
+def _groups_ending_at(
     last: Node, formulas: dict[Value, Node], uses: Counter[Value], places: dict[Value, int]
 ) -> Iterator[tuple[Value, list[Node]]]:
-    """Ever larger sets of nodes with one variable, of which only `last` is read outside."""
+    """Each group of formulas that is a function of one tensor, with that tensor, smallest first.
+
+    Nothing outside a group reads any of its results but that of `last`.
+    """
     nodes, reads = [last], Counter(_variables(last) if last.output in formulas else ())
     while reads and len(nodes) <= _MOST_NODES:
         latest = max(reads, key=lambda value: places.get(value, -1))
@@ -78,12 +81,13 @@ def _spellings(
 
 
 def _variables(node: Node) -> list[Value]:
+    """The operands that are not constants of one number."""
     return [value for value in node.operands if uniform_number(value) is None]
 
 
-def _activation(x: Value, nodes: list[Node]) -> Activation | None:
-    """What these nodes compute, unless they are just one activation already."""
-    if all(node.op in _ARITHMETIC for node in nodes):  # no bend, so spare the algebra
+def _activation_of(x: Value, nodes: list[Node]) -> Activation | None:
+    """The activation of `x` that these nodes compute. None if they are one activation already."""
+    if all(node.op in _ARITHMETIC for node in nodes):  # a polynomial is no activation
         return None
     forms = {x: X}
     with suppress(NoNormalForm):
@@ -93,11 +97,12 @@ def _activation(x: Value, nodes: list[Node]) -> Activation | None:
                 return None
             operands = [forms.get(v) or as_form(uniform_number(v) or 0.0) for v in node.operands]
             forms[node.output] = interpret(node.op.expression, operands, as_form, apply)
-        return _named(forms[nodes[-1].output])
+        return _matching_activation(forms[nodes[-1].output])
     return None
 
 
-def _named(form: Polynomial) -> Activation | None:
+def _matching_activation(form: Polynomial) -> Activation | None:
+    """The activation that has this normal form, if any."""
     for name, fixed in _FIXED_FORMS.items():
         if is_close(form.terms, fixed.terms):
             return Activation(name)
@@ -109,6 +114,6 @@ def _named(form: Polynomial) -> Activation | None:
             return Activation("hard_sigmoid", slope, offset)
         return None
     both, above, below = map(form.coefficient, (X, _POSITIVE_PART, _NEGATIVE_PART))
-    bent = X * both + _POSITIVE_PART * above + _NEGATIVE_PART * below
-    is_leaky = form == bent and is_close(both + above, 1)
-    return Activation("leaky_relu", both + below) if is_leaky else None
+    piecewise = X * both + _POSITIVE_PART * above + _NEGATIVE_PART * below
+    is_leaky_relu = form == piecewise and is_close(both + above, 1)
+    return Activation("leaky_relu", both + below) if is_leaky_relu else None

@@ -1,4 +1,4 @@
-"""A normal form for formulas of one variable, in which the spellings of an activation are equal.
+"""A normal form for formulas of one variable, so that equal functions compare equal.
 
 It is a polynomial in a few atoms: clipped x, and sigmoid and erf of other such polynomials.
 """
@@ -12,7 +12,7 @@ from dataclasses import astuple, dataclass
 from typing import NamedTuple
 
 from weldnn.core.activation import Activation
-from weldnn.graph.passes.constants import MOST_CANCELLED
+from weldnn.graph.passes.constants import MOST_CANCELLATION
 
 _MOST_TERMS = 8
 _LEAST_COEFFICIENT = 2.0**-32
@@ -20,10 +20,12 @@ _TOLERANCE = 3e-6  # exporters write a sixth as 0.166667
 
 
 class NoNormalForm(Exception):
-    """The formula goes beyond what the form can hold."""
+    """The formula cannot be written in the normal form."""
 
 
 class Atom(NamedTuple):
+    """`clip(x, *bounds)`, or the sigmoid or erf of `argument`."""
+
     function: str
     bounds: tuple[float, ...] = ()
     argument: Terms = ()
@@ -62,6 +64,7 @@ class Polynomial:
         return None if any(atoms for atoms, _ in self.terms) else dict(self.terms).get((), 0.0)
 
     def coefficient(self, product: Polynomial) -> float:
+        """The coefficient of `product`, which has a single term."""
         return dict(self.terms).get(product.terms[0][0], 0.0)
 
     @property
@@ -87,7 +90,7 @@ X = clipped_x(-math.inf, math.inf)
 
 
 def is_close(a: object, b: object) -> bool:
-    """Compares numbers, and tuples of them to any depth."""
+    """Whether two numbers, or two nested tuples of them, are equal within the tolerance."""
     if isinstance(a, tuple) and isinstance(b, tuple):
         return len(a) == len(b) and all(map(is_close, a, b))
     if isinstance(a, float | int) and isinstance(b, float | int):
@@ -152,11 +155,12 @@ _FUNCTIONS: dict[str, Callable[..., Polynomial]] = {
 
 
 def apply(function: str | Activation, *arguments: Polynomial) -> Polynomial:
+    """The normal form of a function of these arguments. Raises NoNormalForm if it has none."""
     name, parameters = (function, ()) if isinstance(function, str) else astuple(function)
     if name not in _FUNCTIONS:
         raise NoNormalForm
     form = _FUNCTIONS[name](*arguments, *parameters)
     # The form's arithmetic is exact. With extreme numbers, float32's would round or overflow.
-    if not all(_LEAST_COEFFICIENT <= abs(c) <= MOST_CANCELLED for _, c in form.terms):
+    if not all(_LEAST_COEFFICIENT <= abs(c) <= MOST_CANCELLATION for _, c in form.terms):
         raise NoNormalForm
     return form

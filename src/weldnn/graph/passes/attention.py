@@ -16,7 +16,7 @@ from weldnn.graph.passes.formulas import uniform_number
 from weldnn.graph.passes.rewrite import Dataflow, Rewriter, contains, rewrite
 
 _MOST_NODES = 8  # between the first product and the softmax
-_SCALES = 2.0**-20, 2.0**20  # moving such a factor leaves the scores most of float32's range
+_SCALE_RANGE = 2.0**-20, 2.0**20  # moving such a factor leaves the scores most of float32's range
 _WHERE, _IS_NAN = Elementwise.of("where", 3), Elementwise.of("is_nan")
 
 
@@ -26,27 +26,34 @@ def recognize_attention(graph: Graph) -> Graph:
 
 def _attention_ending_at(graph: Rewriter, product: Node) -> Node | None:
     """The replacement for a product of softmax weights and values, or for its transpose."""
-    (weights, values), flip = product.operands, _flip(len(product.output.shape))
-    turned = graph.original.fusable_producer(values)
-    is_flipped = turned is not None and turned.op == flip
-    if turned and is_flipped and (found := _softmax(graph.original, turned.operands[0])):
-        weights, values = values, graph.add(_flip(len(weights.shape)), weights)
+    (weights, values), swap = product.operands, _swap_last_axes(len(product.output.shape))
+    producer = graph.original.fusable_producer(values)
+    is_transposed = producer is not None and producer.op == swap
+    if (
+        producer
+        and is_transposed
+        and (found := _match_softmax(graph.original, producer.operands[0]))
+    ):
+        weights, values = values, graph.add(_swap_last_axes(len(weights.shape)), weights)
     else:
-        is_flipped, found = False, _softmax(graph.original, weights)
+        is_transposed, found = False, _match_softmax(graph.original, weights)
     batch = product.output.shape[:-2]
     if not found or weights.shape[:-2] != batch:
         return None
     y = _add_attention(graph, *found, values, batch, product.name)
     y = reshape(graph, y, *batch, *y.shape[-2:])
-    if is_flipped:
-        graph.add(flip, y)
+    if is_transposed:
+        graph.add(swap, y)
     return replace(graph.nodes.pop(), outputs=product.outputs)
 
 
-def _softmax(flow: Dataflow, weights: Value) -> tuple[list[Node], bool] | None:
-    """The nodes that make its scores, and whether it is followed by `where(is_nan, 0, ...)`."""
+def _match_softmax(flow: Dataflow, weights: Value) -> tuple[list[Node], bool] | None:
+    """If `weights` come from a softmax over a product: the nodes that compute its scores.
+
+    The flag says whether `where(is_nan(y), 0, y)` follows the softmax.
+    """
     node, zeroes_nan = flow.fusable_producer(weights), False
-    if node and _regroups_batch(node):
+    if node and _reshapes_only_batch(node):
         node = flow.fusable_producer(weights := node.operands[0])
     if node and node.op == _WHERE:
         test, fill, kept = node.operands
@@ -55,38 +62,42 @@ def _softmax(flow: Dataflow, weights: Value) -> tuple[list[Node], bool] | None:
             node, zeroes_nan = flow.fusable_producer(kept, uses=2), True
     if not node or node.op != Softmax(len(weights.shape) - 1):
         return None
-    line = _line_to(flow, node.operands[0]) if node.output.shape == weights.shape else None
-    return (line, zeroes_nan) if line else None
+    path = (
+        _path_from_product(flow, node.operands[0]) if node.output.shape == weights.shape else None
+    )
+    return (path, zeroes_nan) if path else None
 
 
-def _line_to(flow: Dataflow, scores: Value, most: int = _MOST_NODES) -> list[Node] | None:
-    """From a product on, each node taking the result of the one before."""
+def _path_from_product(flow: Dataflow, scores: Value, most: int = _MOST_NODES) -> list[Node] | None:
+    """A product, and the formulas and reshapes from there to `scores`, if there are few enough."""
     if most < 0 or not (node := flow.fusable_producer(scores)):
         return None
     if isinstance(node.op, MatMul):
         return None if 0 in (*scores.shape, *node.operands[0].shape) else [node]
-    if isinstance(node.op, Elementwise) or _regroups_batch(node):
+    if isinstance(node.op, Elementwise) or _reshapes_only_batch(node):
         for x in node.operands:
             fits = isinstance(node.op, Reshape) or x.shape == scores.shape
-            if fits and (line := _line_to(flow, x, most - 1)):
-                return [*line, node]
+            if fits and (path := _path_from_product(flow, x, most - 1)):
+                return [*path, node]
     return None
 
 
 def _unscaled(flow: Dataflow, x: Value) -> tuple[Value, float]:
+    """`x` as a tensor and a constant factor."""
     node = flow.producers.get(x)
     return (node and _as_scaling(node)) or (x, 1.0)
 
 
 def _add_attention(
-    graph: Rewriter, line: list[Node], zeroes_nan: bool, values: Value, batch: Shape, name: str
+    graph: Rewriter, path: list[Node], zeroes_nan: bool, values: Value, batch: Shape, name: str
 ) -> Value:
-    # Models reshape the scores to add a mask. The finest batch axes are views of the others.
-    finest = max(batch, *(node.output.shape[:-2] for node in line), key=len)
-    (queries, first), (keys, second) = (_unscaled(graph.original, x) for x in line[0].operands)
+    """Add one node that computes the scores on `path`, their softmax, and that times `values`."""
+    # Models split the batch axis to add a mask. The kernel takes the shape with the most axes.
+    finest = max(batch, *(node.output.shape[:-2] for node in path), key=len)
+    (queries, first), (keys, second) = (_unscaled(graph.original, x) for x in path[0].operands)
     scale, masks = first * second, list[Value]()
     formula: Expression = SCORES
-    for earlier, node in pairwise(line):
+    for earlier, node in pairwise(path):
         if formula == SCORES and (scaling := _as_scaling(node)):
             scale *= scaling[1]
         elif isinstance(node.op, Elementwise):
@@ -94,26 +105,26 @@ def _add_attention(
             for x in node.operands:
                 known = formula if x is earlier.output else uniform_number(x)
                 if known is None:
-                    masks.append(_regrouped(graph, x, node.output.shape[:-2], finest))
+                    masks.append(_rebatched(graph, x, node.output.shape[:-2], finest))
                 operands.append(Operand(len(masks)) if known is None else known)
             formula = substitute(node.op.expression, operands)
-    sides = [_regrouped(graph, x, line[0].output.shape[:-2], finest) for x in (queries, keys)]
-    sides.append(_regrouped(graph, values, batch, finest))
+    sides = [_rebatched(graph, x, path[0].output.shape[:-2], finest) for x in (queries, keys)]
+    sides.append(_rebatched(graph, values, batch, finest))
     y = graph.add(Attention(scale, formula, zeroes_nan), *sides, *masks, name=name)
     graph.nodes[-1].fused = (() if formula == SCORES else (str(formula),)) + ("softmax",)
     return y
 
 
-def _flip(rank: int) -> Transpose:
+def _swap_last_axes(rank: int) -> Transpose:
     return Transpose((*range(rank - 2), rank - 1, rank - 2))
 
 
-def _regroups_batch(node: Node) -> bool:
+def _reshapes_only_batch(node: Node) -> bool:
     return isinstance(node.op, Reshape) and node.operands[0].shape[-2:] == node.output.shape[-2:]
 
 
-def _regrouped(graph: Graph, x: Value, old: Shape, new: Shape) -> Value:
-    """`x` broadcasts to the `old` batch axes. The result does the same to the `new` ones."""
+def _rebatched(graph: Graph, x: Value, old: Shape, new: Shape) -> Value:
+    """`x`, which broadcasts to the `old` batch axes, reshaped to broadcast to the `new` ones."""
     own, matrix = tuple(dropwhile(lambda size: size == 1, x.shape[:-2])), x.shape[-2:]
     if old == new:
         return x
@@ -129,6 +140,10 @@ def _as_scaling(node: Node) -> tuple[Value, float] | None:
         return None
     for x, other in (node.operands, node.operands[::-1])[: 2 if function == "multiply" else 1]:
         number = uniform_number(other)
-        if number and _SCALES[0] <= abs(number) <= _SCALES[1] and x.shape == node.output.shape:
+        if (
+            number
+            and _SCALE_RANGE[0] <= abs(number) <= _SCALE_RANGE[1]
+            and x.shape == node.output.shape
+        ):
             return x, number if function == "multiply" else 1 / number
     return None

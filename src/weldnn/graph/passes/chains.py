@@ -17,34 +17,34 @@ from weldnn.graph.passes.rewrite import Dataflow, rewrite
 from weldnn.kernels.amx.forward import OnMatrixUnit
 from weldnn.kernels.common.schedule import cycles_of_class
 
-_WORTH_A_CHAIN = 0.05  # the share of all cores' L2 that a tensor must fill
-_SPILLING = 2.0  # from this share on, hardly any of it would stay in L2 between two steps
-_UNEVEN = 1.06  # cores seldom keep pace, and a chain's few items leave little to steal
-_MOST_LINKS = 32  # more would save little, and each joint looks at them all
+_LEAST_L2_SHARE = 0.05  # of all cores' L2, that a tensor must fill to be worth a chain
+_SPILLING_L2_SHARE = 2.0  # from this share on, hardly any of it would stay in L2 between two steps
+_IMBALANCE = 1.06  # cores run at uneven speeds, and a chain has few items to steal
+_MOST_LINKS = 32  # more would save little, and joining two chains visits all their links
 
 
 def form_chains(graph: Graph, plan: Lowering) -> Graph:
-    """The largest tensors are the first to be kept out of memory."""
+    """Join layers into chains wherever that saves cycles, the largest tensors first."""
     flow = Dataflow(graph)
     windows = {node: window for node in graph.nodes if (window := _band_window(plan, node))}
-    joints = [
+    pairs = [
         (producer, node)
         for node in windows
         if (producer := flow.fusable_producer(band_op(node).main_input(node))) in windows
     ]
     chains = {node: [node] for node in windows}
-    for first, second in sorted(
-        joints, key=lambda joint: -typical(math.prod(joint[0].output.shape))
-    ):
+    for first, second in sorted(pairs, key=lambda pair: -typical(math.prod(pair[0].output.shape))):
         links = chains[first] + chains[second]
         share = typical(first.output.nbytes) / (plan.target.l2 * plan.target.threads)
         is_short = len(links) <= _MOST_LINKS
-        if not (share > _WORTH_A_CHAIN and is_short):
+        if not (share > _LEAST_L2_SHARE and is_short):
             continue
-        apart = sum(_waste(chains[node], windows, plan.target) for node in (first, second))
+        overhead_apart = sum(
+            _overhead(chains[node], windows, plan.target) for node in (first, second)
+        )
         vectors = typical(math.prod(first.output.shape)) / plan.target.lanes
-        saved = vectors * plan.target.costs.sharing * min(share / _SPILLING, 1)
-        pays = _waste(links, windows, plan.target) - apart < saved
+        saved = vectors * plan.target.costs.sharing * min(share / _SPILLING_L2_SHARE, 1)
+        pays = _overhead(links, windows, plan.target) - overhead_apart < saved
         if pays and _has_few_halos([windows[link] for link in links[1:]]):
             chains.update(dict.fromkeys(links, links))
     joined = {
@@ -56,6 +56,7 @@ def form_chains(graph: Graph, plan: Lowering) -> Graph:
 
 
 def _band_window(plan: Lowering, node: Node) -> Window | None:
+    """The window by which the node can be cut into bands, or None if it cannot join a chain."""
     if not isinstance(node.op, BandOp) or node.op.flows_backward or len(node.outputs) > 1:
         return None
     window = None if 0 in node.output.shape else node.op.band_window(node)
@@ -72,18 +73,20 @@ def _overlaps(window: Window) -> bool:
     return window.reach[0] > window.stride[0]
 
 
-def _waste(links: list[Node], windows: dict[Node, Window], target: Target) -> float:
+def _overhead(links: list[Node], windows: dict[Node, Window], target: Target) -> float:
     """The cycles that threads spend on halos, or waiting for the one with the most rows."""
     if len(links) == 1:
         return 0.0
     batch, _, height, *_ = map(typical, links[-1].output.shape)
     segments = min(ceil_div(target.threads, batch), height)
-    pace = round_up(batch * segments, target.threads) * (_UNEVEN if target.threads > 1 else 1)
+    thread_slots = round_up(batch * segments, target.threads) * (
+        _IMBALANCE if target.threads > 1 else 1
+    )
     rows: float = ceil_div(height, segments)
     total = 0.0
     for link in reversed(links):
         window, height = windows[link], typical(link.output.shape[2])
-        total += _cycles(link, target) * (pace * rows / (batch * height) - 1)
+        total += _cycles(link, target) * (thread_slots * rows / (batch * height) - 1)
         # A segment at the image's edge has one halo, and any other two.
         halo = (window.reach[0] - window.stride[0]) * min(segments - 1, 2) / 2
         rows = min(rows * window.stride[0] + halo, typical(window.size[0]))
@@ -91,6 +94,7 @@ def _waste(links: list[Node], windows: dict[Node, Window], target: Target) -> fl
 
 
 def _cycles(node: Node, target: Target) -> float:
+    """An estimate of the cycles that the node takes on one thread."""
     if isinstance(node.schedule, OnMatrixUnit):
         return cycles_of_class(node.schedule)
     terms = math.prod(node.operands[1].shape[1:]) if isinstance(node.op, Convolution) else 0
@@ -99,6 +103,6 @@ def _cycles(node: Node, target: Target) -> float:
 
 
 def _has_few_halos(readers: list[Window]) -> bool:
-    """Where segments meet, the rows under overlapping windows are computed twice."""
+    """Whether at most one window overlaps, on a tall image. Its halos are computed twice."""
     overlapping = [*filter(_overlaps, readers)]
     return len(overlapping) <= 1 and all(w.size[0] >= 4 * w.reach[0] for w in overlapping)

@@ -1,6 +1,6 @@
-"""Computes with a graph's constants, and judges whether folding them would keep the answer.
+"""Constant folding, and the checks that a fold keeps the answer accurate.
 
-Each result is worked out once for all the plans of a model.
+Each result is computed once for all the plans of a model.
 """
 
 import math
@@ -19,15 +19,15 @@ from weldnn.graph.passes.rewrite import Values, rewrite
 Derive = Callable[
     [Hashable, Sequence[Array | None], Callable[[], Sequence[Array]]], Sequence[Array]
 ]
-"""`Lowering.derive`, which remembers."""
+"""Calls its last argument, and caches the result by a key and the arrays' identities."""
 
-MOST_CANCELLED = 32
-"""Terms may be so many times the result that they leave. Its error then stays under 2e-5."""
+MOST_CANCELLATION = 32
+"""How many times larger than a sum its terms may be. Its error then stays under 2e-5."""
 _LARGEST_GAIN = 2.0**32  # leaves weights and sums most of float32's range
 
 
 class Constants:
-    """A value that only a run will know passes each test, unless the test says otherwise."""
+    """Evaluates and inspects constants, through a cache."""
 
     def __init__(self, derive: Derive = lambda _, __, make: make()) -> None:
         self._derive = derive
@@ -48,32 +48,38 @@ class Constants:
         return tuple(Value(value.shape, value.dtype, value.name, data) for value, data in pairs)
 
     def apply(self, function: Callable[..., Array], *values: Value) -> Value:
-        """A function of constants, for what no operation can express."""
+        """A NumPy function of constants, as a new constant."""
         arrays = [value.data for value in values]
         (result,) = self._derive(function, arrays, lambda: [derived(function, *arrays)])
         return constant_value(result, values[0].name)
 
-    def largest(self, value: Value | None) -> float:
+    def largest_magnitude(self, value: Value | None) -> float:
+        """The largest absolute value in a constant. It is 0 for any other value, and for None."""
         return self._measure(_largest, [value]) or 0.0
 
-    def is_tame_gain(self, gain: Value | None) -> bool:
-        """Weights that take it in neither overflow nor all vanish."""
-        largest = self.largest(gain)
+    def is_safe_gain(self, gain: Value | None) -> bool:
+        """False for a constant that would make weights overflow, or all vanish."""
+        largest = self.largest_magnitude(gain)
         return largest == 0 or 1 / _LARGEST_GAIN <= largest <= _LARGEST_GAIN
 
-    def only_counts(self, weight: Value) -> bool:
-        """Its sums are exact on whole numbers, which they would not be with a gain."""
-        return bool(self._measure(_is_of_ones, [weight]))
+    def is_ternary(self, weight: Value) -> bool:
+        """Whether it is a constant of 0 and ±1. A gain would spoil its exact sums of integers."""
+        return bool(self._measure(_is_ternary, [weight]))
 
     def may_fold_norm(self, norm: Node, bias: Value | None) -> bool:
-        """A norm subtracts its mean before it scales. Folded, it scales the rounding errors too."""
+        """Whether the norm stays accurate if it is folded into weights and a bias.
+
+        A norm subtracts its mean before it scales. Folded, it scales first, and must then cancel
+        the scaled mean. If the statistics come with the run, only epsilon is checked.
+        """
         assert isinstance(norm.op, BatchNorm)
-        excess = self._measure(_norm_excess, [*norm.inputs[1:], bias], norm.op.epsilon)
-        return norm.op.epsilon >= _LARGEST_GAIN**-2 if excess is None else excess <= MOST_CANCELLED
+        ratio = self._measure(_norm_cancellation, [*norm.inputs[1:], bias], norm.op.epsilon)
+        return norm.op.epsilon >= _LARGEST_GAIN**-2 if ratio is None else ratio <= MOST_CANCELLATION
 
     def _measure(
         self, function: Callable[..., float], values: Sequence[Value | None], *numbers: float
     ) -> float | None:
+        """A number computed from constants, or None if one of the values comes from the run."""
         if any(value and value.data is None for value in values):
             return None
         arrays = [value.data if value else None for value in values]
@@ -92,16 +98,16 @@ def _evaluate(node: Node, arrays: list[Array | None]) -> list[Array]:
 
 
 def _largest(array: Array | None) -> float:
-    """NaN if there is one, which then fails every comparison."""
+    """The largest magnitude. NaN if there is one, which then fails every comparison."""
     return 0.0 if array is None else float(np.abs(array).max(initial=0))
 
 
-def _is_of_ones(weight: Array) -> bool:
+def _is_ternary(weight: Array) -> bool:
     parts = weight[:1], weight  # the first filter spares reading an ordinary weight
     return all(((part == 0) | (abs(part) == 1)).all() for part in parts) and bool(weight.any())
 
 
-def _norm_excess(
+def _norm_cancellation(
     scale: Array, shift: Array, mean: Array, variance: Array, bias: Array | None, epsilon: float
 ) -> float:
     """How many times larger the scaled mean is than the norm's results."""

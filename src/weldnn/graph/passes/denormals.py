@@ -1,8 +1,8 @@
-"""Lets convolutions take denormals for zero, where no result of the graph can tell.
+"""Lets convolutions flush denormals to zero, where that changes no output of the graph.
 
 Trained networks have filters that decayed into that range, and some processors multiply such
-numbers a hundred times more slowly. But a logarithm, a quotient or a comparison tells them from
-zero, and so can whoever gets a result.
+numbers a hundred times more slowly. But denormals must be kept if they can reach an output, a
+logarithm, a quotient or a comparison.
 """
 
 from dataclasses import replace
@@ -36,16 +36,16 @@ def permit_flushing(graph: Graph) -> Graph:
 
 
 def _observed_operands(node: Node, is_observed: bool) -> list[Value]:
-    """Those in which a denormal must not become zero, given whether that holds for its results."""
+    """The operands whose denormals must be kept. `is_observed` says that of the node's results."""
     op = node.op
-    if isinstance(op, SweepOp) or (isinstance(op, Convolution) and _has_bias(node)):
-        return []  # an epsilon or a bias drowns them
-    keeps_tiny = isinstance(op, Convolution | Movement | Pool | Resize) or (
+    if isinstance(op, SweepOp) or (isinstance(op, Convolution) and _has_large_bias(node)):
+        return []  # they vanish in the sum with an epsilon or a bias
+    tolerates_flushing = isinstance(op, Convolution | Movement | Pool | Resize) or (
         isinstance(op, Elementwise | Reduce) and has_trait(op.expression, Trait.TOLERATES_FLUSHING)
     )
-    return node.operands if is_observed or not keeps_tiny else []
+    return node.operands if is_observed or not tolerates_flushing else []
 
 
-def _has_bias(node: Node) -> bool:
+def _has_large_bias(node: Node) -> bool:
     bias = ConvInputs.of(node).bias
     return bias is not None and (bias.data is None or bool((abs(bias.data) > _LEAST_BIAS).all()))

@@ -22,7 +22,7 @@ from weldnn.graph.ops.quantized.conv import IntegerConv
 from weldnn.graph.passes.constants import Constants
 from weldnn.graph.passes.rewrite import Rewriter, rewrite
 
-_LARGEST_REGROUPED = 1024  # adding a larger number and taking it away is a way to round
+_LARGEST_FOLDED_ADDEND = 1024  # models add and subtract larger numbers in order to round
 _TO_FLOAT = Elementwise.of(cast(FLOAT32))
 _SHIFT_WITHOUT_BIAS = multiply_add(negative(Operand(0)), Operand(1), Operand(2))
 
@@ -30,9 +30,10 @@ _SHIFT_WITHOUT_BIAS = multiply_add(negative(Operand(0)), Operand(1), Operand(2))
 def fuse_epilogues(
     graph: Graph, disabled: frozenset[str], constants: Constants, *, transposed: bool = True
 ) -> Graph:
-    """A merged convolution moves to the place of what it absorbed, where all its inputs exist.
+    """Fuse padding, norms, per-channel arithmetic, sums and activations into convolutions.
 
-    `transposed` says whether to include transposed convolutions.
+    A fused convolution takes the place of the last node that it absorbs, where all its inputs
+    exist. `transposed` says whether to include transposed convolutions.
     """
 
     def rule(new: Rewriter, node: Node) -> Node | None:
@@ -71,7 +72,7 @@ def _absorb_pad(conv: Node, pad: Node | None) -> Node:
 def _absorb(
     graph: Graph, constants: Constants, conv: Node, node: Node, disabled: frozenset[str]
 ) -> Node | None:
-    """`conv` with the work of `node`, which reads its result. Vector arithmetic joins `graph`."""
+    """One node for `conv` and for `node`, which reads its result. None if they cannot be fused."""
     if not isinstance(conv.op, Convolution) or conv.op.activation:
         return None
     is_integer = isinstance(conv.op, IntegerConv)
@@ -93,8 +94,9 @@ def _absorb(
     other = second if first is conv.output else first
     if other is first and function in {"subtract", "divide"}:
         return None
-    is_in_time = other.data is not None or (is_integer and function == "multiply")
-    may_fold &= is_in_time and is_per_channel(other, conv.output)
+    # Packing needs a float gain when planning. An integer epilogue applies its gain in the run.
+    is_known_early = other.data is not None or (is_integer and function == "multiply")
+    may_fold &= is_known_early and is_per_channel(other, conv.output)
     if may_fold and (folded := _fold_arithmetic(graph, constants, conv, function, other)):
         return folded
     if function == "add" and ConvInputs.of(conv).add is None and "fuse_add" not in disabled:
@@ -103,6 +105,7 @@ def _absorb(
 
 
 def _with_slopes(graph: Graph, conv: Node, slope: Value) -> Node | None:
+    """The convolution with a PReLU, if that has a constant slope for each channel."""
     if (
         not isinstance(conv.op, Conv)
         or slope.data is None
@@ -114,6 +117,7 @@ def _with_slopes(graph: Graph, conv: Node, slope: Value) -> Node | None:
 
 
 def _with_float_result(conv: Node) -> Node:
+    """An integer convolution that also converts its sums to float32."""
     assert isinstance(conv.op, IntegerConv)
     ones = constant_value(np.ones(conv.output.shape[1], FLOAT32))
     return replace(_with_inputs(conv, gain=ones), op=replace(conv.op, result=FLOAT32))
@@ -131,19 +135,21 @@ def _fold_norm(graph: Graph, constants: Constants, conv: Node, norm: Node) -> No
         bias = graph.add(Elementwise(_SHIFT_WITHOUT_BIAS), mean, gain, shift)
     if earlier := ConvInputs.of(conv).gain:
         gain = graph.add(Elementwise.of("multiply", 2), earlier, gain)
-    return _unless_spoiled(constants, _with_inputs(conv, bias=bias, gain=gain))
+    return _if_gain_is_safe(constants, _with_inputs(conv, bias=bias, gain=gain))
 
 
 def _fold_arithmetic(
     graph: Graph, constants: Constants, conv: Node, function: str, other: Value
 ) -> Node | None:
+    """The convolution with `function(result, other)` folded into its bias and gain."""
     bias, is_shift = ConvInputs.of(conv).bias, function in {"add", "subtract"}
     terms = [bias, other] if bias and is_shift else [bias]
-    if not all(constants.largest(term) <= _LARGEST_REGROUPED for term in terms):
+    if not all(constants.largest_magnitude(term) <= _LARGEST_FOLDED_ADDEND for term in terms):
         return None
     vector = as_vector(graph, other, conv.output.shape[1])
 
     def combined(old: Value | None, absent: float) -> Value:
+        """`absent` stands for a bias or a gain that the convolution does not have yet."""
         if old:
             return graph.add(Elementwise.of(function, 2), old, vector)
         return graph.add(Elementwise(applied(function, absent, Operand(0))), vector)
@@ -151,13 +157,13 @@ def _fold_arithmetic(
     if is_shift:
         return _with_inputs(conv, bias=combined(bias, 0.0))
     bias, gain = bias and combined(bias, 0.0), combined(ConvInputs.of(conv).gain, 1.0)
-    return _unless_spoiled(constants, _with_inputs(conv, bias=bias, gain=gain))
+    return _if_gain_is_safe(constants, _with_inputs(conv, bias=bias, gain=gain))
 
 
-def _unless_spoiled(constants: Constants, conv: Node) -> Node | None:
-    """The convolution, if its weight can take its gain in."""
-    is_tame = constants.is_tame_gain(ConvInputs.of(conv).gain)
-    return conv if is_tame and not constants.only_counts(ConvInputs.of(conv).weight) else None
+def _if_gain_is_safe(constants: Constants, conv: Node) -> Node | None:
+    """The convolution, or None if multiplying its weight by its gain would lose accuracy."""
+    is_safe = constants.is_safe_gain(ConvInputs.of(conv).gain)
+    return conv if is_safe and not constants.is_ternary(ConvInputs.of(conv).weight) else None
 
 
 def _with_inputs(conv: Node, **changes: Any) -> Node:

@@ -1,4 +1,4 @@
-"""Lets the filters of a convolution, where they are known, restrict its algorithm."""
+"""Keeps convolutions off Winograd's large tiles and bfloat16, where their filters need that."""
 
 from dataclasses import replace
 
@@ -14,7 +14,7 @@ from weldnn.graph.passes.rewrite import rewrite
 
 
 def restrict_algorithms(graph: Graph, plan: Lowering) -> Graph:
-    """A constant weight is judged once for all the plans of a model."""
+    """Restrict convolutions by their constant weights, each judged once for all plans."""
 
     def rule(_: Graph, node: Node) -> Node | None:
         if not may_be_inexact(node) or (weight := node.operands[1].data) is None:
@@ -27,7 +27,7 @@ def restrict_algorithms(graph: Graph, plan: Lowering) -> Graph:
 
 
 def may_be_inexact(node: Node) -> bool:
-    """Whether it may take bfloat16, or Winograd's algorithm in floats."""
+    """Whether it is a convolution that could run in bfloat16, or by Winograd in floats."""
     if not isinstance(node.op, Convolution) or node.operands[1].dtype != FLOAT32:
         return False
     is_depthwise = node.op.groups == node.operands[0].shape[1] > 1
@@ -35,14 +35,17 @@ def may_be_inexact(node: Node) -> bool:
 
 
 def judge(node: Node, weight: Array) -> Restriction | None:
+    """The restriction that this weight puts on the convolution, if any."""
     return judge_filters(weight, _transposed_groups(node))
 
 
 def restricted(node: Node, restriction: Restriction) -> Node:
+    """The convolution in float32 and under the restriction, whose reason `explain` shows."""
     assert isinstance(node.op, Convolution)
     op = replace(node.op, restriction=restriction, precision=FLOAT32)
     return replace(node, op=op, fused=(*node.fused, restriction.reason))
 
 
 def _transposed_groups(node: Node) -> int:
+    """The number of groups of a transposed convolution, or 0 for a forward one."""
     return node.op.groups if isinstance(node.op, ConvTranspose) else 0

@@ -1,4 +1,4 @@
-"""Turns what is left of pointwise work into as few passes over memory as possible."""
+"""Simplifies and merges elementwise formulas, so that they take few passes over memory."""
 
 from dataclasses import replace
 
@@ -34,12 +34,13 @@ _POWERS: dict[float | None, Expression] = {
 }
 
 
-def spell_out_norms(graph: Graph) -> Graph:
-    return rewrite(graph, spelled_out, BatchNorm)
+def norms_to_formulas(graph: Graph) -> Graph:
+    """Replace the batch norms that no convolution has absorbed by elementwise formulas."""
+    return rewrite(graph, norm_as_formula, BatchNorm)
 
 
-def spelled_out(graph: Graph, node: Node) -> Node:
-    """A batch norm as a formula, whose vectors join `graph`. Any other node stays as it is."""
+def norm_as_formula(graph: Graph, node: Node) -> Node:
+    """A batch norm as a formula, with its vectors added to `graph`. Other nodes are unchanged."""
     if not isinstance(node.op, BatchNorm):
         return node
     x, scale, shift, mean, variance = node.operands
@@ -49,7 +50,7 @@ def spelled_out(graph: Graph, node: Node) -> Node:
 
 
 def simplify_powers(graph: Graph) -> Graph:
-    """A general power takes a logarithm and an exponential, and is less exact."""
+    """Replace common constant powers by products and roots, which are quicker and more exact."""
 
     def rule(_: Graph, node: Node) -> Node | None:
         if function_of(node) == "power":
@@ -62,7 +63,7 @@ def simplify_powers(graph: Graph) -> Graph:
 
 
 def uniform_number(value: Value) -> float | None:
-    """The one number that a float32 constant is made of."""
+    """The value of all elements of a float32 constant, if they are equal."""
     if value.data is None or not value.data.size or value.dtype != FLOAT32:
         return None
     first = float(value.data.flat[0])
@@ -83,24 +84,25 @@ def merge_formulas(graph: Graph) -> Graph:
         if isinstance(node.op, Elementwise) and (y := node.output) not in outputs:
             readers = set(new.original.readers[y])
             may_repeat = len(readers) == 1 or _is_cheap(node)
-            if may_repeat and all(_reads_each_once(reader, y) for reader in readers):
+            if may_repeat and all(_reads_without_broadcast(reader, y) for reader in readers):
                 inlinable[y] = node
         return node
 
     return rewrite(graph, rule, Elementwise | Reduce)
 
 
-def _reads_each_once(reader: Node, value: Value) -> bool:
-    """Where a value is broadcast, inlining would repeat its work."""
+def _reads_without_broadcast(reader: Node, value: Value) -> bool:
+    """Whether `reader` has a formula that reads each element of `value` just once."""
     if not isinstance(reader.op, Elementwise | Reduce):
         return False
     return value.shape == broadcast_shape(*(operand.shape for operand in reader.operands))
 
 
 def _is_cheap(node: Node) -> bool:
-    """One instruction on one large tensor, as in the `x - mean` of a norm that is spelled out.
+    """Whether the formula is cheap enough to repeat in each of its readers.
 
-    Dequantizing takes a few more, but then reads less.
+    That is one instruction on one large tensor, such as `x - mean`, or a dequantization, which
+    takes a few more but reads fewer bytes.
     """
     assert isinstance(node.op, Elementwise)
     if node.op.expression in _DEQUANTIZING:
@@ -110,6 +112,7 @@ def _is_cheap(node: Node) -> bool:
 
 
 def _inlined(inner: Node, outer: Node) -> Node:
+    """`outer` with the formula of `inner` in place of that operand, unless that grows too long."""
     assert isinstance(inner.op, Elementwise)
     assert isinstance(outer.op, Elementwise | Reduce)
     values = [v for v in dict.fromkeys(inner.operands + outer.operands) if v is not inner.output]

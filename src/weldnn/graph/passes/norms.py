@@ -1,4 +1,4 @@
-"""Rewrites around training batch norms, which spare trips to memory and what is kept there."""
+"""Passes for the batch norms of training, which save memory traffic and stored tensors."""
 
 from dataclasses import replace
 
@@ -31,14 +31,14 @@ def fuse_norm_epilogues(graph: Graph, disabled: frozenset[str] = frozenset()) ->
         if isinstance(node.op, Normalize):
             norms[node.output] = node
         elif isinstance(node.op, Exchange):
-            norms.clear()  # past this, their gradients' exchanges would leave eager mode's order
+            norms.clear()  # moving a norm past it would reorder the backward pass's exchanges
         return node
 
     return rewrite(graph, rule, Normalize | Elementwise | Exchange)
 
 
-def gate_while_summing(graph: Graph) -> Graph:
-    """Let the sums of a norm's gradient do the work of the gate just before them."""
+def fuse_gradient_gates(graph: Graph) -> Graph:
+    """Fuse each activation's gradient (a `Gate`) into the `NormSums` that directly follows it."""
 
     def rule(new: Graph, sums: Node) -> Node | None:
         assert isinstance(sums.op, NormSums)
@@ -53,9 +53,10 @@ def gate_while_summing(graph: Graph) -> Graph:
 
 
 def recompute_norms(graph: Graph) -> Graph:
-    """Normalize a weight gradient's input again, since the norm's own input is kept anyway.
+    """Recompute a norm's result for the weight gradient that reads it, so that it is not stored.
 
-    A residual sum is redone from the start of its chain, once for all the links.
+    The norm's input is stored for its own gradient in any case. Norms that add each other's
+    results, as in a residual network, are recomputed from the first on, each once.
     """
     inputs = {node.operands[1] for node in graph.nodes if isinstance(node.op, WeightGradient)}
     if not inputs:
@@ -64,34 +65,38 @@ def recompute_norms(graph: Graph) -> Graph:
     for node in graph.nodes:
         if not isinstance(node.op, Conv | WeightGradient | Normalize):
             kept.update(node.operands)
-    spare: dict[Value, Node] = {}  # results that need not be kept, with the norms that make them
+    recomputable: dict[Value, Node] = {}  # each with the norm that makes it
     for node in graph.nodes:
         if isinstance(node.op, Normalize) and node.output not in kept:
             add = _addend(node)
-            if add is None or add in spare or add in inputs:
-                spare[node.output] = node
-    again: dict[Value | None, Value] = {}
+            if add is None or add in recomputable or add in inputs:
+                recomputable[node.output] = node
+    recomputed: dict[Value | None, Value] = {}
 
     def rule(new: Graph, node: Node) -> Node | None:
         x, chain = node.operands[1], []
         value: Value | None = x
-        while value and value in spare and value not in again:
-            chain.append(spare[value])
+        while value and value in recomputable and value not in recomputed:
+            chain.append(recomputable[value])
             value = _addend(chain[-1])
         for norm in reversed(chain):
             assert isinstance(norm.op, Normalize)
             op, add = replace(norm.op, leaves_mask=False), _addend(norm)
-            again[norm.output] = new.add(op, *norm.inputs[:5], again.get(add, add), name=norm.name)
-        return replace(node, inputs=(node.inputs[0], again[x])) if x in spare else None
+            recomputed[norm.output] = new.add(
+                op, *norm.inputs[:5], recomputed.get(add, add), name=norm.name
+            )
+        return replace(node, inputs=(node.inputs[0], recomputed[x])) if x in recomputable else None
 
     return rewrite(graph, rule, WeightGradient)
 
 
 def _addend(norm: Node) -> Value | None:
+    """The residual that a `Normalize` adds to its result, if any."""
     return (*norm.inputs, None)[5]
 
 
 def _absorb(norm: Node, node: Node, disabled: frozenset[str]) -> Node | None:
+    """One node for `norm` and for `node`, which reads its result. None if they cannot be fused."""
     assert isinstance(norm.op, Normalize)
     if norm.op.activation:
         return None

@@ -11,11 +11,14 @@ from weldnn.graph.passes.dead_code import drop_unused
 from weldnn.graph.passes.denormals import permit_flushing
 from weldnn.graph.passes.epilogues import fuse_epilogues
 from weldnn.graph.passes.filters import restrict_algorithms
-from weldnn.graph.passes.formulas import merge_formulas, simplify_powers, spell_out_norms
-from weldnn.graph.passes.norms import gate_while_summing, recompute_norms
-from weldnn.graph.passes.quantized.requantization import fuse_requantization, spell_out_conversions
+from weldnn.graph.passes.formulas import merge_formulas, norms_to_formulas, simplify_powers
+from weldnn.graph.passes.norms import fuse_gradient_gates, recompute_norms
+from weldnn.graph.passes.quantized.requantization import (
+    conversions_to_formulas,
+    fuse_requantization,
+)
 from weldnn.graph.passes.quantized.storage import QUANTIZED, run_on_integers
-from weldnn.graph.passes.quantized.tables import tabulate
+from weldnn.graph.passes.quantized.tables import replace_by_tables
 from weldnn.graph.passes.rewrite import contains
 from weldnn.graph.passes.scales import fold_scales_forward
 from weldnn.graph.passes.schedules import choose_schedules
@@ -25,6 +28,7 @@ from weldnn.graph.passes.winograd_groups import group_around_winograd
 
 
 def optimize(graph: Graph, plan: Lowering) -> Graph:
+    """The graph after all passes that are not disabled, with its schedules chosen."""
     constants = Constants(plan.derive)
     graph = constants.fold(drop_unused(graph))
     graph = constants.fold(move_views(simplify_powers(graph)))
@@ -39,18 +43,18 @@ def optimize(graph: Graph, plan: Lowering) -> Graph:
     graph = fuse_epilogues(graph, plan.disabled, constants)
     if is_quantized:
         if "integers" not in plan.disabled:
-            graph = tabulate(graph)
-        graph = spell_out_conversions(fuse_requantization(graph, plan.disabled, constants))
+            graph = replace_by_tables(graph)
+        graph = conversions_to_formulas(fuse_requantization(graph, plan.disabled, constants))
     if "fold_norm" not in plan.disabled:
         graph = fold_scales_forward(graph, constants)
-    graph = constants.fold(spell_out_norms(graph))
+    graph = constants.fold(norms_to_formulas(graph))
     if "fuse_elementwise" not in plan.disabled:
         graph = merge_formulas(graph)
     if "recompute" not in plan.disabled:
         graph = recompute_norms(graph)
     graph = store_in_bfloat16(choose_schedules(permit_flushing(graph), plan))
     if "fuse_training" not in plan.disabled:
-        graph = form_sliced_groups(gate_while_summing(graph), plan)
+        graph = form_sliced_groups(fuse_gradient_gates(graph), plan)
     graph = group_around_winograd(graph, plan)
     if "chains" not in plan.disabled:
         graph = form_chains(graph, plan)

@@ -19,12 +19,12 @@ from weldnn.graph.ops.elementwise import (
     is_per_channel,
 )
 from weldnn.graph.ops.reduce import Reduce
-from weldnn.graph.passes.constants import MOST_CANCELLED, Constants
-from weldnn.graph.passes.formulas import spelled_out
+from weldnn.graph.passes.constants import MOST_CANCELLATION, Constants
+from weldnn.graph.passes.formulas import norm_as_formula
 from weldnn.graph.passes.rewrite import Rewriter, rewrite
 
 _X, _Y = Operand(0), Operand(1)
-_SLOPES: dict[tuple[Expression, int], Expression] = {
+_LINEAR_PARTS: dict[tuple[Expression, int], Expression] = {
     (call("add", 2), 0): _X,
     (call("add", 2), 1): _Y,
     (call("subtract", 2), 0): _X,
@@ -42,17 +42,17 @@ def fold_scales_forward(graph: Graph, constants: Constants) -> Graph:
     def rule(new: Rewriter, conv: Node) -> Node | None:
         if not _may_take_scales(conv):
             return None
-        line: list[tuple[Node, int]] = []
+        path: list[tuple[Node, int]] = []
         x = conv.operands[0]
         while (earlier := new.original.fusable_producer(x)) and (
-            at := _variable(earlier)
+            at := _variable_position(earlier)
         ) is not None:
             x = earlier.operands[at]
-            line.append((earlier, at))
-        if not (line and (first := new.original.producers.get(x)) and isinstance(first.op, Conv)):
+            path.append((earlier, at))
+        if not (path and (first := new.original.producers.get(x)) and isinstance(first.op, Conv)):
             return None
-        scales = _scale_and_shift(new, constants, line[::-1])
-        if not scales or constants.only_counts(conv.operands[1]):
+        scales = _scale_and_shift(new, constants, path[::-1])
+        if not scales or constants.is_ternary(conv.operands[1]):
             return None
         return _with_scales(new, conv, x, *scales)
 
@@ -60,14 +60,17 @@ def fold_scales_forward(graph: Graph, constants: Constants) -> Graph:
 
 
 def _may_take_scales(node: Node) -> bool:
-    """Filters that restrict the algorithm would lose their exact zeros, or their sums of zero."""
+    """Whether it is an unpadded convolution with constant weights, and no restriction.
+
+    Filters with a restriction depend on exact zeros or zero sums, which scaling would lose.
+    """
     if type(node.op) is not Conv or node.op.window.is_padded or node.op.restriction:
         return False
     _, weight, bias, _, gain, *_ = ConvInputs.of(node)
     return all(value is None or value.data is not None for value in (weight, bias, gain))
 
 
-def _variable(node: Node) -> int | None:
+def _variable_position(node: Node) -> int | None:
     """The position of the one computed operand, if the node only scales or shifts its channels."""
     if isinstance(node.op, BatchNorm):
         return 0 if all(value.data is not None for value in node.operands[1:]) else None
@@ -80,32 +83,36 @@ def _variable(node: Node) -> int | None:
         else is_per_channel(value, node.output)
         for value in node.operands
     )
-    return found[0] if fits and (node.op.expression, found[0]) in _SLOPES else None
+    return found[0] if fits and (node.op.expression, found[0]) in _LINEAR_PARTS else None
 
 
 def _scale_and_shift(
-    graph: Graph, constants: Constants, line: list[tuple[Node, int]]
+    graph: Graph, constants: Constants, path: list[tuple[Node, int]]
 ) -> tuple[Value, Value] | None:
-    """What the line amounts to, unless the convolution's sums would have to cancel its shift.
+    """The one scale and shift that equal the nodes on `path`, if they can be folded accurately.
 
-    Only a norm tells the size of its results. Any others are taken to be of order 1.
+    The sums must not have to cancel a large shift. Results are taken to be of order 1.
     """
     scale, shift = _ONE, _ZERO
-    for link, position in line:
-        if isinstance(link.op, BatchNorm) and not constants.may_fold_norm(link, None):
+    for step, position in path:
+        if isinstance(step.op, BatchNorm) and not constants.may_fold_norm(step, None):
             return None
-        node = spelled_out(graph, link)
+        node = norm_as_formula(graph, step)
         assert isinstance(node.op, Elementwise)
         before, after = node.operands[:position], node.operands[position + 1 :]
-        slope = Elementwise(_SLOPES[node.op.expression, position])
-        scale = graph.add(slope, *before, scale, *after)
+        linear_part = Elementwise(_LINEAR_PARTS[node.op.expression, position])
+        scale = graph.add(linear_part, *before, scale, *after)
         shift = graph.add(node.op, *before, shift, *after)
-        if not (constants.is_tame_gain(scale) and constants.largest(shift) <= MOST_CANCELLED):
+        if not (
+            constants.is_safe_gain(scale)
+            and constants.largest_magnitude(shift) <= MOST_CANCELLATION
+        ):
             return None
     return scale, shift
 
 
 def _with_scales(graph: Graph, conv: Node, x: Value, scale: Value, shift: Value) -> Node:
+    """The convolution of `x * scale + shift`, as one of `x` with another weight and bias."""
     assert isinstance(conv.op, Conv)
 
     def by_group(vector: Value) -> Value:

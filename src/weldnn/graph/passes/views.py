@@ -1,4 +1,4 @@
-"""Moves transposes and reshapes out from between a convolution and what it could take in.
+"""Moves transposes and reshapes past elementwise nodes, so that convolutions can fuse those.
 
 They are views, so this saves no step by itself. Channels-last models wrap each convolution in
 transposes, and a dense layer over several leading axes stands between reshapes.
@@ -15,7 +15,7 @@ from weldnn.graph.ops.movement import Pad, Reshape, Transpose
 from weldnn.graph.ops.quantized.conv import ConvInteger
 from weldnn.graph.passes.rewrite import Rewriter, Values, contains, rewrite
 
-_MOST_MOVES = 8  # of one node, so that a long line of views costs neither depth nor time
+_MOST_MOVES = 8  # of one node, which bounds the recursion and the time on many views in a row
 
 
 def move_views(graph: Graph) -> Graph:
@@ -27,7 +27,7 @@ class _ViewMover:
 
     def __init__(self) -> None:
         self._conv_places: dict[Value, int] = {}
-        """The latest convolution that a value comes from, by way of formulas and views alone."""
+        """For a value, the position of the latest convolution behind its formulas and views."""
         self._depth = 0
 
     def __call__(self, graph: Rewriter, node: Node) -> Values | None:
@@ -67,15 +67,15 @@ def _merged_view(graph: Rewriter, node: Node) -> Value | None:
         case Reshape(), Reshape():
             return _add(graph, node.op, *earlier.operands, name=node.name)
         case Transpose(first), Transpose(second):
-            return _add(graph, Transpose(_ordered(first, second)), *earlier.operands, name=x.name)
+            return _add(graph, Transpose(_permuted(first, second)), *earlier.operands, name=x.name)
         case Pad(before, after, fill), Transpose(axes):
-            pad = Pad(_ordered(before, axes), _ordered(after, axes), fill)
+            pad = Pad(_permuted(before, axes), _permuted(after, axes), fill)
             return _add(graph, pad, _add(graph, node.op, *earlier.operands), name=earlier.name)
     return None
 
 
 def _before_view(graph: Rewriter, node: Node, position: int) -> Value | None:
-    """If that operand is a view: the formula on what it shows, and then the view."""
+    """If the operand at `position` is a view, apply the formula first and the view after it."""
     shape, view = node.output.shape, graph.producer(node.operands[position])
     assert view
     source = view.operands[0]
@@ -85,7 +85,7 @@ def _before_view(graph: Rewriter, node: Node, position: int) -> Value | None:
         operands = [
             _add(graph, back, _add(graph, op, v)) for op, v in zip(full, node.operands, strict=True)
         ]
-    elif isinstance(view.op, Reshape) and _runs_on(source.shape, node, position):
+    elif isinstance(view.op, Reshape) and _fits_before_reshape(source.shape, node, position):
         operands = [
             _add(graph, Reshape(source.shape if v.shape == shape else v.shape[-1:]), v)
             for v in node.operands
@@ -97,10 +97,11 @@ def _before_view(graph: Rewriter, node: Node, position: int) -> Value | None:
     return _add(graph, view.op, graph.visit(inner)[0], name=node.name)
 
 
-def _runs_on(source: Shape, formula: Node, position: int) -> bool:
-    """Whether the other operands fit the shape that this one had before its reshape.
+def _fits_before_reshape(source: Shape, formula: Node, position: int) -> bool:
+    """Whether the other operands fit `source`, this operand's shape before its reshape.
 
-    Single numbers always do. For a matrix whose rows were regrouped, so do a row and a whole.
+    Single numbers always do. If `source` is a matrix and the reshape keeps its last axis, so do a
+    row and an operand of the full shape.
     """
     shape, x = formula.output.shape, formula.operands[position]
     others = [value.shape for value in formula.operands if value is not x]
@@ -109,5 +110,5 @@ def _runs_on(source: Shape, formula: Node, position: int) -> bool:
     return all(math.prod(other) == 1 and len(other[-1:]) <= len(source) for other in others)
 
 
-def _ordered(entries: Shape, axes: Shape) -> Shape:
+def _permuted(entries: Shape, axes: Shape) -> Shape:
     return tuple(entries[axis] for axis in axes)

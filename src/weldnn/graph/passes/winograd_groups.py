@@ -1,6 +1,6 @@
-"""Lets a convolution that copies its inputs anyway absorb the upsampling before it.
+"""Fuses upsampling and concatenation into a convolution that copies its inputs anyway.
 
-Winograd's transforms also take the pooling after it.
+Winograd and AMX do. Winograd's output transform can also do the 2×2 max pool that follows.
 """
 
 from weldnn.core.arrays import Shape
@@ -17,10 +17,11 @@ from weldnn.graph.passes.rewrite import Dataflow, Rewriter, Values, rewrite
 from weldnn.kernels.winograd.forward import Winograd
 
 _ZOOMS: dict[Shape, int] = {(1, 1, 2**zoom, 2**zoom): zoom for zoom in range(1, 6)}
+"""For the factors of an upsampling, their base-2 logarithm, which the kernels call the zoom."""
 
 
 def group_around_winograd(graph: Graph, plan: Lowering) -> Graph:
-    pools = {node.operands[0]: node for node in graph.nodes if _takes_maxima_of_four(node)}
+    pools = {node.operands[0]: node for node in graph.nodes if _is_max_pool_2x2(node)}
 
     def rule(new: Rewriter, node: Node) -> Node | Values | None:
         if isinstance(node.op, Conv):
@@ -35,8 +36,8 @@ def _group(flow: Dataflow, conv: Node, pool: Node | None, plan: Lowering) -> Nod
     """The convolution with those neighbours that its schedule can absorb, if there are any."""
     x, schedule = conv.operands[0], conv.schedule
     feeders, sources = _upsampled_sources(flow, x)
-    is_taken = schedule.takes_parts([image.shape[1] for image, _ in sources])
-    if not (is_taken and any(zoom for _, zoom in sources)) or "fuse_producers" in plan.disabled:
+    is_supported = schedule.takes_parts([image.shape[1] for image, _ in sources])
+    if not (is_supported and any(zoom for _, zoom in sources)) or "fuse_producers" in plan.disabled:
         feeders, sources = [], [(x, 0)]
     may_pool = (
         "chains" not in plan.disabled and isinstance(schedule, Winograd) and schedule.can_pool
@@ -50,7 +51,7 @@ def _group(flow: Dataflow, conv: Node, pool: Node | None, plan: Lowering) -> Nod
 
 
 def _upsampled_sources(flow: Dataflow, x: Value) -> tuple[list[Node], list[tuple[Value, int]]]:
-    """The nodes that make `x` for one reader alone, and the images that they make it from."""
+    """The concatenations and upsamplings that make `x`, and their sources, each with its zoom."""
     feeders, sources, pending = [], [], [x]
     while pending:
         image = pending.pop()
@@ -72,6 +73,6 @@ def _zoom(node: Node) -> int | None:
     return _ZOOMS.get(node.op.whole_factors(node.operands[0].shape) or ())
 
 
-def _takes_maxima_of_four(node: Node) -> bool:
+def _is_max_pool_2x2(node: Node) -> bool:
     size = node.operands[0].shape[2:] if isinstance(node.op, Pool) else ()
     return len(size) == 2 and all(n > 1 for n in size) and node.op == Pool(make_window(size, 2, 2))

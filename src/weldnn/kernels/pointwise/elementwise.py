@@ -26,6 +26,7 @@ def map_elements(
     expression: Expression,
     spacings: tuple[Spacing, ...],
 ) -> None:
+    """Store the formula of `operands` in `dst`. A work item is a `block` of the last two axes."""
     for (*sources, target), length in runs_of_blocks(k, (*operands, dst), block):
         repeated = {n: sources[n].broadcast() for n, spacing in enumerate(spacings) if spacing == 0}
         for i, count in k.vectors(length):
@@ -37,7 +38,7 @@ def map_elements(
 def runs_of_blocks(
     k: Kernel, views: Sequence[View], block: tuple[Value, Value]
 ) -> Iterator[tuple[list[View], Index]]:
-    """An item is a block of the last two axes. Gives its rows in every view, and their length."""
+    """Loop over the rows of this call's blocks. Yields the row in each view, and its length."""
     *outer, height, width = views[-1].shape
     rows, run = block
     for *index, down, across in k.work(
@@ -55,6 +56,7 @@ def spacing_of(region: Region) -> Spacing:
 def load_operands(
     k: Kernel, runs: Sequence[View], spacings: Sequence[Spacing], start: Index, count: Index
 ) -> list[Value]:
+    """One vector from each row, with its `count` elements from `start` on."""
     return [
         _load_spaced(k, run, spacing, start, count)
         for run, spacing in zip(runs, spacings, strict=True)
@@ -71,12 +73,12 @@ def _load_spaced(k: Kernel, run: View, spacing: Spacing, start: Index, count: In
 
 
 def load_span(k: Kernel, first: View, vectors: int, elements: Index) -> list[Value]:
-    """Adjacent vectors, of which only so many elements are touched."""
+    """Load adjacent vectors, without reading past their first `elements` elements."""
     return [first.shifted(at).load(elements - at) for at in range(0, vectors * k.lanes, k.lanes)]
 
 
 def pick_lanes(vectors: Sequence[Value], lanes: Sequence[int]) -> Value:
-    """These lanes of the vectors, taken one after the other."""
+    """A vector of these lanes, which are numbered through all of `vectors`."""
     width = len(lanes)
     result = shuffle(vectors[0], [lane % width for lane in lanes])
     for v, vector in enumerate(vectors[1:], 1):
@@ -94,9 +96,10 @@ _LEAST_RANK = 3  # lower ranks are padded, so that they share kernels
 def elementwise_steps(
     expression: Expression, operands: Sequence[Region], dst: Region, *, rounds: int = 1
 ) -> list[Step]:
-    """Operands broadcast to `dst`, which has an adjacent axis. It may be one of them.
+    """The steps that store a formula in `dst`, which must have an axis of stride 1.
 
-    With `rounds`, the first axis has that size, and items go through it in order.
+    The operands broadcast to `dst`, and may include it. If `rounds` is over 1, it is the size of
+    the first axis, which the work items then go through in order.
     """
     if not dst.size:
         return []
@@ -127,6 +130,6 @@ def cut_into_blocks(
 
 
 def in_memory_order(lead: Region, *others: Region) -> list[Region]:
-    """All with the shape of `lead`, walked as it lies in memory, on as few axes as possible."""
+    """The regions broadcast to `lead`, in its order in memory, on as few axes as possible."""
     order = lead.axis_order
     return merge_axes(*(r.broadcast_to(lead.shape).transpose(*order) for r in (lead, *others)))

@@ -10,11 +10,11 @@ from weldnn.jit.system import atomic_add
 from weldnn.runtime import Region, Step, kernel, temporary
 
 STRIDE = 0x9E3779B97F4A7C15
-_RUN = 4096
+_RUN = 4096  # numbers in a work item
 
 
 def mixed(x: Any, word: Callable[[int], Any]) -> Any:
-    """Hashes uint64 in an array or in a kernel, where `word` makes one of a number."""
+    """SplitMix64's hash of uint64, in NumPy or in a kernel. `word` makes a constant for either."""
     x = (x ^ x >> 30) * word(0xBF58476D1CE4E5B9)
     x = (x ^ x >> 27) * word(0x94D049BB133111EB)
     return x ^ x >> 31
@@ -22,12 +22,13 @@ def mixed(x: Any, word: Callable[[int], Any]) -> Any:
 
 @kernel
 def take_key(k: Kernel, counter: View, key: View) -> None:
+    """Advance the counter, and store the hash of its old value in `key`."""
     key.store(mixed(atomic_add(counter, 1).to(U64), _word))
 
 
 @kernel
 def draw_uniform(k: Kernel, key: View, dst: View) -> None:
-    """An item is a run of numbers."""
+    """Fill `dst` with numbers in [0, 1)."""
     integer, places, *_ = precision_of(k.zeros(dst.element))
     for (run,) in k.work((dst.shape[0] + _RUN - 1) // _RUN):
         first = run * _RUN
@@ -43,6 +44,6 @@ def _word(number: int) -> Value:
 
 
 def uniform_steps(counter: Region, dst: Region) -> list[Step]:
-    """`dst` is a dense vector. Each run advances the counter."""
+    """The steps that fill the dense vector `dst`. Each run advances the counter."""
     key = temporary((1,), counter.dtype)
     return [take_key(counter, key), draw_uniform(key, dst).over(ceil_div(dst.size, _RUN))]

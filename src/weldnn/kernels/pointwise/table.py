@@ -21,7 +21,7 @@ def map_codes(
     *,
     rest: int | None,
 ) -> None:
-    """The low byte of a code finds, in `table`, how far above `low` the result lies."""
+    """Store `low + table[code & 255]` for each code of `src`."""
     lanes = 4 * k.lanes
     for (source, target), length in runs_of_blocks(k, (src, dst), block):
         for i, count in k.vectors(length, lanes, rest=rest):
@@ -32,7 +32,7 @@ def map_codes(
 def table_steps(
     src: Region, dst: Region, table: Region, low: int, target: Target, rounds: int = 1
 ) -> list[Step]:
-    """Both tensors are adjacent along the same axis."""
+    """The steps of a table look-up. Both tensors have stride 1 along the same axis."""
     (dst, src), block, items = cut_into_blocks(dst, [src], rounds)
     rest = None if may_vary(dst.shape[-1]) else dst.shape[-1] % (4 * target.lanes)
     step = map_codes(src, dst, table, low, block, rest=rest)

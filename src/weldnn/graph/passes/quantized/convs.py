@@ -1,4 +1,4 @@
-"""Makes convolutions of integers, in the shapes that the target's dot products take."""
+"""Builds `IntegerConv` nodes, in the shapes that the target's dot products take."""
 
 import math
 from dataclasses import replace
@@ -37,14 +37,16 @@ _CENTRED = Elementwise(subtract(applied(cast(INT16), _X), applied(cast(INT16), _
 
 
 class IntegerConvs:
-    """Each method returns a node to take another's place, and adds what that reads to the graph."""
+    """Makes replacements for convolutions, and adds the nodes that they read to the graph."""
 
     def __init__(self, target: Target, constants: Constants) -> None:
         self._target, self._constants = target, constants
         self._centred: dict[tuple[Value, Value], Value] = {}
 
-    def of_codes(self, graph: Rewriter, node: Node, codes: Value, coding: Coding) -> Node | None:
-        """For a convolution of dequantized codes, if its weight has a scale for each output."""
+    def from_dequantized(
+        self, graph: Rewriter, node: Node, codes: Value, coding: Coding
+    ) -> Node | None:
+        """Replace a `Conv` of dequantized `codes`, if its weight is quantized by output channel."""
         assert isinstance(node.op, Conv)
         inputs = ConvInputs.of(node)
         if inputs.gain or not (found := self._quantized_weight(graph, inputs.weight)):
@@ -66,12 +68,12 @@ class IntegerConvs:
             sum_bits=bits,
             result=FLOAT32,
         )
-        return self._fitted(
+        return self._fitted_to_dot(
             graph, node, op, inputs._replace(x=codes, weight=weight, gain=gain, offset=offset)
         )
 
-    def of_bytes(self, graph: Rewriter, node: Node) -> Node:
-        """For a `ConvInteger`, any of whose inputs may come with the run."""
+    def from_conv_integer(self, graph: Rewriter, node: Node) -> Node:
+        """Replace a `ConvInteger`, whose weight and zero points need not be constants."""
         assert isinstance(node.op, ConvInteger)
         (x, zero, weight, weight_zero), offset = node.operands, None
         if weight.data is None or weight_zero.data is None:
@@ -87,10 +89,13 @@ class IntegerConvs:
         else:
             x = self._centred_once(graph, x, zero)
         op = IntegerConv(node.op.window, node.op.groups, sum_bits=bits)
-        return self._fitted(graph, node, op, ConvInputs(x, weight, offset=offset))
+        return self._fitted_to_dot(graph, node, op, ConvInputs(x, weight, offset=offset))
 
     def _centred_once(self, graph: Rewriter, x: Value, zero: Value) -> Value:
-        """Before any reshape, so that it joins the quantization and serves all its readers."""
+        """`x - zero` in int16, shared by all convolutions that read it.
+
+        It comes before any reshape, so that it can merge with the quantization that made `x`.
+        """
         shape, node = x.shape, graph.original.producers.get(x)
         if node and isinstance(node.op, Reshape) and not zero.shape:
             (x,) = node.operands
@@ -99,7 +104,7 @@ class IntegerConvs:
         return reshape(graph, self._centred[x, zero], *shape)
 
     def _quantized_weight(self, graph: Rewriter, value: Value) -> tuple[Value, Value] | None:
-        """Its integers around zero, and its scales."""
+        """A weight's codes less their zero point, and its scales, if those are by output."""
         views: list[Op] = []
         while (node := graph.original.producers.get(value)) and isinstance(
             node.op, Reshape | Transpose
@@ -122,32 +127,36 @@ class IntegerConvs:
         return (weight, scale) if math.prod(scale.shape[1:]) == 1 else None
 
     def _sum_bits(self, weight: Value) -> int:
-        largest = self._constants.largest(self._constants.apply(_largest_sum, weight))
+        """The bits, with the sign, that any sum of this weight's products fits in."""
+        largest = self._constants.largest_magnitude(self._constants.apply(_largest_sum, weight))
         return int(largest).bit_length() + 1
 
-    def _fitted(self, graph: Graph, node: Node, op: IntegerConv, inputs: ConvInputs) -> Node:
-        """A dot product takes several adjacent inputs, so short runs of them are padded."""
+    def _fitted_to_dot(self, graph: Graph, node: Node, op: IntegerConv, inputs: ConvInputs) -> Node:
+        """The integer node, with its input channels padded to a multiple of what a `Dot` takes."""
         problem, target = op.typed_problem(inputs), self._target
         terms = fitting_dots(*problem.dtypes, target)[0].terms
-        if terms > 1 and (rows := self._as_rows(graph, op, inputs, terms)):
+        if terms > 1 and (rows := self._with_channels_in_width(graph, op, inputs, terms)):
             op, inputs = rows
-        elif (lacking := -problem.group_inputs % terms) and not _is_narrow(problem, target):
+        elif (padding := -problem.group_inputs % terms) and not _is_narrow(problem, target):
             batch, _, *size = inputs.x.shape
             grouped = reshape(graph, inputs.x, batch, op.groups, problem.group_inputs, *size)
             x, axis = (grouped, 2) if op.groups > 1 else (inputs.x, 1)
-            x = _padded(graph, x, axis, lacking)
-            x = reshape(graph, x, batch, problem.in_channels + op.groups * lacking, *size)
-            inputs = inputs._replace(x=x, weight=_padded(graph, inputs.weight, 1, lacking))
+            x = _padded(graph, x, axis, padding)
+            x = reshape(graph, x, batch, problem.in_channels + op.groups * padding, *size)
+            inputs = inputs._replace(x=x, weight=_padded(graph, inputs.weight, 1, padding))
         return replace(node, op=op, inputs=inputs)
 
-    def _as_rows(
+    def _with_channels_in_width(
         self, graph: Graph, op: IntegerConv, inputs: ConvInputs, terms: int
     ) -> tuple[IntegerConv, ConvInputs] | None:
-        """A first layer whose few channels lie between its columns, as those of one channel."""
+        """A first layer as a convolution of one channel, over channels-last rows.
+
+        A dot product then spans several taps. None if the first-layer kernel cannot run it.
+        """
         window, channels = op.window, inputs.x.shape[1]
         if channels > MOST_CHANNELS or op.groups > 1 or window.dilation[-1:] != (1,):
             return None
-        lacking = -window.kernel[-1] * channels % terms
+        padding = -window.kernel[-1] * channels % terms
 
         def widened(name: str, extra: int = 0) -> tuple[int, ...]:
             *others, last = getattr(window, name)
@@ -155,12 +164,12 @@ class IntegerConvs:
 
         def interleaved(tensor: Value) -> Value:
             count, _, *others, width = tensor.shape
-            turned = graph.add(Transpose(channels_last(len(tensor.shape))), tensor)
-            return reshape(graph, turned, count, 1, *others, width * channels)
+            moved = graph.add(Transpose(channels_last(len(tensor.shape))), tensor)
+            return reshape(graph, moved, count, 1, *others, width * channels)
 
         sizes = {name: widened(name) for name in ("size", "stride", "before")}
-        sizes |= {name: widened(name, lacking) for name in ("kernel", "after")}
-        weight = _padded(graph, interleaved(inputs.weight), window.rank + 1, lacking)
+        sizes |= {name: widened(name, padding) for name in ("kernel", "after")}
+        weight = _padded(graph, interleaved(inputs.weight), window.rank + 1, padding)
         op = replace(op, window=window._replace(**sizes))
         inputs = inputs._replace(x=interleaved(inputs.x), weight=weight)
         schedule = schedule_first_layer(op.typed_problem(inputs), self._target, Algorithm())
@@ -177,7 +186,7 @@ def _is_narrow(problem: ConvProblem, target: Target) -> bool:
 
 
 def _centred(codes: Array, zero: Array) -> Array:
-    """In 8 bits if they fit."""
+    """The codes less their zero point: in int8 if they fit, or else in int16."""
     if codes.dtype == INT8 and not zero.any():
         return codes
     centred: Array = codes.astype(INT16) - zero.astype(INT16)
@@ -190,7 +199,7 @@ def _filter_sums(weight: Array) -> Array:
 
 
 def _largest_sum(weight: Array) -> Array:
-    """Of any inputs that span 255, with zero among them."""
+    """A bound on any filter's sum, for inputs in a range of 255 that includes zero."""
     axes = tuple(range(1, weight.ndim))
     sides = [abs(side(weight, 0).sum(axes, np.int64)) for side in (np.maximum, np.minimum)]
     return np.asarray(255 * np.max(sides, initial=0))

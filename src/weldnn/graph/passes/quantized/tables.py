@@ -18,49 +18,52 @@ from weldnn.graph.ops.quantized.table import Lookup
 from weldnn.graph.passes.rewrite import rewrite
 
 
-class _Function(NamedTuple):
+class _Table(NamedTuple):
+    """A tensor as a function of one quantized tensor, given by its 256 possible results."""
+
     codes: Value
     results: Array
-    """For each low byte of the codes."""
+    """Indexed by the low byte of a code."""
     is_costly: bool = False
-    steps: tuple[str, ...] = ()
+    labels: tuple[str, ...] = ()
+    """Those of the formulas that it stands for."""
 
 
-def tabulate(graph: Graph) -> Graph:
-    functions: dict[Value, _Function] = {}
+def replace_by_tables(graph: Graph) -> Graph:
+    tables: dict[Value, _Table] = {}
 
     def rule(_: Graph, node: Node) -> Node | None:
-        if isinstance(node.op, Dequantize) and (x := node.operands[0]) not in functions:
+        if isinstance(node.op, Dequantize) and (x := node.operands[0]) not in tables:
             codes = node.op.coding.low + (np.arange(256) - node.op.coding.low) % 256
-            functions[x] = _Function(x, codes.astype(x.dtype))
-        if function := _extended(node, functions):
+            tables[x] = _Table(x, codes.astype(x.dtype))
+        if table := _table_of(node, tables):
             if not isinstance(node.op, Quantize):
-                functions[node.output] = function
-            elif function.is_costly:
-                functions[node.output], low = function, node.op.coding.low
-                table = constant_value((function.results.astype(int) - low).astype(UINT8))
-                op, inputs = Lookup(low, node.output.dtype), (function.codes, table)
-                return replace(node, op=op, inputs=inputs, fused=function.steps)
+                tables[node.output] = table
+            elif table.is_costly:
+                tables[node.output], low = table, node.op.coding.low
+                entries = constant_value((table.results.astype(int) - low).astype(UINT8))
+                op, inputs = Lookup(low, node.output.dtype), (table.codes, entries)
+                return replace(node, op=op, inputs=inputs, fused=table.labels)
         return None
 
     return rewrite(graph, rule, Elementwise | Conversion)
 
 
-def _extended(node: Node, functions: dict[Value, _Function]) -> _Function | None:
-    """Its result as a function of some codes, if all else that it reads is single numbers."""
-    known = [functions[value] for value in node.operands if value in functions]
-    others = [value.data for value in node.operands if value not in functions]
-    sources = {function.codes for function in known}
+def _table_of(node: Node, tables: dict[Value, _Table]) -> _Table | None:
+    """The table of the node's result, if it reads only tables of one tensor, and scalars."""
+    known = [tables[value] for value in node.operands if value in tables]
+    others = [value.data for value in node.operands if value not in tables]
+    sources = {table.codes for table in known}
     if len(sources) != 1 or node.output.shape != known[0].codes.shape:
         return None
     if any(data is None or data.size != 1 for data in others):
         return None
-    arrays = [functions[v].results if v in functions else np.ravel(v.data) for v in node.operands]  # type: ignore[arg-type]
+    arrays = [tables[v].results if v in tables else np.ravel(v.data) for v in node.operands]  # type: ignore[arg-type]
     with np.errstate(all="ignore"):
         results = node.op.evaluate(*arrays)[0].astype(node.output.dtype)
-    is_costly = any(function.is_costly for function in known)
-    steps = tuple(dict.fromkeys(step for function in known for step in function.steps))
+    is_costly = any(table.is_costly for table in known)
+    labels = tuple(dict.fromkeys(label for table in known for label in table.labels))
     if isinstance(node.op, Elementwise):
         is_costly |= not (node.op.function and has_trait(node.op.expression, Trait.CHEAP))
-        steps += (node.op.label,)
-    return _Function(known[0].codes, results, is_costly, steps)
+        labels += (node.op.label,)
+    return _Table(known[0].codes, results, is_costly, labels)

@@ -1,4 +1,4 @@
-"""Where the images of a sliced group lie."""
+"""Decides where a sliced group stores each of its images."""
 
 from collections.abc import Sequence
 
@@ -11,11 +11,11 @@ from weldnn.runtime import Region, Step, scratch
 from weldnn.runtime.regions import viewed
 
 
-class Places:
-    """An image that only members read lives in scratch, one slice at a time.
+class SliceStorage:
+    """The regions of a group's images. `spans` has each member's rows in each slice.
 
-    So does a large result, of which a copy goes to memory past the caches. `spans` has, for each
-    member, the rows that it makes in each slice.
+    An image that only members read is kept in scratch, one slice at a time. So is a large result,
+    which is then copied to memory with streaming stores.
     """
 
     def __init__(
@@ -37,27 +37,27 @@ class Places:
         large = {value for value, region in self._results.items() if self._can_stream(region)}
         self.streamed = frozenset(v for v in large - read if isinstance(made[v][0].op, SweepOp))
         """The results that need no copy in scratch, because their kernels can stream."""
-        self._private = {
+        self._in_scratch = {
             value: (_slice_buffer(value, rows), rows)
             for value, (_, rows) in made.items()
             if value not in self._results or value in large - self.streamed
         }
 
     def image(self, number: int, value: Value, rows: range | None) -> Region:
-        """Some rows of a value while this slice is in hand, channels-last."""
+        """These rows of a value, channels-last, as slice `number` finds them."""
         assert rows is not None
-        if value in self._private:
-            buffer, spans = self._private[value]
+        if value in self._in_scratch:
+            buffer, spans = self._in_scratch[value]
             return buffer[:, rows.start - spans[number].start : rows.stop - spans[number].start]
         whole = self._results.get(value) or self._plan.read_image(value)
         return whole[:, rows.start : rows.stop]
 
     def saving_steps(self, number: int, member: Node) -> list[Step]:
-        """Copy a member's results out of scratch, but for rows that the slice before has too."""
+        """Copy a member's results out of scratch, except the rows that the last slice copied."""
         steps = []
         for value in member.outputs:
-            if value in self._private and value in self._results:
-                spans, whole = self._private[value][1], self._results[value]
+            if value in self._in_scratch and value in self._results:
+                spans, whole = self._in_scratch[value][1], self._results[value]
                 rows = range(spans[number - 1].stop if number else 0, spans[number].stop)
                 ends = self.image(number, value, rows), whole[:, rows.start : rows.stop]
                 shape = whole.shape[0], len(rows) * whole.strides[1]
