@@ -6,9 +6,11 @@ import pytest
 from tests.support import assert_close, signed
 from weldnn.core.activation import Activation
 from weldnn.core.dtype import FLOAT32
+from weldnn.graph.autodiff.pullbacks import pull_back
+from weldnn.graph.autodiff.tape import Tape
 from weldnn.graph.ir import Graph, Value
 from weldnn.graph.ops.elementwise import Elementwise
-from weldnn.graph.ops.norm.forward import Normalize, Statistics, add_norm_gradients
+from weldnn.graph.ops.norm.forward import Normalize, Statistics
 from weldnn.graph.passes.norms import fuse_norm_epilogues
 from weldnn.graph.plan.plan import Plan
 
@@ -29,7 +31,8 @@ def norm_with_gradients(shape, activation, frozen):
     y = graph.add(Elementwise.of("add", 2), add, y)
     graph.outputs = [graph.add(Elementwise.of(activation), y)]
     graph = fuse_norm_epilogues(graph)
-    graph.outputs += filter(None, add_norm_gradients(graph, graph.nodes[-1], dy))
+    norm = graph.nodes[-1]
+    graph.outputs += filter(None, pull_back(norm.op, norm, dy, Tape(graph, ())))
     return graph
 
 

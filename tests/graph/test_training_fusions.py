@@ -23,7 +23,7 @@ from weldnn.jit.host import active_target, using_target
 from weldnn.reference.gradients import conv_transpose, conv_weight_gradient
 
 MOBILE_SHAPE = 2, 16, 29, 14
-NORM_KERNELS = {"statistics", "normalize", "gate", "norm sums", "norm gradient"}
+NORM_KERNELS = {"statistics", "normalize", "activation gradient", "norm sums", "norm gradient"}
 
 
 def layer(inputs, outputs, kernel=1, stride=1, groups=1, activation=nn.ReLU, rank=2):

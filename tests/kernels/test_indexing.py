@@ -9,7 +9,7 @@ from weldnn.core.errors import ArgumentError
 from weldnn.core.window import make_window
 from weldnn.graph.ops.indexing.addressed import Addressing, Gather, Scatter
 from weldnn.graph.ops.indexing.along_axis import ArgBest, CumSum, TopK
-from weldnn.graph.ops.indexing.counted import NonZero, Suppress
+from weldnn.graph.ops.indexing.counted import NonMaxSuppression, NonZero
 from weldnn.graph.ops.indexing.pool import IndexedMaxPool
 
 rng = np.random.default_rng(0)
@@ -125,7 +125,7 @@ def test_true_elements_are_listed_in_order(target, share):
 @pytest.mark.parametrize("least", [-np.inf, 2.0, 9.0])
 def test_suppression_sorts_more_boxes_when_it_runs_out(target, most, overlap, least):
     boxes, scores = small_integers(rng, 2, 600, 4), with_special_values(2, 2, 600)
-    exact_within_length(Suppress(most, overlap, least), 0, boxes, scores)
+    exact_within_length(NonMaxSuppression(most, overlap, least), 0, boxes, scores)
 
 
 def test_a_pool_finds_the_first_of_its_maxima(target):

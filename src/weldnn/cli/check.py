@@ -22,17 +22,17 @@ from weldnn.core.arrays import Array
 from weldnn.core.dtype import BFLOAT16, BYTES
 from weldnn.graph.ir import Graph, Node, Value
 from weldnn.graph.ops.conv import Convolution
-from weldnn.graph.ops.indexing.counted import NonZero, Suppress
+from weldnn.graph.ops.indexing.counted import NonMaxSuppression, NonZero
 from weldnn.graph.ops.matmul import MatMul
 from weldnn.graph.ops.movement import Movement
 from weldnn.graph.ops.pool import Pool
 from weldnn.graph.ops.quantized.codes import Conversion, Dequantize
-from weldnn.graph.ops.quantized.conv import ConvInteger
+from weldnn.graph.ops.quantized.conv import ConvWithZeroPoints
 from weldnn.graph.plan.plan import Plan
 
-_LAYERS = Convolution, ConvInteger, MatMul
+_LAYERS = Convolution, ConvWithZeroPoints, MatMul
 _ROUNDINGS = {"round_to_float16": FLOAT16_TOLERANCE, "round_to_bfloat16": BFLOAT16_TOLERANCE}
-_COUNTED_AXES: dict[type, int] = {NonZero: 1, Suppress: 0}
+_COUNTED_AXES: dict[type, int] = {NonZero: 1, NonMaxSuppression: 0}
 
 
 def check(job: Job, tolerance: float | None) -> Report:
@@ -65,7 +65,7 @@ def check(job: Job, tolerance: float | None) -> Report:
 
 def _is_quantized(node: Node) -> bool:
     """Whether it works on codes. With computed or per-channel scales, it is a plain formula."""
-    return isinstance(node.op, ConvInteger | Conversion) or "nearest_within" in node.op.label
+    return isinstance(node.op, ConvWithZeroPoints | Conversion) or "nearest_within" in node.op.label
 
 
 def _tolerance_after(node: Node) -> float:

@@ -55,7 +55,7 @@ class GraphBuilder(BuilderCore):
         groups: int = 1,
         name: str = "",
     ) -> GraphTensor:
-        """`weight` is (in, out / groups, *kernel)."""
+        """Transposed convolution. `weight` is (in, out / groups, *kernel)."""
         geometry = stride, padding, dilation, output_padding
         return self._add(name, Composer.conv_transpose, x, weight, bias, *geometry, groups)
 
@@ -78,7 +78,7 @@ class GraphBuilder(BuilderCore):
         epsilon: float = 1e-5,
         name: str = "",
     ) -> GraphTensor:
-        """With given statistics, as in inference."""
+        """Normalizes with given statistics, as in inference."""
         epsilon = real_number("epsilon", epsilon)
         return self._add(name, Composer.add, BatchNorm(epsilon), x, scale, shift, mean, variance)
 
@@ -93,7 +93,7 @@ class GraphBuilder(BuilderCore):
         epsilon: float = 1e-5,
         name: str = "",
     ) -> GraphTensor:
-        """With a group for each channel, this is instance norm."""
+        """Normalizes groups of channels. With a group for each channel, it is instance norm."""
         epsilon = real_number("epsilon", epsilon)
         return self._add(name, Composer.group_norm, x, groups, scale, shift, epsilon)
 
@@ -108,7 +108,7 @@ class GraphBuilder(BuilderCore):
         epsilon: float = 1e-5,
         name: str = "",
     ) -> GraphTensor:
-        """Over `axis` and all after it."""
+        """Normalizes over `axis` and all after it."""
         first, epsilon = self._axis(x, axis), real_number("epsilon", epsilon)
         return self._add(name, Composer.layer_norm, x, first, scale, shift, epsilon)
 
@@ -138,7 +138,7 @@ class GraphBuilder(BuilderCore):
         ceil_mode: bool = False,
         name: str = "",
     ) -> GraphTensor:
-        """The stride is the kernel's size unless given."""
+        """The maximum of each window. The stride is the kernel's size unless given."""
         geometry = kernel, stride, padding, dilation
         return self._add(name, Composer.pool, x, *geometry, average=False, ceil_mode=ceil_mode)
 
@@ -154,7 +154,7 @@ class GraphBuilder(BuilderCore):
         count_padding: bool = False,
         name: str = "",
     ) -> GraphTensor:
-        """With `count_padding`, the padding's zeros count towards the average."""
+        """The mean of each window. With `count_padding`, the padding's zeros count towards it."""
         options = {"average": True, "ceil_mode": ceil_mode, "count_padding": count_padding}
         return self._add(name, Composer.pool, x, kernel, stride, padding, **options)
 
@@ -176,7 +176,7 @@ class GraphBuilder(BuilderCore):
         keepdims: bool = False,
         name: str = "",
     ) -> GraphTensor:
-        """`function` is "sum", "mean", "prod", "max" or "min"."""
+        """Reduces over `axes`. `function` is "sum", "mean", "prod", "max" or "min"."""
         chosen = [self._axis(x, axis, "axes") for axis in listed(axes)]
         return self._add(name, Composer.reduce, function, chosen, x, keepdims=keepdims)
 
@@ -231,7 +231,7 @@ class GraphBuilder(BuilderCore):
 
     @layer("x")
     def reshape(self, x: Operand, shape: Sequence[int], *, name: str = "") -> GraphTensor:
-        """One size may be -1, for what is left."""
+        """The same elements in another shape. One size may be -1, to have it inferred."""
         sizes = tuple(whole_number("shape", size, least=-1) for size in listed(shape))
         return self._add(name, Composer.reshape, x, inferred_shape(self._value(x), sizes))
 

@@ -1,4 +1,4 @@
-"""The builder's bookkeeping: its tensors, its inputs and constants, and what it turns into."""
+"""The builder's tensors, and the record of its calls, which a model replays for each size."""
 
 from __future__ import annotations
 
@@ -133,6 +133,8 @@ Outputs = GraphTensor | Sequence[GraphTensor] | Mapping[str, GraphTensor]
 
 
 class BuilderCore(Stored):
+    """The part of `GraphBuilder` that records calls and replays them."""
+
     def __init__(self) -> None:
         self._graph = Graph()
         self._infos: list[TensorInfo] = []
@@ -207,8 +209,9 @@ class BuilderCore(Stored):
             self._play(call)
 
     def _play(self, call: Call) -> GraphTensor:
+        """Carry out a call, and record it."""
         kind, operands, options = call
-        if kind == "constant":  # no copy, since what is packed from it goes by its identity
+        if kind == "constant":  # no copy, since packed weights are cached by the array's identity
             tensor = self._tensor(constant_value(options["array"]))
         else:
             method, signature = _LAYERS[kind]
@@ -227,7 +230,7 @@ class BuilderCore(Stored):
         return [self._number(name, part) for part in operand]
 
     def _number(self, name: str, operand: Operand) -> int:
-        """An array becomes a constant."""
+        """The number of the call that made the operand. An array first becomes a constant."""
         if not isinstance(operand, GraphTensor):
             array: Array = np.array(as_float32(name, operand), order="C")
             operand = self._play(("constant", {}, {"array": array}))
@@ -254,6 +257,8 @@ class BuilderCore(Stored):
 
 
 def restore_source(calls: list[Call], outputs: dict[str, int]) -> ModelSource:
+    """The source of a model that builds its graph by replaying `calls`."""
+
     def replay(tensors: Mapping[str, Any]) -> BuilderCore:
         builder = BuilderCore()
         for kind, operands, options in calls:

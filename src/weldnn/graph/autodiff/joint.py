@@ -13,6 +13,8 @@ from weldnn.graph.passes.dead_code import drop_unused
 
 
 class Joint(NamedTuple):
+    """The forward and the backward pass, as one graph."""
+
     graph: Graph
     """From the inputs and the outputs' gradients, to the outputs and the inputs' gradients."""
     sources: list[int]
@@ -22,7 +24,7 @@ class Joint(NamedTuple):
 
 
 def differentiate(forward: Graph, wanted: Collection[int]) -> Joint:
-    """Raises NoGradientError if an operation on the way from a wanted input has no rule."""
+    """Add the gradients of the `wanted` inputs. Raises NoGradientError if a rule is lacking."""
     active = {forward.inputs[i] for i in wanted}
     nodes = []
     for node in forward.nodes:
@@ -50,6 +52,7 @@ def differentiate(forward: Graph, wanted: Collection[int]) -> Joint:
 
 
 def _keeping_choices(node: Node) -> Node:
+    """The node, but for a max pool one that also records the taps that it chose."""
     if not isinstance(node.op, Pool) or node.op.counted:
         return node
     choosing = make_node(MaxPoolWithChoices(node.op.window), *node.inputs, name=node.name)

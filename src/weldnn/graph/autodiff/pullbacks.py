@@ -1,4 +1,4 @@
-"""For each operation, the nodes that turn its result's gradient into those of its inputs."""
+"""The gradient rule of each operation: from its result's gradient to those of its inputs."""
 
 import math
 from collections.abc import Sequence
@@ -24,7 +24,9 @@ from weldnn.graph.ops.movement import (
     Transpose,
     broadcast_shape,
 )
-from weldnn.graph.ops.norm.forward import Normalize, add_norm_gradients
+from weldnn.graph.ops.norm.backward import ActivationGradient, NormGradient, NormSums
+from weldnn.graph.ops.norm.exchange import Exchange
+from weldnn.graph.ops.norm.forward import Normalize
 from weldnn.graph.ops.norm.layer import LayerNorm, LayerNormGradient
 from weldnn.graph.ops.pool import Pool
 from weldnn.graph.ops.pool_backward import MaxPoolWithChoices, PoolGradient
@@ -44,7 +46,7 @@ class NoGradientError(WeldnnError):
 
 @singledispatch
 def pull_back(op: Op, node: Node, dy: Value, tape: Tape) -> Gradients:
-    """A gradient for each input, from the first. Those that nobody wants are dropped later."""
+    """Add and return the inputs' gradients, in order. A rule may instead accumulate them itself."""
     raise NoGradientError(f"{op.label} has no gradient")
 
 
@@ -93,7 +95,17 @@ def _matmul(op: MatMul, node: Node, dy: Value, tape: Tape) -> Gradients:
 
 @pull_back.register
 def _normalize(op: Normalize, node: Node, dy: Value, tape: Tape) -> Gradients:
-    return add_norm_gradients(tape.graph, node, dy)
+    """Mean and variance get no gradient: what flows through them is part of that of x."""
+    x, scale, _, mean, variance, *_ = node.inputs
+    if op.activation:
+        dy = tape.add(ActivationGradient(op.activation), dy, node.outputs[1])
+    sums = dscale, dshift = tape.outputs_of(NormSums(op.epsilon), dy, x, mean, variance)
+    source = mean and tape.graph.producer(mean)
+    if source and isinstance(source.op, Exchange) and source.op.adjoint:
+        sums = tape.outputs_of(source.op.adjoint, dscale, dshift, source.outputs[2])[:2]
+    x, *terms = (None, None, None) if op.frozen else (x, *sums)
+    dx = tape.add(NormGradient(op.epsilon), dy, x, scale, mean, variance, *terms)
+    return dx, dscale, dshift, None, None, dy
 
 
 @pull_back.register
@@ -140,7 +152,7 @@ def _reduce(op: Reduce, node: Node, dy: Value, tape: Tape) -> Gradients:
 def _pull_formula(
     formula: Expression, operands: Sequence[Value], dy: Value, y: Value | None, tape: Tape
 ) -> None:
-    """Without its result `y`, the formula is computed again where a derivative needs it."""
+    """Accumulate the gradients of a formula's operands. Without `y`, it recomputes the result."""
     if not is_differentiable(formula):
         raise NoGradientError(f"{formula} has no gradient")
     count = len(operands)
@@ -200,7 +212,7 @@ def _concat(op: Concat, node: Node, dy: Value, tape: Tape) -> Gradients:
 
 
 class _UnfoldedExpand(Expand):
-    """It stays a view. Folded into a constant, it would take the memory of its whole shape."""
+    """An `Expand` that stays a view. As a constant it would take the memory of its whole shape."""
 
     is_foldable = False
 

@@ -1,4 +1,4 @@
-"""Where differentiation collects the nodes that it adds, and the gradients so far."""
+"""The state of reverse-mode differentiation."""
 
 from collections import defaultdict
 from collections.abc import Container, Sequence
@@ -11,7 +11,7 @@ from weldnn.graph.ops.movement import Pad
 
 
 class Tape(Composer):
-    """The graph that is being extended, and the sum so far of each value's gradient."""
+    """A `Composer` that also sums the gradient of each value that needs one: the `active`."""
 
     def __init__(self, graph: Graph, active: Container[Value]) -> None:
         super().__init__(graph)
@@ -45,7 +45,7 @@ class Tape(Composer):
         self._parts[value].append((pad, gradient))
 
     def take(self, value: Value) -> Value | None:
-        """Remove the sum so far: it is complete, or the caller's next term will include it."""
+        """Remove and return the gradient summed so far. A rule may fuse it in as an addend."""
         parts = sorted(self._parts.pop(value, []), key=lambda part: part[0].before)
         if (axis := _tiled_axis([pad for pad, _ in parts], value.shape)) is not None:
             self.accumulate(value, self.concat(axis, *(gradient for _, gradient in parts)))

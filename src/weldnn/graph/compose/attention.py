@@ -30,13 +30,13 @@ class AttentionLayers(Basics):
         return self.add(op, queries, self.swap_axes(keys), values, *masked.operands)
 
     def additive_mask(self, mask: Value) -> Value:
-        """What to add to the scores. Of bools, 0 where they are true and -inf elsewhere."""
+        """The mask as floats to add to the scores. True becomes 0, and false -inf."""
         if mask.dtype == BOOL:
             mask = self.formula(Apply("where", (Operand(0), 0.0, -math.inf)), mask)
         return self.cast(mask, FLOAT32)
 
     def token_places(self, heads: Value, later_axes: int = 0) -> Value:
-        """0, 1, 2 and so on for the tokens, as float32."""
+        """The index of each token of (batch, heads, tokens, depth), as float32."""
         return self.cast(self.positions(heads.shape[2], later_axes), FLOAT32)
 
 

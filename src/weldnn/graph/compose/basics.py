@@ -28,7 +28,7 @@ _small_constants = WeakCache()
 
 
 class Basics:
-    """A negative axis counts from the end. Arguments that do not fit raise ArgumentError."""
+    """The base of `Composer`. Negative axes count from the end. Bad ones raise ArgumentError."""
 
     def __init__(self, graph: Graph | None = None, name: str = "") -> None:
         self.graph = graph or Graph()
@@ -55,7 +55,7 @@ class Basics:
         return self.add(Expand(tuple(shape)), self.number(number, dtype))
 
     def positions(self, size: int, later_axes: int = 0) -> Value:
-        """0, 1, 2 and so on in int64, followed by so many axes of size 1."""
+        """0, 1, 2 and so on in int64, with `later_axes` further axes of size 1."""
         return self.reshape(self.add(Iota(size)), (size, *(1,) * later_axes))
 
     def formula(self, expression: Expression, *operands: Value | float) -> Value:

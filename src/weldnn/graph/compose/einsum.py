@@ -15,12 +15,14 @@ _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
 
 class _Factor(NamedTuple):
+    """An operand or a partial product, with the equation's label for each axis."""
+
     value: Value
     labels: Sequence[str]
-    """One for each axis. Those under an ellipsis are numbered from its end."""
+    """The axes under an ellipsis are numbered from its end."""
 
     def arranged(self, g: Layers, *groups: Sequence[str]) -> Value:
-        """With one axis for each group of labels. A label that it lacks has size 1."""
+        """The value with one axis for each group of labels. A label that it lacks has size 1."""
         sizes = dict(zip(self.labels, self.value.shape, strict=True))
         order = [self.labels.index(label) for group in groups for label in group if label in sizes]
         moved = self.value if order == sorted(order) else g.transpose(self.value, order)
@@ -28,7 +30,7 @@ class _Factor(NamedTuple):
 
 
 def einsum(g: Layers, equation: str, *operands: Value) -> Value:
-    """Operands are multiplied from the left, and each label is summed as early as it can be."""
+    """`np.einsum`. It multiplies from the left, and sums each label as early as it can."""
     inputs, result = _parse(equation, [len(x.shape) for x in operands])
     sizes: dict[str, int] = {}
     factors = []
@@ -48,7 +50,7 @@ def einsum(g: Layers, equation: str, *operands: Value) -> Value:
         a = _sum(g, product, {*later, *factor.labels})
         b = _sum(g, factor, {*later, *product.labels})
         product = _contract(g, a, b, later, sizes)
-    return _sum(g, product, {*result}).arranged(g, *_apart(result))
+    return _sum(g, product, {*result}).arranged(g, *_singletons(result))
 
 
 def _parse(equation: str, ranks: Sequence[int]) -> tuple[list[list[str]], list[str]]:
@@ -73,12 +75,12 @@ def _parse(equation: str, ranks: Sequence[int]) -> tuple[list[list[str]], list[s
     return inputs, result
 
 
-def _apart(labels: Sequence[str]) -> list[list[str]]:
+def _singletons(labels: Sequence[str]) -> list[list[str]]:
     return [[label] for label in labels]
 
 
 def _diagonal(g: Layers, factor: _Factor) -> _Factor:
-    """Two axes with one label are merged into one, along which the diagonal has a stride."""
+    """The factor's diagonal along each repeated label, as a strided slice."""
     x, labels = factor
     for second, label in enumerate(labels):
         if (first := labels.index(label)) < second:
@@ -102,12 +104,12 @@ def _contract(g: Layers, a: _Factor, b: _Factor, kept: set[str], sizes: dict[str
     summed = [label for label in a.labels if label not in kept]
     rows, columns = ([n for n in p.labels if n not in q.labels] for p, q in ((a, b), (b, a)))
     if summed and a.value.dtype == FLOAT32 and ((rows and columns) or not batch):
-        left = a.arranged(g, *_apart(batch), rows, summed)
-        y = g.matmul(left, b.arranged(g, *_apart(batch), summed, columns))
+        left = a.arranged(g, *_singletons(batch), rows, summed)
+        y = g.matmul(left, b.arranged(g, *_singletons(batch), summed, columns))
         labels = batch + rows + columns
     else:
         every = [*a.labels, *columns]
-        operands = [factor.arranged(g, *_apart(every)) for factor in (a, b)]
+        operands = [factor.arranged(g, *_singletons(every)) for factor in (a, b)]
         if summed:
             y = g.reduce("sum", map(every.index, summed), *operands, of=call("multiply", 2))
         else:

@@ -23,7 +23,7 @@ MOST_SPATIAL_AXES = 3
 
 
 class Layers(Basics):
-    """A padding is "same", "valid", or numbers as `weldnn.conv` takes them."""
+    """Layers of `Composer`. A padding is "same", "valid", or numbers as for `weldnn.conv`."""
 
     def dense(self, x: Value, weight: Value, bias: Value | None = None) -> Value:
         """`x @ weight.T + bias`, over the last axis of `x`."""
@@ -84,7 +84,7 @@ class Layers(Basics):
         dilation: PerAxis = 1,
         groups: int = 1,
     ) -> Value:
-        """`weight` is (out, in / groups, *kernel)."""
+        """Convolution. `weight` is (out, in / groups, *kernel)."""
         window = make_window(image_size(x), kernel_size(x, weight), stride, padding, dilation)
         return self.add(Conv(window, whole_number("groups", groups, least=1)), x, weight, bias)
 
@@ -99,7 +99,7 @@ class Layers(Basics):
         output_padding: PerAxis = 0,
         groups: int = 1,
     ) -> Value:
-        """`weight` is (in, out / groups, *kernel)."""
+        """Transposed convolution. `weight` is (in, out / groups, *kernel)."""
         sizes = image_size(x), kernel_size(x, weight)
         window = make_transposed_window(*sizes, stride, padding, dilation, output_padding)
         op = ConvTranspose(window, whole_number("groups", groups, least=1))
@@ -114,7 +114,7 @@ class Layers(Basics):
         dilation: PerAxis = 1,
         **options: bool,
     ) -> Value:
-        """The stride is the kernel's size unless given. `options` are those of `make_pool`."""
+        """Max or average pooling, with `make_pool`'s options. The default stride is the kernel."""
         stride = kernel if stride is None else stride
         window = make_window(image_size(x), kernel, stride, padding, dilation, may_overhang=True)
         return self.add(make_pool(window, **options), x)
@@ -122,12 +122,12 @@ class Layers(Basics):
     def resize(
         self, x: Value, size: Sequence[int], mode: str, coordinates: str, factors: Sequence[float]
     ) -> Value:
-        """`coordinates` names a rule of `core.sampling`. Without `factors`, sizes imply them."""
+        """Resize the spatial axes by one of `COORDINATES`. `factors` override the sizes' ratios."""
         scales = (1.0, 1.0, *factors) if factors else None
         return self.add(Resize((*x.shape[:2], *size), mode, coordinates, scales=scales), x)
 
     def depth_to_space(self, x: Value, block: int, mode: str = "DCR") -> Value:
-        """In "CRD", PyTorch's pixel shuffle, one channel's block lies in adjacent channels."""
+        """Move channels into squares of pixels, in ONNX's modes. "CRD" is a pixel shuffle."""
         split = _block_axes(x, block, mode)
         batch, channels, height, width = x.shape
         if channels % block**2:
@@ -171,7 +171,7 @@ def kernel_size(x: Value, weight: Value) -> Shape:
 
 
 def _block_axes(x: Value, block: int, mode: str) -> Shape:
-    """The order, in the deep image, of (batch, channel, row, row in block, column, ...)."""
+    """The order of (batch, channel, row, row in block, column, ...) when blocks are channels."""
     whole_number("block", block, least=1)
     check_choice("mode", mode, ("DCR", "CRD"))
     if len(x.shape) != 4:

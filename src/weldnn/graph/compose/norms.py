@@ -60,13 +60,13 @@ class Norms(Basics):
         return self.formula(BatchNorm(epsilon).gain, 1, variance)
 
     def standardize(self, x: Value, axes: Sequence[int], epsilon: float) -> Value:
-        """Mean 0 and variance 1 over these axes."""
+        """`x` with mean 0 and variance 1 over these axes."""
         return self._normalize(x, *self.moments(x, axes), None, None, epsilon)
 
     def layer_norm(
         self, x: Value, first_axis: int, scale: Affine, shift: Affine, epsilon: float
     ) -> Value:
-        """Over the axes from `first_axis` on. `scale` and `shift` broadcast to `x`."""
+        """Normalize over the axes from `first_axis` on. `scale` and `shift` broadcast to `x`."""
         axes = axes_from(first_axis, x)
         length, vectors = x.shape[-1], [value for value in (scale, shift) if value]
         is_by_rows = len(axes) == 1 and all(v.shape == (length,) for v in vectors)
@@ -89,7 +89,7 @@ class Norms(Basics):
     def group_norm(
         self, x: Value, groups: int, scale: Affine, shift: Affine, epsilon: float
     ) -> Value:
-        """With a group for each channel, it is instance norm. Scale and shift are per channel."""
+        """Group norm, or instance norm if each channel is a group. Scale and shift are vectors."""
         if len(x.shape) < 2 or x.shape[1] % whole_number("groups", groups, least=1):
             raise ArgumentError(f"x must have a multiple of {groups} channels, got shape {x.shape}")
         for name, vector in (("scale", scale), ("shift", shift)):

@@ -1,1 +1,1 @@
-"""The operations of the IR. Each knows its shapes, its definition and how to become steps."""
+"""The operations of the IR. Each knows its shapes, its definition and how to emit its steps."""

@@ -1,6 +1,6 @@
-"""The one protocol by which an operation works on some rows of its images.
+"""The protocol of operations that can work on a band: some rows of every image.
 
-It then runs whole, as a link of a chain, or in a sliced group.
+With it, one implementation runs on whole images, in a chain, or in a sliced group.
 """
 
 from abc import abstractmethod
@@ -15,28 +15,29 @@ from weldnn.runtime import Region, Step
 
 
 class Banding(NamedTuple):
-    """How an image is cut, for an operation that sums over all its bands."""
+    """How an image is cut into bands, which an operation that sums over them must know."""
 
     bands: int
     per_item: int
-    """A work item takes so many, one after the other."""
+    """The number of consecutive bands in one work item."""
 
 
 class Band(NamedTuple):
-    """The same rows of every image. By default, all."""
+    """The rows that an operation is to work on, in every image. By default, all rows."""
 
     find: Callable[[Value, range | None], Region]
-    """Some rows of a value, channels-last."""
+    """Returns the given rows of a value, or all for None, as a channels-last region."""
     window: Window | None = None
-    """The operation's own, over just these rows."""
+    """The operation's window, cut to these rows."""
     reads: range | None = None
     writes: range | None = None
     rounds: int = 1
     """If more than 1, the batch size: the steps' items must then go through the images in order."""
     number: int = 0
+    """The band's index in its image."""
     streamed: frozenset[Value] = frozenset()
     """The results that are to be stored past the caches."""
-    arrivals: Sequence[Value] = ()
+    uncached: Sequence[Value] = ()
     """The images that come from memory, whose next rows are worth a prefetch."""
 
     def source(self, value: Value) -> Region:
@@ -47,7 +48,7 @@ class Band(NamedTuple):
 
 
 class Work(NamedTuple):
-    """An operation with all settled but the places of its images."""
+    """A planned operation. It gives the steps for any band, and those to run once around them."""
 
     name: str
     steps: Callable[[Band], list[Step]]
@@ -55,7 +56,7 @@ class Work(NamedTuple):
     before: Sequence[Step] = ()
     after: Sequence[Step] = ()
     reads: Callable[[Region], bool] | None = None
-    """Whether it takes an image as it lies. Without this, pixels must lie at one pitch."""
+    """Whether it can read an image with these strides. If None, pixels must lie at one pitch."""
     grain: int = 1
     """Its bands start at multiples of this."""
 
@@ -67,6 +68,8 @@ class Work(NamedTuple):
 
 
 class BandOp(KernelOp):
+    """An operation that can run band by band. Subclasses implement `work` instead of `lower`."""
+
     flows_backward: ClassVar[bool] = False
     """Whether it reads its window's output side, and writes the input side."""
 
@@ -74,11 +77,11 @@ class BandOp(KernelOp):
     def work(self, plan: Lowering, node: Node, banding: Banding | None = None) -> Work: ...
 
     def band_window(self, node: Node) -> Window | None:
-        """The window by which a group can cut its images, if it has one and can run on bands."""
+        """The window that relates its input rows to its output rows, or None to forbid bands."""
         return None
 
     def main_input(self, node: Node) -> Value:
-        """The one that a chain hands on band by band."""
+        """The input that a chain feeds it band by band."""
         return node.operands[0]
 
     def lower(self, plan: Lowering, node: Node) -> None:

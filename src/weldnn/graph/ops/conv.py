@@ -1,6 +1,5 @@
 """Convolution and its transpose. A dense layer is a convolution without spatial axes."""
 
-from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
@@ -40,9 +39,9 @@ class ConvInputs(NamedTuple):
     gain: Value | None = None
     """One factor for each output channel, which packing multiplies into the weight."""
     offset: Value | None = None
-    """For integers: what takes the input's zero point out of each output channel's sums."""
+    """For integers: what to add to each output channel's sums to cancel the input's zero point."""
     slope: Value | None = None
-    """Of a forward convolution's leaky ReLU, for each output channel."""
+    """A PReLU's slope for each output channel. Only a forward convolution takes one."""
 
     @staticmethod
     def of(node: Node) -> "ConvInputs":
@@ -52,7 +51,7 @@ class ConvInputs(NamedTuple):
 
 @dataclass(frozen=True)
 class Convolution(BandOp):
-    """What both directions share. The inputs are `ConvInputs`."""
+    """The base of `Conv` and `ConvTranspose`. Its inputs are `ConvInputs`."""
 
     window: Window
     groups: int = 1
@@ -61,20 +60,30 @@ class Convolution(BandOp):
     restriction: Restriction | None = None
     """The algorithm that replaces "auto" for filters that large Winograd tiles serve badly."""
     fill: int = 0
-    """What integers are padded with."""
+    """The padding value of integer inputs."""
     precision: DType = FLOAT32
-    """The least exact type that the factors of its products may have."""
+    """The narrowest type to which inputs and weights may be rounded before they are multiplied."""
     may_flush: bool = False
-    """Whether no result of the graph can tell if it takes denormals for zero."""
+    """Whether it may flush denormals to zero, since that changes no result of the graph."""
     note: str = ""
     """Why a pass did not replace it by something quicker, such as a convolution of integers."""
 
     direction: ClassVar[Direction]
 
-    @abstractmethod
+    @property
+    def label(self) -> str:
+        kind = "conv" if self.window.rank else "dense"
+        return f"transposed {kind}" if self.flows_backward else kind
+
     def problem(
         self, x: Shape, weight: Shape, bias: Shape | None = None, add: Shape | None = None
-    ) -> ConvProblem: ...
+    ) -> ConvProblem:
+        describe = describe_transposed if self.flows_backward else _describe
+        return describe(x, weight, bias, add, self.window, self.groups, self.activation)
+
+    def shapes(self, *inputs: Shape) -> Sequence[Shape]:
+        problem = self.problem(*inputs[:4])
+        return [problem.input_shape if self.flows_backward else problem.output_shape]
 
     def in_bfloat16(self) -> "Convolution":
         return replace(self, precision=BFLOAT16)
@@ -93,7 +102,7 @@ class Convolution(BandOp):
 
     def choose(self, plan: Lowering, node: Node) -> Schedule:
         problem = self.typed_problem(ConvInputs.of(node))
-        return scheduled(plan, problem, self.direction, self.algorithm, self.restriction)
+        return schedule_for(plan, problem, self.direction, self.algorithm, self.restriction)
 
     def notes(self, node: Node) -> list[str]:
         return [*filter(None, [self.note]), *_notes(node.schedule, self.restriction)]
@@ -111,10 +120,8 @@ class Convolution(BandOp):
             packed, src, copying = [*map(pack, part.packings)], band.source(x), list[Step]()
             if not part.reads(src):
                 dense = scratch(src.shape[1:], src.dtype).new_axis(0, band.rounds)
-                src, copying = (
-                    dense,
-                    elementwise_steps(Operand(0), [src], dense, rounds=band.rounds),
-                )
+                copying = elementwise_steps(Operand(0), [src], dense, rounds=band.rounds)
+                src = dense
             own = epilogue.with_add(partial(rows_of, rows=band.writes))
             operands = ConvOperands(src, packed, own, band.result(node.output))
             return copying + self.with_float_state(part.steps(operands, band.rounds))
@@ -136,18 +143,6 @@ class Conv(Convolution):
 
     direction = Direction.FORWARD
 
-    @property
-    def label(self) -> str:
-        return "conv" if self.window.rank else "dense"
-
-    def problem(
-        self, x: Shape, weight: Shape, bias: Shape | None = None, add: Shape | None = None
-    ) -> ConvProblem:
-        return _describe(x, weight, bias, add, self.window, self.groups, self.activation)
-
-    def shapes(self, *inputs: Shape) -> Sequence[Shape]:
-        return [self.problem(*inputs[:4]).output_shape]
-
     def evaluate(self, *inputs: Any) -> Sequence[Array]:
         x, weight, bias, add, gain, _, slope = cast(Any, ConvInputs(*inputs))
         if gain is not None:
@@ -167,18 +162,6 @@ class ConvTranspose(Convolution):
 
     direction, flows_backward = Direction.DATA_GRADIENT, True
 
-    @property
-    def label(self) -> str:
-        return "transposed conv" if self.window.rank else "transposed dense"
-
-    def problem(
-        self, x: Shape, weight: Shape, bias: Shape | None = None, add: Shape | None = None
-    ) -> ConvProblem:
-        return describe_transposed(x, weight, bias, add, self.window, self.groups, self.activation)
-
-    def shapes(self, *inputs: Shape) -> Sequence[Shape]:
-        return [self.problem(*inputs[:4]).input_shape]
-
     def evaluate(self, *inputs: Any) -> Sequence[Array]:
         x, weight, bias, add, gain, *_ = cast(Any, ConvInputs(*inputs))
         if gain is not None:
@@ -187,7 +170,7 @@ class ConvTranspose(Convolution):
         return [conv_transpose(x, weight, bias, self.window, self.groups, add, self.activation)]
 
 
-def scheduled(
+def schedule_for(
     plan: Lowering,
     problem: ConvProblem,
     direction: Direction,
@@ -214,6 +197,7 @@ def _notes(schedule: Schedule | None, restriction: Restriction | None) -> list[s
 
 
 def _addend(plan: Lowering, add: Value, result: Value) -> Region:
+    """`add`, broadcast to the result's shape and with adjacent channels."""
     region = plan.read(add).broadcast_to(result.shape).move_axis(1, -1)
     if region.has_adjacent_last_axis:
         return region

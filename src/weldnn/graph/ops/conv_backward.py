@@ -12,7 +12,7 @@ from weldnn.core.window import Window
 from weldnn.graph.ir import Node
 from weldnn.graph.lowering import KernelOp, Lowering
 from weldnn.graph.ops.banded import Band, Banding, BandOp, Work
-from weldnn.graph.ops.conv import scheduled
+from weldnn.graph.ops.conv import schedule_for
 from weldnn.kernels.candidates import Direction
 from weldnn.kernels.common.schedule import BandedGradient, Schedule
 from weldnn.kernels.reduce.row_sums import row_sum_steps
@@ -29,9 +29,7 @@ class WeightGradient(BandOp):
     algorithm: str = "auto"
     precision: DType = FLOAT32
 
-    @property
-    def label(self) -> str:
-        return "weight gradient"
+    label = "weight gradient"
 
     def problem(self, dy: Shape, x: Shape) -> ConvProblem:
         if not len(dy) == len(x) == self.window.rank + 2:
@@ -51,7 +49,7 @@ class WeightGradient(BandOp):
     def choose(self, plan: Lowering, node: Node) -> Schedule:
         problem = self.problem(*(value.shape for value in node.operands))
         problem = problem._replace(dtypes=(self.precision, self.precision))
-        return scheduled(plan, problem, Direction.WEIGHT_GRADIENT, self.algorithm)
+        return schedule_for(plan, problem, Direction.WEIGHT_GRADIENT, self.algorithm)
 
     def lower(self, plan: Lowering, node: Node) -> None:
         (dy, x), schedule = node.operands, node.schedule
@@ -60,7 +58,7 @@ class WeightGradient(BandOp):
         plan.emit(node, schedule.name, steps, flops=schedule.problem.flops)
 
     def work(self, plan: Lowering, node: Node, banding: Banding | None = None) -> Work:
-        """Beside a data gradient, whose bands it shares. Each work item has sums of its own."""
+        """For a sliced group, on the bands of its data gradient. Each work item sums apart."""
         assert banding
         schedule: BandedGradient = node.schedule
         (dy, x), batch, items = node.operands, schedule.problem.batch, ceil_div(*banding)
@@ -72,7 +70,7 @@ class WeightGradient(BandOp):
             sides = {self.window.size: band.result, self.window.output: band.source}
             banded = [
                 sides[value.shape[2:]](value)
-                for value in band.arrivals
+                for value in band.uncached
                 if value.shape[2:] in sides and value.shape[0] == batch and value.dtype == dy.dtype
             ]
             images = band.source(dy), band.result(x), sums.split_axis(0, items, batch)[item]
@@ -86,9 +84,7 @@ class WeightGradient(BandOp):
 class BiasGradient(KernelOp):
     """The sum of dy over all axes but its channels."""
 
-    @property
-    def label(self) -> str:
-        return "bias gradient"
+    label = "bias gradient"
 
     def shapes(self, dy: Shape) -> Sequence[Shape]:
         if len(dy) < 2:

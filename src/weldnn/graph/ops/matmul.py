@@ -16,7 +16,7 @@ from weldnn.kernels.pointwise.elementwise import elementwise_steps
 
 @dataclass(frozen=True)
 class MatMul(KernelOp):
-    """Of the last two axes. The others broadcast."""
+    """The matrix product over the last two axes. The other axes broadcast."""
 
     def shapes(self, a: Shape, b: Shape) -> Sequence[Shape]:
         if min(len(a), len(b)) < 2 or a[-1] != b[-2]:

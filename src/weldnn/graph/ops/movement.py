@@ -19,7 +19,7 @@ from weldnn.runtime import Region, Step, constant
 
 
 class Movement(KernelOp):
-    """It takes any one type."""
+    """An operation that only moves elements. Its inputs may have any type, but all the same."""
 
     def dtypes(self, *inputs: DType) -> Sequence[DType]:
         if len(set(inputs)) > 1:
@@ -47,7 +47,7 @@ class Reshape(Movement):
         if view := src.reshape(*self.shape):
             plan.bind(y, view)
             return
-        # A copy is due, as after a shuffle of channels or pixels. Images go on to convolutions.
+        # A copy is needed, as after a pixel shuffle. Convolutions want images channels-last.
         rank, dst = len(y.shape), None
         if rank > 3 and y.shape[1] >= plan.target.lanes // 2:
             order = channels_last(rank)
@@ -89,7 +89,7 @@ class Slice(Movement):
 
     def shapes(self, x: Shape) -> Sequence[Shape]:
         if len(self.bounds) != len(x) or any(step == 0 for _, _, step in self.bounds):
-            raise ArgumentError(f"{len(x)} slices with steps other than 0 are due, got {self.key}")
+            raise ArgumentError(f"{len(x)} slices with nonzero steps are needed, got {self.key}")
         return [tuple(Span.of(size, part).length for size, part in zip(x, self.key, strict=True))]
 
     def evaluate(self, x: Array) -> Sequence[Array]:
@@ -116,8 +116,8 @@ class Expand(Movement):
 
 
 @dataclass(frozen=True)
-class Surround(Movement):
-    """Padding of any kind. To crop, use Slice."""
+class PadOp(Movement):
+    """The base of `Pad` and `Extend`. To crop, use `Slice`."""
 
     before: Shape
     after: Shape
@@ -138,7 +138,7 @@ class Surround(Movement):
     def border_steps(
         self, plan: Lowering, src: Region, dst: Region, border: tuple[slice, ...]
     ) -> list[Step]:
-        """Fill `dst[border]`."""
+        """The steps that fill `dst[border]`. `src` is the interior, which is already there."""
 
     def lower(self, plan: Lowering, node: Node) -> None:
         (x,), y = node.operands, node.output
@@ -157,7 +157,7 @@ class Surround(Movement):
 
 
 @dataclass(frozen=True)
-class Pad(Surround):
+class Pad(PadOp):
     """Surrounds a tensor with a constant."""
 
     fill: float = 0.0
@@ -193,12 +193,13 @@ class Concat(Movement):
             plan.copy(part, plan.read(part), whole.narrow(self.axis, start, stop))
 
     def spans(self, node: Node) -> list[tuple[Value, tuple[int, int]]]:
+        """Each input, with its start and stop in the result."""
         bounds = accumulate((part.shape[self.axis] for part in node.operands), initial=0)
         return list(zip(node.operands, pairwise(bounds), strict=True))
 
 
 def order_like(region: Region) -> Shape:
-    """An axis order for a result that follows this operand's layout, with a real axis last."""
+    """This region's axis order, slowest first, but with size-1 and broadcast axes in front."""
     moving = [a for a in region.axis_order if region.shape[a] > 1 and region.strides[a]]
     return (*(axis for axis in range(region.rank) if axis not in moving), *moving)
 
@@ -212,6 +213,13 @@ def broadcast_shape(*shapes: Shape) -> Shape:
                 raise ArgumentError(f"operands must broadcast together, got shapes {shapes}")
             whole = tuple(b if a == 1 else a for a, b in pairs)
     return whole
+
+
+def check_fillable(x: Shape, y: Shape) -> Shape:
+    """Return `y`, the shape of a result that is made of the cells of `x`, if `x` has any."""
+    if 0 in x and 0 not in y:
+        raise ArgumentError(f"x must have cells to fill shape {y} with, got shape {x}")
+    return y
 
 
 def slice_along(axis: int, rank: int, start: int | None, stop: int | None, step: int = 1) -> Slice:

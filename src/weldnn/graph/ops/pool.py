@@ -24,7 +24,7 @@ POOLED_INTEGERS = BYTES | {INT16}
 class Pool(BandOp):
     window: Window
     counted: Window | None = None
-    """None takes the maximum. An average divides by the cells that are no padding in this."""
+    """None for a max pool. An average divides by the count of this window's unpadded cells."""
 
     @property
     def label(self) -> str:
@@ -49,11 +49,8 @@ class Pool(BandOp):
 
     def work(self, plan: Lowering, node: Node, banding: Banding | None = None) -> Work:
         def steps(band: Band) -> list[Step]:
-            src, dst, counted = (
-                band.source(node.operands[0]),
-                band.result(node.output),
-                self.counted,
-            )
+            src, dst = band.source(node.operands[0]), band.result(node.output)
+            counted = self.counted
             counted = counted.band(band.writes)[1] if counted and band.writes else counted
             return pool_steps(src, dst, band.window or self.window, counted, plan.target)
 
@@ -69,7 +66,7 @@ def make_pool(
     count_padding: bool = False,
     may_be_empty: bool = False,
 ) -> Pool:
-    """`ceil_mode` keeps a last window that overhangs the padding, if it starts before that."""
+    """A max or average pool. `ceil_mode` adds a last, partial window if it starts in the image."""
     after = list(window.after)
     for axis, count in enumerate(window.output if ceil_mode else ()):
         size, stride, reach = window.size[axis], window.stride[axis], window.reach[axis]
@@ -90,6 +87,6 @@ def make_pool(
 
 
 def summing_pool(window: Window) -> Pool:
-    """The sum of each window: an average that counts one cell for each."""
+    """A pool that sums each window: an average whose divisor is always 1."""
     ones, zeros = (1,) * window.rank, (0,) * window.rank
     return Pool(window, Window(window.output, ones, ones, window.dilation, zeros, zeros))

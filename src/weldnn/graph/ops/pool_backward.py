@@ -21,13 +21,11 @@ from weldnn.runtime import Step
 
 @dataclass(frozen=True)
 class MaxPoolWithChoices(BandOp):
-    """Outputs: the maxima, and the tap that each came from, which is all the gradient needs."""
+    """A max pool for training. Outputs: the maxima, and the tap that each one came from."""
 
     window: Window
 
-    @property
-    def label(self) -> str:
-        return "max pool"
+    label = "max pool"
 
     def shapes(self, x: Shape) -> Sequence[Shape]:
         return [*Pool(self.window).shapes(x)] * 2
@@ -51,7 +49,7 @@ class MaxPoolWithChoices(BandOp):
 
 @dataclass(frozen=True)
 class PoolGradient(BandOp):
-    """Inputs: dy and, for a max pool, which has no `counted`, its choices."""
+    """The gradient of a pool's input. Inputs: dy and, for a max pool, the taps that it chose."""
 
     window: Window
     counted: Window | None = None

@@ -21,7 +21,7 @@ from weldnn.runtime.regions import merge_axes
 
 
 class Stream:
-    """Counts the draws of one node, through all the plans that it is in."""
+    """One node's random generator: a counter of its runs, which all its plans share."""
 
     def __init__(self, seed: float | None = None) -> None:
         self.counter = np.zeros(1, np.uint64)
@@ -48,7 +48,7 @@ system.register_at_fork(after_in_child=_reseed_all)
 
 @dataclass(frozen=True)
 class Uniform(KernelOp):
-    """Floats from 0 up to 1, which are new in each run."""
+    """Uniform random floats in [0, 1), drawn anew in each run."""
 
     shape: Shape
     dtype: DType

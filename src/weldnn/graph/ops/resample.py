@@ -23,7 +23,7 @@ from weldnn.core.sampling import (
 from weldnn.core.sizes.symbolic import is_open, pinned
 from weldnn.graph.ir import Node
 from weldnn.graph.lowering import KernelOp, Lowering
-from weldnn.graph.ops.movement import Surround, order_like
+from weldnn.graph.ops.movement import PadOp, check_fillable, order_like
 from weldnn.kernels.movement.reorder import reorder_steps
 from weldnn.kernels.movement.resample import resample_steps
 from weldnn.reference.resample import resample
@@ -35,9 +35,11 @@ MAX_RESAMPLED = 2**24
 
 
 class Resampling(KernelOp):
+    """An operation that blends or picks cells along each axis, by a table made when planning."""
+
     @abstractmethod
     def taps(self, x: Shape) -> list[Taps | None]:
-        """For each axis, or None if it stays as it is. The result is not empty."""
+        """Each axis's table, or None if it is unchanged. Never called for an empty result."""
 
     def evaluate(self, x: Array) -> Sequence[Array]:
         (shape,) = self.shapes(x.shape)
@@ -58,8 +60,7 @@ class Resampling(KernelOp):
         plan.emit(node, self.label, steps, flops=dst.size)
 
     def _checked(self, x: Shape, y: Shape) -> Sequence[Shape]:
-        if 0 in x and 0 not in y:
-            raise ArgumentError(f"x must have cells to fill shape {y} with, got shape {x}")
+        check_fillable(x, y)
         if any(size > MAX_RESAMPLED for size in y):
             raise ArgumentError(
                 f"{self.label} makes up to {MAX_RESAMPLED:,} cells an axis, got {y}"
@@ -69,7 +70,7 @@ class Resampling(KernelOp):
 
 @dataclass(frozen=True)
 class Resize(Resampling):
-    """`shape` is the whole result's. `scales`, one an axis, replace the ratios of the sizes."""
+    """Resizes to `shape`. `scales` has a factor for each axis, in place of the sizes' ratio."""
 
     shape: Shape
     mode: str = "nearest"
@@ -118,9 +119,8 @@ class Resize(Resampling):
             if self.shape != tuple(map(operator.mul, x, factors)) or scales != factors:
                 return None
             small = tuple(3 if is_open(size) else size for size in x)
-            return replace(self, shape=tuple(map(operator.mul, small, factors))).whole_factors(
-                small
-            )
+            example = replace(self, shape=tuple(map(operator.mul, small, factors)))
+            return example.whole_factors(small)
         repeats = all(
             not taps or np.array_equal(taps.indices[:, 0], np.arange(size).repeat(factor))
             for taps, size, factor in zip(self.taps(x), x, factors, strict=True)
@@ -155,7 +155,7 @@ class Resize(Resampling):
 
 
 @dataclass(frozen=True)
-class Extend(Surround, Resampling):
+class Extend(PadOp, Resampling):
     """Pads with the tensor's own cells. The modes are NumPy's."""
 
     mode: str

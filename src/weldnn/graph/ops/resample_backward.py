@@ -18,7 +18,7 @@ from weldnn.reference.gradients import resample_gradient
 
 @dataclass(frozen=True)
 class ResampleGradient(KernelOp):
-    """Input: dy, the gradient of what `forward` made of a tensor with this `shape`."""
+    """The gradient of the input of `forward`, which has this `shape`. Input: dy."""
 
     forward: Resampling
     shape: Shape

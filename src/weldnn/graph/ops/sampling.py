@@ -11,6 +11,7 @@ from weldnn.core.errors import ArgumentError, ArgumentTypeError, check_choice
 from weldnn.core.sampling import BoxPooling, Interpolation
 from weldnn.graph.ir import Node
 from weldnn.graph.lowering import KernelOp, Lowering
+from weldnn.graph.ops.movement import check_fillable
 from weldnn.kernels.sampling.boxes import pool_boxes_step
 from weldnn.kernels.sampling.points import sample_step
 from weldnn.reference.sampling import pool_boxes, sample
@@ -20,7 +21,7 @@ _BAD_IMAGE = "a box must name an image of the batch, got"
 
 @dataclass(frozen=True)
 class Sample(KernelOp):
-    """Gives (batch, channels, points).
+    """Interpolates images at given points. The result is (batch, channels, points).
 
     Inputs: an image, its points as (batch, points, spatial axes), and optionally a gain for each.
     """
@@ -38,7 +39,7 @@ class Sample(KernelOp):
             raise ArgumentError(f"points must be (batch, n, spatial axes) of {x}, got {points}")
         if gain is not None and gain != points[:2]:
             raise ArgumentError(f"gain must have shape {points[:2]}, got {gain}")
-        return _checked(x, (*x[:2], points[1]))
+        return [check_fillable(x, (*x[:2], points[1]))]
 
     def evaluate(self, x: Array, points: Array, gain: Array | None = None) -> Sequence[Array]:
         with np.errstate(all="ignore"):
@@ -58,14 +59,12 @@ class Sample(KernelOp):
 
 @dataclass(frozen=True)
 class PoolBoxes(KernelOp):
-    """Gives (boxes, channels, *bins). Inputs: an image, boxes, and the image that each lies in."""
+    """ROI pooling, to (boxes, channels, *bins). Inputs: images, boxes, and each box's image."""
 
     bins: Shape
     how: BoxPooling
 
-    @property
-    def label(self) -> str:
-        return "pool boxes"
+    label = "pool boxes"
 
     def shapes(self, x: Shape, boxes: Shape, images: Shape) -> Sequence[Shape]:
         if len(x) != 4 or len(images) != 1 or boxes != (*images, 4):
@@ -77,7 +76,7 @@ class PoolBoxes(KernelOp):
             raise ArgumentError(
                 f"bins count from 1 and samples from 0, got {self.bins} and {self.how.samples}"
             )
-        return _checked(x, (*images, x[1], *self.bins))
+        return [check_fillable(x, (*images, x[1], *self.bins))]
 
     def dtypes(self, x: DType, boxes: DType, images: DType) -> Sequence[DType]:
         if images != INT64:
@@ -96,9 +95,3 @@ class PoolBoxes(KernelOp):
         fault = plan.fault(f"node {node.name!r}: {_BAD_IMAGE}")
         step = pool_boxes_step(src, plan.read(boxes), plan.read(images), dst, fault, self.how)
         plan.emit(node, self.label, [step], flops=dst.size)
-
-
-def _checked(x: Shape, y: Shape) -> Sequence[Shape]:
-    if 0 in x and 0 not in y:
-        raise ArgumentError(f"x must have cells to fill shape {y} with, got shape {x}")
-    return [y]

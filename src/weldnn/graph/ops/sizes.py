@@ -1,4 +1,4 @@
-"""Tensors that are made of sizes, which only a run may know."""
+"""Tensors that are computed from sizes, which may be open until the run."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from weldnn.kernels.movement.generate import iota_step, store_numbers
 
 @dataclass(frozen=True)
 class Numbers(KernelOp):
-    """A short vector of int64."""
+    """A short int64 vector of the given numbers, which may be open sizes."""
 
     numbers: Shape
 

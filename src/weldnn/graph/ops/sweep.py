@@ -1,4 +1,4 @@
-"""Operations that treat each pixel alike, and run on whole images or on bands of them."""
+"""The base of batch norm's operations, each of which is one sweep over its images."""
 
 import math
 from abc import abstractmethod
@@ -16,30 +16,31 @@ from weldnn.runtime import Region, Step
 from weldnn.runtime.regions import Storage
 
 
-class Lot(NamedTuple):
-    """The same pixels of an operation's images, channels-last."""
+class SweepPart(NamedTuple):
+    """The pixels that one step sweeps: a band of each image, or all of it, channels-last."""
 
     sweep: Sweep
     images: Mapping[Value, Region]
-    parts: slice
-    """Which of the partial sums are this lot's."""
+    sums: slice
+    """Which of the partial sums this step writes."""
     streams: bool
     """Whether its result is to bypass the caches."""
 
 
-class Sweeping(NamedTuple):
-    """What an operation does first, to each lot of pixels, and last."""
+class SweepSteps(NamedTuple):
+    """An operation's steps: those that prepare, one for each `SweepPart`, and those that finish."""
 
     before: list[Step]
-    step: Callable[[Lot], Step]
+    step: Callable[[SweepPart], Step]
     after: list[Step]
 
 
 class SweepOp(BandOp):
-    """Its values are images of one shape, their masks, and vectors with an entry a channel."""
+    """An operation on images of one shape, their masks, and per-channel vectors."""
 
     @abstractmethod
-    def sweep(self, plan: Lowering, node: Node, whole: Sweep, parts: int) -> Sweeping: ...
+    def sweep(self, plan: Lowering, node: Node, whole: Sweep, parts: int) -> SweepSteps:
+        """Its steps. `whole` covers all pixels, and `parts` is the number of partial sums."""
 
     def work(self, plan: Lowering, node: Node, banding: Banding | None = None) -> Work:
         batch, channels, *size = node.operands[0].shape
@@ -52,19 +53,19 @@ class SweepOp(BandOp):
             images = {value: band.source(value) for value in images_among(node.operands)} | results
             if not banding:
                 streams = any(bypasses_cache(plan, region) for region in results.values())
-                return [step(Lot(whole, images, slice(None), streams))]
+                return [step(SweepPart(whole, images, slice(None), streams))]
             pixels = images[node.operands[0]].size // (batch * channels)
             sweep = Sweep.over_images(batch, pixels, channels, plan.target)
             own = slice(band.number * batch, (band.number + 1) * batch)
-            return [step(Lot(sweep, images, own, not band.streamed.isdisjoint(results)))]
+            return [step(SweepPart(sweep, images, own, not band.streamed.isdisjoint(results)))]
 
         return Work(self.label, steps, before=before, after=after)
 
 
 def bypasses_cache(plan: Lowering, result: Region) -> bool:
-    """A store into memory that is not cached first reads it, unless it bypasses the caches.
+    """Whether to write `result` with streaming stores, which spare reading it in first.
 
-    Only the arena is known to be aligned for that.
+    They need an alignment that only the arena is known to have.
     """
     is_large = outgrows_cache(result.nbytes, plan.target)
     return (

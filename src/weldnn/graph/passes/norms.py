@@ -8,7 +8,7 @@ from weldnn.graph.ir import Graph, Node, Value, make_node
 from weldnn.graph.ops.conv import Conv
 from weldnn.graph.ops.conv_backward import WeightGradient
 from weldnn.graph.ops.elementwise import Elementwise, function_of
-from weldnn.graph.ops.norm.backward import Gate, NormSums
+from weldnn.graph.ops.norm.backward import ActivationGradient, NormSums
 from weldnn.graph.ops.norm.exchange import Exchange
 from weldnn.graph.ops.norm.forward import Normalize
 from weldnn.graph.passes.rewrite import Rewriter, rewrite
@@ -38,16 +38,16 @@ def fuse_norm_epilogues(graph: Graph, disabled: frozenset[str] = frozenset()) ->
 
 
 def fuse_gradient_gates(graph: Graph) -> Graph:
-    """Fuse each activation's gradient (a `Gate`) into the `NormSums` that directly follows it."""
+    """Fuse each `ActivationGradient` into the `NormSums` that directly follows it."""
 
     def rule(new: Graph, sums: Node) -> Node | None:
         assert isinstance(sums.op, NormSums)
         gate = new.nodes[-1] if new.nodes and not sums.op.activation else None
-        if not (gate and isinstance(gate.op, Gate) and sums.inputs[0] is gate.output):
+        if not (gate and isinstance(gate.op, ActivationGradient) and sums.inputs[0] is gate.output):
             return None
         dy, mask = new.nodes.pop().inputs
         op, inputs = replace(sums.op, activation=gate.op.activation), (dy, *sums.inputs[1:], mask)
-        return Node(op, inputs, (*sums.outputs, gate.output), sums.name, ("gate",))
+        return Node(op, inputs, (*sums.outputs, gate.output), sums.name, (gate.op.label,))
 
     return rewrite(graph, rule, NormSums)
 

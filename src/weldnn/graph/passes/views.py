@@ -12,7 +12,7 @@ from weldnn.graph.ir import Graph, Node, Op, Value, make_node
 from weldnn.graph.ops.conv import Convolution
 from weldnn.graph.ops.elementwise import Elementwise
 from weldnn.graph.ops.movement import Pad, Reshape, Transpose
-from weldnn.graph.ops.quantized.conv import ConvInteger
+from weldnn.graph.ops.quantized.conv import ConvWithZeroPoints
 from weldnn.graph.passes.rewrite import Rewriter, Values, contains, rewrite
 
 _MOST_MOVES = 8  # of one node, which bounds the recursion and the time on many views in a row
@@ -36,7 +36,7 @@ class _ViewMover:
         self._depth -= 1
         if result:
             return (result,)
-        if isinstance(node.op, Convolution | ConvInteger):
+        if isinstance(node.op, Convolution | ConvWithZeroPoints):
             self._conv_places[node.output] = len(graph.nodes) + 1
         elif isinstance(node.op, Elementwise | Reshape | Transpose):
             self._conv_places[node.output] = max(map(self._conv_place, node.operands), default=0)

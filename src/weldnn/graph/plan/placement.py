@@ -12,7 +12,7 @@ from weldnn.graph.ir import Graph, Node, Value
 from weldnn.graph.lowering import Lowering
 from weldnn.graph.ops.conv import Conv, ConvInputs, Convolution
 from weldnn.graph.ops.elementwise import Elementwise
-from weldnn.graph.ops.movement import Concat, Reshape, Surround, Transpose
+from weldnn.graph.ops.movement import Concat, PadOp, Reshape, Transpose
 from weldnn.graph.ops.pool import Pool
 from weldnn.runtime import Region
 
@@ -43,7 +43,7 @@ def place_concatenated_inputs(graph: Graph, plan: Lowering) -> None:
     """
     formulas = {node.output for node in graph.nodes if isinstance(node.op, Elementwise)}
     for node in graph.nodes:
-        if isinstance(node.op, Surround) and node.output not in graph.outputs:
+        if isinstance(node.op, PadOp) and node.output not in graph.outputs:
             for x in formulas.intersection(node.operands):
                 interior = itemgetter(node.op.interior(node.output.shape))
                 plan.placements.setdefault(x, _PartOf(plan, node.output, interior))

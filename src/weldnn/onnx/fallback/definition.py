@@ -107,7 +107,7 @@ class Definition:
 
         def array(result: Any) -> Array:
             if isinstance(result, Trimmed):
-                return trimmed(array(result.room), result.axis, known[result.length])
+                return trimmed(array(result.padded), result.axis, known[result.length])
             if not isinstance(result, Value):
                 return np.asarray(result)
             return np.asarray(known[result], None if result.dtype == FLOAT32 else result.dtype)

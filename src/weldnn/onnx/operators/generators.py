@@ -57,7 +57,7 @@ def random_normal(
     seed: float | None = None,
     shape: Shape = (),
 ) -> Value:
-    """By Box and Muller's transform."""
+    """Normal numbers from uniform ones, by the Box-Muller transform."""
     shape = like.shape if like is not None else shape
     pairs = _uniform(g, (2, math.prod(shape)), _dtype(dtype, like), seed)
     halves = [g.reshape(g.select(pairs, 0, i), shape) for i in range(2)]
@@ -112,7 +112,7 @@ def _uniform(g: Scope, shape: Shape, dtype: DType, seed: float | None) -> Value:
 
 
 def _dtype(code: int | None, like: Value | None) -> DType:
-    """As kernels compute it."""
+    """The result's type, from the attribute or the input. A 16-bit float becomes float32."""
     dtype = tensor_dtype_to_np_dtype(code) if code else FLOAT32 if like is None else like.dtype
     if dtype not in COMPUTED and dtype not in HALVES:
         raise Declined(f"no kernel for {dtype}")

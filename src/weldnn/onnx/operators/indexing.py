@@ -79,6 +79,7 @@ def max_unpool(
 
 
 def _by_element(x: Value, indices: Value, axis: int) -> Addressing:
+    """The addressing of GatherElements: each index replaces one coordinate of its own cell."""
     rank = len(x.shape)
     axis = axis_of(axis, rank)
     if len(indices.shape) != rank:
@@ -87,6 +88,7 @@ def _by_element(x: Value, indices: Value, axis: int) -> Addressing:
 
 
 def _by_tuple(x: Value, indices: Value, batch: int, *, shortest: int) -> Addressing:
+    """The addressing of GatherND: the last axis of the indices holds coordinates."""
     rank, free = len(x.shape), len(indices.shape) - 1 - batch
     if (
         min(batch, free) < 0

@@ -67,7 +67,7 @@ def batch_norm(
     momentum: float = 0.9,
     training_mode: int = 0,
 ) -> list[Value]:
-    """In training mode the running statistics follow, the variance being the biased one."""
+    """In training mode it also gives the new running mean and biased variance."""
     if not training_mode and g.operation.used_outputs > 1:
         raise ModelError("only training_mode=1, from opset 14 on, gives the statistics")
     vectors = scale, shift, mean, variance
@@ -113,7 +113,7 @@ def layer_norm(
     axis: int = -1,
     epsilon: float = 1e-5,
 ) -> list[Value]:
-    """The mean and the inverse deviation follow."""
+    """Its further outputs are the mean and the inverse standard deviation."""
     y = g.layer_norm(x, axis, scale, shift, epsilon)
     if g.operation.used_outputs == 1:
         return [y]

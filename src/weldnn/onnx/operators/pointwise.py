@@ -23,7 +23,7 @@ from weldnn.onnx.operators.registry import Declined, Floats, Ints, Scope, Typed,
 
 _X = Operand(0)
 SOFTSIGN = divide(_X, add(applied("abs", _X), 1.0))
-_NUDGE = 1 + 2.0**-44  # so that a root that is whole is not truncated to the number below
+_JUST_OVER_ONE = 1 + 2.0**-44  # so that a root that is whole is not truncated to the number below
 
 _FUNCTIONS: dict[str, str | Activation] = {"Erf": "erf", "HardSwish": Activation("hard_swish")}
 _ACTIVATIONS = {
@@ -96,7 +96,7 @@ def power(g: Scope, x: Typed, exponent: Typed) -> Value:
     if exponent.dtype.kind == "f":
         base, real = g.cast(x, FLOAT64), g.cast(exponent, FLOAT64)
         is_whole = g.formula(applied("equal", _X, applied("floor", _X)), real)
-        root = g.formula(multiply(applied("power", _X, Operand(1)), _NUDGE), base, real)
+        root = g.formula(multiply(applied("power", _X, Operand(1)), _JUST_OVER_ONE), base, real)
         y = g.apply("where", is_whole, y, g.cast(root, INT64))
     return g.cast(y, x.dtype)
 
@@ -125,7 +125,7 @@ def shrink(g: Scope, x: Typed, *, bias: float = 0.0, lambd: float = 0.5) -> Valu
 
 
 def as_real(g: Scope, x: Value) -> Value:
-    """Integers become float64."""
+    """`x` as it is if it holds floats, and otherwise as float64."""
     return x if x.dtype.kind == "f" else g.cast(x, FLOAT64)
 
 
@@ -157,7 +157,7 @@ def _bound(g: Scope, bound: Value | float | None, x: Value) -> Value | None:
 
 
 def _number(bound: Value | None, absent: float) -> float:
-    """NaN if it is not known."""
+    """The bound's value, or NaN if only the run knows it."""
     if bound is None:
         return absent
     return math.nan if bound.data is None else float(bound.data.item())

@@ -1,4 +1,4 @@
-"""Quantized operators. The QLinear ones are their float kin between conversions."""
+"""Quantized operators. A QLinear one becomes dequantize, the float operator, and quantize."""
 
 import math
 from typing import Unpack
@@ -32,7 +32,7 @@ from weldnn.graph.ops.quantized.codes import (
     dequantizing,
     quantizing,
 )
-from weldnn.graph.ops.quantized.conv import ConvInteger
+from weldnn.graph.ops.quantized.conv import ConvWithZeroPoints
 from weldnn.onnx.operators.registry import Declined, Scope, Typed, translates
 from weldnn.onnx.operators.windows import WindowAttributes, conv_window
 
@@ -42,7 +42,7 @@ _CODES = {
     TensorProto.UINT16: UINT16,
     TensorProto.INT16: INT16,
 }
-_TAME_SCALES = 2.0**-40, 2.0**40  # the products and ratios of three stay ordinary floats
+_SAFE_SCALES = 2.0**-40, 2.0**40  # the products and ratios of three stay ordinary floats
 _X, _Y = Operand(0), Operand(1)
 
 
@@ -97,16 +97,16 @@ def _along(g: Scope, parameter: Value, x: Value, axis: int, block_size: int = 0)
 
 
 def _reshaped(g: Scope, x: Value, shape: tuple[int, ...]) -> Value:
-    """A constant stays one."""
+    """`x` in this shape. A constant stays a constant, which `_coding` needs."""
     return g.reshape(x, shape) if x.data is None else shared_constant(x.data.reshape(shape))
 
 
 def _coding(scale: Value, zero: Value) -> Coding | None:
-    """If integer kernels can work with it."""
+    """The `Coding`, if scale and zero point are constant scalars that integer kernels take."""
     if scale.data is None or zero.data is None or scale.shape or zero.shape:
         return None
-    is_tame = zero.dtype in BYTES and _TAME_SCALES[0] < scale.data < _TAME_SCALES[1]
-    return Coding.of(float(scale.data), int(zero.data), zero.dtype) if is_tame else None
+    is_safe = zero.dtype in BYTES and _SAFE_SCALES[0] < scale.data < _SAFE_SCALES[1]
+    return Coding.of(float(scale.data), int(zero.data), zero.dtype) if is_safe else None
 
 
 def _quantize(g: Scope, x: Value, scale: Value, zero: Value) -> Value:
@@ -166,7 +166,7 @@ def qlinear_conv(
     **attributes: Unpack[WindowAttributes],
 ) -> Value:
     window = conv_window(x, weight, attributes)
-    x = _dequantize(g, x, *_single(g, x_scale, x_zero))
+    x = _dequantize(g, x, *_scalars(g, x_scale, x_zero))
     filters = _dequantize(
         g, weight, *(_along(g, v, weight, 0) for v in (weight_scale, weight_zero))
     )
@@ -174,7 +174,7 @@ def qlinear_conv(
         scales = g.apply("multiply", g.flatten(x_scale, 0), g.flatten(weight_scale, 0))
         bias = g.formula(dequantizing(has_zero=False), bias, scales)
     y = g.add(Conv(window, group), x, filters, bias)
-    return _quantize(g, y, *_single(g, y_scale, y_zero))
+    return _quantize(g, y, *_scalars(g, y_scale, y_zero))
 
 
 @translates("QLinearMatMul")
@@ -195,14 +195,14 @@ def qlinear_matmul(
     return _quantize(g, y, *(_for_matrix(g, v, y, -2) for v in (y_scale, y_zero)))
 
 
-def _single(g: Scope, *parameters: Value) -> list[Value]:
+def _scalars(g: Scope, *parameters: Value) -> list[Value]:
     if shapes := [value.shape for value in parameters if math.prod(value.shape) != 1]:
         raise ModelError(f"an image takes one scale and one zero point, got shape {shapes[0]}")
     return [_reshaped(g, value, ()) for value in parameters]
 
 
 def _for_matrix(g: Scope, parameter: Value, x: Value, axis: int) -> Value:
-    """One number, one for each row or column, or one for each of those in every matrix."""
+    """A scale or a zero point, by tensor, row or column, made to broadcast to the matrices `x`."""
     if len(parameter.shape) < 2 or math.prod(parameter.shape) == 1:
         return _along(g, parameter, x, axis)
     if not broadcasts_to(parameter.shape, x.shape):
@@ -224,9 +224,9 @@ def conv_integer(
     **attributes: Unpack[WindowAttributes],
 ) -> Value:
     window = conv_window(x, weight, attributes)
-    (x_zero,) = _single(g, x_zero or g.number(0, x.dtype))
+    (x_zero,) = _scalars(g, x_zero or g.number(0, x.dtype))
     weight_zero = _along(g, weight_zero or g.number(0, weight.dtype), weight, 0)
-    return g.add(ConvInteger(window, group), x, x_zero, weight, weight_zero)
+    return g.add(ConvWithZeroPoints(window, group), x, x_zero, weight, weight_zero)
 
 
 @translates("MatMulInteger")
@@ -257,7 +257,7 @@ def matmul_integer(
 
     left = (arranged(x, a, (1, 0, 2), rows, groups * depth) for x in (a, a_zero))
     right = (arranged(x, b, (0, 2, 1), groups * columns, depth) for x in (b, b_zero))
-    y = g.add(ConvInteger(make_window((), 1), groups), *left, *right)
+    y = g.add(ConvWithZeroPoints(make_window((), 1), groups), *left, *right)
     if groups > 1:
         y = g.swap_axes(g.reshape(y, (rows, groups, columns)), 0, 1)
     return g.reshape(y, shape)

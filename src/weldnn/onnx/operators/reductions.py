@@ -50,7 +50,7 @@ def reduce_as(g: Scope, operator: str, x: Value, axes: Collection[int]) -> Value
 
 
 def _log_sum_exp(g: Scope, x: Value, axes: Collection[int]) -> Value:
-    """Taking out the maximum keeps the terms finite, provided that it is finite itself."""
+    """`log(sum(exp(x)))`. Subtracting the maximum, clipped to be finite, avoids overflow."""
     largest = float(np.finfo(x.dtype).max)
     top = clip(g, g.reduce("max", axes, x), -largest, largest)
     total = g.reduce("sum", axes, x, top, of=Apply("exp", (call("subtract", 2),)))

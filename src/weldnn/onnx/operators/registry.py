@@ -66,19 +66,19 @@ class Declined(Exception):
 class Trimmed(NamedTuple):
     """A result whose length depends on the data. What reads it comes in the next partition."""
 
-    room: Value
-    """As long as the result can be."""
+    padded: Value
+    """The result, padded along `axis` to the longest that it can be."""
     axis: int
     length: Value
-    """One int64."""
+    """The true length, as one int64."""
 
     @property
     def shape(self) -> Shape:
-        return self.room.shape
+        return self.padded.shape
 
 
-def trimmed(room: Array, axis: int, length: Array) -> Array:
-    return room[*(slice(None),) * axis, : length.item()].copy()
+def trimmed(padded: Array, axis: int, length: Array) -> Array:
+    return padded[*(slice(None),) * axis, : length.item()].copy()
 
 
 class Scope(Composer):
@@ -97,6 +97,8 @@ class Scope(Composer):
 
 @dataclass(frozen=True)
 class Translation:
+    """A registered function, with what its signature and its decorator say."""
+
     function: Callable[..., Any]
     positions: tuple[Need, ...]
     keywords: frozenset[str]
@@ -112,11 +114,11 @@ class Translation:
         return self.function(scope, *inputs, **{k: v for k, v in attributes if k in self.keywords})
 
     def needs(self) -> Iterator[Need]:
-        """For each input in turn, without end."""
+        """The need of each input in turn. The last repeats without end."""
         return chain(self.positions, repeat(self.positions[-1]))
 
     def objection(self, operation: Operation) -> str | None:
-        """Why the attributes or the outputs rule this translation out."""
+        """Why the operation's attributes or outputs rule this translation out, or None."""
         if operation.used_outputs > 1 and not self.returns_list:
             return "no kernel for its second output"
         for name, value in operation.attributes.items():
@@ -168,7 +170,7 @@ def _need(annotation: Any) -> Need:
 
 
 def check_shape_limits(shape: Sequence[int]) -> None:
-    """The size limit holds for an empty tensor's other axes too, or its strides could overflow."""
+    """Refuse too many axes, and an empty tensor so large otherwise that strides could overflow."""
     if len(shape) > MAX_AXES:
         raise ModelError(f"a tensor has {len(shape)} axes, past the limit of {MAX_AXES}")
     if 0 in shape:

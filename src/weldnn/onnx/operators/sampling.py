@@ -93,7 +93,7 @@ def resize(
 
 
 def _resized(g: Scope, op: Resize, x: Value) -> Value:
-    """Integers are blended in float32, and rounded."""
+    """Apply `op`. Integers are interpolated in float32, and rounded."""
     if op.mode == "nearest" or x.dtype == FLOAT32:
         return g.add(op, x)
     if x.dtype.kind not in "iu" or x.dtype.itemsize > 2:
@@ -102,7 +102,7 @@ def _resized(g: Scope, op: Resize, x: Value) -> Value:
 
 
 def _extrapolated(g: Scope, op: Resize, x: Value, y: Value, filler: float) -> Value:
-    """With `filler` where a crop reaches past the input."""
+    """`y`, with `filler` where a crop reaches past the input."""
     for after, axis in enumerate(reversed(op.axes(x.shape))):
         if axis.crop != (0, 1):
             centres = COORDINATES[op.coordinates](np.arange(float(axis.new_size)), axis)
@@ -112,7 +112,7 @@ def _extrapolated(g: Scope, op: Resize, x: Value, y: Value, filler: float) -> Va
 
 
 def _scaled(shape: Shape, scales: tuple[float, ...]) -> Shape:
-    """The product is rounded to float32 first, as ONNX Runtime's is: 10 × 0.7 gives 7."""
+    """The scaled shape. As in ONNX Runtime, products round to float32 first: 10 × 0.7 is 7."""
     if is_open(shape) and len(scales) == len(shape) and all(s in range(1, 64) for s in scales):
         whole = tuple(size * int(scale) for size, scale in zip(shape, scales, strict=True))
         if all(size <= _EXACT_IN_FLOAT32 for size in whole):

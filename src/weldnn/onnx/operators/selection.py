@@ -1,11 +1,11 @@
-"""Operators that find indices, or that choose by an element's place."""
+"""Operators that find indices, or that choose elements by their position."""
 
 from weldnn.core.dtype import BOOL, INT64
 from weldnn.core.errors import ModelError
 from weldnn.graph.compose import axis_of
 from weldnn.graph.ir import Value
 from weldnn.graph.ops.indexing.along_axis import ArgBest, CumSum, TopK
-from weldnn.graph.ops.indexing.counted import NonZero, Suppress
+from weldnn.graph.ops.indexing.counted import NonMaxSuppression, NonZero
 from weldnn.graph.ops.movement import slice_along
 from weldnn.onnx.operators.indexing import gather_elements
 from weldnn.onnx.operators.reductions import lines_along
@@ -42,8 +42,8 @@ def arg_best(
 @translates("NonZero")
 def non_zero(g: Scope, x: Typed) -> Trimmed:
     """A scalar has no coordinates, so its result has no rows."""
-    room, length = g.outputs_of(NonZero(), g.reshape(g.cast(x, BOOL), x.shape or (1,)))
-    return Trimmed(room if x.shape else g.narrow(room, 0, 0, 0), 1, length)
+    padded, length = g.outputs_of(NonZero(), g.reshape(g.cast(x, BOOL), x.shape or (1,)))
+    return Trimmed(padded if x.shape else g.narrow(padded, 0, 0, 0), 1, length)
 
 
 @translates("Compress")
@@ -69,14 +69,14 @@ def non_max_suppression(
     *,
     center_point_box: int = 0,
 ) -> Trimmed:
-    op = Suppress(
+    op = NonMaxSuppression(
         max(one_number("max_output_boxes_per_class", most, 0), 0),
         one_number("iou_threshold", iou_threshold, 0.0),
         one_number("score_threshold", score_threshold, 0.0) if score_threshold else None,
         bool(center_point_box),
     )
-    room, length = g.outputs_of(op, boxes, scores)
-    return Trimmed(room, 0, length)
+    padded, length = g.outputs_of(op, boxes, scores)
+    return Trimmed(padded, 0, length)
 
 
 @translates("CumSum")

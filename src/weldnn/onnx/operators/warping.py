@@ -124,8 +124,8 @@ def deform_conv(
     images = batch * offset_group
 
     def by_pixel(name: str, field: Value, depth: int) -> Value:
-        if field.shape != (due := (batch, offset_group * taps * depth, *window.output)):
-            raise ModelError(f"{name} must have shape {due}, got {field.shape}")
+        if field.shape != (expected := (batch, offset_group * taps * depth, *window.output)):
+            raise ModelError(f"{name} must have shape {expected}, got {field.shape}")
         field = g.swap_axes(g.reshape(field, (images, taps * depth, pixels)))
         return g.reshape(field, (images, *window.output, taps, depth))
 
@@ -143,7 +143,7 @@ def deform_conv(
 
 
 def _tap_positions(g: Scope, window: Window) -> Value:
-    """[*output, tap, axis]"""
+    """The input coordinates that each tap of each window reads: (*output, tap, axis)."""
     taps = np.indices(window.kernel).reshape(window.rank, -1).T * window.dilation - window.before
     points, steps = shared_constant(taps.astype(FLOAT32)), np.diag(window.stride).astype(FLOAT32)
     for axis, n in enumerate(window.output):

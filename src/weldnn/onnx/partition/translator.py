@@ -137,7 +137,7 @@ class Translator:
     def _record(self, results: dict[str, Any]) -> None:
         for name, result in results.items():
             if isinstance(result, Trimmed):
-                self.to_trim[name], result = result, result.room
+                self.to_trim[name], result = result, result.padded
                 self._after_graph.add(name)
             (self.computed if isinstance(result, Value) else self.known)[name] = result
 
@@ -241,8 +241,8 @@ class Translator:
             arrays, dtypes = scope.graph.evaluate(), self._context.dtypes
             for name, value in values.items():
                 results[name] = derived(np.asarray, arrays[value], dtypes.get(name, value.dtype))
-        for name, (room, axis, length) in to_trim.items():
-            results[name] = trimmed(np.asarray(arrays[room], room.dtype), axis, arrays[length])
+        for name, (padded, axis, length) in to_trim.items():
+            results[name] = trimmed(np.asarray(arrays[padded], padded.dtype), axis, arrays[length])
         return results
 
     def _apply(self, operation: Operation, scope: Scope) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""ATen's operators in weldnn's. Each takes a `Composer`, and then the operator's arguments."""
+"""Translations of ATen's operators. Each takes a `Composer`, then the operator's arguments."""
 
 from weldnn.torch import sync_operators
 from weldnn.torch.aten import layers, pointwise, shapes

@@ -10,7 +10,7 @@ Translators = dict[str, Callable[..., Any]]
 
 
 class UnsupportedError(WeldnnError):
-    """This use of an operator is PyTorch's to run."""
+    """weldnn cannot translate this use of an operator, so PyTorch runs it."""
 
 
 def require(condition: object, what: str) -> None:
@@ -19,6 +19,6 @@ def require(condition: object, what: str) -> None:
 
 
 def per_axis(value: Ints | int, rank: int) -> Ints:
-    """ATen lets one number stand for every axis."""
+    """An entry for each axis. ATen lets one number stand for all."""
     values = [value] if isinstance(value, int) else [*value]
     return values * rank if len(values) == 1 else values

@@ -53,7 +53,7 @@ def _frozen_norm(g: Composer, x: Value, *rest: Any) -> Results:
 
 
 def _batch_norm(g: Composer, x: Value, scale: Value, shift: Value, *rest: Any) -> Results:
-    """The running mean and variance, if there are any, come first in `rest`."""
+    """Training batch norm. `rest` starts with the running mean and variance, if there are any."""
     *running, training, momentum, epsilon = rest
     require(training, "this form of a frozen batch norm")
     y, mean, variance = g.training_norm(x, scale, shift, epsilon)

@@ -18,7 +18,7 @@ from weldnn.runtime import Region, constant
 
 
 class Addressing(NamedTuple):
-    """Which cell of x belongs to each cell of a selection: the gathered tensor, or the updates."""
+    """Maps a selection's cells to those of x. A selection is a gather's result, or the updates."""
 
     chosen: Shape
     """The axes of x that the indices choose along. Their last axis has a number for each."""
@@ -30,6 +30,7 @@ class Addressing(NamedTuple):
     """Whether a negative index counts from the end."""
 
     def selection(self, x: Shape, indices: Shape) -> Shape:
+        """The selection's shape."""
         own = dict(enumerate(indices[:-1], self.first))
         shape = tuple(own[a] if a in own else x[w or 0] for a, w in enumerate(self.walked))
         if any(w is not None and n > x[w] for n, w in zip(shape, self.walked, strict=True)):
@@ -52,6 +53,7 @@ class Addressing(NamedTuple):
         return tuple(np.broadcast_to(key[axis], shape) for axis in range(len(x)))
 
     def spread(self, x: Region, shape: Shape, chosen_stride: int = 0) -> Region:
+        """`x` as a view of the selection's shape, before the indices' offsets are added."""
         return x.restrided(
             shape, [chosen_stride if w is None else x.strides[w] for w in self.walked]
         )
@@ -82,7 +84,7 @@ class _Addressed(KernelOp):
 
 @dataclass(frozen=True)
 class Gather(_Addressed):
-    """Inputs: x, indices."""
+    """The cells of x that the indices name. Inputs: x, indices."""
 
     def shapes(self, x: Shape, indices: Shape) -> Sequence[Shape]:
         return [self.addressing.selection(x, indices)]
@@ -109,7 +111,7 @@ class Scatter(_Addressed):
     """A copy of x with some cells updated, in row-major order. Inputs: x, indices, updates."""
 
     function: str | None = None
-    """What joins a cell and its update: add, multiply, maximum or minimum. None replaces it."""
+    """What combines a cell and its update: add, multiply, maximum or minimum. None replaces it."""
 
     def shapes(self, x: Shape, indices: Shape, updates: Shape) -> Sequence[Shape]:
         if updates != (shape := self.addressing.selection(x, indices)):

@@ -1,4 +1,4 @@
-"""Operations on each line along one axis: running sums, and the places of the best elements."""
+"""Operations on each line along one axis: running sums, and the indices of extremes."""
 
 import math
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ class _AlongAxis(KernelOp):
         return (*x[: self.axis], size, *x[self.axis + 1 :])
 
     def lines(self, plan: Lowering, node: Node, *, as_rows: bool = False) -> tuple[Region, Region]:
-        """The input and the output as (outer, axis, inner), with the last real axis adjacent."""
+        """The input and the output as (outer, axis, inner), dense along inner, or else axis."""
         (x,), y = node.operands, node.output
         order = order_like(plan.read(x))
         order = tuple(sorted(order, key=lambda a: as_rows and a == self.axis))
@@ -44,7 +44,7 @@ class _AlongAxis(KernelOp):
 
 @dataclass(frozen=True)
 class CumSum(_AlongAxis):
-    """Floats are summed in float64, and integers wrap."""
+    """Running sums. Floats are summed in float64, and integers wrap."""
 
     exclusive: bool = False
 
@@ -66,7 +66,7 @@ class CumSum(_AlongAxis):
 
 @dataclass(frozen=True)
 class ArgBest(_AlongAxis):
-    """The place of the first or the last extreme, or NaN. The axis stays, with size 1."""
+    """Argmax or argmin: the index of the first or last extreme or NaN. The axis keeps size 1."""
 
     largest: bool = True
     last: bool = False
@@ -98,7 +98,7 @@ class ArgBest(_AlongAxis):
 
 @dataclass(frozen=True)
 class TopK(_AlongAxis):
-    """The places of the best, in order, and of equals the earlier first. NaN is the largest."""
+    """The indices of the largest or smallest, sorted, with ties by index. NaN is the largest."""
 
     count: int
     largest: bool = True

@@ -1,7 +1,7 @@
 """Operations whose result has a length that depends on the data.
 
-The first output has room for the longest result, and the second is the length. Kernels leave the
-rest of the room unwritten.
+The first output is padded to the longest possible result, and the second is the true length.
+Kernels leave the padding unwritten.
 """
 
 import math
@@ -31,7 +31,7 @@ class NonZero(KernelOp):
     """A column of coordinates for each true element, in row-major order."""
 
     clears: bool = False
-    """Whether to fill the rest with zeros, so that the whole room can serve as indices."""
+    """Whether to fill the padding with zeros, so that the whole output can serve as indices."""
 
     def shapes(self, mask: Shape) -> Sequence[Shape]:
         return [(len(mask), math.prod(mask)), (1,)]
@@ -46,8 +46,8 @@ class NonZero(KernelOp):
         return [np.pad(found, [(0, 0), (0, mask.size - found.shape[1])]), np.array(found.shape[1:])]
 
     def lower(self, plan: Lowering, node: Node) -> None:
-        (mask,), (room, count) = node.operands, node.outputs
-        dst, length = plan.write(room, (0, 1)), plan.write(count, (0,))
+        (mask,), (padded, count) = node.operands, node.outputs
+        dst, length = plan.write(padded, (0, 1)), plan.write(count, (0,))
         if 0 in mask.shape:
             steps = _cleared(plan, length)
         else:
@@ -58,23 +58,21 @@ class NonZero(KernelOp):
 
 
 @dataclass(frozen=True)
-class Suppress(KernelOp):
-    """Non-maximum suppression. A row of image, class and box for each box that is kept.
+class NonMaxSuppression(KernelOp):
+    """Gives a row of (image, class, box index) for each box that is kept.
 
     Of equal scores the earlier comes first. Inputs: boxes, scores.
     """
 
     most: int
-    """For each class of each image."""
+    """The most boxes to keep for each class of each image."""
     most_overlap: float
     least_score: float | None = None
     """A score must be above this."""
     centred: bool = False
     """Whether a box is a centre and a size, instead of two opposite corners."""
 
-    @property
-    def label(self) -> str:
-        return "non-max suppression"
+    label = "non-max suppression"
 
     def shapes(self, boxes: Shape, scores: Shape) -> Sequence[Shape]:
         if len(scores) != 3 or boxes != (scores[0], scores[2], 4):
@@ -94,8 +92,8 @@ class Suppress(KernelOp):
         return [INT64]
 
     def evaluate(self, boxes: Array, scores: Array) -> Sequence[Array]:
-        """In float32, whose rounding decides at the thresholds."""
-        room = np.zeros(self.shapes(boxes.shape, scores.shape)[0], np.int64)
+        """Computed in float32, as the kernel is, since rounding decides at the thresholds."""
+        padded = np.zeros(self.shapes(boxes.shape, scores.shape)[0], np.int64)
         boxes, scores = boxes.astype(np.float32), scores.astype(np.float32)
         with np.errstate(all="ignore"):
             rows = [
@@ -103,8 +101,8 @@ class Suppress(KernelOp):
                 for image, kind in np.ndindex(scores.shape[:2])
                 for box in self._kept(boxes[image], scores[image, kind])
             ]
-        room[: len(rows)] = np.reshape(rows, (-1, 3))
-        return [room, np.array([len(rows)])]
+        padded[: len(rows)] = np.reshape(rows, (-1, 3))
+        return [padded, np.array([len(rows)])]
 
     def _kept(self, boxes: Array, scores: Array) -> Iterator[int]:
         a, b = boxes[:, :2], boxes[:, 2:]
@@ -122,9 +120,9 @@ class Suppress(KernelOp):
             left = left[~(shared / (areas[left] + areas[best] - shared) > self.most_overlap)]
 
     def lower(self, plan: Lowering, node: Node) -> None:
-        (boxes, scores), (room, count) = node.operands, node.outputs
-        dst, length = plan.write(room, (0, 1)), plan.write(count, (0,))
-        if 0 in room.shape:
+        (boxes, scores), (padded, count) = node.operands, node.outputs
+        dst, length = plan.write(padded, (0, 1)), plan.write(count, (0,))
+        if 0 in padded.shape:
             steps = _cleared(plan, length)
         else:
             inputs = plan.read(boxes), plan.read_as(scores, (0, 1, 2))

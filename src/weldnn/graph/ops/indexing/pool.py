@@ -1,4 +1,4 @@
-"""Max pooling of any type, with the place of each maximum."""
+"""Max pooling of any type, with the index of each maximum."""
 
 import math
 from collections.abc import Sequence
@@ -18,15 +18,13 @@ from weldnn.runtime.regions import dense_strides
 
 @dataclass(frozen=True)
 class IndexedMaxPool(KernelOp):
-    """Outputs: the maxima, and their first places in the flattened input. NaN is the largest."""
+    """Outputs: the maxima, and their first indices in the flattened input. NaN is the largest."""
 
     window: Window
     column_major: bool = False
     """How the cells of one channel are numbered."""
 
-    @property
-    def label(self) -> str:
-        return "max pool with indices"
+    label = "max pool with indices"
 
     def shapes(self, x: Shape) -> Sequence[Shape]:
         return [(*x[:2], *self.window.output)] * 2

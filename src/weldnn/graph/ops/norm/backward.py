@@ -1,4 +1,4 @@
-"""The pieces of a training batch norm's gradient."""
+"""The operations that make up a training batch norm's gradient."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from weldnn.core.arrays import Array, Shape
 from weldnn.core.dtype import DType
 from weldnn.graph.ir import Node
 from weldnn.graph.lowering import Lowering
-from weldnn.graph.ops.sweep import Lot, Sweeping, SweepOp, check_shapes, read_vectors
+from weldnn.graph.ops.sweep import SweepOp, SweepPart, SweepSteps, check_shapes, read_vectors
 from weldnn.kernels.norm.backward import (
     gradient_coefficients_step,
     gradient_step,
@@ -22,10 +22,12 @@ from weldnn.runtime import Step
 
 
 @dataclass(frozen=True)
-class Gate(SweepOp):
+class ActivationGradient(SweepOp):
     """The gradient of an activation's input. Inputs: dy and the mask."""
 
     activation: Activation
+
+    label = "activation gradient"
 
     def shapes(self, dy: Shape, mask: Shape) -> Sequence[Shape]:
         return [dy]
@@ -36,27 +38,25 @@ class Gate(SweepOp):
     def evaluate(self, dy: Array, mask: Array) -> Sequence[Array]:
         return [norm.gate(dy, mask, self.activation)]
 
-    def sweep(self, plan: Lowering, node: Node, whole: Sweep, parts: int) -> Sweeping:
-        def step(lot: Lot) -> Step:
-            dy, mask, dx = (lot.images[value] for value in (*node.operands, node.output))
-            return mask_step(lot.sweep, dy, lot.sweep.shaped_mask(mask), dx, self.activation)
+    def sweep(self, plan: Lowering, node: Node, whole: Sweep, parts: int) -> SweepSteps:
+        def step(part: SweepPart) -> Step:
+            dy, mask, dx = (part.images[value] for value in (*node.operands, node.output))
+            return mask_step(part.sweep, dy, part.sweep.shaped_mask(mask), dx, self.activation)
 
-        return Sweeping([], step, [])
+        return SweepSteps([], step, [])
 
 
 @dataclass(frozen=True)
 class NormSums(SweepOp):
     """The gradients of scale and shift. Inputs: dy, x, mean, variance.
 
-    With an activation it is a `Gate` too, whose mask and result come last.
+    With an activation it first applies `ActivationGradient`, whose mask and result come last.
     """
 
     epsilon: float
     activation: Activation | None = None
 
-    @property
-    def label(self) -> str:
-        return "norm sums"
+    label = "norm sums"
 
     def shapes(self, dy: Shape, x: Shape, *others: Shape) -> Sequence[Shape]:
         check_shapes(x, vectors=others[:2], images=[dy])
@@ -71,31 +71,33 @@ class NormSums(SweepOp):
         sums = norm.batch_norm_backward(dy, x, None, mean, variance, self.epsilon, True)[1:]
         return [*sums, dy] if self.activation else sums
 
-    def sweep(self, plan: Lowering, node: Node, whole: Sweep, parts: int) -> Sweeping:
+    def sweep(self, plan: Lowering, node: Node, whole: Sweep, parts: int) -> SweepSteps:
         mean, variance = read_vectors(plan, node.inputs[2:4])
         dscale, dshift = (plan.write(value, [0]) for value in node.outputs[:2])
         sums = whole.new_partials(2, parts)
 
-        def step(lot: Lot) -> Step:
-            dy, x = (lot.images[value] for value in node.operands[:2])
+        def step(part: SweepPart) -> Step:
+            dy, x = (part.images[value] for value in node.operands[:2])
+            mask = gated = None
+            if self.activation:
+                mask = part.sweep.shaped_mask(part.images[node.operands[4]])
+                gated = part.images[node.outputs[2]]
             return sums_step(
-                lot.sweep,
+                part.sweep,
                 dy,
                 x,
                 mean,
-                sums[lot.parts],
+                sums[part.sums],
                 activation=self.activation,
-                mask=lot.sweep.shaped_mask(lot.images[node.operands[4]])
-                if self.activation
-                else None,
-                gated=lot.images[node.outputs[2]] if self.activation else None,
-                may_stream=lot.streams,
+                mask=mask,
+                gated=gated,
+                may_stream=part.streams,
             )
 
         merge = gradient_coefficients_step(
             whole, sums, mean, variance, None, dscale, dshift, None, self.epsilon
         )
-        return Sweeping([], step, [merge])
+        return SweepSteps([], step, [merge])
 
 
 @dataclass(frozen=True)
@@ -107,9 +109,7 @@ class NormGradient(SweepOp):
 
     epsilon: float
 
-    @property
-    def label(self) -> str:
-        return "norm gradient"
+    label = "norm gradient"
 
     def shapes(self, dy: Shape, x: Shape | None, *vectors: Shape | None) -> Sequence[Shape]:
         check_shapes(dy, vectors=vectors, images=[x])
@@ -120,15 +120,15 @@ class NormGradient(SweepOp):
         x, sums = (dy, None) if x is None else (x, (dscale, dshift))
         return [norm.data_gradient(dy, x, scale, mean, variance, self.epsilon, sums)]
 
-    def sweep(self, plan: Lowering, node: Node, whole: Sweep, parts: int) -> Sweeping:
+    def sweep(self, plan: Lowering, node: Node, whole: Sweep, parts: int) -> SweepSteps:
         dy, x, table = node.operands[0], node.inputs[1], whole.new_table()
         scale, mean, variance, dscale, dshift = read_vectors(plan, node.inputs[2:])
 
-        def step(lot: Lot) -> Step:
-            images = lot.images[dy], x and lot.images[x], lot.images[node.output]
-            return gradient_step(lot.sweep, *images, table, may_stream=lot.streams)
+        def step(part: SweepPart) -> Step:
+            images = part.images[dy], x and part.images[x], part.images[node.output]
+            return gradient_step(part.sweep, *images, table, may_stream=part.streams)
 
         fill = gradient_coefficients_step(
             whole, None, mean, variance, scale, dscale, dshift, table, self.epsilon
         )
-        return Sweeping([fill], step, [])
+        return SweepSteps([fill], step, [])

@@ -17,14 +17,14 @@ _ROWS = 3
 
 @dataclass(frozen=True)
 class Exchange(KernelOp):
-    """Up to three vectors go into the rows of a matrix, which `talk` changes. Three come out.
+    """Calls `communicate` on a matrix of three rows, which are its inputs and then its outputs.
 
-    From a shard's mean and variance, it makes the batch's, and its count of values. The `adjoint`
-    takes a shard's gradients of scale and shift, and that count. It gives the batch's sums, in
-    proportion to the shard's size.
+    Forward, it takes a shard's mean and variance, and gives the whole batch's and its count of
+    values. Its `adjoint` takes a shard's gradients of scale and shift, and that count. It gives the
+    batch's sums, in proportion to the shard's size.
     """
 
-    talk: Callable[[Array], None]
+    communicate: Callable[[Array], None]
     adjoint: "Exchange | None" = None
 
     is_foldable = False
@@ -33,7 +33,7 @@ class Exchange(KernelOp):
         return [vectors[0]] * _ROWS
 
     def evaluate(self, *vectors: Array) -> Sequence[Array]:
-        self.talk(matrix := np.resize(np.array(vectors, FLOAT32), (_ROWS, len(vectors[0]))))
+        self.communicate(matrix := np.resize(np.array(vectors, FLOAT32), (_ROWS, len(vectors[0]))))
         return [*matrix]
 
     def lower(self, plan: Lowering, node: Node) -> None:
@@ -43,7 +43,7 @@ class Exchange(KernelOp):
             for row, vector in enumerate(node.operands)
             for step in reorder_steps(plan.read(vector), matrix[row], plan.target)
         ]
-        plan.interludes.append(Interlude(len(plan.steps) + len(steps), self.talk, matrix))
+        plan.interludes.append(Interlude(len(plan.steps) + len(steps), self.communicate, matrix))
         for row, vector in enumerate(node.outputs):
             steps += reorder_steps(matrix[row], plan.write(vector, [0]), plan.target)
         plan.emit(node, self.label, steps)

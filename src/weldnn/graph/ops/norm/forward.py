@@ -1,6 +1,7 @@
-"""Batch normalization for training, in pieces that can each join a neighbour.
+"""Batch normalization for training, as operations that can each be fused with a neighbour.
 
-A mask is uint8, of shape (batch, channels / 8, *spatial).
+A mask has a bit for each element, which says whether the activation passes its gradient. It is
+uint8, of shape (batch, channels / 8, *spatial).
 """
 
 from collections.abc import Sequence
@@ -12,11 +13,9 @@ from weldnn.core.dtype import UINT8, DType
 from weldnn.core.errors import ArgumentError
 from weldnn.core.integers import ceil_div
 from weldnn.core.norm import MASKED_ACTIVATIONS
-from weldnn.graph.ir import Graph, Node, Value
+from weldnn.graph.ir import Node
 from weldnn.graph.lowering import Lowering
-from weldnn.graph.ops.norm.backward import Gate, NormGradient, NormSums
-from weldnn.graph.ops.norm.exchange import Exchange
-from weldnn.graph.ops.sweep import Lot, Sweeping, SweepOp, check_shapes, read_vectors
+from weldnn.graph.ops.sweep import SweepOp, SweepPart, SweepSteps, check_shapes, read_vectors
 from weldnn.kernels.norm.forward import coefficients_step, moments_step, normalize_step
 from weldnn.kernels.norm.sweep import Sweep
 from weldnn.reference import norm
@@ -37,16 +36,16 @@ class Statistics(SweepOp):
     def evaluate(self, x: Array) -> Sequence[Array]:
         return norm.statistics(x)
 
-    def sweep(self, plan: Lowering, node: Node, whole: Sweep, parts: int) -> Sweeping:
+    def sweep(self, plan: Lowering, node: Node, whole: Sweep, parts: int) -> SweepSteps:
         mean, variance = (plan.write(value, [0]) for value in node.outputs)
         moments = whole.new_partials(3, parts)
 
-        def step(lot: Lot) -> Step:
-            return moments_step(lot.sweep, lot.images[node.operands[0]], moments[lot.parts])
+        def step(part: SweepPart) -> Step:
+            return moments_step(part.sweep, part.images[node.operands[0]], moments[part.sums])
 
         table = whole.new_table()
         merge = coefficients_step(whole, moments, mean, variance, None, None, table, 1.0)
-        return Sweeping([], step, [merge])
+        return SweepSteps([], step, [merge])
 
 
 @dataclass(frozen=True)
@@ -59,11 +58,12 @@ class Normalize(SweepOp):
     epsilon: float
     activation: Activation | None = None
     frozen: bool = False
-    """Whether the gradient takes mean and variance for constants, not for `Statistics` of x."""
+    """Whether mean and variance are constants to the gradient, and not the `Statistics` of x."""
     leaves_mask: bool = True
 
     @property
     def masked(self) -> Activation | None:
+        """The activation whose mask it writes, if any."""
         return self.activation if self.leaves_mask else None
 
     def shapes(self, x: Shape, *others: Shape | None) -> Sequence[Shape]:
@@ -88,45 +88,21 @@ class Normalize(SweepOp):
         masks = [norm.activation_mask(y, self.masked)] if self.masked else []
         return [activate(y, self.activation), *masks]
 
-    def sweep(self, plan: Lowering, node: Node, whole: Sweep, parts: int) -> Sweeping:
+    def sweep(self, plan: Lowering, node: Node, whole: Sweep, parts: int) -> SweepSteps:
         x, add, table = node.operands[0], (*node.inputs, None)[5], whole.new_table()
         scale, shift, mean, variance = read_vectors(plan, node.inputs[1:5])
 
-        def step(lot: Lot) -> Step:
+        def step(part: SweepPart) -> Step:
             return normalize_step(
-                lot.sweep,
-                lot.images[x],
-                lot.images[node.output],
+                part.sweep,
+                part.images[x],
+                part.images[node.output],
                 table,
-                add=add and lot.images[add],
+                add=add and part.images[add],
                 activation=self.activation,
-                mask=lot.sweep.shaped_mask(lot.images[node.outputs[1]]) if self.masked else None,
-                may_stream=lot.streams,
+                mask=part.sweep.shaped_mask(part.images[node.outputs[1]]) if self.masked else None,
+                may_stream=part.streams,
             )
 
         fill = coefficients_step(whole, None, mean, variance, scale, shift, table, self.epsilon)
-        return Sweeping([fill], step, [])
-
-
-def add_norm_gradients(graph: Graph, node: Node, dy: Value) -> list[Value | None]:
-    """Append the gradients of a `Normalize` node, and return one for each of its inputs.
-
-    Mean and variance have none: what flows through them is part of the gradient of x.
-    """
-    op, name = node.op, node.name
-    assert isinstance(op, Normalize)
-    x, scale, shift, mean, variance, add = (*node.inputs, None)[:6]
-    if op.activation:
-        dy = graph.add(Gate(op.activation), dy, node.outputs[1], name=name)
-    graph.add(NormSums(op.epsilon), dy, x, mean, variance, name=name)
-    dscale, dshift = graph.nodes[-1].outputs
-    x, *sums = (None, None, None) if op.frozen else (x, dscale, dshift)
-    if (
-        (shared := mean and graph.producer(mean))
-        and isinstance(shared.op, Exchange)
-        and shared.op.adjoint
-    ):
-        graph.add(shared.op.adjoint, dscale, dshift, shared.outputs[2], name=name)
-        sums = [*graph.nodes[-1].outputs[:2]]
-    dx = graph.add(NormGradient(op.epsilon), dy, x, scale, mean, variance, *sums, name=name)
-    return [dx, scale and dscale, shift and dshift, None, None, add and dy][: len(node.inputs)]
+        return SweepSteps([fill], step, [])

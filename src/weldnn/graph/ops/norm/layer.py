@@ -9,6 +9,7 @@ import numpy as np
 from weldnn.core.arrays import Array, Shape
 from weldnn.graph.ir import Node, Value
 from weldnn.graph.lowering import KernelOp, Lowering
+from weldnn.graph.ops.sweep import read_vectors
 from weldnn.kernels.norm.rows import layer_norm_gradient_steps, layer_norm_step
 from weldnn.runtime import Region
 from weldnn.runtime.regions import viewed
@@ -20,9 +21,7 @@ class LayerNorm(KernelOp):
 
     epsilon: float
 
-    @property
-    def label(self) -> str:
-        return "layer norm"
+    label = "layer norm"
 
     def shapes(self, x: Shape, *vectors: Shape | None) -> Sequence[Shape]:
         return [x, (*x[:-1], 2)]
@@ -35,10 +34,7 @@ class LayerNorm(KernelOp):
         return [y if shift is None else y + shift, np.concatenate([mean, inverse], -1)]
 
     def lower(self, plan: Lowering, node: Node) -> None:
-        src, vectors = (
-            _read_rows(plan, node.operands[0]),
-            [v and plan.read_as(v, [0]) for v in node.inputs[1:]],
-        )
+        src, vectors = _read_rows(plan, node.operands[0]), read_vectors(plan, node.inputs[1:])
         dst, statistics = (_write_rows(plan, value) for value in node.outputs)
         step = layer_norm_step(src, vectors, dst, statistics, self.epsilon, plan.target)
         plan.emit(node, self.label, [step], flops=8 * dst.size)
@@ -46,11 +42,9 @@ class LayerNorm(KernelOp):
 
 @dataclass(frozen=True)
 class LayerNormGradient(KernelOp):
-    """Inputs: dy, x, scale, statistics, an addend of dx. Outputs: dx, and dscale then dshift."""
+    """Inputs: dy, x, scale, statistics, an addend of dx. Outputs: dx; dscale and dshift, joined."""
 
-    @property
-    def label(self) -> str:
-        return "layer norm gradient"
+    label = "layer norm gradient"
 
     def shapes(self, dy: Shape, *others: Shape | None) -> Sequence[Shape]:
         return [dy, (2 * dy[-1],)]
@@ -59,10 +53,8 @@ class LayerNormGradient(KernelOp):
         self, dy: Array, x: Array, scale: Array | None, statistics: Array, add: Array | None
     ) -> Sequence[Array]:
         mean, inverse = np.split(statistics.astype(np.float64), 2, -1)
-        normal, scaled = (
-            (x - mean) * inverse,
-            dy if scale is None else dy * scale.astype(np.float64),
-        )
+        normal = (x - mean) * inverse
+        scaled = dy if scale is None else dy * scale.astype(np.float64)
         level, slope = (
             term.mean(-1, np.float64, keepdims=True) for term in (scaled, scaled * normal)
         )

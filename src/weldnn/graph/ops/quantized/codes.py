@@ -1,8 +1,8 @@
-"""Between real numbers and the integer codes that stand for them: `x = (code - zero) * scale`.
+"""Conversions between real numbers and their integer codes: `x = (code - zero) * scale`.
 
 After Jacob et al., "Quantization and Training of Neural Networks for Efficient
 Integer-Arithmetic-Only Inference" (2018). A pass turns these operations into formulas, unless
-integer kernels take them in.
+it can fuse them into integer kernels.
 """
 
 from abc import abstractmethod
@@ -22,7 +22,7 @@ _X, _SCALE, _ZERO = map(Operand, range(3))
 
 
 def quantizing(dtype: DType, *, has_zero: bool) -> Expression:
-    """Of x, the scale, the least and the most steps as floats, and any zero point."""
+    """The formula for codes. Operands: x, scale, the two `Coding.bounds`, and any zero point."""
     low, high, zero = map(Operand, range(2, 5))
     steps = Apply(cast(FLOAT32), (Apply("divide", (_X, _SCALE)),))  # the reference rounds here too
     codes = Apply(cast(dtype), (Apply("nearest_within", (steps, low, high)),))
@@ -30,7 +30,7 @@ def quantizing(dtype: DType, *, has_zero: bool) -> Expression:
 
 
 def dequantizing(*, has_zero: bool) -> Expression:
-    """Of the codes, the scale, and any zero point as a float."""
+    """The formula for real numbers. Operands: codes, scale, and any zero point as a float."""
     steps = Apply(cast(FLOAT32), (_X,))
     return Apply("multiply", (Apply("subtract", (steps, _ZERO)) if has_zero else steps, _SCALE))
 
@@ -50,11 +50,11 @@ class Coding(NamedTuple):
 
     @property
     def bounds(self) -> tuple[float, float]:
-        """In steps from zero."""
+        """The lowest and the highest code, minus the zero point."""
         return float(self.low - self.zero), float(self.high - self.zero)
 
     def stored_as(self, dtype: DType) -> "Coding":
-        """The same numbers in another type. Int16 has room to centre them on zero."""
+        """A coding of the same real numbers in another type. In int16 its zero point is 0."""
         shift = -self.zero if dtype == INT16 else np.iinfo(dtype).min - np.iinfo(self.dtype).min
         return self.shifted(int(shift), dtype)
 
@@ -62,13 +62,15 @@ class Coding(NamedTuple):
         return Coding(self.scale, self.zero + shift, self.low + shift, self.high + shift, dtype)
 
     def clamped(self, low: float, high: float) -> "Coding":
-        """What gives the same codes as this one does after a clamp of the real numbers."""
+        """This coding, with its codes limited to those of the real numbers in this range."""
         first, last = Quantize(self).evaluate(np.array([low, high]))[0].tolist()
         return self._replace(low=first, high=last)
 
 
 @dataclass(frozen=True)
 class Conversion(Op):
+    """The base of `Quantize` and `Dequantize`."""
+
     coding: Coding
 
     def shapes(self, x: Shape) -> Sequence[Shape]:
@@ -80,7 +82,7 @@ class Conversion(Op):
 
     @abstractmethod
     def formula(self) -> tuple[Expression, list[Array]]:
-        """With its further operands. Numbers in the formula would each compile a kernel."""
+        """The formula and its operands after x. As literals, each would compile a new kernel."""
 
 
 class Quantize(Conversion):
@@ -90,9 +92,8 @@ class Quantize(Conversion):
     def formula(self) -> tuple[Expression, list[Array]]:
         scale, zero, _, _, dtype = self.coding
         numbers = [np.array(number, FLOAT32) for number in (scale, *self.coding.bounds)]
-        return quantizing(dtype, has_zero=bool(zero)), numbers + [np.array(zero, dtype)] * bool(
-            zero
-        )
+        numbers += [np.array(zero, dtype)] if zero else []
+        return quantizing(dtype, has_zero=bool(zero)), numbers
 
 
 class Dequantize(Conversion):
@@ -100,15 +101,14 @@ class Dequantize(Conversion):
         return [FLOAT32]
 
     def formula(self) -> tuple[Expression, list[Array]]:
-        numbers = self.coding[:2] if self.coding.zero else self.coding[:1]
-        return dequantizing(has_zero=bool(self.coding.zero)), [
-            np.array(n, FLOAT32) for n in numbers
-        ]
+        scale, zero, *_ = self.coding
+        numbers = [scale, zero] if zero else [scale]
+        return dequantizing(has_zero=bool(zero)), [np.array(n, FLOAT32) for n in numbers]
 
 
 @dataclass(frozen=True)
 class DequantizeWeight(Op):
-    """Inputs: constant bytes, and the scales and zero points, as floats that broadcast to them."""
+    """Dequantizes constant bytes. Inputs: codes, and float scales and zeros that broadcast."""
 
     is_foldable = False  # until the convolutions have had the chance to take the bytes
 

@@ -20,8 +20,8 @@ from weldnn.runtime import Region
 
 
 @dataclass(frozen=True)
-class ConvInteger(Op):
-    """`(x - x_zero) ⋆ (weight - weight_zero)` in int32, which a pass makes an `IntegerConv`.
+class ConvWithZeroPoints(Op):
+    """`(x - x_zero) ⋆ (weight - weight_zero)` in int32. A pass replaces it by an `IntegerConv`.
 
     Inputs: x, x_zero, weight, weight_zero. All are bytes, and the zero points broadcast.
     """
@@ -29,9 +29,7 @@ class ConvInteger(Op):
     window: Window
     groups: int = 1
 
-    @property
-    def label(self) -> str:
-        return "integer conv"
+    label = "integer conv"
 
     def shapes(self, x: Shape, _: Shape, weight: Shape, __: Shape) -> Sequence[Shape]:
         return Conv(self.window, self.groups).shapes(x, weight)
@@ -48,9 +46,10 @@ class ConvInteger(Op):
 
 @dataclass(frozen=True)
 class IntegerConv(Conv):
-    """Exact sums, and then the whole `Epilogue`: the gain scales the sums, and not the weight."""
+    """Convolution of integers, with exact sums. Its gain scales the sums, and not the weight."""
 
     sum_bits: int = 32
+    """The bits that a sum can need, which decides the Winograd tiles that stay exact."""
     requantization: Requantization | None = None
     result: DType = INT32
 

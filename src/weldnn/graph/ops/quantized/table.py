@@ -16,15 +16,13 @@ from weldnn.runtime import Step
 
 
 @dataclass(frozen=True)
-class Lookup(BandOp):
-    """Inputs: codes, and 256 bytes. A code's low byte finds how far above `low` its result lies."""
+class TableLookup(BandOp):
+    """`table[low byte of x] + low`. Inputs: the codes x, and a table of 256 bytes."""
 
     low: int
     result: DType
 
-    @property
-    def label(self) -> str:
-        return "table"
+    label = "table"
 
     def shapes(self, x: Shape, table: Shape) -> Sequence[Shape]:
         return [x]

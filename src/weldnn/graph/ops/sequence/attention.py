@@ -32,9 +32,10 @@ class Attention(KernelOp):
     zeroes_nan: bool = False
     """Whether weights that are NaN, as in a row that is all masked, become zero."""
     keeps_totals: bool = False
-    """For the gradient, as a second output. A row that is all masked then gives zeros.
+    """Whether a second output has each row's peak and inverse total, which the gradient needs.
 
-    No input but a mask may broadcast, and the formula may only shift scores or mask them.
+    A row that is all masked then gives zeros. No input but a mask may broadcast, and the formula
+    may only shift scores or mask them.
     """
 
     def dtypes(self, queries: DType, keys: DType, values: DType, *masks: DType) -> Sequence[DType]:
@@ -81,14 +82,12 @@ class Attention(KernelOp):
 
 @dataclass(frozen=True)
 class AttentionGradient(KernelOp):
-    """Inputs: dy, the outputs of an `Attention`, and its inputs. Masks get no gradient."""
+    """The gradients of queries, keys and values. Inputs: dy, `Attention`'s outputs, its inputs."""
 
     scale: float
     formula: Expression
 
-    @property
-    def label(self) -> str:
-        return "attention gradient"
+    label = "attention gradient"
 
     def shapes(self, *inputs: Shape) -> Sequence[Shape]:
         return inputs[3:6]
@@ -102,15 +101,15 @@ class AttentionGradient(KernelOp):
     def lower(self, plan: Lowering, node: Node) -> None:
         *rows, k, v = node.operands[:6]
         scores, axes = (*rows[0].shape[:-1], k.shape[-1]), tuple(range(len(k.shape)))
-        turned_k, turned_v = (_turned(plan, x) for x in (k, v))
-        key_packing, turned_packing = attention_packings(k.shape, turned_k.shape, plan.target)
-        value_packing, _ = attention_packings(turned_v.shape, v.shape, plan.target)
+        k_t, v_t = (_transposed(plan, x) for x in (k, v))
+        key_packing, k_t_packing = attention_packings(k.shape, k_t.shape, plan.target)
+        value_packing, _ = attention_packings(v_t.shape, v.shape, plan.target)
         dy, y, totals, queries = map(plan.read_rows, rows)
         given = Operands(
             *(dy, y, totals, queries),
             plan.pack(key_packing, k),
-            plan.pack(value_packing, turned_v),
-            plan.pack(turned_packing, turned_k),
+            plan.pack(value_packing, v_t),
+            plan.pack(k_t_packing, k_t),
             [aligned(plan, mask, scores, axes).broadcast_to(scores) for mask in node.operands[6:]],
         )
         # As in the forward pass, heads lie as they do in the queries.
@@ -131,7 +130,7 @@ def _weights(scores: Array, totals: Array) -> Array:
     return np.asarray(np.exp(scores - totals[..., :1]) * totals[..., 1:])
 
 
-def _turned(plan: Lowering, x: Value) -> Value:
-    turned = Value((*x.shape[:-2], x.shape[-1], x.shape[-2]), x.dtype, x.name)
-    plan.bind(turned, plan.read(x).move_axis(-1, -2))
-    return turned
+def _transposed(plan: Lowering, x: Value) -> Value:
+    transposed = Value((*x.shape[:-2], x.shape[-1], x.shape[-2]), x.dtype, x.name)
+    plan.bind(transposed, plan.read(x).move_axis(-1, -2))
+    return transposed

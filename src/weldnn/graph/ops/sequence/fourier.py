@@ -1,4 +1,4 @@
-"""What makes a Fourier transform a dense layer: its basis, and a signal's frames."""
+"""The basis and the frames with which a Fourier transform runs as a dense layer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from weldnn.graph.ops.movement import Movement
 
 @dataclass(frozen=True)
 class Frames(Movement):
-    """From (batch, sample, part) to (batch, frame, sample, part). The frames may overlap."""
+    """A view of (batch, sample, part) as frames that may overlap: (batch, frame, sample, part)."""
 
     length: int
     step: int
@@ -41,7 +41,7 @@ class Frames(Movement):
 
 @dataclass(frozen=True)
 class FourierBasis(Op):
-    """The weight of a dense layer. Having no inputs, it folds, once for all plans.
+    """The transform's matrix, as a dense layer's weight. It folds into a constant.
 
     Each side is (samples, parts), with one part for real numbers and two for complex ones. A real
     result is that of an inverse transform, whose inputs also stand for their mirror images.

@@ -21,14 +21,14 @@ _BAD_LENGTH = "a sequence's length must be from 0 to the number of time steps, g
 
 @dataclass(frozen=True)
 class Recurrence(KernelOp):
-    """Takes these inputs, of which all but `x` and the weights may be absent.
+    """The loop over time of a recurrent layer. All inputs but `x` and the weights may be absent.
 
     x:             (time, batch, direction, gate, hidden), the projected inputs
     lengths:       (batch,)
     bias:          (direction, gate, hidden)
     peepholes:     (direction, 3, hidden)
     state, memory: (direction, batch, hidden)
-    weights:       (direction, hidden, gates × hidden), of the early gates and then of any other
+    weights:       (direction, hidden, gates × hidden), in two parts if a GRU resets first
 
     It gives (time, batch, direction, hidden), the last state, and an LSTM's last memory. All are
     zero past a sequence's end, and for a sequence of no steps.

@@ -24,7 +24,7 @@ from weldnn.graph.ops.conv import Conv, ConvInputs
 from weldnn.graph.ops.elementwise import Elementwise, as_vector
 from weldnn.graph.ops.movement import Pad, Reshape, Transpose
 from weldnn.graph.ops.quantized.codes import Coding, DequantizeWeight
-from weldnn.graph.ops.quantized.conv import ConvInteger, IntegerConv
+from weldnn.graph.ops.quantized.conv import ConvWithZeroPoints, IntegerConv
 from weldnn.graph.passes.constants import Constants
 from weldnn.graph.passes.rewrite import Rewriter
 from weldnn.kernels.common.schedule import Algorithm, Declined
@@ -73,8 +73,8 @@ class IntegerConvs:
         )
 
     def from_conv_integer(self, graph: Rewriter, node: Node) -> Node:
-        """Replace a `ConvInteger`, whose weight and zero points need not be constants."""
-        assert isinstance(node.op, ConvInteger)
+        """Replace a `ConvWithZeroPoints`, whose weight and zero points need not be constants."""
+        assert isinstance(node.op, ConvWithZeroPoints)
         (x, zero, weight, weight_zero), offset = node.operands, None
         if weight.data is None or weight_zero.data is None:
             weight, bits = graph.add(_CENTRED, weight, weight_zero), 32

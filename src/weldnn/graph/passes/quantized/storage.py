@@ -31,14 +31,14 @@ from weldnn.graph.ops.quantized.codes import (
     Quantize,
     dequantizing,
 )
-from weldnn.graph.ops.quantized.conv import ConvInteger
+from weldnn.graph.ops.quantized.conv import ConvWithZeroPoints
 from weldnn.graph.ops.resample import Resize
 from weldnn.graph.passes.constants import Constants
 from weldnn.graph.passes.quantized.convs import IntegerConvs
 from weldnn.graph.passes.rewrite import Rewriter, rewrite
 from weldnn.kernels.gemm.dot import storage_type
 
-QUANTIZED = Conversion | DequantizeWeight | ConvInteger
+QUANTIZED = Conversion | DequantizeWeight | ConvWithZeroPoints
 _MOST_HOISTS = 8  # nodes that one quantization may move past, which bounds the recursion
 _CLAMPS = {"relu": (0.0, math.inf), "relu6": (0.0, 6.0)}
 
@@ -77,7 +77,7 @@ class _IntegerRule:
         match node.op:
             case DequantizeWeight():
                 return replace(node, op=Elementwise(dequantizing(has_zero=True)))
-            case ConvInteger():
+            case ConvWithZeroPoints():
                 return self._convs.from_conv_integer(graph, node)
             case Quantize(coding) if self._is_on:
                 stored = coding.stored_as(self._storage)

@@ -14,7 +14,7 @@ from weldnn.core.functions import Trait, has_trait
 from weldnn.graph.ir import Graph, Node, Value, constant_value
 from weldnn.graph.ops.elementwise import Elementwise
 from weldnn.graph.ops.quantized.codes import Conversion, Dequantize, Quantize
-from weldnn.graph.ops.quantized.table import Lookup
+from weldnn.graph.ops.quantized.table import TableLookup
 from weldnn.graph.passes.rewrite import rewrite
 
 
@@ -42,7 +42,7 @@ def replace_by_tables(graph: Graph) -> Graph:
             elif table.is_costly:
                 tables[node.output], low = table, node.op.coding.low
                 entries = constant_value((table.results.astype(int) - low).astype(UINT8))
-                op, inputs = Lookup(low, node.output.dtype), (table.codes, entries)
+                op, inputs = TableLookup(low, node.output.dtype), (table.codes, entries)
                 return replace(node, op=op, inputs=inputs, fused=table.labels)
         return None
 

@@ -61,7 +61,7 @@ def stft(
 
 
 def _transform(g: Scope, x: Value, length: int, is_inverse: bool, is_onesided: bool) -> Value:
-    """Of (..., sample, part). Samples that are lacking count as zeros."""
+    """The transform of (..., sample, real and imaginary part). Missing samples count as zeros."""
     lead = x.shape[:-2]
     length, samples, parts = map(int, (length, *x.shape[-2:]))  # the basis is made when planning
     allowed = [2 if is_inverse else 1] if is_onesided else [1, 2]

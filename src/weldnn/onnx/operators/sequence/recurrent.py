@@ -91,7 +91,7 @@ def recurrent(
             raise ModelError(f"{name} must have shape {shape}, got {value.shape}")
 
     def swapped(value: Value) -> Value:
-        """Between the two layouts."""
+        """Convert between ONNX's batch-first layout and the time-first one, if need be."""
         return g.swap_axes(value, 0, 1) if layout else value
 
     formulas = _formulas(activations, activation_alpha, activation_beta, kind, directions)
@@ -117,7 +117,7 @@ def recurrent(
 def _formulas(
     names: list[str] | None, alphas: Floats, betas: Floats, kind: str, directions: int
 ) -> Iterator[list[Expression]]:
-    """For each direction. Only an activation that has an alpha or a beta uses one up."""
+    """Each direction's activations. Only one that has an alpha or a beta consumes one."""
     each = len(_DEFAULT_ACTIVATIONS[kind])
     names = names or _DEFAULT_ACTIVATIONS[kind] * directions
     if len(names) not in {each * directions, 2 if kind == "rnn" else None}:  # RNN's default has two

@@ -1,4 +1,4 @@
-"""Attention, spelled as exporters spell it, so that the same passes apply."""
+"""ONNX Runtime's attention, as the nodes that exporters write, which the passes recognize."""
 
 from collections.abc import Sequence
 from typing import Any

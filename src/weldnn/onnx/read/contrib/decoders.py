@@ -20,7 +20,7 @@ def rotary_embedding(
     is_packed_batching: int = 0,
     scale: float = 1.0,
 ) -> list[str]:
-    """A lone position is the first token's, and the others count on from it."""
+    """If `positions` is one number, it is the first token's, and the others follow it."""
     require("is_packed_batching", is_packed_batching, 0)
     require("scale", scale, 1.0)
     if rotary_embedding_dim:  # ONNX Runtime reads rows of this width, whatever the tables' shape
@@ -42,7 +42,7 @@ def rotary_embedding(
 
 
 def _rotated(w: Writer, heads: str, places: str, cos: str, sin: str, interleaved: int) -> str:
-    """Turn pairs of each head's leading numbers. `places` is (batch, tokens)."""
+    """Rotate pairs of each head's first elements by the positions `places`: (batch, tokens)."""
     half, pair_axis = w.size(cos, 1), -1 if interleaved else -2
     width = w("Add", half, half)
     lengths = w("Concat", width, w("Sub", w.size(heads, 3), width), axis=0)

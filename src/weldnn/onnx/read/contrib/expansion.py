@@ -33,7 +33,7 @@ _Expansion = Callable[..., Sequence[str]]
 
 
 def expand_contrib(graph: GraphProto, opsets: dict[str, int], *, may_change: bool) -> GraphProto:
-    """A copy would double the weights, so the graph changes in place where it may."""
+    """The graph with those nodes expanded: in place if it `may_change`, which spares a copy."""
     if not any(_expansion(node, opsets) for node in nested_nodes(graph.node)):
         return graph
     if not may_change:

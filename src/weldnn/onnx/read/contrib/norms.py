@@ -49,7 +49,7 @@ def skip_layer_norm(
 def skip_rms_norm(
     w: Writer, x: str, skip: str, scale: str, bias: str = "", *, epsilon: float = 1e-12
 ) -> list[str]:
-    """The mean that it subtracts is zero."""
+    """Its outputs are those of `skip_layer_norm`, with a mean of zero."""
     total = w("Add", w.add(x, bias), skip)
     y, gain = rms_norm(w, total, scale, epsilon=epsilon)
     return [y, w("Expand", np.float32(0), w("Shape", gain)), gain, total]

@@ -1,4 +1,4 @@
-"""Convolutions and products with what was fused into them, and the activations."""
+"""ONNX Runtime's fused convolutions and matrix products, and its GELUs."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -75,7 +75,7 @@ def fused_matmul(
     transBatchB: int = 0,
 ) -> list[str]:
     def arranged(x: str, *flags: int) -> str:
-        """Transpose would need the rank."""
+        """`x` transposed by an Einsum, since Transpose would need the rank."""
         equation = _TRANSPOSITIONS.get((bool(flags[0]), bool(flags[1])))
         return w("Einsum", x, equation=equation) if equation else x
 

@@ -1,4 +1,4 @@
-"""ONNX Runtime's quantized operators, as their float kin between conversions."""
+"""ONNX Runtime's quantized operators, as dequantize, the float operator, and quantize."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -18,7 +18,7 @@ def _all_dequantized(w: Writer, inputs: Sequence[str]) -> list[str]:
 
 
 def _quantized(w: Writer, x: str, like: str, scale: str, zero: str = "") -> list[str]:
-    """Without a zero point, the result has the type of `like`."""
+    """`x` quantized. Without a zero point, the result has the type of `like`."""
     return [w("QuantizeLinear", x, scale, zero or w.number(0, like))]
 
 
@@ -101,7 +101,7 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> list[str]:
-    """The bias counts in the steps of the sums, so `alpha` scales it too."""
+    """The integer bias has the scale of the sums, so `alpha` scales it too."""
     if bias:
         bias = w("Mul", w("Cast", bias, to=TensorProto.FLOAT), w("Mul", a_scale, b_scale))
     left = w("DequantizeLinear", a, a_scale, a_zero)

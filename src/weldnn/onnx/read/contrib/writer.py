@@ -49,7 +49,7 @@ class Declaration(NamedTuple):
 
 
 class Writer:
-    """Every node gets the original's name, so that errors and tables speak of that."""
+    """Calling it writes a node. All get the original's name, which errors and tables then show."""
 
     def __init__(
         self, name: str, numbers: Iterator[int], declarations: Mapping[str, Declaration]
@@ -61,7 +61,7 @@ class Writer:
         return self.several(1, kind, *inputs, **attributes)[0]
 
     def several(self, count: int, kind: str, *inputs: Any, **attributes: Any) -> list[str]:
-        """An input that is no name becomes a constant."""
+        """Write a node with `count` outputs. An input that is not a name becomes a constant."""
         names = [x if isinstance(x, str) else self._constant(x) for x in inputs]
         outputs = [f"{self._name} part {next(self._numbers)}" for _ in range(count)]
         self.write(kind, names, outputs, **attributes)
@@ -87,7 +87,7 @@ class Writer:
         return self("Add", x, optional) if optional else x
 
     def size(self, x: str, axis: int) -> str:
-        """As a vector of one number."""
+        """The size of an axis, as a vector of one number."""
         return self("Shape", x, start=axis, end=axis + 1 or None)
 
     def rank(self, x: str) -> str:
@@ -99,7 +99,7 @@ class Writer:
     def choose(
         self, condition: str, then: Callable[[], list[str]], otherwise: Callable[[], list[str]]
     ) -> list[str]:
-        """The results of one of two functions that write nodes."""
+        """Write an `If`, whose branches are the nodes that the two functions write."""
         first, second = self._branch(then), self._branch(otherwise)
         count = len(first.output)
         return self.several(count, "If", condition, then_branch=first, else_branch=second)
