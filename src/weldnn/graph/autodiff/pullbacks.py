@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import singledispatch
 
 from weldnn.core.errors import WeldnnError
-from weldnn.core.expression import Apply, Expression, Operand, multiply, subtract
+from weldnn.core.expression import Expression, Operand, applied, multiply, subtract
 from weldnn.core.window import Window
 from weldnn.graph.autodiff.derivatives import chain_rule, is_differentiable
 from weldnn.graph.autodiff.tape import Tape
@@ -165,7 +165,7 @@ def _softmax(op: Softmax, node: Node, dy: Value, tape: Tape) -> Gradients:
     y = node.output
     if op.log:
         total = tape.reduce("sum", [op.axis], dy)
-        return [tape.pruned_formula(subtract(_A, multiply(Apply("exp", (_B,)), _C)), dy, y, total)]
+        return [tape.pruned_formula(subtract(_A, multiply(applied("exp", _B), _C)), dy, y, total)]
     total = tape.reduce("sum", [op.axis], dy, y, of=multiply(_A, _B))
     return [tape.pruned_formula(multiply(_B, subtract(_A, _C)), dy, y, total)]
 

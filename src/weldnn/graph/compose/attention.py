@@ -3,7 +3,7 @@
 import math
 
 from weldnn.core.dtype import BOOL, FLOAT32
-from weldnn.core.expression import Apply, Expression, Operand
+from weldnn.core.expression import Expression, Operand, add, applied
 from weldnn.graph.compose.basics import Basics
 from weldnn.graph.ir import Value
 from weldnn.graph.ops.sequence.attention import SCORES, Attention
@@ -32,7 +32,7 @@ class AttentionLayers(Basics):
     def additive_mask(self, mask: Value) -> Value:
         """The mask as floats to add to the scores. True becomes 0, and false -inf."""
         if mask.dtype == BOOL:
-            mask = self.formula(Apply("where", (Operand(0), 0.0, -math.inf)), mask)
+            mask = self.formula(applied("where", Operand(0), 0.0, -math.inf), mask)
         return self.cast(mask, FLOAT32)
 
     def token_places(self, heads: Value, later_axes: int = 0) -> Value:
@@ -55,16 +55,16 @@ class ScoreMask:
     @property
     def added_to_scores(self) -> Expression:
         """The formula plus the scores, which it takes after `operands`."""
-        return Apply("add", (Operand(len(self.operands)), self.formula))
+        return add(Operand(len(self.operands)), self.formula)
 
     def add(self, bias: Value) -> None:
         term = self._operand(bias)
-        self.formula = term if self.formula == 0 else Apply("add", (self.formula, term))
+        self.formula = term if self.formula == 0 else add(self.formula, term)
 
     def forbid(self, comparison: str, a: Value, b: Value) -> None:
         """Mask the scores where this comparison of `a` and `b` holds."""
-        is_forbidden = Apply(comparison, (self._operand(a), self._operand(b)))
-        self.formula = Apply("where", (is_forbidden, -math.inf, self.formula))
+        is_forbidden = applied(comparison, self._operand(a), self._operand(b))
+        self.formula = applied("where", is_forbidden, -math.inf, self.formula)
 
     def _operand(self, value: Value) -> Operand:
         self.operands.append(value)

@@ -11,7 +11,7 @@ from weldnn.core.arrays import Array, Shape
 from weldnn.core.concurrency.lru import WeakCache
 from weldnn.core.dtype import FLOAT32, DType
 from weldnn.core.errors import ArgumentError
-from weldnn.core.expression import Apply, Expression, Operand, call, cast
+from weldnn.core.expression import Expression, Operand, call, cast, multiply
 from weldnn.core.sizes.symbolic import is_open
 from weldnn.graph.ir import Graph, Op, Value, constant_value
 from weldnn.graph.ops.elementwise import Elementwise
@@ -21,7 +21,7 @@ from weldnn.graph.ops.resample import Extend
 from weldnn.graph.ops.sizes import Iota, Numbers
 
 _ITSELF = Operand(0)
-SQUARE = Apply("multiply", (_ITSELF, _ITSELF))
+SQUARE = multiply(_ITSELF, _ITSELF)
 
 _MOST_SHARED_ELEMENTS = 4096
 _small_constants = WeakCache()

@@ -7,7 +7,7 @@ import numpy as np
 from weldnn.core.conv import broadcasts_to
 from weldnn.core.dtype import FLOAT32
 from weldnn.core.errors import ArgumentError
-from weldnn.core.expression import Apply, Operand, call, substitute
+from weldnn.core.expression import Operand, applied, call, multiply, multiply_add, substitute
 from weldnn.core.sizes.symbolic import is_open
 from weldnn.core.window import whole_number
 from weldnn.graph.compose.basics import SQUARE, Basics, axes_from
@@ -24,7 +24,7 @@ _SHORTEST_ROW = 16  # shorter ones would leave lanes idle
 _A, _B, _C, _D = map(Operand, range(4))
 _DISTANCE = call("subtract", 2)
 _SQUARED_DISTANCE = substitute(SQUARE, [_DISTANCE])
-_WEIGHTED_SUM = Apply("multiply_add", (_A, _B, Apply("multiply", (_C, _D))))
+_WEIGHTED_SUM = multiply_add(_A, _B, multiply(_C, _D))
 
 
 class Norms(Basics):
@@ -130,8 +130,8 @@ class Norms(Basics):
         total = self.apply("multiply", first, first)
         for part in parts:
             total = self.apply("multiply_add", part, part, total)
-        base = Apply("multiply_add", (_B, alpha / size, float(bias)))
-        return self.formula(Apply("multiply", (_A, Apply("power", (base, -float(beta))))), x, total)
+        base = multiply_add(_B, alpha / size, float(bias))
+        return self.formula(multiply(_A, applied("power", base, -float(beta))), x, total)
 
     def _image_before_grouping(self, x: Value) -> Value:
         """Undo a reshape: exporters spell group norm as instance norm of a reshaped image."""
@@ -151,4 +151,4 @@ class Norms(Basics):
             gain = self.formula(substitute(BatchNorm(epsilon).gain, [1.0, _A]), variance)
         if shift:
             return self.formula(NORMALIZE, x, mean, gain, shift)
-        return self.formula(Apply("multiply", (_DISTANCE, _C)), x, mean, gain)
+        return self.formula(multiply(_DISTANCE, _C), x, mean, gain)

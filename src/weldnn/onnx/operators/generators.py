@@ -9,16 +9,7 @@ from onnx.helper import tensor_dtype_to_np_dtype
 from weldnn.core.arrays import Shape
 from weldnn.core.dtype import COMPUTED, FLOAT32, FLOAT64, HALVES, DType
 from weldnn.core.errors import ModelError
-from weldnn.core.expression import (
-    Apply,
-    Operand,
-    applied,
-    call,
-    cast,
-    multiply,
-    multiply_add,
-    subtract,
-)
+from weldnn.core.expression import Operand, applied, call, cast, multiply, multiply_add, subtract
 from weldnn.graph.ir import Value
 from weldnn.graph.ops.indexing.along_axis import CumSum
 from weldnn.graph.ops.random import Stream, Uniform
@@ -87,14 +78,14 @@ def multinomial(
             f"it cannot draw {sample_size} samples from logits of shape {logits.shape}"
         )
     batch, classes = logits.shape
-    is_finite = Apply("less", (call("abs", 1), math.inf))
-    peaks = g.reduce("max", [1], logits, of=Apply("where", (is_finite, Operand(0), -math.inf)))
-    weight = Apply("where", (is_finite, Apply("exp", (call("subtract", 2),)), 0.0))
+    is_finite = applied("less", call("abs", 1), math.inf)
+    peaks = g.reduce("max", [1], logits, of=applied("where", is_finite, Operand(0), -math.inf))
+    weight = applied("where", is_finite, applied("exp", call("subtract", 2)), 0.0)
     sums = g.add(CumSum(1), g.cast(g.formula(weight, logits, peaks), FLOAT64))
     sums = g.reshape(sums, (batch, 1, classes))
     totals = g.select(sums, 2, -1)
     draws = g.apply("multiply", _uniform(g, (batch, sample_size, 1), FLOAT64, seed), totals)
-    is_reached = Apply(cast(_dtype(dtype, None)), (call("less_equal", 2),))
+    is_reached = applied(cast(_dtype(dtype, None)), call("less_equal", 2))
     return g.reduce("sum", [2], sums, draws, of=is_reached, keepdims=False)
 
 

@@ -6,7 +6,7 @@ from onnx import TensorProto
 
 from weldnn.core.conv import broadcasts_to
 from weldnn.core.errors import ModelError
-from weldnn.core.expression import Apply, Operand, call
+from weldnn.core.expression import Operand, call, where_positive
 from weldnn.graph.compose import axes_from, axes_of
 from weldnn.graph.ir import Value
 from weldnn.graph.ops.elementwise import BatchNorm
@@ -136,7 +136,7 @@ def mean_variance_norm(g: Scope, x: Value, *, axes: Ints = None) -> Value:
 def lp_norm(g: Scope, x: Value, *, axis: int = -1, p: int = 2) -> Value:
     """A vector of zeros stays as it is."""
     norm = reduce_as(g, f"ReduceL{p}", x, [axis])
-    return g.formula(Apply("where_positive", (Operand(1), call("divide", 2), 0.0)), x, norm)
+    return g.formula(where_positive(Operand(1), call("divide", 2), 0.0), x, norm)
 
 
 @translates("LRN")

@@ -6,7 +6,7 @@ from collections.abc import Collection
 import numpy as np
 
 from weldnn.core.errors import ModelError
-from weldnn.core.expression import Apply, Expression, Operand, call
+from weldnn.core.expression import Expression, Operand, applied, call
 from weldnn.graph.compose import SQUARE, axis_of
 from weldnn.graph.ir import Value
 from weldnn.onnx.operators.pointwise import as_real, clip
@@ -53,7 +53,7 @@ def _log_sum_exp(g: Scope, x: Value, axes: Collection[int]) -> Value:
     """`log(sum(exp(x)))`. Subtracting the maximum, clipped to be finite, avoids overflow."""
     largest = float(np.finfo(x.dtype).max)
     top = clip(g, g.reduce("max", axes, x), -largest, largest)
-    total = g.reduce("sum", axes, x, top, of=Apply("exp", (call("subtract", 2),)))
+    total = g.reduce("sum", axes, x, top, of=applied("exp", call("subtract", 2)))
     return g.apply("add", g.apply("log", total), top)
 
 
@@ -74,7 +74,7 @@ def power_and_root(p: int) -> tuple[Expression, Expression]:
         raise ModelError("p must not be 0")
     if p == 2:
         return SQUARE, call("sqrt", 1)
-    return Apply("power", (call("abs", 1), float(p))), Apply("power", (_X, 1 / p))
+    return applied("power", call("abs", 1), float(p)), applied("power", _X, 1 / p)
 
 
 @translates("Softmax", "LogSoftmax")

@@ -14,7 +14,16 @@ import numpy as np
 
 from weldnn.core.arrays import Array, Shape
 from weldnn.core.dtype import FLOAT32, INT16, DType
-from weldnn.core.expression import Apply, Expression, Operand, cast
+from weldnn.core.expression import (
+    Expression,
+    Operand,
+    add,
+    applied,
+    cast,
+    divide,
+    multiply,
+    subtract,
+)
 from weldnn.graph.ir import Op
 from weldnn.reference.elementwise import evaluate
 
@@ -24,15 +33,15 @@ _X, _SCALE, _ZERO = map(Operand, range(3))
 def quantizing(dtype: DType, *, has_zero: bool) -> Expression:
     """The formula for codes. Operands: x, scale, the two `Coding.bounds`, and any zero point."""
     low, high, zero = map(Operand, range(2, 5))
-    steps = Apply(cast(FLOAT32), (Apply("divide", (_X, _SCALE)),))  # the reference rounds here too
-    codes = Apply(cast(dtype), (Apply("nearest_within", (steps, low, high)),))
-    return Apply("add", (codes, zero)) if has_zero else codes
+    steps = applied(cast(FLOAT32), divide(_X, _SCALE))  # the reference rounds here too
+    codes = applied(cast(dtype), applied("nearest_within", steps, low, high))
+    return add(codes, zero) if has_zero else codes
 
 
 def dequantizing(*, has_zero: bool) -> Expression:
     """The formula for real numbers. Operands: codes, scale, and any zero point as a float."""
-    steps = Apply(cast(FLOAT32), (_X,))
-    return Apply("multiply", (Apply("subtract", (steps, _ZERO)) if has_zero else steps, _SCALE))
+    steps = applied(cast(FLOAT32), _X)
+    return multiply(subtract(steps, _ZERO) if has_zero else steps, _SCALE)
 
 
 class Coding(NamedTuple):

@@ -9,7 +9,7 @@ from weldnn.core.activation import Activation
 from weldnn.core.arrays import Shape
 from weldnn.core.conv import broadcasts_to
 from weldnn.core.errors import ModelError
-from weldnn.core.expression import Apply, Operand
+from weldnn.core.expression import Operand, applied, multiply
 from weldnn.graph.compose import ScoreMask
 from weldnn.graph.ir import Value
 from weldnn.graph.ops.matmul import MatMul
@@ -60,8 +60,8 @@ def attention(
     factor = max(int(depth), 1) ** -0.5 if scale is None else scale
     raw = capped = g.apply("multiply", times(q, g.swap_axes(k)), factor)
     if softcap > 0:
-        bent = Apply(Activation("tanh"), (Apply("multiply", (_X, 1 / softcap)),))
-        capped = g.formula(Apply("multiply", (bent, softcap)), raw)
+        bent = applied(Activation("tanh"), multiply(_X, 1 / softcap))
+        capped = g.formula(multiply(bent, softcap), raw)
 
     mask = ScoreMask()
     if attn_mask:
@@ -118,5 +118,5 @@ def _zero_masked_rows(g: Scope, mask: ScoreMask, x: Value) -> Value:
     if not any(value.shape for value in mask.operands):
         return x
     peaks = g.reduce("max", [-1], *mask.operands, of=mask.formula)
-    is_masked = Apply("less_equal", (Operand(1), _LOWEST))
-    return g.formula(Apply("where", (is_masked, 0.0, _X)), x, peaks)
+    is_masked = applied("less_equal", Operand(1), _LOWEST)
+    return g.formula(applied("where", is_masked, 0.0, _X), x, peaks)
