@@ -14,7 +14,7 @@ from weldnn import (
 from weldnn.core.activation import as_activation
 from weldnn.core.norm import NormProblem
 from weldnn.jit.host import active_target, using_target
-from weldnn.kernels.norm.forward import forward_steps
+from weldnn.kernels.norm.forward import ChannelVectors, forward_steps
 from weldnn.kernels.norm.sweep import Sweep
 from weldnn.reference import norm as reference
 from weldnn.runtime import Program, external, temporary
@@ -281,7 +281,9 @@ def test_steps_take_pixels_of_any_pitch(rng, target):
     statistics = temporary((27,), np.float32), temporary((27,), np.float32)
     sweep = Sweep.over_pixels(70, 27, target)
     inner = x.narrow(-1, 13, 40), y.narrow(-1, 3, 30)
-    Program(forward_steps(sweep, *inner, *statistics, None, None, 1e-5), [x, y]).run(wide, result)
+    Program(forward_steps(sweep, *inner, ChannelVectors(*statistics), 1e-5), [x, y]).run(
+        wide, result
+    )
     expected = np.zeros_like(result)
     expected[..., 3:30] = batch_norm(wide[..., 13:], channel_axis=-1).y
     np.testing.assert_array_equal(result, expected)

@@ -15,6 +15,7 @@ from weldnn.graph.ops.resample import Extend, Resize, Take
 from weldnn.graph.ops.resample_backward import ResampleGradient
 from weldnn.graph.plan.plan import Plan
 from weldnn.kernels.candidates import Direction, choose_schedule
+from weldnn.kernels.common.schedule import GradientBand
 from weldnn.runtime import Program, constant, fuse, temporary
 
 
@@ -107,7 +108,7 @@ def test_weight_gradient_band_by_band(target, groups, kernel, stride):
     for rows in (range(2), range(2, window.output[0])):
         inputs, band = window.band(rows)
         images = dy[:, rows.start : rows.stop], x[:, inputs.start : inputs.stop]
-        steps.append(schedule.band_step(band, *images, sums, first=not steps, banded=images))
+        steps.append(schedule.band_step(GradientBand(band, *images, not steps, images), sums))
     Program([fuse([steps], 3), *schedule.finish_steps(sums, constant(actual))]).run()
     np.testing.assert_array_equal(actual, expected)
 

@@ -15,7 +15,7 @@ from weldnn.core.target import CACHE_LINE, Target
 from weldnn.core.verbose import log_primitive
 from weldnn.kernels.movement.layouts import LaidOut, Placement, Staging
 from weldnn.kernels.norm.backward import backward_steps
-from weldnn.kernels.norm.forward import forward_steps
+from weldnn.kernels.norm.forward import ChannelVectors, forward_steps
 from weldnn.kernels.norm.mask import Mask, move_tails
 from weldnn.kernels.norm.sweep import Sweep, outgrows_cache
 from weldnn.runtime import Program, Region, Step, external, planning_target, temporary
@@ -119,17 +119,14 @@ def _plan(
     statistics = [
         inside.get(name) or temporary(problem.shape[1:2], FLOAT32) for name in ("mean", "variance")
     ]
+    vectors = ChannelVectors(*statistics, *map(inside.get, ("scale", "shift", "dscale", "dshift")))
     if problem.backward:
         steps = packing + backward_steps(
             sweep,
             inside["dy"],
             inside["x"],
             inside["dx"],
-            statistics[0],
-            statistics[1],
-            inside.get("scale"),
-            inside.get("dscale"),
-            inside.get("dshift"),
+            vectors,
             problem.epsilon,
             global_statistics=problem.global_statistics,
             dadd=inside.get("dadd"),
@@ -142,10 +139,7 @@ def _plan(
             sweep,
             inside["x"],
             inside["y"],
-            statistics[0],
-            statistics[1],
-            inside.get("scale"),
-            inside.get("shift"),
+            vectors,
             problem.epsilon,
             global_statistics=problem.global_statistics,
             add=inside.get("add"),

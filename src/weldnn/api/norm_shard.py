@@ -14,7 +14,13 @@ from weldnn.core.arrays import Array, Shape
 from weldnn.core.layout import Layout
 from weldnn.core.norm import NormProblem
 from weldnn.kernels.norm.backward import gradient_coefficients_step, gradient_step, sums_step
-from weldnn.kernels.norm.forward import coefficients_step, merge_step, moments_step, normalize_step
+from weldnn.kernels.norm.forward import (
+    ChannelVectors,
+    coefficients_step,
+    merge_step,
+    moments_step,
+    normalize_step,
+)
 from weldnn.runtime import Program, Region, Step, empty, external, planning_target
 
 
@@ -42,12 +48,9 @@ class Shard:
         """By the moments of the whole batch."""
         sweep = self._sweep
 
-        def steps(x: Region, y: Region, *vectors: Region) -> list[Step]:
-            moments, mean, variance, scale, shift = vectors
+        def steps(x: Region, y: Region, moments: Region, *vectors: Region) -> list[Step]:
             table = sweep.new_table()
-            fill = coefficients_step(
-                sweep, moments, mean, variance, scale, shift, table, self._epsilon
-            )
+            fill = coefficients_step(sweep, moments, ChannelVectors(*vectors), table, self._epsilon)
             return [fill, normalize_step(sweep, x, y, table)]
 
         y = empty(x.shape)
@@ -64,9 +67,8 @@ class Shard:
         def steps(dy: Region, x: Region, *vectors: Region) -> list[Step]:
             mean, variance, dscale, dshift = vectors
             parts = sweep.new_partials(2)
-            merge = gradient_coefficients_step(
-                sweep, parts, mean, variance, None, dscale, dshift, None, self._epsilon
-            )
+            operands = ChannelVectors(mean, variance, dscale=dscale, dshift=dshift)
+            merge = gradient_coefficients_step(sweep, parts, operands, None, self._epsilon)
             return [sums_step(sweep, dy, x, mean, parts), merge]
 
         dscale, dshift = self._new_vector(), self._new_vector()
@@ -90,9 +92,8 @@ class Shard:
         def steps(dy: Region, x: Region, dx: Region, *vectors: Region) -> list[Step]:
             mean, variance, scale, sums = vectors
             table = sweep.new_table()
-            fill = gradient_coefficients_step(
-                sweep, None, mean, variance, scale, sums[0], sums[1], table, self._epsilon
-            )
+            operands = ChannelVectors(mean, variance, scale, dscale=sums[0], dshift=sums[1])
+            fill = gradient_coefficients_step(sweep, None, operands, table, self._epsilon)
             return [fill, gradient_step(sweep, dy, x, dx, table)]
 
         dx = empty(x.shape)

@@ -89,9 +89,10 @@ class Kernel:
             leave_if(index.value >= last)
 
     def grid(
-        self, extents: Sequence[Index], start: Index, stop: Index
+        self, extents: Sequence[Index], start: Index = 0, stop: Index | None = None
     ) -> Iterator[tuple[Value, ...]]:
-        """Loop over the cells numbered `start` up to `stop` of a grid, last axis fastest."""
+        """Loop over a grid's cells, last axis fastest: all, or the numbers `start` to `stop`."""
+        stop = math.prod(extents) if stop is None else stop
         position = [self.var(index) for index in unravel(start, extents)]
         for _ in self.loop(start, stop):
             yield tuple(index.value for index in position)

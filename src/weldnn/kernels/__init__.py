@@ -1,1 +1,1 @@
-"""Kernels by family. A file has a loop nest and the schedule that cuts it into work items."""
+"""Kernels by family. Each file has a loop nest, and the schedule that cuts it into work items."""

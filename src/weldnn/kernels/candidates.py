@@ -38,16 +38,17 @@ ALGORITHMS = {
     "winograd_f4": Algorithm((4,), is_forced=True),
     "winograd_f2": Algorithm((2,), is_forced=True),
 }
-_RESTRICTED = {"auto_f2": Algorithm((2,))}  # not the caller's to name: see core/filters.py
+_RESTRICTED = {"auto_f2": Algorithm((2,))}  # chosen only by core/filters.py, never by a user
 _MOST_WEIGHTS_TO_REPACK = 2**18
-"""Each class of open sizes could want other tiles, and so its own, larger copy of the weights.
+"""With open sizes, layers with more weights than this use only the smallest Winograd tiles.
 
-Heavier layers keep to the smallest tiles. They are the deep ones, whose maps are small anyway.
+Otherwise each class of sizes could choose other tiles, and need its own, larger copy of the
+weights. Such layers are the deep ones, whose maps are small anyway.
 """
 
 
 class Direction(Enum):
-    """Each value is the first word of a problem string."""
+    """Which pass of a convolution to run. Each value is the first word of a problem string."""
 
     FORWARD = "conv"
     DATA_GRADIENT = "conv_transpose"
@@ -69,7 +70,7 @@ def choose_schedule(
     algorithm: str = "auto",
     direction: Direction = Direction.FORWARD,
 ) -> Any:
-    """An `ImageSchedule`, or a `GradientSchedule` for the weight's gradient.
+    """The best `ImageSchedule`, or for a weight gradient the best `GradientSchedule`.
 
     The choice never depends on the number of threads, because it changes the result's bits.
     """
@@ -87,11 +88,13 @@ def check_algorithm(algorithm: object) -> None:
 def _choose(
     direction: Direction, problem: ConvProblem, target: Target, algorithm: Algorithm
 ) -> Any:
-    """Bfloat16 is a permission, which is used only where it is quicker than float32."""
-    schedule = _in_its_types(direction, problem, target, algorithm)
+    """Choose between float32 and, if it is permitted and quicker, bfloat16."""
+    schedule = _choose_for_types(direction, problem, target, algorithm)
     if problem.dtypes[0] != BFLOAT16:
         return schedule
-    wide = _in_its_types(direction, problem._replace(dtypes=(FLOAT32, FLOAT32)), target, algorithm)
+    wide = _choose_for_types(
+        direction, problem._replace(dtypes=(FLOAT32, FLOAT32)), target, algorithm
+    )
     if isinstance(schedule, Declined) and not isinstance(wide, Declined):
         has_dot = fitting_dots(*problem.dtypes, target) or matrix_dot(*problem.dtypes, target)
         reason = schedule.reason if has_dot else "this processor has no instruction for it"
@@ -99,14 +102,15 @@ def _choose(
     return _quickest(wide, schedule, "no bfloat16: float32 is as quick")
 
 
-def _in_its_types(
+def _choose_for_types(
     direction: Direction, problem: ConvProblem, target: Target, algorithm: Algorithm
 ) -> Any:
+    """Choose a schedule for the problem's own types, on vectors or on AMX."""
     if direction is Direction.FORWARD and is_open(problem):
         is_heavy = math.prod(problem.weight_shape) > _MOST_WEIGHTS_TO_REPACK
         if is_heavy and is_open(problem.window.size) and not algorithm.is_forced:
             algorithm = Algorithm(algorithm.tiles[-1:])
-        chosen = _in_its_types(direction, problem.of_class(), target, algorithm)
+        chosen = _choose_for_types(direction, problem.of_class(), target, algorithm)
         return chosen if isinstance(chosen, Declined) else replace(chosen, problem=problem)
     on_vectors = _first_to_accept(direction, problem, target, algorithm)
     if algorithm.is_forced or direction not in _ON_MATRIX_UNIT:
@@ -118,7 +122,7 @@ def _in_its_types(
 def _quickest(
     usual: Schedule | Declined, special: Schedule | Declined, note: str
 ) -> Schedule | Declined:
-    """If `special` could run but is no quicker, `usual` gets the note."""
+    """The quicker of two schedules. If `special` could run but loses, `usual` gets the note."""
     if isinstance(usual, Declined) or isinstance(special, Declined):
         return usual if isinstance(special, Declined) else special
     return special if cycles_of_class(special) < cycles_of_class(usual) else _with_note(usual, note)
@@ -131,7 +135,7 @@ def _with_note(schedule: Schedule, note: str) -> Schedule:
 def _first_to_accept(
     direction: Direction, problem: ConvProblem, target: Target, algorithm: Algorithm
 ) -> Any:
-    """A gradient that cannot take a forced Winograd takes what it otherwise would."""
+    """The first candidate's schedule. A gradient that cannot use a forced Winograd falls back."""
     is_float32 = set(problem.dtypes) == {FLOAT32}
     fitting = [
         c for c in CANDIDATES if c.direction is direction and (is_float32 or c.takes_any_dot)
@@ -151,7 +155,7 @@ def _first_to_accept(
 
 
 def _windows_overlap(problem: ConvProblem) -> bool:
-    """Only then could Winograd's algorithm save multiplications."""
+    """Whether neighbouring windows share inputs, without which Winograd saves nothing."""
     return any(map(operator.gt, problem.window.kernel, problem.window.stride))
 
 
@@ -163,7 +167,7 @@ def _winograd_gradient(
     return schedule(problem, target, algorithm)
 
 
-_by_phases = partial(schedule_phases, choose=partial(_in_its_types, Direction.FORWARD))
+_by_phases = partial(schedule_phases, choose=partial(_choose_for_types, Direction.FORWARD))
 
 CANDIDATES = (
     Candidate(Direction.FORWARD, schedule_narrow, takes_any_dot=True),
@@ -184,4 +188,4 @@ _ON_MATRIX_UNIT = {
     Direction.FORWARD: schedule_on_matrix_unit,
     Direction.WEIGHT_GRADIENT: schedule_gradient_on_matrix_unit,
 }
-"""Each replaces the choice among `CANDIDATES` where it is quicker."""
+"""AMX's schedules, which replace the choice among `CANDIDATES` where they are quicker."""

@@ -1,4 +1,4 @@
-"""Kernels that do nothing but reach one of the machine's limits, so that it can be measured."""
+"""Kernels that measure the machine's peak rates."""
 
 from weldnn.jit import Kernel, View, fma
 from weldnn.runtime import kernel

@@ -14,7 +14,7 @@ from weldnn.graph.lowering import KernelOp, Lowering
 from weldnn.graph.ops.banded import Band, Banding, BandOp, Work
 from weldnn.graph.ops.conv import schedule_for
 from weldnn.kernels.candidates import Direction
-from weldnn.kernels.common.schedule import BandedGradient, Schedule
+from weldnn.kernels.common.schedule import BandedGradient, GradientBand, Schedule
 from weldnn.kernels.reduce.row_sums import row_sum_steps
 from weldnn.reference.gradients import bias_gradient, conv_weight_gradient
 from weldnn.runtime import Step, temporary
@@ -73,8 +73,8 @@ class WeightGradient(BandOp):
                 for value in band.uncached
                 if value.shape[2:] in sides and value.shape[0] == batch and value.dtype == dy.dtype
             ]
-            images = band.source(dy), band.result(x), sums.split_axis(0, items, batch)[item]
-            return [schedule.band_step(band.window, *images, first=not place, banded=banded)]
+            rows = GradientBand(band.window, band.source(dy), band.result(x), not place, banded)
+            return [schedule.band_step(rows, sums.split_axis(0, items, batch)[item])]
 
         after = schedule.finish_steps(sums, plan.write_anyhow(node.output))
         return Work(schedule.name, steps, schedule.problem.flops, after=after)

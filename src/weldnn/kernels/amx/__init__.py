@@ -1,1 +1,1 @@
-"""Products on Intel's matrix unit, whose operands must be rows at one pitch."""
+"""Products on AMX, Intel's matrix unit, whose operands must be rows at one pitch."""

@@ -1,9 +1,9 @@
 """Cuts a convolution's outputs into blocks, and says where a block's inputs are staged.
 
 A matrix register loads 16 rows at one pitch, so no indirection buffer can serve it. A block's
-inputs are copied instead, with their padding, and numbered as one row of positions. The inputs of
-any 16 positions in a row, under any tap, then lie at one pitch. Between two rows of the image
-some positions stand for no output. Where the window has a stride, each phase has its own plane.
+inputs are copied ("staged") instead, with their padding, and numbered as one row of positions. The
+inputs of 16 consecutive positions, under any tap, then lie at one pitch. Positions between two rows
+of the image have no output. With a stride, each phase of it is staged in a plane of its own.
 """
 
 import math
@@ -19,19 +19,19 @@ from weldnn.core.window import Window
 from weldnn.jit.amx import ROW_BYTES, ROWS
 
 SIDE = 2 * ROWS
-"""A microtile is two by two registers: so many positions by so many output channels."""
+"""The positions, and the output channels, in a microtile of two by two registers."""
 STEP_BYTES = SIDE * ROW_BYTES
 """The weights that a microtile takes in one step."""
-_WIDEST_BLOCK = 256  # so that a block has some rows between its halos
+_WIDEST_BLOCK = 256  # so that a block has enough rows to outweigh its halo
 _ITEM_CYCLES = 1200
-_FETCHING = 48  # cycles by which a step is slower when it is the first to meet its weights
+_FIRST_LOAD_CYCLES = 48  # extra cycles for a step that is the first to load its weights
 
 
 class Axis(NamedTuple):
     """One axis of a block. Its fields reach the kernels when they run."""
 
     block: int
-    """The outputs. The last block may have fewer."""
+    """The outputs in a block. The last block may have fewer."""
     halo: int
     """The staged cells beyond one for each output."""
     pitch: int
@@ -43,16 +43,18 @@ class Axis(NamedTuple):
 
 
 class Cut(NamedTuple):
+    """How a convolution is cut into blocks and work items."""
+
     blocks: Shape
-    """Along each axis."""
-    apart: tuple[bool, ...]
-    """Whether each tap has a plane of its own, which takes more copying, but no halo."""
+    """The number of blocks along each axis."""
+    plane_per_tap: tuple[bool, ...]
+    """For each axis, whether every tap gets a plane. That copies more, but needs no halo."""
     shares: int = 1
     """The work items of a block, each with its own panels."""
 
 
 class Product(NamedTuple):
-    """What the cost of a cut depends on. The window's first axis is the batch."""
+    """The sizes that decide a cut's cost. The window's first axis is the batch."""
 
     window: Window
     groups: int
@@ -73,7 +75,10 @@ class Product(NamedTuple):
             block, shared = ceil_div(window.output[a], cut.blocks[a]), 0
             taps, stride, dilation = window.kernel[a], window.stride[a], window.dilation[a]
             common = math.gcd(stride, dilation)
-            phases, jump = taps if cut.apart[a] else min(taps, stride // common), dilation // common
+            phases, jump = (
+                taps if cut.plane_per_tap[a] else min(taps, stride // common),
+                dilation // common,
+            )
             halo = (taps - 1) // phases * jump
             if cut.blocks[a] == stride == 1:  # one row's padding is also the next one's
                 shared = at_most(at_most(window.before[a], window.after[a]), halo)
@@ -83,17 +88,17 @@ class Product(NamedTuple):
 
 
 def positions(axes: Sequence[Axis]) -> int:
-    """From a whole block's first output to its last."""
+    """The number of positions from a whole block's first output to its last."""
     return 1 + sum((axis.block - 1) * axis.pitch for axis in axes)
 
 
 def plane_cells(axes: Sequence[Axis]) -> int:
-    """With those that the last microtile reads in vain."""
+    """The cells of one staged plane, including those that the last microtile reads in excess."""
     return round_up(positions(axes), SIDE) + sum(axis.halo * axis.pitch for axis in axes)
 
 
 def odd(cells: int) -> int:
-    """An odd count from one chunk to the next spreads them over all cache sets."""
+    """Round up to an odd count, so that consecutive chunks use different cache sets."""
     return cells // 2 * 2 + 1
 
 
@@ -102,7 +107,7 @@ def planes(axes: Sequence[Axis]) -> int:
 
 
 def choose_cut(product: Product, target: Target, *, by_image: bool = False) -> tuple[float, Cut]:
-    """The quickest, and its cycles. No cut changes a bit of the result."""
+    """The cycles of the quickest cut, and that cut. No cut changes a bit of the result."""
     window = Window(*(tuple(map(typical, field)) for field in product.window))
     if min(window.output) < 1:
         window = window._replace(size=window.reach, before=(0,) * window.rank, after=window.before)
@@ -122,15 +127,19 @@ def _cuts(product: Product, target: Target, by_image: bool) -> Iterator[Cut]:
         counts |= {count, round_up(count, threads)}
         count = ceil_div(3 * count, 2)
     has_halo = [reach > stride for reach, stride in zip(window.reach, window.stride, strict=True)]
-    aparts = {tuple(halo and a >= first for a, halo in enumerate(has_halo)) for first in range(4)}
-    for blocks in {_spread(count, window, any(has_halo[:-1]), by_image) for count in counts}:
+    choices = {tuple(halo and a >= first for a, halo in enumerate(has_halo)) for first in range(4)}
+    for blocks in {
+        _blocks_per_axis(count, window, any(has_halo[:-1]), by_image) for count in counts
+    }:
         lacking = ceil_div(threads, math.prod(blocks) * product.groups)
         for shares in {min(n, product.panels) for n in (1, *(lacking << i for i in range(4)))}:
-            yield from (Cut(blocks, apart, shares) for apart in {*aparts, (False,) * rank})
+            yield from (
+                Cut(blocks, plane_per_tap, shares) for plane_per_tap in {*choices, (False,) * rank}
+            )
 
 
-def _spread(count: int, window: Window, has_halo: bool, by_image: bool) -> Shape:
-    """About so many blocks, by cutting the outer axes first."""
+def _blocks_per_axis(count: int, window: Window, has_halo: bool, by_image: bool) -> Shape:
+    """The blocks along each axis for about `count` in all, cutting the outer axes first."""
     sizes, blocks = window.output, [1] * window.rank
     blocks[-1] = ceil_div(sizes[-1], _WIDEST_BLOCK) if has_halo else 1
     blocks[0] = sizes[0] if by_image else blocks[0]
@@ -145,7 +154,7 @@ def _cycles(product: Product, cut: Cut, target: Target) -> float:
     panels = ceil_div(product.panels, cut.shares)
     microtile = steps * costs.matrix_step + costs.matrix_epilogue
     microtiles = ceil_div(positions(axes), ROWS) / 2
-    multiplying = panels * (microtiles * microtile + steps * _FETCHING)
+    multiplying = panels * (microtiles * microtile + steps * _FIRST_LOAD_CYCLES)
     lines = planes(axes) * plane_cells(axes) * product.chunks
     staging = lines * costs.staging
     if lines * ROW_BYTES > target.l2 // 2:
@@ -153,13 +162,13 @@ def _cycles(product: Product, cut: Cut, target: Target) -> float:
     weights = panels * steps * STEP_BYTES
     cold = max(multiplying, weights / costs.cold_bytes)
     parts = product.groups * cut.shares
-    turns = ceil_div(math.prod(cut.blocks) * parts, target.threads)
-    cold_turns = min(turns, parts) if weights * parts <= target.l2 // 2 else turns
-    each = staging * (not product.is_in_place) + _ITEM_CYCLES
+    rounds = ceil_div(math.prod(cut.blocks) * parts, target.threads)
+    cold_rounds = min(rounds, parts) if weights * parts <= target.l2 // 2 else rounds
+    overhead = staging * (not product.is_in_place) + _ITEM_CYCLES
     # A slow core's last item cannot be stolen, and another core wrote most of a shared block.
-    apart = (multiplying + each) / 2 + staging * (math.prod(cut.blocks) < target.threads)
+    contention = (multiplying + overhead) / 2 + staging * (math.prod(cut.blocks) < target.threads)
     return (
-        turns * (each + multiplying)
-        + cold_turns * (cold - multiplying)
-        + apart * (target.threads > 1)
+        rounds * (overhead + multiplying)
+        + cold_rounds * (cold - multiplying)
+        + contention * (target.threads > 1)
     )

@@ -1,4 +1,4 @@
-"""Schedules any convolution on the matrix unit: stage a block, and multiply it."""
+"""Schedules any convolution on AMX: stage a block's inputs, then multiply them."""
 
 import math
 from collections.abc import Sequence
@@ -39,7 +39,7 @@ from weldnn.kernels.common.schedule import (
     Packing,
 )
 from weldnn.kernels.common.windows import Sliding, padding_run
-from weldnn.kernels.conv.direct import product_kind
+from weldnn.kernels.conv.direct import as_pixel_rows, by_group, product_kind
 from weldnn.kernels.gemm.dot import Dot, matrix_dot
 from weldnn.kernels.gemm.microkernel import Panels
 from weldnn.kernels.gemm.packing import panel_packing
@@ -53,19 +53,17 @@ _LEAST_PREFETCHED = 2**16  # bytes of weights
 class OnMatrixUnit(ImageSchedule):
     dot: Dot
     as_runs: bool = False
-    """Whether the few channels of the pixels under a filter's row count as one run of inputs."""
+    """For few channels: whether the pixels under one filter row count as one run of inputs."""
     input_dtype = None
 
     @property
     def name(self) -> str:
-        return (
-            f"{product_kind(self.problem.window)}, AMX{' by rows' * self.as_runs}{self.dot.suffix}"
-        )
+        kind = product_kind(self.problem.window)
+        return f"{kind}, AMX{' by rows' * self.as_runs}{self.dot.suffix}"
 
     @property
     def packings(self) -> list[Packing]:
-        problem, axes = self.problem, (*range(2, 2 + self.problem.window.rank), 1)
-        plain = panel_packing(problem.weight_shape, problem.groups, SIDE, SIDE, axes)
+        plain = panel_packing(self.problem.weight_shape, self.problem.groups, SIDE, SIDE)
         return [MatrixPacking(plain, self._depth, self.dot.terms)]
 
     @property
@@ -90,7 +88,8 @@ class OnMatrixUnit(ImageSchedule):
 
     def takes_parts(self, channels: Sequence[int]) -> bool:
         is_whole = not any(count % self._chunk for count in channels[:-1])
-        return is_whole and self.problem.groups == 1 and not (self.as_runs or self._is_pointwise)
+        is_pointwise = self.problem.window.is_pointwise
+        return is_whole and self.problem.groups == 1 and not (self.as_runs or is_pointwise)
 
     def steps(self, operands: ConvOperands, rounds: int = 1) -> list[Step]:
         return self.steps_from([InputPart(operands.src)], operands, rounds=rounds)
@@ -144,10 +143,6 @@ class OnMatrixUnit(ImageSchedule):
         return [fuse([steps], math.prod(items))] if steps[1:] else steps
 
     @property
-    def _is_pointwise(self) -> bool:
-        return self.problem.window.is_pointwise
-
-    @property
     def _depth(self) -> int:
         return self.problem.group_inputs * (self.problem.window.kernel[-1] if self.as_runs else 1)
 
@@ -179,7 +174,7 @@ class OnMatrixUnit(ImageSchedule):
         )
 
     def _in_place(self, src: Region, block: int, blocks: list[int]) -> Region:
-        """Rows of whole chunks in the right type need no staging."""
+        """View `src` as if staged. That needs rows of whole chunks, already in the right type."""
         image, pixel, group, _ = src.strides
         shape = *blocks, self.problem.groups, self._depth // self._chunk, 1, block, self._chunk
         return src.restrided(shape, (image, block * pixel, group, self._chunk, 0, pixel, 1))
@@ -190,7 +185,7 @@ def _has_few_planes(src: Region) -> bool:
 
 
 def staging_area(chunks: int, axes: list[Axis], dot: Dot) -> Region:
-    """[chunk, plane, position, element]"""
+    """Scratch for a block's inputs, as [chunk, plane, position, element]."""
     cells = odd(plane_cells(axes))
     return scratch((chunks, planes(axes), cells, ROWS * dot.terms), dot.inputs)
 
@@ -205,32 +200,28 @@ def with_batch(problem: ConvProblem) -> Window:
 def as_blocks(
     problem: ConvProblem, images: list[Region], rounds: int = 1
 ) -> tuple[Window, list[Region]]:
-    """`with_batch`, where the images allow it, and those as [*spatial, group, channel]."""
+    """The window of `with_batch` if strides allow, and the images as [*spatial, group, channel]."""
     images = [by_group(image, problem.groups) for image in images]
-    if problem.window.is_pointwise:
+    if rows := as_pixel_rows(problem, images, (rounds,)):
         size = rounds, problem.pixels // rounds
-        rows = [image.reshape(*size, *image.shape[-2:]) for image in images]
-        if all(rows):
-            return Window(size, (1, 1), (1, 1), (1, 1), (0, 0), (0, 0)), [*filter(None, rows)]
+        return Window(size, (1, 1), (1, 1), (1, 1), (0, 0), (0, 0)), rows
     return problem.window.with_leading_axis(problem.batch), images
 
 
-def is_thin(problem: ConvProblem, dot: Dot) -> bool:
+def has_few_channels(problem: ConvProblem, dot: Dot) -> bool:
     """Whether several pixels under a row of the filter fit a row of a register."""
     window, is_few = problem.window, 2 * problem.in_channels <= ROWS * dot.terms
     return is_few and problem.groups == 1 and window.dilation[-1:] == (1,) and window.kernel[-1] > 1
 
 
-def by_group(tensor: Region, groups: int) -> Region:
-    return tensor.split_axis(-1, groups, tensor.shape[-1] // groups)
-
-
 def _pacing(product: Product, axes: list[Axis]) -> Pacing:
-    """One panel's prefetches are spread over all the microtiles of the panel before."""
+    """Spread a panel's prefetches over all the microtiles of the panel before."""
     nbytes = ceil_div(STEP_BYTES // Streams.COUNT, ceil_div(typical(positions(axes)), SIDE))
-    turns = ceil_div(nbytes, CACHE_LINE)
-    is_worth = product.groups * product.panels * product.steps * STEP_BYTES > _LEAST_PREFETCHED
-    return Pacing(ceil_div(SIDE, product.steps), turns * is_worth, ceil_div(nbytes, turns))
+    prefetches = ceil_div(nbytes, CACHE_LINE)
+    is_worthwhile = product.groups * product.panels * product.steps * STEP_BYTES > _LEAST_PREFETCHED
+    return Pacing(
+        ceil_div(SIDE, product.steps), prefetches * is_worthwhile, ceil_div(nbytes, prefetches)
+    )
 
 
 def schedule_on_matrix_unit(
@@ -241,6 +232,6 @@ def schedule_on_matrix_unit(
     if 0 in problem.input_shape or not problem.pixels:
         return Declined("it takes images with pixels")
     schedules = [OnMatrixUnit(problem, target, dot)]
-    if is_thin(problem, dot):
+    if has_few_channels(problem, dot):
         schedules.append(OnMatrixUnit(problem, target, dot, as_runs=True))
     return min(schedules, key=attrgetter("cycles"))

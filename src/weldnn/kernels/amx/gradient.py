@@ -1,7 +1,6 @@
 """Schedules a weight gradient on the matrix unit, with split-K over blocks of pixels."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -24,26 +23,26 @@ from weldnn.kernels.amx.blocks import (
     planes,
     positions,
 )
-from weldnn.kernels.amx.forward import as_blocks, is_thin, with_batch
-from weldnn.kernels.amx.outer_products import Operand, Sharing, sum_outer_products
-from weldnn.kernels.common.schedule import Algorithm, BandedGradient, Declined
+from weldnn.kernels.amx.forward import as_blocks, has_few_channels, with_batch
+from weldnn.kernels.amx.outer_products import Operand, Shares, sum_outer_products
+from weldnn.kernels.common.schedule import Algorithm, Declined, GradientBand
 from weldnn.kernels.common.windows import Sliding, padding_run
 from weldnn.kernels.conv.direct import product_kind
+from weldnn.kernels.conv.direct_gradient import OuterProductGradient
 from weldnn.kernels.gemm.dot import Dot, matrix_dot
-from weldnn.kernels.gemm.split_k import add_shares, summed_shares
-from weldnn.kernels.movement.adjacent import with_adjacent_channels
-from weldnn.kernels.movement.reorder import reorder_steps, zero_steps
-from weldnn.runtime import Region, Step, scratch, temporary
+from weldnn.kernels.gemm.split_k import summed_shares
+from weldnn.kernels.movement.adjacent import with_adjacent_channels, zero_padded
+from weldnn.runtime import Region, Step, scratch
 
 _MOST_POSITIONS = 512
 _USUAL_CHUNKS = 4
 _ENOUGH_SHARES = 64
-_IMAGES_TO_SUMS = 16  # the shares' sums stay so much smaller than the images
-_PREPARING = 250  # cycles for 32 positions of a chunk
+_IMAGES_TO_SUMS = 16  # the images are at least this many times larger than all shares' sums
+_PREPARING = 250  # cycles to pair and transpose 32 positions of a chunk
 
 
 @dataclass(frozen=True)
-class GradientOnMatrixUnit(BandedGradient):
+class GradientOnMatrixUnit(OuterProductGradient):
     dot: Dot
     input_dtype = None
 
@@ -65,11 +64,6 @@ class GradientOnMatrixUnit(BandedGradient):
         step = microtiles * costs.matrix_step + (outputs + inputs * planes(axes)) * _PREPARING
         return problem.groups * (steps * step + microtiles * costs.matrix_epilogue)
 
-    @property
-    def sums_shape(self) -> Shape:
-        problem = self.problem
-        return problem.groups, problem.group_outputs, problem.window.taps * problem.group_inputs
-
     def steps(self, dy: Region, x: Region, dst: Region) -> list[Step]:
         problem, target, steps = self.problem, self.target, list[Step]()
         dy = with_adjacent_channels(dy, steps, target)
@@ -78,38 +72,28 @@ class GradientOnMatrixUnit(BandedGradient):
         window, images = as_blocks(problem, [dy, with_adjacent_channels(x, steps, target)])
         axes, blocks = self._cut(problem, window)
         affordable = (dy.size + x.size) // (_IMAGES_TO_SUMS * dst.size)
-        each = ceil_div(math.prod(blocks), min(max(affordable, 1), _ENOUGH_SHARES))
-        make_step = partial(self._step, window, images, axes, Sharing(blocks, each, 0), target)
-        shares, ordered = ceil_div(math.prod(blocks), each), dst.move_axis(1, -1)
+        share_blocks = ceil_div(math.prod(blocks), min(max(affordable, 1), _ENOUGH_SHARES))
+        make_step = partial(
+            self._step, window, images, axes, Shares(blocks, share_blocks, 0), target
+        )
+        shares, ordered = ceil_div(math.prod(blocks), share_blocks), dst.move_axis(1, -1)
         return steps + summed_shares(make_step, shares, self.sums_shape, ordered, target)
 
-    def band_step(
-        self,
-        window: Window,
-        dy: Region,
-        x: Region,
-        sums: Region,
-        *,
-        first: bool,
-        banded: Sequence[Region] = (),
-    ) -> Step:
-        problem = self.problem._replace(window=window)
-        window, images = as_blocks(problem, [dy, x], problem.batch)
+    def band_step(self, band: GradientBand, sums: Region) -> Step:
+        problem = self.problem._replace(window=band.window)
+        window, images = as_blocks(problem, [band.dy, band.x], problem.batch)
         axes, blocks = self._cut(problem, window, by_image=True)
-        sharing = Sharing(blocks, math.prod(blocks[1:]), int(not first))
-        return self._step(window, images, axes, sharing, self.target._replace(threads=1), sums)
-
-    def finish_steps(self, sums: Region, dst: Region) -> list[Step]:
-        return add_shares(sums, dst.move_axis(1, -1), self.target)
+        split = Shares(blocks, math.prod(blocks[1:]), int(not band.is_first))
+        return self._step(window, images, axes, split, self.target._replace(threads=1), sums)
 
     @property
     def _as_runs(self) -> bool:
-        return is_thin(self.problem, self.dot)
+        return has_few_channels(self.problem, self.dot)
 
     def _cut(
         self, problem: ConvProblem, window: Window, *, by_image: bool = False
     ) -> tuple[list[Axis], Shape]:
-        """Blocks set the order of the sums, so the threads have no say."""
+        """A block's axes and the block counts. They order the sums, so threads play no part."""
         outputs, inputs = (min(count, _USUAL_CHUNKS) for count in _chunks(problem))
         product = Product(window, 1, inputs, outputs, most_positions=_MOST_POSITIONS)
         _, cut = choose_cut(product, self.target._replace(threads=1), by_image=by_image)
@@ -121,7 +105,7 @@ class GradientOnMatrixUnit(BandedGradient):
         window: Window,
         images: list[Region],
         axes: list[Axis],
-        sharing: Sharing,
+        split: Shares,
         target: Target,
         sums: Region,
     ) -> Step:
@@ -136,7 +120,7 @@ class GradientOnMatrixUnit(BandedGradient):
             sums.split_axis(-1, taps, x.shape[-1]),
             axes,
             Sliding.of(window, padding_run(max(dy.shape[-1], x.shape[-1]))),
-            sharing,
+            split,
             Operand(
                 scratch((1, (steps + 1) * SIDE), np.int64),
                 scratch((outputs, steps, SIDE, SIDE), BFLOAT16),
@@ -157,7 +141,7 @@ def _chunks(problem: ConvProblem) -> tuple[int, int]:
 
 
 def _runs_of_chunks(chunks: list[int], axes: list[Axis], others: int, target: Target) -> list[int]:
-    """An item's chunks of outputs and inputs: as many as fit L2, and leave items for all."""
+    """A work item's chunks of outputs and inputs: all that fit L2 and leave each thread work."""
     runs, taps = [*chunks], math.prod(axis.taps for axis in axes)
     least = 4 * target.threads if target.threads > 1 else 1
     while max(runs) > 1:
@@ -174,19 +158,17 @@ def _runs_of_chunks(chunks: list[int], axes: list[Axis], others: int, target: Ta
 
 
 def _runs_as_channels(problem: ConvProblem) -> ConvProblem:
-    """With a pixel for each output of a row, which has all those under the filter's row."""
+    """The same problem, with all the pixels under one filter row as one pixel's channels."""
     window = problem.window
     channels = problem.in_channels * window.kernel[-1]
     return problem._replace(in_channels=channels, window=window.with_last_axis(window.output[-1]))
 
 
 def _runs(x: Region, window: Window, steps: list[Step], target: Target) -> Region:
-    """The input of `_runs_as_channels`: a padded copy, whose pixels overlap."""
-    (*outer, width, channels), before = x.shape, window.before[-1]
-    padded = temporary((*outer, before + width + max(window.after[-1], 0), channels), x.dtype)
-    steps += zero_steps(padded.narrow(-2, 0, before), target)
-    steps += zero_steps(padded.narrow(-2, before + width, padded.shape[-2]), target)
-    steps += reorder_steps(x, padded.narrow(-2, before, before + width), target)
+    """The input of `_runs_as_channels`: a padded copy of `x`, viewed with overlapping pixels."""
+    *outer, _, channels = x.shape
+    sides = {x.rank - 2: (window.before[-1], window.after[-1])}
+    padded = zero_padded(x, sides, range(x.rank), steps, target)
     shape = *outer, window.output[-1], window.kernel[-1] * channels
     return padded.restrided(shape, (*padded.strides[:-2], window.stride[-1] * channels, 1))
 

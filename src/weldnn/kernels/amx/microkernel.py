@@ -11,7 +11,7 @@ _INPUTS, _WEIGHTS = 4, 6
 
 
 class MatrixTile(NamedTuple):
-    """16 or 32 rows, by one or two vectors of sums."""
+    """A microtile of sums: 32 rows, or 16 unless it `is_tall`, by one or two vectors."""
 
     k: Kernel
     registers: MatrixRegisters
@@ -43,7 +43,7 @@ class MatrixTile(NamedTuple):
             self.registers.multiply(register, _INPUTS + half, _WEIGHTS + v, types)
 
     def _cells(self) -> Iterator[tuple[int, int, int]]:
-        """Each register of sums, with its half of the rows and its vector."""
+        """Yield each register of sums, with which half of the rows and which vector it holds."""
         yield from ((v, 0, v) for v in range(self.vectors))
         with self.k.when(self.is_tall):
             yield from ((2 + v, 1, v) for v in range(self.vectors))

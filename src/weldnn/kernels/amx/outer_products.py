@@ -1,9 +1,10 @@
-"""A weight gradient on the matrix unit: for each tap, a product whose terms are the positions.
+"""A weight gradient on AMX: for each tap, a matrix product that sums over the positions.
 
-The unit takes terms in pairs. A position of a block's first half goes with the same one of its
-second half, so that a tap shifts both alike. The gradients are also transposed.
+AMX takes terms in pairs. Each position in a block's first half is paired with the same position in
+its second half, so that a tap shifts both alike. The gradients are also transposed.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from weldnn.jit import BF16, F32, U32, Index, Kernel, Value, View, minimum, shuf
 from weldnn.jit.amx import ROWS, matrix_registers
 from weldnn.kernels.amx.blocks import SIDE, Axis
 from weldnn.kernels.amx.microkernel import MatrixTile
-from weldnn.kernels.amx.product import note_pixels, note_taps
+from weldnn.kernels.amx.product import store_pixel_addresses, store_tap_offsets
 from weldnn.kernels.amx.staging import Block, staged_rows
 from weldnn.kernels.common.windows import Sliding
 from weldnn.kernels.gemm.dot import Dot
@@ -19,21 +20,23 @@ from weldnn.runtime import kernel
 
 
 class Operand(NamedTuple):
-    """Where one side of a block is prepared."""
+    """The scratch in which a block of dy or of x is rearranged for AMX."""
 
     addresses: Any
-    """[plane, cell] of its pixels, or of zeros."""
+    """[plane, cell]: the address of each pixel, or of zeros."""
     pairs: Any
-    """For inputs [chunk, plane, cell, channel × 2], and else [chunk, step, channel, pair × 2]."""
+    """For x, [chunk, plane, cell, channel × 2]. For dy, [chunk, step, channel, pair × 2]."""
 
 
-class Sharing(NamedTuple):
+class Shares(NamedTuple):
+    """How blocks are grouped into the shares of split-K."""
+
     blocks: tuple[Index, ...]
-    """Along each axis."""
-    each: Index
+    """The number of blocks along each axis."""
+    share_blocks: Index
     """The blocks in a share."""
     adds: Index
-    """Whether it adds to what `dst` has."""
+    """Whether to add to `dst`, and not overwrite it."""
 
 
 @kernel
@@ -44,7 +47,7 @@ def sum_outer_products(
     dst: View,
     axes: tuple[Axis, ...],
     sliding: Sliding,
-    sharing: Sharing,
+    split: Shares,
     gradients: Operand,
     inputs: Operand,
     offsets: View,
@@ -60,33 +63,38 @@ def sum_outer_products(
     """
     shares, groups, outputs, taps, depth = dst.shape
     sums, runs = sums.with_rows_of(SIDE, SIDE), [SIDE * chunks for chunks in sums.shape[1::-1]]
-    turned, paired = gradients.pairs.with_rows_of(SIDE, SIDE), inputs.pairs.with_rows_of(2 * SIDE)
+    transposed, paired = (
+        gradients.pairs.with_rows_of(SIDE, SIDE),
+        inputs.pairs.with_rows_of(2 * SIDE),
+    )
     counts = [(size + run - 1) // run for size, run in zip((outputs, depth), runs, strict=True)]
-    blocks = sharing.blocks[0]
-    for count in sharing.blocks[1:]:
-        blocks *= count
-    note_taps(k, offsets, axes, paired.strides[1], 2 * SIDE)
+    blocks = math.prod(split.blocks[1:], start=split.blocks[0])
+    store_tap_offsets(k, offsets, axes, paired.strides[1], 2 * SIDE)
     with matrix_registers(k, dot.feature) as registers:
         tile = MatrixTile(k, registers, dot)
         for share, group, down, across in k.work(shares, groups, *counts):
             rows, columns = _run(down, runs[0], outputs), _run(across, runs[1], depth)
-            own = [t[*(slice(None) for _ in axes), group, s] for t, s in [(dy, rows), (x, columns)]]
-            chunks = [(image.shape[-1] + SIDE - 1) // SIDE for image in own]
-            first, is_later = share * sharing.each, k.var(0)
-            for index in k.grid(sharing.blocks, first, minimum(first + sharing.each, blocks)):
+            images = [
+                t[*(slice(None) for _ in axes), group, s] for t, s in [(dy, rows), (x, columns)]
+            ]
+            chunks = [(image.shape[-1] + SIDE - 1) // SIDE for image in images]
+            first, is_later = share * split.share_blocks, k.var(0)
+            for index in k.grid(split.blocks, first, minimum(first + split.share_blocks, blocks)):
                 block = Block.at(index, axes, dy.shape[:-2])
                 steps = (block.positions(axes) + SIDE - 1) // SIDE
-                _turn(k, own[0], gradients.addresses[0], turned, axes, block, sliding, steps)
-                _pair(k, own[1], inputs.addresses, paired, axes, block, sliding, steps)
+                _transpose_gradients(
+                    k, images[0], gradients.addresses[0], transposed, axes, block, sliding, steps
+                )
+                _pair_inputs(k, images[1], inputs.addresses, paired, axes, block, sliding, steps)
                 for i, o, tap in k.grid((0, chunks[0], taps), 0, chunks[1] * chunks[0] * taps):
                     for later in k.branch(is_later.value > 0):
                         tile.load(sums[i, o, tap]) if later else tile.zero()
                     cells = paired[i, 0].shifted(offsets[tap].scalar())
                     for step in k.loop(steps, never_empty=True):
-                        tile.multiply(turned[o, step], SIDE, cells[step * ROWS], 2 * SIDE)
+                        tile.multiply(transposed[o, step], SIDE, cells[step * ROWS], 2 * SIDE)
                     tile.store(sums[i, o, tap])
                 is_later.value = 1
-            _write_out(k, sums, dst[share, group, rows, :, columns], sharing.adds)
+            _write_out(k, sums, dst[share, group, rows, :, columns], split.adds)
 
 
 def _run(number: Value, length: Index, size: Index) -> slice:
@@ -96,7 +104,7 @@ def _run(number: Value, length: Index, size: Index) -> slice:
 def _load_pairs(
     image: View, addresses: View, cell: Index, half: Index, first: Index, count: Index
 ) -> list[Value]:
-    """Two vectors of words, each a channel of this cell and of its partner."""
+    """Two vectors whose lanes each pair a channel of `cell` with that of `cell + half`."""
     a, b = (
         addresses[at].follow(image.element)[first].load(count, lanes=SIDE).to(BF16)
         for at in (cell, cell + half)
@@ -107,17 +115,17 @@ def _load_pairs(
     return [shuffle(a, order, b).bits_as(U32) for order in orders]
 
 
-def _turn(
+def _transpose_gradients(
     k: Kernel,
     dy: View,
     addresses: View,
-    turned: View,
+    transposed: View,
     axes: Sequence[Axis],
     block: Block,
     sliding: Sliding,
     steps: Value,
 ) -> None:
-    note_pixels(k, addresses, dy, axes, block, sliding.padding, steps * SIDE)
+    store_pixel_addresses(k, addresses, dy, axes, block, sliding.padding, steps * SIDE)
     words = k.local(2, ROWS, ROWS, element=U32)
     for step in k.loop(steps, never_empty=True):
         for c, count in k.vectors(dy.shape[-1], SIDE):
@@ -128,10 +136,10 @@ def _turn(
             for half in k.loop(2):
                 square = transpose([words[half, row].load() for row in range(ROWS)])
                 for channel, vector in enumerate(square):
-                    turned[c // SIDE, step, half * ROWS + channel].of(U32).store(vector)
+                    transposed[c // SIDE, step, half * ROWS + channel].of(U32).store(vector)
 
 
-def _pair(
+def _pair_inputs(
     k: Kernel,
     x: View,
     addresses: View,
@@ -160,7 +168,7 @@ def _pair(
 
 def _write_out(k: Kernel, sums: View, dst: View, adds: Index) -> None:
     outputs, taps, depth = dst.shape
-    for output, tap in k.grid((outputs, taps), 0, outputs * taps):
+    for output, tap in k.grid((outputs, taps)):
         for c, count in k.vectors(depth):
             total = k.var(sums[c // SIDE, output // SIDE, tap, output % SIDE, c % SIDE].load())
             with k.when(adds > 0):

@@ -26,7 +26,7 @@ def interleave_rows(k: Kernel, src: View, dst: View, *, terms: int) -> None:
     depth, zeros = src.shape[1], constant(0, src.element.times(SIDE))
     order = [term * SIDE + channel for channel in range(SIDE) for term in range(terms)]
     for (panel,) in k.work(panels):
-        for chunk, tap in k.grid((chunks, taps), 0, chunks * taps):
+        for chunk, tap in k.grid((chunks, taps)):
             for row in k.loop(ROWS):
                 inputs = [(chunk * ROWS + row) * terms + term for term in range(terms)]
                 vectors = [
@@ -37,7 +37,7 @@ def interleave_rows(k: Kernel, src: View, dst: View, *, terms: int) -> None:
 
 
 class MatrixPacking(NamedTuple):
-    """[group, panel, chunk, tap, row, channel × term]"""
+    """Weights as [group, panel, chunk, tap, row, channel × term]."""
 
     plain: PanelPacking
     depth: int

@@ -11,33 +11,33 @@ from weldnn.jit import I64, Index, Kernel, Type, Value, View, constant, maximum,
 from weldnn.jit.amx import ROWS, matrix_registers
 from weldnn.kernels.amx.blocks import SIDE, Axis
 from weldnn.kernels.amx.microkernel import MatrixTile
-from weldnn.kernels.amx.staging import Block, all_cells, position_of
+from weldnn.kernels.amx.staging import Block, position_of
 from weldnn.kernels.common.epilogue import Destination
 from weldnn.kernels.common.prefetch import Streams
 from weldnn.kernels.gemm.dot import Dot
 from weldnn.kernels.gemm.microkernel import Panels
 from weldnn.runtime import kernel
 
-ADDRESSES = 8  # in a vector
+ADDRESSES = 8  # 64-bit addresses in a vector
 
 
 class Pacing(NamedTuple):
-    """What is done beside each step of a microtile, while the matrix unit works."""
+    """The vector work that overlaps with each AMX step of a microtile."""
 
     pixels: Index
-    """Of the microtile before, that go through the epilogue."""
+    """How many pixels of the previous microtile go through the epilogue."""
     prefetches: Index
-    """Turns of the `Streams` over the next panel."""
+    """How often the `Streams` over the next panel advance."""
     prefetch_step: Index
 
 
 class Tables(NamedTuple):
     offsets: Any
-    """[tap]: where its inputs lie, from a position."""
+    """[step]: the offset from a position to its inputs for that chunk and tap."""
     addresses: Any
-    """[image of the epilogue, position]"""
+    """[tensor, position]: each position's pixel, in each of `epilogue.images`."""
     spare: Any
-    """A pixel for the positions that are no output."""
+    """A dummy pixel for the positions that have no output."""
 
 
 @kernel
@@ -65,22 +65,24 @@ def multiply_blocks(
     _, count, chunks, taps, _, _ = weights.shape
     weights, pitch = weights.with_rows_of(ROWS, SIDE * dot.terms), inputs.strides[-2]
     sums = k.local(SIDE, SIDE, element=Type.of(dot.sums))
-    note_taps(k, tables.offsets, axes, *inputs.strides[-3:-1])
+    store_tap_offsets(k, tables.offsets, axes, *inputs.strides[-3:-1])
     for step in k.loop(taps, chunks * taps):
         tables.offsets[step].store(tables.offsets[step - taps].scalar() + inputs.strides[-4])
     with matrix_registers(k, dot.feature) as registers:
         for *index, group, share in k.work(*inputs.shape[:-4], shares):
             block, source = Block.at(index, axes, dst.shape[:-2]), inputs[*index, group]
             images = [t[*(slice(None) for _ in axes), group] for t in epilogue.images(dst)]
-            own = epilogue.with_vectors(itemgetter(group))
+            group_epilogue = epilogue.with_vectors(itemgetter(group))
             length = block.positions(axes)
             for side, image in enumerate(images):
-                note_pixels(k, tables.addresses[side], image, axes, block, tables.spare, length)
+                store_pixel_addresses(
+                    k, tables.addresses[side], image, axes, block, tables.spare, length
+                )
             first, end = (part * count // shares for part in (share, share + 1))
             border = end if panels.last_width == SIDE else minimum(end, count - 1)
             runs = {panels.last_width: (maximum(first, border), end), SIDE: (first, border)}
             for channels, bounds in sorted(runs.items(), reverse=True):
-                pending = _Pending(k, sums, own, images, tables.addresses, channels)
+                pending = _Pending(k, sums, group_epilogue, images, tables.addresses, channels)
                 for panel in k.loop(*bounds):
                     following = weights[group, select(panel + 1 < count, panel + 1, 0)]
                     ahead = Streams(k, following, weights.strides[1], pacing.prefetch_step)
@@ -106,11 +108,11 @@ def multiply_blocks(
                 pending.finish(SIDE)
 
 
-def note_taps(
+def store_tap_offsets(
     k: Kernel, offsets: View, axes: Sequence[Axis], plane_pitch: Index, cell_pitch: Index
 ) -> None:
     number = k.var(0)
-    for tap in all_cells(k, [axis.taps for axis in axes]):
+    for tap in k.grid([axis.taps for axis in axes]):
         plane: Index = 0
         for t, axis in zip(tap, axes, strict=True):
             plane = plane * axis.phases + t % axis.phases
@@ -119,7 +121,7 @@ def note_taps(
         number.value += 1
 
 
-def note_pixels(
+def store_pixel_addresses(
     k: Kernel,
     addresses: View,
     image: View,
@@ -128,14 +130,14 @@ def note_pixels(
     other: View,
     length: Value,
 ) -> None:
-    """The address of the output at each of so many positions, or of `other` where none is."""
+    """Store the output pixel's address for `length` positions, or `other`'s if there is none."""
     *heights, width = block.sizes
     with k.when(length > math.prod(block.sizes)):
         for position in k.loop(0, length, ADDRESSES):
             addresses[position].store(other.address.splat(ADDRESSES))
     step = image.strides[-2] * image.element.nbytes
     steps = constant(range(ADDRESSES), I64) * step
-    for cell in all_cells(k, heights):
+    for cell in k.grid(heights):
         row = image[*map(Value.__add__, block.starts, cell), block.starts[-1]].address
         for x, count in k.vectors(width, ADDRESSES):
             addresses[position_of(cell, axes) + x].store(steps + (row + x * step), count)
@@ -158,7 +160,7 @@ class _Pending:
         self._column, self._start, self._next, self._stop = (k.var(0) for _ in range(4))
 
     def begin(self, column: Value, start: Value, first: Value, stop: Value) -> None:
-        """The sums are those from the position `start` on, and are wanted from `first` on."""
+        """Take over sums that begin at position `start`, of which `first` to `stop` are needed."""
         self._column.value, self._start.value = column, start
         self._next.value, self._stop.value = first, stop
 
@@ -173,7 +175,7 @@ class _Pending:
                 [self._addresses[side, position].follow(image.element)[column:]]
                 for side, image in enumerate(self._images)
             ]
-            for (place,) in places:  # the processor sees no pattern in one line of each pixel
+            for (place,) in places:  # hardware prefetch misses one line of each pixel
                 place[SIDE].prefetch(level=2)
             Destination(self._epilogue, places, column).store_microtile(k, acc, self._channels)
         self._next.value = stop

@@ -1,6 +1,5 @@
-"""Copies a block's inputs into the planes that `blocks.py` describes, in the type of the dot."""
+"""Copies a block's inputs into the planes that `blocks.py` describes, in AMX's operand type."""
 
-import math
 from collections.abc import Iterator, Sequence
 from functools import reduce
 from operator import and_
@@ -9,13 +8,13 @@ from typing import Any, NamedTuple
 from weldnn.jit import Index, Kernel, Value, View, maximum, minimum, select
 from weldnn.jit.amx import ROW_BYTES
 from weldnn.kernels.amx.blocks import Axis
-from weldnn.kernels.common.windows import Sliding, either
+from weldnn.kernels.common.windows import Sliding, select_view
 from weldnn.kernels.movement.reorder import store_interleaved
 from weldnn.runtime import kernel
 
 
 class Block(NamedTuple):
-    """Along each axis, a block's first output and their count."""
+    """A block's first output and its number of outputs, along each axis."""
 
     starts: list[Any]
     sizes: list[Any]
@@ -31,16 +30,12 @@ class Block(NamedTuple):
 
 
 def position_of(cell: Sequence[Any], axes: Sequence[Axis]) -> Any:
-    """Axes that `cell` lacks at the end count as zero."""
+    """A cell's position in its block. Missing coordinates at the end count as zero."""
     return sum(at * axis.pitch for at, axis in zip(cell, axes, strict=False))
 
 
-def all_cells(k: Kernel, sizes: Sequence[Any]) -> Iterator[tuple[Value, ...]]:
-    return k.grid(sizes, 0, math.prod(sizes))
-
-
 class Runs(NamedTuple):
-    """For few channels: a cell holds all the pixels under one row of the filter."""
+    """Staging for few channels, where a cell holds all the pixels under one filter row."""
 
     row: Any
     """Room for a block's pixels in one row, with their padding."""
@@ -64,7 +59,7 @@ def stage_inputs(
 ) -> None:
     """An item is (*block, group, share). `src` is read as if upsampled by 2 ** `zoom`.
 
-    For `runs`, its pixels lie without gaps, or else its channels are so many `planes`.
+    With `runs`, `src` is dense channels-last, or else planar with `planes` channels.
 
     src:    [image, *spatial, group, channel]
     staged: [chunk, plane, position, element]
@@ -75,7 +70,7 @@ def stage_inputs(
             if runs:
                 _copy_runs(k, row, sliding, runs, rest, planes)
             else:
-                copy_cells(k, row, sliding, rest, zoom)
+                _copy_cells(k, row, sliding, rest, zoom)
 
 
 class Row(NamedTuple):
@@ -99,9 +94,9 @@ def staged_rows(
 ) -> Iterator[Row]:
     *extents, width = (size + axis.halo for size, axis in zip(block.sizes, axes, strict=True))
     corner, plane = sliding.origin(block.starts), k.var(0)
-    for phase in all_cells(k, [axis.phases for axis in axes]):
+    for phase in k.grid([axis.phases for axis in axes]):
         *origin, left = (c + p * d for c, p, d in zip(corner, phase, sliding.dilation, strict=True))
-        for cell in all_cells(k, extents):
+        for cell in k.grid(extents):
             image, *at = (o + i * s for o, i, s in zip(origin, cell, sliding.stride, strict=False))
             at = [image, *(coordinate >> zoom for coordinate in at)]
             inside = reduce(and_, map(Value.within, at, src.shape))
@@ -111,15 +106,17 @@ def staged_rows(
         plane.value += 1
 
 
-def copy_cells(k: Kernel, row: Row, sliding: Sliding, rest: int, zoom: Index = 0) -> None:
+def _copy_cells(k: Kernel, row: Row, sliding: Sliding, rest: int, zoom: Index = 0) -> None:
     for x in k.loop(row.cells, never_empty=True):
         at = row.left + x * sliding.stride[-1] >> zoom
-        pixel = either(row.is_inside & at.within(row.src.shape[0]), row.src[at], sliding.padding)
+        pixel = select_view(
+            row.is_inside & at.within(row.src.shape[0]), row.src[at], sliding.padding
+        )
         _copy_cell(k, pixel, row.src.shape[1], rest, row.dst[:, x])
 
 
 def _copy_cell(k: Kernel, src: View, length: Index, rest: int, chunks: View) -> None:
-    """The last chunk has `rest` elements, unless that is 0, and zeros after them."""
+    """Copy a pixel's channels into chunks. A last chunk of `rest` elements is zero-padded."""
     lanes, chunk = ROW_BYTES // chunks.element.nbytes, k.var(chunks.address)
 
     def copy(first: Index, count: int) -> None:

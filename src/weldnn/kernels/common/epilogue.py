@@ -12,27 +12,27 @@ from weldnn.kernels.common.formula import activate, prelu
 
 
 class Destination(NamedTuple):
-    """Where the sums of some pixels go."""
+    """The output pixels of some sums, with the epilogue to apply on the way there."""
 
     epilogue: Epilogue[View]
     pixels: Sequence[Sequence[View]]
-    """For each of the epilogue's `images`, these pixels from the channel `first` on."""
+    """[tensor, pixel]: for each of `epilogue.images`, views that start at channel `first`."""
     first: Index = 0
 
     def store(self, sums: Sequence[Value], c: Index, count: Index) -> None:
-        """One vector for each pixel, which has `count` channels from `first + c` on."""
+        """Store one vector of sums for each pixel, as `count` channels from `first + c` on."""
         loaded = self._with_vectors_loaded(c, count)
-        for pixels in _batches(range(len(sums)), in_pairs=bool(self._numbers.bounds)):
+        for pixels in _batches(range(len(sums)), in_pairs=bool(self._requantization.bounds)):
             results = self._packed([self._result(sums[p], loaded, p, c, count) for p in pixels])
             for p, lanes in zip(pixels, _halves(sums[0].type.lanes), strict=False):
                 part = shuffle(results, lanes) if len(pixels) > 1 else results
                 self.pixels[-1][p][c].store(part, count)
 
     def store_microtile(self, k: Kernel, acc: Accumulators, channels: int) -> None:
-        """Goes pixel by pixel, so that the stores to one cache line follow each other."""
+        """Store a microtile pixel by pixel, so that stores to a cache line are consecutive."""
         starts = range(0, channels, k.lanes)
         loaded = [self._with_vectors_loaded(c, channels - c) for c in starts]
-        in_pairs = bool(self._numbers.bounds) or self.pixels[-1][0].element.is_half
+        in_pairs = bool(self._requantization.bounds) or self.pixels[-1][0].element.is_half
         for p, vectors in product(range(acc.pixels), _batches(range(acc.vectors), in_pairs)):
             results = [
                 self._result(acc[p, v], loaded[v], p, starts[v], channels - starts[v])
@@ -42,39 +42,39 @@ class Destination(NamedTuple):
             self.pixels[-1][p][c].store(self._packed(results), channels - c)
 
     @property
-    def _numbers(self) -> Requantization:
+    def _requantization(self) -> Requantization:
         return self.epilogue.requantization or Requantization()
 
     def _with_vectors_loaded(self, c: Index, count: Index) -> Epilogue[Any]:
         return self.epilogue.with_vectors(lambda vector: vector[self.first :][c].load(count))
 
     def _result(self, total: Value, loaded: Epilogue[Any], p: int, c: Index, count: Index) -> Value:
-        numbers = self._numbers
+        scales = self._requantization
         if loaded.offset is not None:
             total += loaded.offset.to(total.type)
         if loaded.gain is not None:
             total = total.to(F32) * loaded.gain
         if loaded.bias is not None:
             total += loaded.bias
-        if numbers.inner_bounds:
-            total = _scaled(rounded(bounded(total, *numbers.inner_bounds)), numbers.inner_scale)
+        if scales.inner_bounds:
+            total = _scaled(rounded(bounded(total, *scales.inner_bounds)), scales.inner_scale)
         for addends in self.pixels[:-1]:
             term = addends[p][c].load(count).to(F32)
-            term = term if numbers.add_zero is None else term - numbers.add_zero
-            total += _scaled(term, numbers.add_scale)
+            term = term if scales.add_zero is None else term - scales.add_zero
+            total += _scaled(term, scales.add_scale)
         if loaded.slope is None:
-            return _scaled(activate(total, loaded.activation), numbers.scale)
-        return _scaled(prelu(total, loaded.slope), numbers.scale)
+            return _scaled(activate(total, loaded.activation), scales.scale)
+        return _scaled(prelu(total, loaded.slope), scales.scale)
 
     def _packed(self, results: Sequence[Value]) -> Value:
-        bounds, zero = self._numbers.bounds, self._numbers.zero
+        bounds, zero = self._requantization.bounds, self._requantization.zero
         result = nearest_words(results, *bounds) if bounds else concatenate(results)
         element = self.pixels[-1][0].element
         return result.to(element) if zero is None else result.to(element) + zero.to(element)
 
 
 def _batches(indices: range, in_pairs: bool) -> list[range]:
-    """Narrow results are packed two vectors at a time."""
+    """The indices singly, or in pairs where two vectors are narrowed into one."""
     return [indices[first : first + 1 + in_pairs] for first in indices[:: 1 + in_pairs]]
 
 

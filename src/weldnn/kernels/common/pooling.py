@@ -1,4 +1,4 @@
-"""Finds the cells of a window that lie in the image, so that padding costs a pool nothing."""
+"""Clips a pool's windows to the image, so that its kernels never visit padding."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,7 @@ class PoolAxis(NamedTuple):
 
 
 class Cells(NamedTuple):
-    """The coordinates of one window's cells within the image along one axis, as a range."""
+    """Along one axis, the range of a window's coordinates that lie inside the image."""
 
     start: Value
     stop: Value

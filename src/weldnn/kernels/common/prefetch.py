@@ -1,41 +1,33 @@
-"""Prefetches what comes next, evenly spread over the turns of an inner loop."""
+"""Software prefetching, spread evenly over the iterations of an inner loop."""
 
 from weldnn.core.target import CACHE_LINE
-from weldnn.jit import (
-    I64,
-    U8,
-    Index,
-    Kernel,
-    View,
-    constant,
-    minimum,
-)
+from weldnn.jit import I64, U8, Index, Kernel, View, constant, minimum
 
 _LINES_AT_ONCE = 4
 _FRACTION_BITS = 20
 
 
 class Lookahead:
-    """`note` what comes next, `spread` it over the present work, and `advance` in each turn."""
+    """Prefetches a list of cache lines: `add` them, `spread` them, and `advance` in the loop."""
 
     SPARE = _LINES_AT_ONCE
-    """The table needs so many entries beside one for each line."""
+    """The entries that the table needs beyond one for each line."""
 
     def __init__(self, k: Kernel, table: View) -> None:
         self._k, self._table = k, table
         self._lines, self._position, self._pace = k.var(0), k.var(0), k.var(0)
         table[0].store(table.address)
 
-    def note(self, start: View, count: Index) -> None:
+    def add(self, start: View, count: Index) -> None:
         lines = (count * start.element.nbytes + CACHE_LINE - 1) // CACHE_LINE
         offsets = constant(range(0, _LINES_AT_ONCE * CACHE_LINE, CACHE_LINE), I64)
         for line in self._k.loop(0, lines, _LINES_AT_ONCE, never_empty=True):
             self._table[self._lines.value + line].store(offsets + start.address + line * CACHE_LINE)
         self._lines.value += lines
 
-    def spread(self, turns: Index) -> None:
-        """Lines beyond one for each turn are left to the processor."""
-        self._pace.value = (minimum(self._lines.value, turns) << _FRACTION_BITS) // turns
+    def spread(self, iterations: Index) -> None:
+        """Pace the list over this many iterations. Each prefetches at most one line."""
+        self._pace.value = (minimum(self._lines.value, iterations) << _FRACTION_BITS) // iterations
 
     def advance(self) -> None:
         self._table[self._position.value >> _FRACTION_BITS].follow(U8).prefetch(level=2)
@@ -43,10 +35,10 @@ class Lookahead:
 
 
 class Prefetcher:
-    """Walks over the weights that come next while the present ones are in use."""
+    """Prefetches consecutive memory, such as the next weights, `step` bytes at a time."""
 
-    def __init__(self, k: Kernel, start: View, step: Index, *, per_turn: int) -> None:
-        self._address, self._step, self._per_turn = k.var(start.address), step, per_turn
+    def __init__(self, k: Kernel, start: View, step: Index, *, per_iteration: int) -> None:
+        self._address, self._step, self._per_turn = k.var(start.address), step, per_iteration
 
     def advance(self) -> None:
         for _ in range(self._per_turn):
@@ -55,9 +47,9 @@ class Prefetcher:
 
 
 class Streams:
-    """Walks over several parts of an array side by side.
+    """Prefetches `COUNT` equal parts of an array side by side.
 
-    The processor runs ahead in each, so a core gets a third more from memory than with one.
+    The hardware prefetcher follows each part, which gives a third more bandwidth than one stream.
     """
 
     COUNT = 8

@@ -1,4 +1,4 @@
-"""What every way of running a convolution or one of its gradients offers."""
+"""The interfaces of schedules, which are the ways to run a convolution or one of its gradients."""
 
 from abc import abstractmethod
 from collections.abc import Hashable, Sequence
@@ -16,10 +16,10 @@ from weldnn.runtime import Region, Step
 
 
 class Algorithm(NamedTuple):
-    """How much of Winograd's algorithm the caller and the filters allow."""
+    """Which Winograd tiles the caller and the filters allow, and whether they must be used."""
 
     tiles: tuple[int, ...] = (4, 3, 2)
-    """The outputs along an axis of a tile."""
+    """The allowed tile sizes, in outputs along one axis. If empty, Winograd is off."""
     is_forced: bool = False
 
     def prefers(self, winograd_cycles: float, direct_cycles: float, costs: Costs) -> bool:
@@ -27,7 +27,7 @@ class Algorithm(NamedTuple):
 
 
 class Declined(NamedTuple):
-    """What a candidate returns in place of a schedule. The reason calls the candidate "it"."""
+    """A candidate's reason for not taking a problem. The text calls the candidate "it"."""
 
     reason: str
 
@@ -41,7 +41,7 @@ class Packing(Hashable, Protocol):
     def steps(
         self, weight: Region, gain: Region | None, packed: Region, *, target: Target
     ) -> list[Step]:
-        """`weight` is (out, in / groups, *kernel) with any strides. `gain` scales each output."""
+        """Pack `weight * gain[out]`. `weight` is (out, in / groups, *kernel), with any strides."""
 
 
 @dataclass(frozen=True)
@@ -69,24 +69,24 @@ class Schedule:
 
     @property
     def input_dtype(self) -> DType | None:
-        """The type in which it needs its images, unless it converts them as it reads."""
+        """The type that its input images must have, or None if it converts them as it reads."""
         return self.problem.dtypes[0]
 
     @property
     def cycles(self) -> float:
-        """An estimate for one core, with cold weights."""
+        """The estimated time on one core, with the weights not in cache."""
         return self.problem.flops / 2 / self.target.lanes / self.target.costs.fma_rate
 
 
 def cycles_of_class(schedule: Schedule) -> float:
-    """An estimate that is the same for all sizes of a class, as a choice of schedule must be."""
+    """The estimated time at the size class's representative, so that a class chooses alike."""
     if is_open(schedule.problem):
         schedule = replace(schedule, problem=schedule.problem.of_class())
     return schedule.cycles
 
 
 class ConvOperands(NamedTuple):
-    """Images are (batch, *spatial, channels), with adjacent channels and any other strides."""
+    """A convolution's regions. Images are (batch, *spatial, channels), with adjacent channels."""
 
     src: Region
     packed: Sequence[Region]
@@ -96,19 +96,19 @@ class ConvOperands(NamedTuple):
 
 
 class InputPart(NamedTuple):
-    """Some of the input's channels, to be read as if upsampled by 2 ** `zoom`."""
+    """Some channels of a concatenated input, read as if upsampled by 2 ** `zoom`."""
 
     image: Region
     zoom: int = 0
     planes: tuple[int, int] | None = None
-    """Where the images are a volume's planes: the stride, and the first one to read."""
+    """If the images are the planes of a volume: the stride between planes, and the first."""
 
 
 class ImageSchedule(Schedule):
-    """From an image and weights to an image: a convolution, or its transpose."""
+    """A schedule whose result is an image: a convolution or a transposed convolution."""
 
     reads_planes = False
-    """Whether it wants few channels close together, in planes or pixels, and not any rows."""
+    """Whether it is for few channels, which it reads planar or as dense channels-last pixels."""
 
     @property
     @abstractmethod
@@ -120,29 +120,29 @@ class ImageSchedule(Schedule):
 
     @abstractmethod
     def steps(self, operands: ConvOperands, rounds: int = 1) -> list[Step]:
-        """With `rounds`, which is then the batch size, items go through the images in order."""
+        """The steps. With `rounds` set to the batch size, work items go image by image."""
 
     @property
     def band_grain(self) -> int:
-        """Its bands start at multiples of this, or their bits would depend on where they start."""
+        """Bands must start at a multiple of this row count, or results' bits would change."""
         return 1
 
     def reads(self, src: Region) -> bool:
-        """Whether it takes this image as it lies. It takes any dense one."""
+        """Whether it can read an image with these strides without a copy. Dense ones it can."""
         return src.has_adjacent_last_axis
 
     def takes_parts(self, channels: Sequence[int]) -> bool:
-        """Whether it has `steps_from`, for `InputPart`s of so many channels."""
+        """Whether its `steps_from` accepts `InputPart`s with these channel counts."""
         return False
 
     def for_band(self, window: Window) -> "ImageSchedule":
-        """A band runs on one thread, so nothing in it is cut for more."""
+        """The schedule for one band, which runs on one thread and so is not cut for more."""
         problem, target = self.problem._replace(window=window), self.target._replace(threads=1)
         return replace(self, problem=problem, target=target)
 
 
 class GradientSchedule(Schedule):
-    """From two images to the gradient of the weight."""
+    """A schedule that computes the weight's gradient from `dy` and `x`."""
 
     @abstractmethod
     def steps(self, dy: Region, x: Region, dst: Region) -> list[Step]:
@@ -156,7 +156,20 @@ class GradientSchedule(Schedule):
         return False
 
 
+class GradientBand(NamedTuple):
+    """Some rows of every image. Their pixels lie at one pitch, and have adjacent channels."""
+
+    window: Window
+    dy: Region
+    x: Region
+    is_first: bool
+    from_memory: Sequence[Region] = ()
+    """This band's rows of the images that are not in cache. The next band's are prefetched."""
+
+
 class BandedGradient(GradientSchedule):
+    """A weight gradient that can be summed band by band."""
+
     @property
     def runs_on_bands(self) -> bool:
         return True
@@ -166,23 +179,12 @@ class BandedGradient(GradientSchedule):
     def sums_shape(self) -> Shape: ...
 
     @abstractmethod
-    def band_step(
-        self,
-        window: Window,
-        dy: Region,
-        x: Region,
-        sums: Region,
-        *,
-        first: bool,
-        banded: Sequence[Region] = (),
-    ) -> Step:
-        """Adds each image's band to its own `sums`, which are (batch, *sums_shape).
+    def band_step(self, band: GradientBand, sums: Region) -> Step:
+        """Add each image's band to its entry of `sums`, which is (batch, *sums_shape).
 
-        The `first` band overwrites them. Items go through the images in order. The pixels of a
-        band lie at one pitch, and have adjacent channels. `banded` has this band's rows of
-        whatever images come from memory. The next band's are prefetched meanwhile.
+        The first band overwrites the sums. Work items go image by image.
         """
 
     @abstractmethod
     def finish_steps(self, sums: Region, dst: Region) -> list[Step]:
-        """Adds up dense sums of (any number, *sums_shape)."""
+        """Add up dense `sums` of shape (any number, *sums_shape) into `dst`."""

@@ -1,6 +1,6 @@
 """Finds the input cells under a window, so that no kernel needs a padded copy of its input.
 
-Kernels note the cells' addresses in an indirection buffer, where a cell in the padding gets the
+Kernels store the cells' addresses in an indirection buffer, where a cell in the padding gets the
 address of one shared run of padding values. Their inner loops then have no edges.
 """
 
@@ -19,13 +19,13 @@ from weldnn.runtime import Region, constant
 
 
 class Sliding(NamedTuple):
-    """A window's run-time side. The kernel's size is compiled in; the image's is in its view."""
+    """A window's run-time arguments. The filter's size is compiled in."""
 
     stride: tuple[Index, ...]
     dilation: tuple[Index, ...]
     before: tuple[Index, ...]
     padding: Any
-    """A region, and in the kernel its view: as many padding values as are read from a cell."""
+    """The region, or in a kernel the view, that is read in place of a cell in the padding."""
 
     @staticmethod
     def of(window: Window, padding: Region) -> "Sliding":
@@ -38,7 +38,7 @@ class Sliding(NamedTuple):
     def lies_within(
         self, origin: Sequence[Value], kernel: Sequence[int], sizes: Sequence[Index]
     ) -> Value:
-        """Whether the window from this origin meets no padding."""
+        """Whether the window that starts at `origin` is wholly inside the image."""
         axes = zip(origin, kernel, self.dilation, sizes, strict=True)
         return reduce(and_, [(at >= 0) & (at + (n - 1) * d < size) for at, n, d, size in axes])
 
@@ -48,7 +48,7 @@ class Sliding(NamedTuple):
         return select(inside, cell.address, self.padding.address)
 
 
-def cells(
+def window_cells(
     k: Kernel,
     image: View,
     origin: Sequence[Value],
@@ -57,7 +57,7 @@ def cells(
     number: Index = 0,
     inside: Value | bool = True,
 ) -> Iterator[tuple[Index, View, Value | bool]]:
-    """For each tap over the leading axes: its number, its cell, and whether that is real."""
+    """Yield (tap number, cell, whether it is inside the image) for a window on the leading axes."""
     if not kernel:
         yield number, image, inside
         return
@@ -65,16 +65,16 @@ def cells(
         at = origin[0] + tap * dilation[0]
         still_inside = at.within(image.shape[0]) & inside
         rest = (origin[1:], kernel[1:], dilation[1:])
-        yield from cells(k, image[at], *rest, number * kernel[0] + tap, still_inside)
+        yield from window_cells(k, image[at], *rest, number * kernel[0] + tap, still_inside)
 
 
 def pixels_or_spare(row: View, first: Value, count: int, spare: View) -> list[View]:
-    """`count` pixels of a row. Those past its end become `spare`, which nobody reads."""
-    return [either(first + p < row.shape[0], row[first + p], spare) for p in range(count)]
+    """`count` pixels of a row. Those past its end become `spare`, which absorbs their stores."""
+    return [select_view(first + p < row.shape[0], row[first + p], spare) for p in range(count)]
 
 
-def either(condition: Value, view: View, other: View) -> View:
-    """`view`, but at the address of `other` where the condition fails."""
+def select_view(condition: Value, view: View, other: View) -> View:
+    """A run-time choice of address: `view` if the condition holds, and otherwise `other`."""
     return view.moved_to(select(condition, view.address, other.address))
 
 
@@ -89,14 +89,14 @@ def _run(length: int, value: float, dtype: DType) -> Region:
 
 
 class Axis(NamedTuple):
-    """A window's compiled side along one axis. It turns divisions into multiplications."""
+    """A window along one axis, compiled in so that its divisions become multiplications."""
 
     taps: int
     stride: int
     dilation: int
 
 
-def covering(
+def covering_windows(
     k: Kernel,
     cell: Sequence[Value],
     windows: Sequence[Index],
@@ -104,7 +104,7 @@ def covering(
     position: tuple[Value, ...] = (),
     number: Index = 0,
 ) -> Iterator[tuple[tuple[Value, ...], Index]]:
-    """The windows that have a tap on a cell of the padded image, each with that tap's number."""
+    """Yield (window position, tap number) for each window over a cell of the padded image."""
     if not axes:
         yield position, number
         return
@@ -114,11 +114,13 @@ def covering(
         offset = cell[0] - window * stride
         with k.when((offset % dilation).equals(0)):
             tap = number * taps + offset // dilation
-            yield from covering(k, cell[1:], windows[1:], axes[1:], (*position, window), tap)
+            yield from covering_windows(
+                k, cell[1:], windows[1:], axes[1:], (*position, window), tap
+            )
 
 
 def vector_runs(k: Kernel, channels: Index, last: int) -> Iterator[list[tuple[Index, int]]]:
-    """Cover the channels a few vectors at a time, each as (first channel, lanes in use)."""
+    """Loop over channels `VECTORS` vectors at a time, each as (first channel, lanes in use)."""
     for first, count in k.vectors(channels, VECTORS * k.lanes, rest=last):
         assert isinstance(count, int)
         yield [(first + c, count - c) for c in range(0, count, k.lanes)]

@@ -60,10 +60,10 @@ Choose = Callable[[ConvProblem, Target, Algorithm], ImageSchedule | Declined]
 
 @dataclass(frozen=True)
 class ByPhases(ImageSchedule):
-    """The epilogue of `problem` is applied to this result."""
+    """One forward convolution for each phase. The epilogue of `problem` applies to the result."""
 
     pieces: Mapping[tuple[Phase, ...], ImageSchedule]
-    """By their phase along each axis."""
+    """The forward schedules, keyed by their phase along each axis."""
     choose: Choose
 
     @property
@@ -77,7 +77,7 @@ class ByPhases(ImageSchedule):
 
     @property
     def runs_on_bands(self) -> bool:
-        """A first layer might need a copy of its input, which no band has room for."""
+        """Not with a first-layer piece, which may need a copy of its input that a band lacks."""
         return all(s.runs_on_bands and not s.reads_planes for s in self.pieces.values())
 
     @property
@@ -102,7 +102,7 @@ class ByPhases(ImageSchedule):
         ]
 
     def for_band(self, window: Window) -> ImageSchedule:
-        """A band starts at another phase, so it has packings of its own."""
+        """Schedule the band anew: it may start at another phase, and so need other packings."""
         band = self.problem._replace(window=window)
         target = self.target._replace(threads=1)
         schedule = schedule_phases(band, target, Algorithm(tiles=()), choose=self.choose)
@@ -125,7 +125,7 @@ class ByPhases(ImageSchedule):
 def schedule_phases(
     problem: ConvProblem, target: Target, algorithm: Algorithm, *, choose: Choose
 ) -> ByPhases | Declined:
-    """A forced algorithm that some phase cannot take counts as "auto"."""
+    """If some phase cannot use a forced algorithm, all phases choose as with "auto"."""
     swapped = problem._replace(in_channels=problem.out_channels, out_channels=problem.in_channels)
     pieces = {}
     for chosen in product(*_phases_by_axis(problem.window)):
@@ -139,12 +139,9 @@ def schedule_phases(
         )
         schedule = choose(swapped._replace(window=window), target, algorithm)
         if isinstance(schedule, Declined):
-            is_final = not algorithm.is_forced
-            return (
-                schedule
-                if is_final
-                else schedule_phases(problem, target, Algorithm(), choose=choose)
-            )
+            if algorithm.is_forced:
+                return schedule_phases(problem, target, Algorithm(), choose=choose)
+            return schedule
         pieces[chosen] = schedule
     # A note that holds for only some phases would contradict the name.
     notes = [set(piece.notes) for piece in pieces.values()] or [set()]

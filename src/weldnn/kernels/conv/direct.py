@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from operator import attrgetter, methodcaller
 
+from weldnn.core.arrays import Shape
 from weldnn.core.conv import ConvProblem
 from weldnn.core.dtype import DType
 from weldnn.core.integers import round_up
@@ -29,9 +30,8 @@ class Direct(ImageSchedule):
     @property
     def packings(self) -> list[Packing]:
         problem, lanes, terms = self.problem, self.target.lanes, self.microtile.terms
-        width, axes = self.microtile.width(lanes), (*range(2, 2 + problem.window.rank), 1)
-        stored = round_up(width, lanes)
-        plain = panel_packing(problem.weight_shape, problem.groups, width, stored, axes)
+        width = self.microtile.width(lanes)
+        plain = panel_packing(problem.weight_shape, problem.groups, width, round_up(width, lanes))
         return [interleaved(plain, terms, width)]
 
     @property
@@ -40,10 +40,8 @@ class Direct(ImageSchedule):
 
     @property
     def cycles(self) -> float:
-        problem, nbytes = (
-            self.problem,
-            math.prod(self.problem.weight_shape) * self.packed_dtype.itemsize,
-        )
+        problem = self.problem
+        nbytes = math.prod(problem.weight_shape) * self.packed_dtype.itemsize
         terms = problem.group_inputs * problem.window.taps
         each = self.microtile.cycles(problem.group_outputs, terms, self.target)
         return max(problem.pixels * problem.groups * each, nbytes / self.target.costs.cold_bytes)
@@ -54,19 +52,11 @@ class Direct(ImageSchedule):
         window: Window | None = problem.window
         lead = (rounds,) if rounds > 1 else ()
 
-        def grouped(tensor: Region) -> Region:
-            return tensor.split_axis(-1, groups, tensor.shape[-1] // groups)
-
-        images = [*map(grouped, (src, *epilogue.images(dst)))]
-        rows = [
-            r.reshape(*lead, problem.pixels // rounds, *r.shape[-2:])
-            for r in images
-            if problem.window.is_pointwise
-        ]
-        if rows and all(rows):
-            images, window = [*filter(None, rows)], None
+        images = [by_group(image, groups) for image in (src, *epilogue.images(dst))]
+        if rows := as_pixel_rows(problem, images, lead):
+            images, window = rows, None
         weights = viewed(packed, groups, panels, problem.window.taps, depth, width)
-        epilogue = epilogue.with_vectors(grouped)
+        epilogue = epilogue.with_vectors(lambda vector: by_group(vector, groups))
         if lead:
             repeated = methodcaller("new_axis", 0, rounds)
             weights, epilogue = repeated(weights), epilogue.with_vectors(repeated)
@@ -98,6 +88,20 @@ def schedule_direct(
 def direct_cycles(problem: ConvProblem, target: Target) -> float:
     schedule = schedule_direct(problem, target, Algorithm())
     return schedule.cycles if isinstance(schedule, Direct) else math.inf
+
+
+def by_group(tensor: Region, groups: int) -> Region:
+    """Split the last axis into (group, channel)."""
+    return tensor.split_axis(-1, groups, tensor.shape[-1] // groups)
+
+
+def as_pixel_rows(problem: ConvProblem, images: list[Region], lead: Shape) -> list[Region] | None:
+    """A pointwise problem's images as [*lead, pixel, group, channel], if their strides allow."""
+    if not problem.window.is_pointwise:
+        return None
+    pixels = problem.pixels // math.prod(lead)
+    rows = [image.reshape(*lead, pixels, *image.shape[-2:]) for image in images]
+    return [*filter(None, rows)] if all(rows) else None
 
 
 def product_kind(window: Window) -> str:

@@ -1,7 +1,7 @@
 """The weight gradient of any convolution, as a sum of outer products over its output pixels.
 
 A row of the result is an output channel, and a column is one input channel under one tap. The
-inputs of a chunk of pixels are copied side by side first, so the product meets no window.
+inputs of a chunk of pixels are copied side by side first, so the product needs no window.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ from weldnn.core.window import Window
 from weldnn.jit import Index, Kernel, Value, View, maximum, minimum
 from weldnn.jit.kernel import unravel
 from weldnn.kernels.common.prefetch import Lookahead
-from weldnn.kernels.common.schedule import Algorithm, BandedGradient
+from weldnn.kernels.common.schedule import Algorithm, BandedGradient, GradientBand
 from weldnn.kernels.common.windows import Sliding, padding_run
 from weldnn.kernels.conv.direct import product_kind
 from weldnn.kernels.gemm.outer_products import (
@@ -27,15 +27,15 @@ from weldnn.kernels.gemm.outer_products import (
     SumTiling,
     chunks,
     copy_padded,
-    side_by_side,
+    factor_rows,
 )
 from weldnn.kernels.gemm.split_k import (
     Limits,
     SplitK,
     add_shares,
-    following,
     in_shares,
     lookahead_table,
+    next_band,
     split_sum,
     spread_scratch,
     summed_shares,
@@ -46,7 +46,7 @@ from weldnn.runtime.regions import viewed
 
 
 class Windows(NamedTuple):
-    """The batch counts as a spatial axis."""
+    """The windows over `x`, with the batch as their first spatial axis."""
 
     sliding: Sliding
     kernel_size: tuple[Index, ...]
@@ -76,7 +76,7 @@ def sum_weight_gradient(
     dy:      [share, pixel in share, group, output]
     x:       [image, *spatial, group, channel], or like dy if no window slides
     dst:     [share, group, output, column]
-    patches: [pixel in chunk, column in block]. Without it, x is read where it lies.
+    patches: [pixel in chunk, column in block]. Without it, x is read in place.
     copies:  [pixel in chunk, output in block]. Likewise for dy.
     sums:    [output in block, column in block]. Columns in whole vectors can go straight to dst.
     lines:   the table of a `Lookahead`
@@ -102,39 +102,39 @@ def sum_weight_gradient(
             ahead = Lookahead(k, lines)
             for run in upcoming:
                 length = (run.shape[1] + parts - 1) // parts
-                ahead.note(run[share, part.value * length :], length)
+                ahead.add(run[share, part.value * length :], length)
             part.value += 1
             if not upcoming:
-                _note_operands(k, ahead, chunk, inputs, factors, sums and target)
-            ahead.spread(block.turns(chunk.terms))
+                _prefetch_operands(k, ahead, chunk, inputs, factors, sums and target)
+            ahead.spread(block.iterations(chunk.terms))
             overwrites = chunk.is_first if sums else chunk.is_first & adds.equals(0)
             if copies:
                 for pixel in k.loop(chunk.terms):
                     copy_padded(k, factors[chunk.start + pixel], copies[pixel], block.rows)
-            rows = side_by_side(copies or factors[chunk.start :])
+            rows = factor_rows(copies or factors[chunk.start :])
             block.add_products(rows, vectors, sums or target, chunk.terms, overwrites, ahead)
         if sums:
             block.store(sums, target, adds > 0)
 
 
-def _note_operands(
+def _prefetch_operands(
     k: Kernel, ahead: Lookahead, chunk: Chunk, inputs: "_Inputs", factors: View, target: View | None
 ) -> None:
-    """Those of the next chunk, and after the last the place that the sums are copied to."""
+    """List the next chunk's operands for prefetching, or after the last chunk the `target`."""
     block = inputs.block
     for is_last in k.branch(chunk.is_last):
         if not is_last:
             for source, count, _, _ in inputs.runs(chunk.stop, chunk.next_stop):
-                ahead.note(source, count)
+                ahead.add(source, count)
             for pixel in k.loop(chunk.stop, chunk.next_stop):
-                ahead.note(factors[pixel], block.rows)
+                ahead.add(factors[pixel], block.rows)
         elif target:
             for row in k.loop(block.rows):
-                ahead.note(target[row], block.columns)
+                ahead.add(target[row], block.columns)
 
 
 class _Inputs(NamedTuple):
-    """The inputs that a block's columns stand for."""
+    """The inputs under a block's columns."""
 
     k: Kernel
     x: View
@@ -142,7 +142,7 @@ class _Inputs(NamedTuple):
     windows: Windows | None
 
     def runs(self, start: Value, stop: Index) -> Iterator[tuple[View, Index, Value, Index]]:
-        """For a range of pixels: adjacent inputs, their count, and their pixel and column."""
+        """For some pixels, yield each run of adjacent inputs, with its length, pixel and column."""
         k, x, block, windows = self
         if not windows:
             for pixel in k.loop(start, stop, never_empty=True):
@@ -166,26 +166,32 @@ class _Inputs(NamedTuple):
 
 
 _LIMITS = Limits(rows=512, columns=128, chunk=64, share=1024)
-_WORTH_COPIES = 64  # rows and columns
-_CROWDED = 128  # rows a multiple of this apart would compete for a few sets of L1
+_WORTH_COPIES = 64  # the fewest rows and columns for which operands are copied
+_ALIASING_PITCH = 128  # rows a multiple of this apart would compete for a few sets of L1
 
 
-class DirectGradient(BandedGradient):
+class OuterProductGradient(BandedGradient):
+    """A gradient whose sums are [group, output, tap × input]."""
+
+    @property
+    def sums_shape(self) -> Shape:
+        problem = self.problem
+        return problem.groups, problem.group_outputs, problem.window.taps * problem.group_inputs
+
+    def finish_steps(self, sums: Region, dst: Region) -> list[Step]:
+        return add_shares(sums, dst.move_axis(1, -1), self.target)
+
+
+class DirectGradient(OuterProductGradient):
     @property
     def name(self) -> str:
         return f"{product_kind(self.problem.window)} weight gradient"
 
     @property
     def cycles(self) -> float:
-        """An estimate for one core."""
         groups, outputs, columns = self.sums_shape
         vectors = self.problem.pixels * groups * ceil_div(columns, self.target.lanes)
         return vectors * (outputs / self.target.costs.fma_rate + self.target.costs.copy)
-
-    @property
-    def sums_shape(self) -> Shape:
-        problem = self.problem
-        return problem.groups, problem.group_outputs, problem.window.taps * problem.group_inputs
 
     def steps(self, dy: Region, x: Region, dst: Region) -> list[Step]:
         window, target = self.problem.window, self.target
@@ -196,39 +202,20 @@ class DirectGradient(BandedGradient):
         x = with_adjacent_channels(x, steps, target)
         if window.is_pointwise and (rows := x.reshape(self.problem.pixels, x.shape[-1])):
             x, slides = in_shares(rows, split.share), False
-        make_step = partial(self._step, split, window, dy, x, slides=slides, first=True)
+        make_step = partial(self._step, split, window, dy, x, [], slides=slides, first=True)
         ordered = dst.move_axis(1, -1)
         return steps + summed_shares(make_step, split.shares, self.sums_shape, ordered, target)
 
-    def band_step(
-        self,
-        window: Window,
-        dy: Region,
-        x: Region,
-        sums: Region,
-        *,
-        first: bool,
-        banded: Sequence[Region] = (),
-    ) -> Step:
+    def band_step(self, band: GradientBand, sums: Region) -> Step:
+        window, dy, x, is_first, from_memory = band
         images, pixels = dy.shape[0], dy[0].size // dy.shape[-1]
         alone = self.target._replace(threads=1)  # a band is part of one work item
         split = self._split(pixels, alone)._replace(shares=images, share=pixels)
         slides = not window.is_pointwise
         x = x if slides else viewed(x, images, pixels, x.shape[-1])
         dy = viewed(dy, images, pixels, dy.shape[-1])
-        return self._step(
-            split,
-            window,
-            dy,
-            x,
-            sums,
-            slides=slides,
-            first=first,
-            upcoming=[*map(following, banded)],
-        )
-
-    def finish_steps(self, sums: Region, dst: Region) -> list[Step]:
-        return add_shares(sums, dst.move_axis(1, -1), self.target)
+        upcoming = [*map(next_band, from_memory)]
+        return self._step(split, window, dy, x, upcoming, sums, slides=slides, first=is_first)
 
     def _split(self, pixels: int, target: Target) -> SplitK:
         groups, outputs, columns = self.sums_shape
@@ -243,11 +230,11 @@ class DirectGradient(BandedGradient):
         window: Window,
         dy: Region,
         x: Region,
+        upcoming: Sequence[Region],
         sums: Region,
         *,
         slides: bool,
         first: bool,
-        upcoming: Sequence[Region] = (),
     ) -> Step:
         groups, outputs, _ = self.sums_shape
         inputs, lanes = self.problem.group_inputs, self.target.lanes
@@ -256,6 +243,8 @@ class DirectGradient(BandedGradient):
         patches = spread_scratch(split.chunk, split.block_columns + lanes)
         copies = split.tiling.unroll > 1
         runs = ceil_div(split.block_columns, inputs) + 2
+        needs_patches = copies or slides or inputs % lanes or x.strides[-2] % _ALIASING_PITCH == 0
+        needs_sums = sums.shape[-1] % lanes != 0
         step = sum_weight_gradient(
             dy.split_axis(-1, groups, outputs),
             x.split_axis(-1, groups, inputs),
@@ -263,13 +252,9 @@ class DirectGradient(BandedGradient):
             int(not first),
             split.blocking,
             self.problem._replace(window=window).pixels,
-            patches
-            if copies or slides or inputs % lanes or x.strides[-2] % _CROWDED == 0
-            else None,
+            patches if needs_patches else None,
             spread_scratch(split.chunk, split.block_rows + lanes) if copies else None,
-            None
-            if sums.shape[-1] % lanes == 0
-            else spread_scratch(split.block_rows, split.block_columns),
+            spread_scratch(split.block_rows, split.block_columns) if needs_sums else None,
             lookahead_table(split, split.chunk, runs=runs, upcoming=upcoming),
             upcoming,
             windows if slides else None,

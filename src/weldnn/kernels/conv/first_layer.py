@@ -1,8 +1,8 @@
-"""Convolution of an image with very few channels, read in whatever layout it came.
+"""Convolution of an image with very few channels, read in place in any layout.
 
-So short a run of channels would starve the general kernel. Here the unrolled run is the filter's
-width instead, and a tile's pixels are neighbours in a row, so one address serves them all. A
-dot product of several terms takes so many neighbouring taps.
+The general kernel's inner loop, over channels, would be too short. This one unrolls the filter's
+width instead. A microtile's pixels are neighbours in a row, so one address serves them all. A dot
+product of several terms covers that many neighbouring taps.
 """
 
 import math
@@ -14,10 +14,17 @@ from weldnn.core.dtype import DType
 from weldnn.core.epilogue import Epilogue
 from weldnn.core.integers import round_up
 from weldnn.core.target import Target
+from weldnn.core.window import Window
 from weldnn.jit import F32, I64, Kernel, Value, View, maximum, minimum, select
 from weldnn.kernels.common.epilogue import Destination
 from weldnn.kernels.common.schedule import Algorithm, ConvOperands, Declined, ImageSchedule, Packing
-from weldnn.kernels.common.windows import Sliding, cells, either, padding_run, pixels_or_spare
+from weldnn.kernels.common.windows import (
+    Sliding,
+    padding_run,
+    pixels_or_spare,
+    select_view,
+    window_cells,
+)
 from weldnn.kernels.gemm.dot import Dot, fitting_dots
 from weldnn.kernels.gemm.microkernel import (
     Microtile,
@@ -35,15 +42,24 @@ class RowFilter(NamedTuple):
     """The geometry along the last spatial axis."""
 
     height: int
-    """Pixels in a tile."""
+    """The pixels in a microtile."""
     stride: int
     dilation: int
     pitch: int
     """Elements from one input pixel to the next."""
 
+    @staticmethod
+    def of(window: Window, microtile: Microtile, pitch: int = 1) -> "RowFilter":
+        return RowFilter(microtile.pixels, window.stride[-1], window.dilation[-1], pitch)
+
     def span(self, taps: int) -> int:
-        """The input pixels under a tile."""
+        """The input pixels under a microtile."""
         return (self.height - 1) * self.stride + (taps - 1) * self.dilation + 1
+
+    def under_tap(self, row: View, tap: int) -> list[View]:
+        """The input that each pixel of a microtile multiplies with this tap."""
+        pixels = range(self.height)
+        return [row[(p * self.stride + tap * self.dilation) * self.pitch] for p in pixels]
 
 
 @kernel
@@ -67,7 +83,7 @@ def convolve_image(
     weights:       [panel, line, tap, width]
     """
     *outer_kernel, taps = kernel_size
-    height, stride, dilation, pitch = row_filter
+    height, stride, _, pitch = row_filter
     line_count, span = math.prod(outer_kernel) * in_channels, row_filter.span(taps)
     lines, edge_lines = k.local(line_count, element=I64), k.local(line_count, element=I64)
     patch = k.local(line_count, round_up(span * pitch, k.lanes), element=src.element)
@@ -77,7 +93,9 @@ def convolve_image(
 
     for image, *row in k.work(*dst.shape[:-2]):
         origin = sliding.origin(row)
-        for tap, cell, inside in cells(k, src[image], origin, outer_kernel, sliding.dilation):
+        for tap, cell, inside in window_cells(
+            k, src[image], origin, outer_kernel, sliding.dilation
+        ):
             for c in range(in_channels):
                 lines[tap * in_channels + c].store(sliding.address(cell[0, c], inside))
         for x in k.loop(0, dst.shape[-2], height):
@@ -85,7 +103,7 @@ def convolve_image(
             is_edge = (left < 0) | (left + span > src.shape[-2])
             with k.when(is_edge):
                 _copy_patch(k, lines, left, src.shape[-2], patch, span, pitch, sliding.padding)
-            table = either(is_edge, edge_lines, lines)
+            table = select_view(is_edge, edge_lines, lines)
             shift = select(is_edge, 0, left * pitch)
             for panel in k.loop(weights.shape[0]):
                 column = panel * panels.width
@@ -95,8 +113,8 @@ def convolve_image(
                         values = table[line].follow(src.element)[shift:]
                         filters = weights.with_rows_of(panels.width)[panel, line]
                         for tap in range(0, taps, dot.terms):
-                            at = [(p * stride + tap * dilation) * pitch for p in range(height)]
-                            multiply_row(k, [values[i] for i in at], filters[tap], acc, dot)
+                            inputs = row_filter.under_tap(values, tap)
+                            multiply_row(k, inputs, filters[tap], acc, dot)
                     rows = [t[image, *row, :, column:] for t in epilogue.images(dst)]
                     pixels = [pixels_or_spare(row, x, height, spare) for row in rows]
                     Destination(epilogue, pixels, column).store_microtile(k, acc, channels)
@@ -112,7 +130,7 @@ def _copy_patch(
     pitch: int,
     padding: View,
 ) -> None:
-    """Copy the inputs of a tile that overhangs the image, with padding beyond its edge."""
+    """Copy the inputs of a microtile that overhangs the image, with padding beyond its edge."""
     start, stop = maximum(-left, 0) * pitch, (minimum(width - left, span) - 1) * pitch + 1
     for line in k.loop(patch.shape[0]):
         source, copy = lines[line].follow(patch.element)[left * pitch :], patch[line]
@@ -120,7 +138,7 @@ def _copy_patch(
             copy[i].store(padding.broadcast())
         for is_long in k.branch(stop - start >= k.lanes):
             for i in k.loop(start, stop, k.lanes if is_long else 1):
-                at = minimum(i, stop - k.lanes) if is_long else i  # the last vector steps back
+                at = minimum(i, stop - k.lanes) if is_long else i  # the last vector overlaps
                 copy[at].store(source[at].load() if is_long else source[at].scalar())
 
 
@@ -141,9 +159,8 @@ class FirstLayer(ImageSchedule):
     @property
     def packings(self) -> list[Packing]:
         width, last = self.microtile.width(self.target.lanes), 1 + self.problem.window.rank
-        plain = panel_packing(
-            self.problem.weight_shape, 1, width, width, (*range(2, last), 1, last)
-        )
+        axes = (*range(2, last), 1, last)
+        plain = panel_packing(self.problem.weight_shape, 1, width, width, axes)
         return [interleaved(plain, self.microtile.terms, width)]
 
     @property
@@ -151,7 +168,7 @@ class FirstLayer(ImageSchedule):
         return self.microtile.dot.weights
 
     def reads(self, src: Region) -> bool:
-        """Planar, channels-last or in between."""
+        """It reads planar and channels-last images, and any others whose pixels are as close."""
         widest = MOST_CHANNELS if self.microtile.terms == 1 else 1
         return not src.size or src.shape[-2] == 1 or 0 < src.strides[-2] <= widest
 
@@ -167,9 +184,7 @@ class FirstLayer(ImageSchedule):
             Sliding.of(window, padding_run(window.size[-1] * pitch, problem.fill, src.dtype)),
             kernel_size=window.kernel,
             in_channels=problem.in_channels,
-            row_filter=RowFilter(
-                self.microtile.pixels, window.stride[-1], window.dilation[-1], pitch
-            ),
+            row_filter=RowFilter.of(window, self.microtile, pitch),
             panels=self.microtile.panels(problem.out_channels, self.target.lanes),
             dot=self.microtile.dot,
         )
@@ -187,7 +202,7 @@ def schedule_first_layer(
         return Declined("nothing multiplies these types")
     taps, dot = window.kernel[-1], dots[0]
     tile = choose_microtile(problem.out_channels, target, dot)
-    span = RowFilter(tile.pixels, window.stride[-1], window.dilation[-1], 1).span(taps)
+    span = RowFilter.of(window, tile).span(taps)
     patch = window.taps // taps * problem.in_channels * span * MOST_CHANNELS
     if taps > _MOST_UNROLLED_TAPS * dot.terms or patch > _MOST_PATCH * dot.terms:
         return Declined("the filter is too large")

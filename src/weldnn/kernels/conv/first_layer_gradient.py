@@ -1,6 +1,6 @@
 """The weight gradient for an image of very few channels.
 
-They would not fill a vector, so the roles are swapped: the gradient's channels are the vectors,
+These would not fill a vector, so the roles are swapped: the channels of dy are the vectors,
 and each row of the result broadcasts one channel under one tap, straight from a padded image.
 """
 
@@ -25,10 +25,8 @@ from weldnn.kernels.gemm.split_k import (
     spread_scratch,
     summed_shares,
 )
-from weldnn.kernels.movement.adjacent import with_adjacent_channels
-from weldnn.kernels.movement.reorder import reorder_steps, zero_steps
-from weldnn.runtime import Region, Step, constant, kernel, temporary
-from weldnn.runtime.regions import strides_in_order
+from weldnn.kernels.movement.adjacent import with_adjacent_channels, zero_padded
+from weldnn.runtime import Region, Step, constant, kernel
 
 
 @kernel
@@ -46,8 +44,9 @@ def sum_first_layer_gradient(
     *,
     tiling: SumTiling,
 ) -> None:
-    """An item is (share, *block). Shares count pieces of output rows: so many, and so many a row.
+    """An item is (share, *block). A term is a piece of an output row.
 
+    piece_counts: the pieces in all, and in each row
     dy:      [image, *spatial, output]
     windows: [image, *spatial], the first element of each window
     offsets: [row], from there to the element that this row stands for
@@ -68,8 +67,8 @@ def sum_first_layer_gradient(
             gradients, ahead = dy[*line, start:, block.left :], Lookahead(k, lines)
             for pixel in k.loop(stop - start, never_empty=True):
                 copy_padded(k, gradients[pixel], vectors[pixel], block.columns)
-                ahead.note(gradients[stop - start + pixel], block.columns)
-            ahead.spread(block.turns(stop - start))
+                ahead.add(gradients[stop - start + pixel], block.columns)
+            ahead.spread(block.iterations(stop - start))
             factors = partial(_under_taps, windows[*line, start:], offsets[block.top :])
             block.add_products(factors, vectors, sums, stop - start, is_first.value > 0, ahead)
             is_first.value = 0
@@ -90,7 +89,10 @@ class FirstLayerGradient(GradientSchedule):
     def steps(self, dy: Region, x: Region, dst: Region) -> list[Step]:
         window, outputs = self.problem.window, self.problem.out_channels
         steps: list[Step] = []
-        dy, x = with_adjacent_channels(dy, steps, self.target), self._padded(x, steps)
+        dy = with_adjacent_channels(dy, steps, self.target)
+        if window.is_padded:  # in the image's own layout, which makes it a plain copy
+            sides = dict(enumerate(zip(window.before, window.after, strict=True), 1))
+            x = zero_padded(x, sides, x.axis_order, steps, self.target)
         image, *spatial, channel = x.strides
         windows = x.restrided(dy.shape[:-1], (image, *np.multiply(spatial, window.stride).tolist()))
         cells = np.indices((*window.kernel, x.shape[-1]), np.int64).reshape(window.rank + 1, -1)
@@ -113,29 +115,11 @@ class FirstLayerGradient(GradientSchedule):
                 lookahead_table(split, piece),
                 tiling=split.tiling,
             )
-            return step.over(
-                split.items, cycles=self.problem.flops / split.items / self.target.lanes
-            )
+            cycles = self.problem.flops / split.items / self.target.lanes
+            return step.over(split.items, cycles=cycles)
 
         shape = (len(offsets), outputs)
         return steps + summed_shares(make_step, split.shares, shape, by_tap(dst), self.target)
-
-    def _padded(self, x: Region, steps: list[Step]) -> Region:
-        """In the image's own layout, which makes it a plain copy."""
-        window = self.problem.window
-        if not window.is_padded:
-            return x
-        sides = list(zip(window.before, window.size, window.after, strict=True))
-        shape = (x.shape[0], *(b + size + max(a, 0) for b, size, a in sides), x.shape[-1])
-        inner = padded = temporary(shape, x.dtype).restrided(
-            shape, strides_in_order(shape, x.axis_order)
-        )
-        for axis, (before, size, _) in enumerate(sides, 1):
-            steps += zero_steps(inner.narrow(axis, 0, before), self.target)
-            steps += zero_steps(inner.narrow(axis, before + size, shape[axis]), self.target)
-            inner = inner.narrow(axis, before, before + size)
-        steps += reorder_steps(x, inner, self.target)
-        return padded
 
 
 def schedule_first_layer_gradient(
@@ -144,8 +128,7 @@ def schedule_first_layer_gradient(
     window = problem.window
     if problem.in_channels >= target.lanes or problem.groups > 1 or not window.rank:
         return Declined("it takes images whose channels do not fill a vector, in one group")
-    if any(
-        b + a > size for b, size, a in zip(window.before, window.size, window.after, strict=True)
-    ):
+    axes = zip(window.before, window.size, window.after, strict=True)
+    if any(before + after > size for before, size, after in axes):
         return Declined("the padding is larger than the image")
     return FirstLayerGradient(problem, target)

@@ -1,8 +1,8 @@
-"""Convolution whose groups are narrower than a vector, with depthwise as the narrowest.
+"""Grouped convolution whose groups are narrower than a vector, including depthwise.
 
-A vector holds several whole groups. A tile is one vector of some neighbours in a row, so that an
-input vector is loaded once for all the taps that meet it. No dot product suits such short runs, so
-integers are multiplied as floats, which is exact for short sums.
+A vector holds several whole groups. A microtile is one vector of channels for a few neighbours in a
+row, so that an input is loaded once for all the taps that meet it. No dot product suits such short
+runs, so integers are multiplied as floats, which is exact for short sums.
 """
 
 import math
@@ -17,21 +17,21 @@ from weldnn.core.epilogue import Epilogue
 from weldnn.core.integers import ceil_div
 from weldnn.core.sizes.symbolic import typical
 from weldnn.core.target import Target
-from weldnn.jit import F32, I64, Accumulators, Index, Kernel, Type, View, fma, shuffle
+from weldnn.jit import F32, I64, Accumulators, Index, Kernel, Type, Value, View, fma, shuffle
 from weldnn.kernels.common.epilogue import Destination
 from weldnn.kernels.common.schedule import Algorithm, ConvOperands, Declined, ImageSchedule, Packing
-from weldnn.kernels.common.windows import Sliding, cells, padding_run, pixels_or_spare
+from weldnn.kernels.common.windows import Sliding, padding_run, pixels_or_spare, window_cells
 from weldnn.kernels.gemm.packing import panel_packing
 from weldnn.runtime import Step, kernel, scratch
 from weldnn.runtime.regions import viewed
 
 
 class Strip(NamedTuple):
-    """A tile's geometry along the last spatial axis."""
+    """A microtile's geometry along the last spatial axis."""
 
     pixels: int
     taps: int
-    """How many are unrolled. A wider filter is walked in segments of so many."""
+    """The taps that are unrolled. A wider filter is cut into segments of this many."""
     stride: int
     dilation: int
 
@@ -44,11 +44,13 @@ class Strip(NamedTuple):
 
 
 class Groups(NamedTuple):
+    """The channels of one group, and how many groups a vector holds."""
+
     inputs: int
     outputs: int
     per_vector: int
     in_last_vector: int
-    """If the last vector is not full, else 0."""
+    """The groups in the last vector, or 0 if that is full."""
 
     @staticmethod
     def of(problem: ConvProblem, target: Target) -> "Groups | None":
@@ -61,6 +63,12 @@ class Groups(NamedTuple):
     @property
     def name(self) -> str:
         return "depthwise" if self.inputs == 1 else "narrow groups"
+
+    def spread_input(self, inputs: Value, member: int) -> Value:
+        """Copy the input `member` of each group to the lanes of that group's outputs."""
+        lanes = inputs.type.lanes
+        sources = (lane // self.outputs * self.inputs + member for lane in range(lanes))
+        return shuffle(inputs, [min(lane, lanes - 1) for lane in sources])
 
 
 @kernel
@@ -78,7 +86,7 @@ def convolve_narrow(
     strip: Strip,
     groups: Groups,
 ) -> None:
-    """An item is one tile, for all channels. A line is one segment of one row of the filter.
+    """An item is one microtile for all channels. A line is one segment of one row of the filter.
 
     src, add, dst: [image, *spatial, channel]
     weights:       [vector, line, tap, input in group, lane]
@@ -92,7 +100,9 @@ def convolve_narrow(
     for image, *row, tile in k.work(*outer, (width + strip.pixels - 1) // strip.pixels):
         x = tile * strip.pixels
         *origin, left = sliding.origin([*row, x])
-        for tap, cell, inside in cells(k, src[image], origin, outer_kernel, sliding.dilation):
+        for tap, cell, inside in window_cells(
+            k, src[image], origin, outer_kernel, sliding.dilation
+        ):
             for segment in k.each(segments, unroll_up_to=1):
                 for i, column in enumerate(strip.columns):
                     at = left + strip.column(0, 1) * strip.taps * segment + column
@@ -132,12 +142,11 @@ def _multiply_line(
 ) -> None:
     is_tight = k.target.has_few_registers  # LLVM would load far ahead, and spill
     for member in range(groups.inputs):
-        own_input = [lane // groups.outputs * groups.inputs + member for lane in range(k.lanes)]
         taps = [filters[tap, member].load() for tap in range(strip.taps)]
         for i, column in enumerate(strip.columns):
             run = addresses[i].follow(element)
             x = run[group * groups.inputs].load(count * groups.inputs).to(F32)
-            x = shuffle(x, [min(lane, k.lanes - 1) for lane in own_input])
+            x = groups.spread_input(x, member)
             for tap, w in enumerate(taps):
                 pixel, rest = divmod(column - strip.column(0, tap), strip.stride)
                 if not rest and 0 <= pixel < strip.pixels:
@@ -148,7 +157,7 @@ def _multiply_line(
 
 
 _MOST_UNROLLED_TAPS = 7
-_EXACT_BITS = 24  # with the sign, and a bit to spare for the offset
+_EXACT_BITS = 24  # sums that float32 holds exactly: with their sign, and a bit for the offset
 
 
 @dataclass(frozen=True)
@@ -162,17 +171,14 @@ class Narrow(ImageSchedule):
 
     @property
     def packings(self) -> list[Packing]:
-        axes, step = (
-            (*range(2, 2 + self.problem.window.rank), 1),
-            self.groups.per_vector * self.groups.outputs,
-        )
-        return [panel_packing(self.problem.weight_shape, 1, step, self.target.lanes, axes)]
+        step = self.groups.per_vector * self.groups.outputs
+        return [panel_packing(self.problem.weight_shape, 1, step, self.target.lanes)]
 
     def steps(self, operands: ConvOperands, rounds: int = 1) -> list[Step]:
         problem, (src, (packed,), epilogue, dst) = self.problem, operands
         window, width = problem.window, dst.shape[-2]
         taps = next(n for n in range(_MOST_UNROLLED_TAPS, 0, -1) if window.kernel[-1] % n == 0)
-        # Eight sums hide the latency of FMA. Seven nearly do, and fit many more widths.
+        # Eight sums hide the latency of FMA. Seven nearly do, and divide many common widths.
         pixels = min((8, 7), key=lambda count: ceil_div(typical(width), count) * (count + 1))
         strip = Strip(pixels, taps, window.stride[-1], window.dilation[-1])
         lines = window.taps // taps

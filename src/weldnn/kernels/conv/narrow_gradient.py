@@ -1,10 +1,10 @@
-"""The weight gradient of groups that fit a vector, with depthwise as the narrowest.
+"""The weight gradient of groups that fit a vector, including depthwise.
 
-A vector holds whole groups, as in the forward pass. A tile is one vector of some taps and inputs.
+A vector holds whole groups, as in the forward pass. A microtile is one vector for each of some
+taps and inputs.
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,18 +15,18 @@ from weldnn.core.conv import ConvProblem
 from weldnn.core.integers import ceil_div
 from weldnn.core.target import CACHE_LINE, Target
 from weldnn.core.window import Window
-from weldnn.jit import Index, Kernel, Value, View, fma, minimum, shuffle
+from weldnn.jit import Index, Kernel, Value, View, fma, minimum
 from weldnn.kernels.common.prefetch import Prefetcher
-from weldnn.kernels.common.schedule import Algorithm, BandedGradient, Declined
-from weldnn.kernels.common.windows import Sliding, cells, padding_run
+from weldnn.kernels.common.schedule import Algorithm, BandedGradient, Declined, GradientBand
+from weldnn.kernels.common.windows import Sliding, padding_run, window_cells
 from weldnn.kernels.conv.narrow import Groups
 from weldnn.kernels.gemm.split_k import (
     MOST_CHUNKS,
     add_shares,
     by_tap,
     equal_share,
-    following,
     in_shares,
+    next_band,
     summed_shares,
 )
 from weldnn.kernels.movement.adjacent import as_rows, with_adjacent_channels
@@ -59,7 +59,7 @@ def sum_narrow_gradient(
     x:     [image, *spatial, channel]
     dst:   [share, tap, input in group, output]
     table: [pixel in run, tap], addresses
-    upcoming: [share, element] with a step in bytes, of which each turn takes so many `prefetches`
+    upcoming: [share, element] to prefetch, with a step in bytes. `prefetches` is per iteration.
     """
     taps, run = math.prod(kernel_size), table.shape[0]
     table, (shares, share_pixels, outputs) = table.with_rows_of(taps), dy.shape
@@ -68,14 +68,16 @@ def sum_narrow_gradient(
         start = share * share_pixels
         stop = minimum(start + share_pixels, pixels)
         streams = [
-            Prefetcher(k, memory[share], step, per_turn=count)
+            Prefetcher(k, memory[share], step, per_iteration=count)
             for (memory, step), count in zip(upcoming, prefetches, strict=True)
         ]
         for first in k.loop(start, stop, run, never_empty=True):
             row, gradients = k.var(0), dy[share, first - start :]
             for image, *position in k.grid(positions, first, minimum(first + run, stop)):
                 origin = sliding.origin(position)
-                for tap, cell, inside in cells(k, x[image], origin, kernel_size, sliding.dilation):
+                for tap, cell, inside in window_cells(
+                    k, x[image], origin, kernel_size, sliding.dilation
+                ):
                     table[row.value, tap].store(sliding.address(cell, inside))
                 row.value += 1
             covered = k.vectors(
@@ -91,8 +93,10 @@ def sum_narrow_gradient(
                             stream.advance()
                         for t, member in acc:
                             cell = table[p, part * tile_taps + t].follow(x.element)
-                            own = _own_input(cell[group * groups.inputs :], count, groups, member)
-                            acc[t, member] = fma(own, gradient, acc[t, member])
+                            inputs = _group_input(
+                                cell[group * groups.inputs :], count, groups, member
+                            )
+                            acc[t, member] = fma(inputs, gradient, acc[t, member])
                     sums = dst[share, part * tile_taps :, :, c:].rows(tile_taps)
                     with k.when((first > start) | (adds > 0)):
                         for t, member in acc:
@@ -101,21 +105,18 @@ def sum_narrow_gradient(
                         sums[t][member].store(acc[t, member], used)
 
 
-def _own_input(first: View, count: Index, groups: Groups, member: int) -> Value:
-    """For each output's lane, this input of its group, of which there are so many."""
+def _group_input(first: View, count: Index, groups: Groups, member: int) -> Value:
+    """In each output's lane, the input `member` of its group, for `count` groups."""
     if groups.per_vector == 1:
         return first[member].broadcast().widened()
-    inputs = first.load(count * groups.inputs).widened()
-    lanes = inputs.type.lanes
-    sources = [lane // groups.outputs * groups.inputs + member for lane in range(lanes)]
-    return shuffle(inputs, [min(lane, lanes - 1) for lane in sources])
+    return groups.spread_input(first.load(count * groups.inputs).widened(), member)
 
 
 _RUN = 16  # pixels whose windows are looked up at once
 _LEAST_SHARE, _ENOUGH_SHARES = 128, 32
 _MOST_TILE_TAPS = 9
-_MOST_PREFETCHES = 4  # of one tensor in one turn
-_LEAD = 2048  # elements
+_MOST_PREFETCHES = 4  # of one tensor in one iteration
+_PREFETCH_DISTANCE = 2048  # elements
 
 
 @dataclass(frozen=True)
@@ -144,18 +145,10 @@ class NarrowGradient(BandedGradient):
         make_step = partial(self._step, window, in_shares(dy, share), x, upcoming, first=True)
         return steps + summed_shares(make_step, shares, self.sums_shape, by_tap(dst), target)
 
-    def band_step(
-        self,
-        window: Window,
-        dy: Region,
-        x: Region,
-        sums: Region,
-        *,
-        first: bool,
-        banded: Sequence[Region] = (),
-    ) -> Step:
+    def band_step(self, band: GradientBand, sums: Region) -> Step:
+        window, dy, x, is_first, from_memory = band
         rows = viewed(dy, dy.shape[0], math.prod(window.output), dy.shape[-1])
-        return self._step(window, rows, x, [*map(following, banded)], sums, first=first)
+        return self._step(window, rows, x, [*map(next_band, from_memory)], sums, first=is_first)
 
     def finish_steps(self, sums: Region, dst: Region) -> list[Step]:
         return add_shares(sums, by_tap(dst), self.target)
@@ -176,8 +169,8 @@ class NarrowGradient(BandedGradient):
             n for n in range(min(fitting, _MOST_TILE_TAPS), 0, -1) if window.taps % n == 0
         )
         vectors = ceil_div(self.problem.groups, groups.per_vector)
-        turns = share * vectors * window.taps // tile_taps
-        paces = [memory.dtype.itemsize * memory.shape[1] // turns for memory in upcoming]
+        iterations = share * vectors * window.taps // tile_taps
+        paces = [memory.dtype.itemsize * memory.shape[1] // iterations for memory in upcoming]
         counts = tuple(min(round(pace / CACHE_LINE) or 1, _MOST_PREFETCHES) for pace in paces)
         step = sum_narrow_gradient(
             dy,
@@ -196,7 +189,7 @@ class NarrowGradient(BandedGradient):
             tile_taps=tile_taps,
             groups=groups,
         )
-        return step.over(shares, cycles=turns * tile_taps * groups.inputs)
+        return step.over(shares, cycles=iterations * tile_taps * groups.inputs)
 
 
 def schedule_narrow_gradient(
@@ -209,6 +202,6 @@ def schedule_narrow_gradient(
 
 
 def _ahead(tensor: Region, shares: int, fraction: float, lead: int) -> Region:
-    """(share, element): about the memory that each share reads, but some elements further on."""
+    """What to prefetch, as (share, element): roughly each share's memory, `lead` elements on."""
     span = max(round(tensor.shape[0] * tensor.strides[0] * fraction), 1)
-    return tensor.restrided((shares, span), (span, 1), lead + _LEAD)
+    return tensor.restrided((shares, span), (span, 1), lead + _PREFETCH_DISTANCE)

@@ -1,7 +1,7 @@
 """The data gradient of a strided depthwise convolution, in one pass.
 
-It has so little arithmetic that only memory counts. Phase by phase, the result would be written
-with gaps, several times over; here each pixel collects from the windows that cover it, in order.
+It is bound by memory. One convolution for each phase would write the result in several passes, with
+gaps. Here each pixel is written once, in order, as a sum over the windows that cover it.
 """
 
 import math
@@ -14,7 +14,7 @@ from weldnn.core.target import Target
 from weldnn.jit import F32, Kernel, Value, View, fma
 from weldnn.kernels.common.epilogue import Destination
 from weldnn.kernels.common.schedule import Algorithm, ConvOperands, Declined, ImageSchedule, Packing
-from weldnn.kernels.common.windows import VECTORS, Axis, covering, vector_runs
+from weldnn.kernels.common.windows import VECTORS, Axis, covering_windows, vector_runs
 from weldnn.kernels.gemm.packing import panel_packing
 from weldnn.runtime import Step, kernel, scratch
 from weldnn.runtime.regions import viewed
@@ -43,7 +43,7 @@ def gather_depthwise(
     table = table.with_rows_of(2)
     for image, *position in k.work(*dst.shape[:-1]):
         found, padded = k.var(0), [at + b for at, b in zip(position, before, strict=True)]
-        for window, tap in covering(k, padded, src.shape[1:-1], axes):
+        for window, tap in covering_windows(k, padded, src.shape[1:-1], axes):
             table[found.value, GRADIENT].store(src[image, *window].address)
             table[found.value, FILTER].store(weights[tap].address)
             found.value += 1
@@ -68,8 +68,7 @@ class StridedDepthwise(ImageSchedule):
     @property
     def packings(self) -> list[Packing]:
         width = round_up(self.problem.groups, self.target.lanes)
-        axes = (*range(2, 2 + self.problem.window.rank), 1)
-        return [panel_packing(self.problem.weight_shape, 1, width, width, axes)]
+        return [panel_packing(self.problem.weight_shape, 1, width, width)]
 
     def steps(self, operands: ConvOperands, rounds: int = 1) -> list[Step]:
         src, (packed,), epilogue, dst = operands

@@ -1,4 +1,4 @@
-"""Sums of no terms: where no tap of a transposed convolution reaches, and over empty images."""
+"""Empty sums: cells that no tap of a transposed convolution reaches, and empty images."""
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -26,7 +26,7 @@ def fill_zero_sums(k: Kernel, epilogue: Epilogue[View], dst: View) -> None:
 def zero_fill_steps(
     epilogue: Epilogue[Region], dst: Region, by_axis: Sequence[Sequence[Phase]]
 ) -> list[Step]:
-    """For the cells outside all phases."""
+    """Steps that apply the epilogue to zero, in the cells of `dst` that lie in no phase."""
     if epilogue == Epilogue(add=dst):
         return []
     steps, channels = [], dst.shape[-1]

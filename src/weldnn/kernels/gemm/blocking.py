@@ -20,7 +20,7 @@ from weldnn.kernels.gemm.microkernel import Microtile
 from weldnn.runtime import Step, scratch
 
 _CHUNK_DEPTH = 256
-"""Terms summed before a tile is put aside. It fixes the order of sums, so no cache size sets it."""
+"""The terms summed in registers at once. It fixes the order of sums, so it ignores cache sizes."""
 _UNROLLINGS = 4, 3, 5, 2, 1
 _MOST_BLOCK_TILES = 32
 _ENOUGH_ITEMS = 8  # for each thread, so that a remainder matters little
@@ -38,12 +38,12 @@ def product_step(
 ) -> Step:
     """A step of `convolve`, whose docstring gives the operands' shapes.
 
-    With `unrollings` of its own, the order of sums does not depend on which of them is taken.
+    If `unrollings` is given, the order of sums is the same whichever of them divides the depth.
     """
     src, (weights,), epilogue, dst = operands
     *batch, groups, panels, taps, depth, width = weights.shape
     pixels = math.prod(dst.shape[len(batch) : -2])
-    if may_vary(pixels) and not one_block:  # a height whose two sizes can make up any count
+    if may_vary(pixels) and not one_block:  # tall and short microtiles must add up to any count
         tile = tile._replace(
             pixels=min(tile.pixels, math.isqrt(max(min(probes_of(pixels)), 1) - 1) + 1)
         )
@@ -58,12 +58,12 @@ def product_step(
     has_chunks = chunk_taps * chunk_depth < taps * depth
     block_tiles = tiles if one_block else _block_tiles(operands, tiles, height, target)
 
-    turn_bytes = unroll * width * weights.dtype.itemsize
-    prefetches = ceil_div(turn_bytes, CACHE_LINE * min(typical(block_tiles), 2))
-    prefetch_step = min(ceil_div(turn_bytes, prefetches * typical(block_tiles)), CACHE_LINE)
+    iteration_bytes = unroll * width * weights.dtype.itemsize
+    prefetches = ceil_div(iteration_bytes, CACHE_LINE * min(typical(block_tiles), 2))
+    prefetch_step = min(ceil_div(iteration_bytes, prefetches * typical(block_tiles)), CACHE_LINE)
     tall_tiles = pixels - tiles * (height - 1)
     blocks = ceil_div(tiles, block_tiles)
-    # Short tiles are compiled in even if this size needs none, so that the next size can share.
+    # Short microtiles are compiled in even if unused, so that other sizes can share the kernel.
     has_short_tiles = height == tile.pixels > 1 or tall_tiles < tiles
     block_pixels, cut = block_tiles * height, tile.panels(dst.shape[-1], target.lanes)
     step = convolve(
@@ -86,7 +86,7 @@ def product_step(
 
 
 def _block_tiles(operands: ConvOperands, tiles: int, height: int, target: Target) -> int:
-    """A block's inputs stay in cache while all the weights go by.
+    """The microtiles in a block, whose inputs stay in cache while all the weights pass.
 
     Weights that fit L2 are cheap to read again, so blocks are small and outputs are written
     almost in order. Otherwise blocks are as large as L2 allows.
@@ -112,18 +112,18 @@ class _Product(NamedTuple):
     def pixel_parts(self, threads: int) -> int:
         """Into how many parts to cut the pixels. The threads of a part share out its panels.
 
-        Of the cuts that keep most threads busy, this is the one in which each fetches the least.
-        Inputs count twice, since a core that keeps to its own pixels wrote them the step before.
+        Of the cuts that keep most threads busy, it picks the one where each loads the least.
+        Inputs count twice, since a core with its own pixels has them cached from the last step.
         """
         if self.least_blocks > threads:
             return threads
-        even = [parts for parts in range(1, threads) if self._is_even(parts, threads)]
+        balanced = [parts for parts in range(1, threads) if self._is_balanced(parts, threads)]
         return min(
-            [*even, threads],
+            [*balanced, threads],
             key=lambda parts: self.weight_bytes * parts / threads + 2 * self.input_bytes / parts,
         )
 
-    def _is_even(self, parts: int, threads: int) -> bool:
+    def _is_balanced(self, parts: int, threads: int) -> bool:
         block_tiles = ceil_div(self.tiles, round_up(self.least_blocks, parts))
         items = ceil_div(self.tiles, block_tiles) * self.panels
         idle_at_the_end = -items % threads

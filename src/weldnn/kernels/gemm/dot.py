@@ -1,4 +1,4 @@
-"""The multiplications that a microkernel can be built of."""
+"""The multiply-accumulate instructions that a microkernel can use."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,30 +20,32 @@ class Dot:
     weights: DType
     sums: DType
     terms: int = 1
-    """The pairs for each lane."""
+    """The products that are added to each lane."""
     rate: float = 1.0
-    """Instructions in the time of one FMA."""
+    """Its throughput, relative to an FMA's."""
     feature: str = ""
-    """What it needs of the target."""
+    """The processor feature that it needs."""
     widened: DType | None = None
-    """What narrower operands become as they are loaded."""
+    """The type to which narrower operands are converted first."""
     temporaries: int = 0
     """The registers that it needs beside its operands."""
 
     @property
     def suffix(self) -> str:
-        """For a schedule's name."""
+        """Its part in a schedule's name."""
         return "" if self is FMA else f", {self.name}"
 
     def emit(self, x: Value, w: Value, sums: Value) -> Value:
-        """A lane's pairs lie side by side."""
+        """Return `sums` plus the products. The `terms` operands of each lane are adjacent."""
         if self.widened is not None:
             x, w = (operand.to(Type.of(self.widened)) for operand in (x, w))
         return dot_product(x, w, sums, feature=self.feature)
 
 
-def _on_words(name: str, feature: str, terms: int, rate: float, temporaries: int) -> Iterator[Dot]:
-    """Widening takes an instruction for each pixel or vector of weights that is loaded."""
+def _int16_dots(
+    name: str, feature: str, terms: int, rate: float, temporaries: int
+) -> Iterator[Dot]:
+    """An int16 instruction for each pair of operand types. Widening bytes lowers its rate."""
     for inputs, input_share in (INT16, 1), (UINT8, 0.8), (INT8, 0.8):
         for weights, weight_share in (INT16, 1), (INT8, 0.92):
             slowed = rate * input_share * weight_share
@@ -58,17 +60,17 @@ DOTS = [
     Dot("bfdot", BFLOAT16, BFLOAT16, FLOAT32, 2, feature="bf16"),
     *(Dot("vpdpbusd", UINT8, INT8, INT32, 4, feature=feature) for feature in _VNNI),
     Dot("sdot", INT8, INT8, INT32, 4, feature="dotprod"),
-    *(dot for feature in _VNNI for dot in _on_words("vpdpwssd", feature, 2, 1.0, 0)),
-    *_on_words("smlal", "neon", 1, 1.0, 0),
-    # Its sibling for bytes, pmaddubsw, saturates.
-    *_on_words("pmaddwd", "sse2", 2, 0.77, 1),
+    *(dot for feature in _VNNI for dot in _int16_dots("vpdpwssd", feature, 2, 1.0, 0)),
+    *_int16_dots("smlal", "neon", 1, 1.0, 0),
+    # pmaddubsw takes bytes directly, but saturates.
+    *_int16_dots("pmaddwd", "sse2", 2, 0.77, 1),
 ]
-"""The quickest first."""
+"""The instructions on vectors, quickest first."""
 MATRIX_DOTS = [
     Dot("tdpbf16ps", BFLOAT16, BFLOAT16, FLOAT32, 2, feature="amx-bf16"),
     Dot("tdpbusd", UINT8, INT8, INT32, 4, feature="amx-int8"),
 ]
-"""AMX's, which do 256 of the vectors' in one instruction. See `kernels/amx/`."""
+"""AMX's instructions, each of which does the work of 256 on vectors. See `kernels/amx/`."""
 
 
 def offered_dots(target: Target) -> list[Dot]:
@@ -77,7 +79,7 @@ def offered_dots(target: Target) -> list[Dot]:
 
 
 def fitting_dots(inputs: DType, weights: DType, target: Target) -> list[Dot]:
-    """The quickest instruction, for each type in which it could keep these weights."""
+    """The quickest instruction for these inputs, once for each type that can hold the weights."""
     dots = [
         d for d in offered_dots(target) if d.inputs == inputs and np.can_cast(weights, d.weights)
     ]

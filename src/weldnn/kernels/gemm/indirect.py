@@ -16,7 +16,7 @@ from weldnn.core.integers import round_up
 from weldnn.jit import I64, Accumulators, Index, Kernel, Value, View, constant, maximum, minimum
 from weldnn.kernels.common.epilogue import Destination
 from weldnn.kernels.common.prefetch import Prefetcher
-from weldnn.kernels.common.windows import Sliding, cells
+from weldnn.kernels.common.windows import Sliding, window_cells
 from weldnn.kernels.gemm.dot import Dot
 from weldnn.kernels.gemm.microkernel import Panels, microkernel, new_accumulators, sum_lanes
 from weldnn.runtime import kernel
@@ -25,22 +25,22 @@ DST, ADD, FIRST_TAP = range(3)  # the columns of the indirection buffer
 
 
 class Tiling(NamedTuple):
-    """The compiled side of a schedule."""
+    """The part of a schedule that is compiled into the kernel."""
 
     height: int
-    """The pixels in a tall tile. Short ones have one fewer, so that together they fit exactly."""
+    """The pixels in a tall microtile. Short ones have one fewer, so that together they fit."""
     has_short_tiles: bool
     panels: Panels
     dot: Dot
     split: int
     unroll: int
-    """The input channels in each turn of the innermost loop."""
+    """The input channels in each iteration of the innermost loop."""
     prefetches: int
-    """In each such turn."""
+    """The prefetches in each such iteration."""
 
 
 class Blocking(NamedTuple):
-    """The run-time side. A block of tiles meets a panel one chunk of the reduction at a time."""
+    """A schedule's run-time part. A block of microtiles meets a panel one chunk at a time."""
 
     tiles: Index
     tall_tiles: Index
@@ -89,11 +89,13 @@ def convolve(
                 block.fill_table(sliding, kernel_size)
                 has_table.value = 1
         filters, column = weights[*batch, group, panel], panel * width
-        own = epilogue.with_vectors(itemgetter((*batch, group, slice(column, None))))
+        panel_epilogue = epilogue.with_vectors(itemgetter((*batch, group, slice(column, None))))
         for channels in tiling.panels.widths(k, panel.equals(panels - 1)):
             for chunk in _chunks(k, taps, depth, blocking, several=partial is not None):
                 following = filters[chunk.end_tap - 1, chunk.channel + chunk.depth]
-                ahead = Prefetcher(k, following, blocking.prefetch_step, per_turn=tiling.prefetches)
+                ahead = Prefetcher(
+                    k, following, blocking.prefetch_step, per_iteration=tiling.prefetches
+                )
                 for tile in block.tiles():
                     acc = new_accumulators(k, tile.height, channels * split, dot)
                     for tap in chunk.taps(k):
@@ -106,10 +108,10 @@ def convolve(
                     sums = partial and partial[tile.pixel - block.first :]
                     for _ in _when_complete(k, acc, sums, chunk):
                         pixels = [block.rows(t, e, tile, group, column) for e, t in outputs.items()]
-                        Destination(own, pixels).store_microtile(k, acc, channels)
+                        Destination(panel_epilogue, pixels).store_microtile(k, acc, channels)
 
 
-class _Place(NamedTuple):
+class _TilePosition(NamedTuple):
     pixel: Value
     height: int
 
@@ -131,7 +133,7 @@ class _Chunk(NamedTuple):
 def _chunks(
     k: Kernel, taps: int, depth: Index, blocking: Blocking, *, several: bool
 ) -> Iterator[_Chunk]:
-    """A chunk is some channels of one tap, or all channels of some taps."""
+    """Loop over the reduction's chunks: some channels of one tap, or all channels of some taps."""
     if not several:
         yield _Chunk(0, taps, 0, depth, is_first=True, is_last=True)
         return
@@ -147,7 +149,7 @@ def _chunks(
 def _when_complete(
     k: Kernel, acc: Accumulators, partial: View | None, chunk: _Chunk
 ) -> Iterator[None]:
-    """Carry sums from chunk to chunk. Each starts from zero, which keeps long sums accurate."""
+    """Carry sums between chunks, and yield after the last. Restarting at zero limits rounding."""
     if partial is None:
         yield
         return
@@ -181,20 +183,20 @@ class _Block:
             for tile in (first_tile, end_tile)
         )
 
-    def tiles(self) -> Iterator[_Place]:
+    def tiles(self) -> Iterator[_TilePosition]:
         tall = self.tiling.height
         border = minimum(self.end, self.blocking.tall_tiles * tall)
         runs = [(self.first, border, tall), (maximum(self.first, border), self.end, tall - 1)]
         for start, stop, height in runs[: 1 + self.tiling.has_short_tiles]:
             for pixel in self.k.loop(start, stop, height):
-                yield _Place(pixel, height)
+                yield _TilePosition(pixel, height)
 
     def fill_table(self, sliding: Sliding, kernel_size: tuple[int, ...]) -> None:
         assert self.table
         k, taps, (*sizes, _, _) = self.k, math.prod(kernel_size), self.src.shape
         row, offsets = k.var(0), k.local(taps, element=I64)
         corner = [constant(0)] * len(sizes)
-        for tap, cell, _ in cells(k, self.src, corner, kernel_size, sliding.dilation):
+        for tap, cell, _ in window_cells(k, self.src, corner, kernel_size, sliding.dilation):
             offsets[tap].store(cell.address - self.src.address)
         for position in k.grid(self.outputs[DST].shape[:-2], self.first, self.end):
             entries, origin = self.table[row.value], sliding.origin(position)
@@ -207,14 +209,16 @@ class _Block:
                         addresses = offsets[tap].load(count, lanes=lanes) + first
                         entries[FIRST_TAP + tap].store(addresses, count)
                     continue
-                for tap, cell, inside in cells(k, self.src, origin, kernel_size, sliding.dilation):
+                for tap, cell, inside in window_cells(
+                    k, self.src, origin, kernel_size, sliding.dilation
+                ):
                     entries[FIRST_TAP + tap].store(sliding.address(cell, inside))
             row.value += 1
 
     def rows(
-        self, tensor: View, entry: Index, tile: _Place, group: Value, channel: Index
+        self, tensor: View, entry: Index, tile: _TilePosition, group: Value, channel: Index
     ) -> list[View]:
-        """For each pixel of a tile, the channels of `tensor` from this one on."""
+        """For each pixel of a microtile, a view of `tensor` that starts at `channel`."""
         if not self.table:
             return tensor[:, group, channel:][tile.pixel :].rows(tile.height)
         offset = group * tensor.strides[-2] + channel

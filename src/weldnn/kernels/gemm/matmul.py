@@ -20,10 +20,10 @@ _ROWS = 128
 
 
 @kernel
-def pack_columns(k: Kernel, src: View, dst: View, last: Value, *, turns: bool) -> None:
+def pack_columns(k: Kernel, src: View, dst: View, last: Value, *, transposes: bool) -> None:
     """An item is some rows of a panel, which starts at the column `last` at the latest.
 
-    src: [*batch, row, column]. If it `turns`, its rows are adjacent.
+    src: [*batch, row, column]. If it `transposes`, the row axis has stride 1.
     dst: [*batch, panel, row, width]
     """
     c: Index
@@ -32,9 +32,9 @@ def pack_columns(k: Kernel, src: View, dst: View, last: Value, *, turns: bool) -
         part = slice(block * _ROWS, minimum((block + 1) * _ROWS, rows))
         source, target = src[*batch, part, minimum(panel * width, last) :], dst[*batch, panel, part]
         height, used = target.shape[0], minimum(source.shape[1], width)
-        if turns:
+        if transposes:
             for c in k.loop(0, used, k.lanes):
-                _turn(k, source[:, c:], target[:, c:])
+                _pack_transposed(k, source[:, c:], target[:, c:])
             continue
         spacing = 1 if isinstance(src.strides[-1], int) else None
         for row in k.loop(height):
@@ -43,8 +43,8 @@ def pack_columns(k: Kernel, src: View, dst: View, last: Value, *, turns: bool) -
                 target[row, c].store(vector)
 
 
-def _turn(k: Kernel, source: View, target: View) -> None:
-    """One vector of columns. Lanes past the last column repeat it."""
+def _pack_transposed(k: Kernel, source: View, target: View) -> None:
+    """Pack one vector of columns by transposing. Lanes past the last column repeat it."""
     columns = [source[0, minimum(lane, source.shape[1] - 1)] for lane in range(k.lanes)]
     for first, count in k.vectors(target.shape[0]):
         square = transpose([column.shifted(first).load(count) for column in columns])
@@ -54,11 +54,11 @@ def _turn(k: Kernel, source: View, target: View) -> None:
 
 
 class ColumnPacking(NamedTuple):
-    """[*batch, panel, row, width] for a right side of [*batch, row, column]."""
+    """Packs a right operand of [*batch, row, column] as [*batch, panel, row, width]."""
 
     shape: Shape
     overlaps: bool = False
-    """Whether the last panel steps back to be full, so that its code serves any size."""
+    """Whether the last panel overlaps the one before to be full, so its code serves any size."""
 
     @staticmethod
     def of(right: Shape, target: Target) -> "ColumnPacking":
@@ -73,11 +73,11 @@ class ColumnPacking(NamedTuple):
     def steps(
         self, weight: Region, gain: Region | None, packed: Region, *, target: Target
     ) -> list[Step]:
-        """The last panel's spare columns are left as they are: their products are never stored."""
+        """The last panel's unused columns stay uninitialized: their products are never stored."""
         *outer, rows, width = packed.shape
         last = weight.shape[-1] - width * self.overlaps
-        turns = weight.strides[-1] != 1 and weight.strides[-2] == 1
-        step = pack_columns(weight, packed, last, turns=turns)
+        transposes = weight.strides[-1] != 1 and weight.strides[-2] == 1
+        step = pack_columns(weight, packed, last, transposes=transposes)
         items = math.prod(outer) * ceil_div(rows, _ROWS)
         return [step.over(items, cycles=20 + at_most(rows, _ROWS) * width / 2)]
 
@@ -85,7 +85,7 @@ class ColumnPacking(NamedTuple):
 def matmul_steps(
     left: Region, packing: ColumnPacking, packed: Region, dst: Region, target: Target
 ) -> list[Step]:
-    """Rows of `left` and `dst` are adjacent. The batch axes of both sides broadcast to `dst`."""
+    """`dst = left @ right`, with broadcasting. `left` and `dst` have adjacent last axes."""
     *batch, _, count = dst.shape
     left, steps = left.broadcast_to((*batch, *left.shape[-2:])).new_axis(-2), []
     packed = packed.broadcast_to((*batch, *packed.shape[-3:]))

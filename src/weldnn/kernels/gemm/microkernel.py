@@ -1,12 +1,15 @@
-"""The microkernel: the one place where convolutions and dense layers multiply.
+"""The microkernel on vector registers, for matrix products and most convolutions.
 
 It updates a microtile of MR pixels by NR vectors of output channels, as in Van Zee and van de
 Geijn, "BLIS: A Framework for Rapidly Instantiating BLAS Functionality" (2015). Each step of its
 reduction loads one row of packed weights, and broadcasts the inputs of each pixel. Inputs may thus
 lie anywhere. docs/architecture.md has the contract.
 
+AMX has its own in `kernels/amx/`. Depthwise and narrow groups, Winograd's on-the-fly product and
+its direct recomputation also multiply in loops of their own.
+
 Where output channels would leave lanes idle, the reduction is split over lanes: each channel takes
-several, which work on so many steps at once and are added up at the end.
+`split` lanes, which work on consecutive steps at once and are added up at the end.
 """
 
 from collections.abc import Iterator, Sequence
@@ -28,7 +31,7 @@ class Panels(NamedTuple):
     """The channels in the last panel."""
 
     def widths(self, k: Kernel, is_last: Value) -> Iterator[int]:
-        """Write the body for a full panel and, if it differs, for the last."""
+        """Yield this panel's width. The body is written twice if the last panel is narrower."""
         for last in k.branch(is_last if self.last_width != self.width else False):
             yield self.last_width if last else self.width
 
@@ -77,7 +80,7 @@ def microkernel(
 
 
 def sum_lanes(k: Kernel, acc: Accumulators, split: int) -> Accumulators:
-    """The same sums, with one lane for each channel."""
+    """Add up the `split` lanes of each output channel, which leaves one lane for each."""
     if split == 1:
         return acc
     halved = k.accumulators(acc.pixels, ceil_div(acc.vectors, 2), acc.element)
@@ -115,7 +118,7 @@ class Microtile(NamedTuple):
         return Panels(self.width(lanes), (channels - 1) % self.width(lanes) + 1)
 
     def cycles(self, channels: int, terms: int, target: Target) -> float:
-        """For one pixel's sums of so many terms."""
+        """The estimated time for one pixel's `channels` sums, each of `terms` products."""
         full, rest = divmod(ceil_div(channels * self.split, target.lanes), self.vectors)
         costs, total = target.costs, 0.0
         for vectors in [self.vectors] * full + [rest] * bool(rest):
@@ -128,7 +131,7 @@ class Microtile(NamedTuple):
 
 
 def microtile_of(vectors: int, target: Target, dot: Dot = FMA, split: int = 1) -> Microtile:
-    """The tallest that fits the registers."""
+    """The tallest microtile of this width that fits the registers."""
     free = target.registers - vectors - target.reserved - dot.temporaries
     return Microtile(min(free // vectors, _MOST_PIXELS), vectors, split, dot)
 
@@ -137,14 +140,13 @@ def microtile_of(vectors: int, target: Target, dot: Dot = FMA, split: int = 1) -
 def choose_microtile(
     channels: int, target: Target, dot: Dot = FMA, *, split: int = 1, even: bool = False
 ) -> Microtile:
-    """The one that takes the fewest cycles. With `even`, the last panel is computed in full."""
+    """The quickest microtile. With `even`, a partial last panel costs as much as a full one."""
     needed, preferred = ceil_div(channels * split, target.lanes), target.registers // 8
 
     def cost(microtile: Microtile) -> tuple[float, int]:
         computed = round_up(channels, microtile.width(target.lanes)) if even else channels
-        return round(microtile.cycles(computed, 1024, target), 6), abs(
-            microtile.vectors - preferred
-        )
+        cycles = round(microtile.cycles(computed, 1024, target), 6)
+        return cycles, abs(microtile.vectors - preferred)
 
     widths = range(1, min(needed, preferred + 1, 4) + 1)
     return min((microtile_of(vectors, target, dot, split) for vectors in widths), key=cost)
@@ -154,7 +156,7 @@ def choose_microtile(
 def choose_split_microtile(
     channels: int, depth: int, taps: int, target: Target, dot: Dot = FMA
 ) -> Microtile:
-    """For `taps` runs of `depth` inputs, split over lanes where that clearly pays."""
+    """The quickest microtile for `taps` runs of `depth` inputs, split over lanes if that pays."""
     powers = (2**level for level in range(target.lanes.bit_length()))
     splits = [split for split in powers if depth % (split * dot.terms) == 0]
 

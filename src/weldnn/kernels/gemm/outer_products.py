@@ -1,6 +1,6 @@
-"""Sums of outer products, which is what every weight gradient comes down to.
+"""Sums of outer products, the form of a weight gradient.
 
-The microkernel is the forward pass's with new roles: the reduction runs over pixels, the
+They use the forward pass's microkernel with other roles: the reduction runs over pixels, the
 gradients of some output channels are broadcast, and the inputs that they meet are the vectors.
 """
 
@@ -13,24 +13,24 @@ from weldnn.kernels.gemm.microkernel import Panels, multiply_row, new_accumulato
 
 
 class SumTiling(NamedTuple):
-    """The compiled side of a schedule."""
+    """The part of a schedule that is compiled into the kernel."""
 
     height: int
-    """The rows in a tall tile. Short ones have one fewer, so that together they fit exactly."""
+    """The rows in a tall microtile. Short ones have one fewer, so that together they fit."""
     has_short_tiles: bool
     panels: Panels
     unroll: int
-    """The terms in each turn of the innermost loop."""
+    """The terms in each iteration of the innermost loop."""
 
 
 class SumBlocking(NamedTuple):
-    """The run-time side. An item adds up one share of the terms, for one block of the sums."""
+    """A schedule's run-time part. A work item sums one share of the terms for one block."""
 
     blocks: tuple[Index, Index]
     block_columns: Index
     share: Index
     chunk: Index
-    """The terms that a tile adds up before it is put aside."""
+    """The terms that a microtile sums in registers before it stores them."""
 
 
 class Chunk(NamedTuple):
@@ -54,12 +54,12 @@ def chunks(k: Kernel, blocking: SumBlocking, share: Value, terms: Index) -> Iter
 
 
 def block_top(number: Index, blocks: Index, rows: Index, lanes: int) -> Any:
-    """The vectors of rows are shared out evenly."""
+    """The first row of a block, when whole vectors of rows are divided evenly among blocks."""
     return number * ((rows + lanes - 1) // lanes) // blocks * lanes
 
 
 class SumBlock:
-    """Some rows by some columns of the sums. Both start at a whole vector."""
+    """A rectangle of the sums, whose first row and column are multiples of a vector."""
 
     def __init__(
         self,
@@ -79,8 +79,8 @@ class SumBlock:
         self._tiles = tiles * ((self.columns + tiling.panels.width - 1) // tiling.panels.width)
         self._k, self._tiling = k, tiling
 
-    def turns(self, terms: Index) -> Any:
-        """Of the innermost loop, in `add_products`."""
+    def iterations(self, terms: Index) -> Any:
+        """How often the innermost loop of `add_products` runs for this many terms."""
         return self._tiles * ((terms + self._tiling.unroll - 1) // self._tiling.unroll)
 
     def add_products(
@@ -94,7 +94,7 @@ class SumBlock:
     ) -> None:
         """`sums[row, column] += factor[row][term] * vectors[term, column]`, over `terms`.
 
-        `factors(row, count)` gives so many rows. Columns are padded to whole vectors.
+        `factors(row, count)` returns `count` rows. Columns are padded to whole vectors.
         """
         k, (tall, has_short_tiles, panels, unroll) = self._k, self._tiling
         border = self._tall_rows
@@ -126,12 +126,12 @@ class SumBlock:
                     place.store(total + place.load(count) if adding else total, count)
 
 
-def side_by_side(factors: View) -> Callable[[Index, int], list[View]]:
-    """For `add_products`, from factors that lie as [term, row]."""
+def factor_rows(factors: View) -> Callable[[Index, int], list[View]]:
+    """The `factors` argument of `add_products`, for a view of [term, row]."""
     return lambda row, count: [factors[:, row:][:, p] for p in range(count)]
 
 
 def copy_padded(k: Kernel, source: View, target: View, length: Index) -> None:
-    """Zeros follow, up to the end of a vector."""
+    """Copy `length` elements, and zero the rest of the last vector."""
     for c, count in k.vectors(length):
         target[c].store(source[c].load(count))

@@ -1,8 +1,7 @@
-"""Lays weights out in the order that the microkernel reads them, in training on every step."""
+"""Packs weights in the order that the microkernel reads them. Training repeats it every step."""
 
 import math
 from collections.abc import Sequence
-from functools import reduce
 from itertools import product
 from operator import mul
 from typing import NamedTuple
@@ -21,9 +20,9 @@ _AHEAD = 64  # elements
 
 
 class Reading(NamedTuple):
-    """Which axis of a weight is adjacent in memory. With "none", elements are read one by one.
+    """How packing reads a weight: by vectors along the `adjacent` axis, or singly with "none".
 
-    The others need whole vectors of outputs, and "inputs" needs whole vectors of inputs too.
+    "outputs", "inputs" and "taps" need whole vectors of outputs, and "inputs" also of inputs.
     """
 
     adjacent: str = "none"
@@ -63,7 +62,7 @@ def gather_filters(
                 for row in rows:
                     row[c + inputs].prefetch(level=2)
             continue
-        for tap in k.grid(taps, 0, reduce(mul, taps)):
+        for tap in k.grid(taps):
             for c in k.loop(0, inputs, lanes if reading.adjacent == "inputs" else 1):
                 if reading.adjacent == "inputs":
                     for i, column in _columns(k, [row[c, *tap] for row in rows], 0, lanes).items():
@@ -77,7 +76,7 @@ def gather_filters(
 
 
 def _columns(k: Kernel, rows: Sequence[View], start: int, stop: int) -> dict[int, Value]:
-    """For each offset in a range, the elements that lie so far into the rows."""
+    """Transpose: for each offset from `start` to `stop`, a vector of every row's element there."""
     columns: dict[int, Value] = {}
     for first in range(start, stop, k.lanes):
         square = transpose([row.shifted(first).load(stop - first) for row in rows])
@@ -115,7 +114,7 @@ ITEM_ELEMENTS = 9216  # elements of a weight in an item
 
 
 def panel_step(weight: Region, gain: Region | None, packed: Region, step: int, lanes: int) -> Step:
-    """The regions are those of `pack_weights`, but may have no taps."""
+    """A step of `pack_weights`, with its regions, which may also have no tap axes."""
     if weight.rank == 3:
         weight, packed = weight.new_axis(3).new_axis(3), packed.new_axis(3).new_axis(3)
     groups, panels, inputs, *rest = packed.shape
@@ -127,7 +126,7 @@ def panel_step(weight: Region, gain: Region | None, packed: Region, step: int, l
 
 
 def choose_reading(weight: Region, lanes: int = MOST_LANES) -> Reading:
-    """`weight` is [output, input, *taps]."""
+    """The quickest way to read a `weight` of [output, input, *taps]."""
     (outputs, inputs, *kernel), strides = weight.shape, weight.strides
     if weight.size < _LEAST_ELEMENTS or outputs % lanes:
         return Reading()
@@ -146,7 +145,7 @@ class PanelPacking(NamedTuple):
 
     groups: int
     outputs: int
-    """In each group."""
+    """Output channels in each group."""
     step: int
     """Output channels in a panel."""
     width: int
@@ -164,14 +163,15 @@ class PanelPacking(NamedTuple):
         grouped = weight.split_axis(0, self.groups, self.outputs)
         gain = gain and gain.split_axis(0, self.groups, self.outputs)
         reduction = (2 + self.axes.index(axis) for axis in range(1, weight.rank))
-        return [
-            panel_step(
-                grouped, gain, packed.transpose(0, 1, *reduction, -1), self.step, target.lanes
-            )
-        ]
+        panels = packed.transpose(0, 1, *reduction, -1)
+        return [panel_step(grouped, gain, panels, self.step, target.lanes)]
 
 
-def panel_packing(weight: Shape, groups: int, step: int, width: int, axes: Shape) -> PanelPacking:
+def panel_packing(
+    weight: Shape, groups: int, step: int, width: int, axes: Shape | None = None
+) -> PanelPacking:
+    """By default the reduction runs over the taps, and within each over the input channels."""
+    axes = axes or (*range(2, len(weight)), 1)
     reduction = tuple(weight[axis] for axis in axes)
     return PanelPacking(groups, weight[0] // groups, step, width, axes, reduction)
 
@@ -195,9 +195,8 @@ class InterleavedPacking(NamedTuple):
         rows = packed.size // (width * self.terms)
         src = viewed(plain, rows, self.terms, plain.shape[-1])[:, :, :width]
         dst = viewed(packed, rows, width, self.terms).transpose(0, 2, 1)
-        return self.plain.steps(weight, gain, plain, target=target) + reorder_steps(
-            src, dst, target
-        )
+        steps = self.plain.steps(weight, gain, plain, target=target)
+        return steps + reorder_steps(src, dst, target)
 
 
 def interleaved(plain: Packing, terms: int, width: int) -> Packing:

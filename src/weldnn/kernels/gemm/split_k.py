@@ -1,6 +1,6 @@
-"""Split-K: cuts a sum of outer products into work items, and adds up what they leave.
+"""Split-K: cuts a sum of outer products into work items, and adds up their partial sums.
 
-Shares of the terms fix the order of the sums, so only the problem decides them. Blocks do not.
+Shares of the terms fix the order of sums, so they depend on the problem alone. Blocks do not.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,13 +21,13 @@ from weldnn.runtime import Region, Step, scratch, temporary
 from weldnn.runtime.regions import viewed
 
 MOST_CHUNKS = 128
-"""In a share. Their sums are added in float32, where a longer chain could drift too far."""
+"""The most chunks in a share. They are added in float32, where more could lose accuracy."""
 _ENOUGH_ITEMS = 32
-_LEAST_ROWS = 32  # in a block that is cut for more threads, since each prepares its columns again
+_LEAST_ROWS = 32  # in a block cut for more threads, since each block copies its columns again
 
 
 class Limits(NamedTuple):
-    """The largest block, the most terms in a chunk, and the fewest that pay for a share."""
+    """The most rows and columns of a block, the most terms of a chunk, the fewest of a share."""
 
     rows: int
     columns: int
@@ -43,7 +43,7 @@ class SplitK(NamedTuple):
     chunk: int
     blocks: tuple[int, int]
     block_rows: int
-    """In the largest block."""
+    """The rows of the largest block."""
     block_columns: int
 
     @property
@@ -58,7 +58,7 @@ class SplitK(NamedTuple):
 def split_sum(
     terms: int, rows: int, columns: int, groups: int, most: Limits, target: Target
 ) -> SplitK:
-    """For `groups` sums of `terms` outer products, each `rows` by `columns`."""
+    """Cut `groups` sums of `terms` outer products, each `rows` by `columns`, into work items."""
     tile = choose_microtile(columns, target)
     panels = tile.panels(round_up(columns, target.lanes), target.lanes)
     block_panels = even_share(ceil_div(columns, panels.width), ceil_div(most.columns, panels.width))
@@ -83,38 +83,38 @@ def split_sum(
 
 
 def equal_share(terms: int, shares: int) -> int:
-    """The terms in each of at least so many shares. A power of two suits most thread counts."""
+    """The terms in a share, when `shares` is rounded up to a power of two to suit thread counts."""
     return ceil_div(terms, 1 << (max(shares, 1) - 1).bit_length())
 
 
 def in_shares(rows: Region, share: int) -> Region:
-    """(shares, share, ...). The last share may be short, which the kernel has to know."""
+    """View `rows` as (shares, share, ...). The kernel must not overrun a short last share."""
     return rows.split_axis(0, ceil_div(rows.shape[0], share), share)
 
 
 def by_tap(weight: Region) -> Region:
-    """(*kernel, in / groups, out)."""
+    """View a weight as (*kernel, in / groups, out)."""
     return weight.transpose(*range(2, weight.rank), 1, 0)
 
 
 def lookahead_table(
     split: SplitK, pixels: int, *, runs: int = 0, taps: int = 1, upcoming: Sequence[Region] = ()
 ) -> Region:
-    """Room to note a chunk's pixels, each in so many runs, or else the block of the result."""
+    """Scratch for a `Lookahead` over a chunk's pixels, the result's block or `upcoming` rows."""
     down, across = (ceil_div(size, LINE_FLOATS) for size in (split.block_rows, split.block_columns))
     lines = max(pixels * (down + across + runs), split.block_rows * taps * across)
     lines = max(lines, sum(ceil_div(run.shape[1], LINE_FLOATS) for run in upcoming))
     return scratch((lines + Lookahead.SPARE,), np.int64)
 
 
-def following(images: Region) -> Region:
-    """(image, element): as much memory again as each image's rows span, right after them."""
+def next_band(images: Region) -> Region:
+    """The next band's memory as (image, element): each image's rows, moved by their own span."""
     span = max(images.shape[1] * images.strides[1], 1)
     return images.restrided((images.shape[0], span), (images.strides[0], 1), span)
 
 
 def spread_scratch(*shape: int) -> Region:
-    """Scratch whose strides are odd numbers of cache lines, so that they meet all cache sets."""
+    """Scratch whose strides are odd numbers of cache lines, so that it uses all cache sets."""
     strides, span = [1], shape[-1]
     for size in shape[-2::-1]:
         lines = ceil_div(span, LINE_FLOATS)
@@ -142,7 +142,7 @@ def summed_shares(
 
 
 def add_shares(sums: Region, dst: Region, target: Target) -> list[Step]:
-    """`sums` is dense, and each entry along its first axis has the elements of `dst` in order."""
+    """Sum dense `sums` over its first axis. Each entry has the elements of `dst` in order."""
     rows, steps = viewed(sums, sums.shape[0], dst.size), []
     total = rows[0]
     if sums.shape[0] > 1:

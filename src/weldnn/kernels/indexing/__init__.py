@@ -1,1 +1,1 @@
-"""Kernels that follow, find or order indices."""
+"""Kernels that read, find or sort indices."""

@@ -1,7 +1,7 @@
 """Gathering and scattering, with every index checked.
 
-All operands have one shape. The addressed tensor has stride 0 along the axes that only the indices
-walk, and each index moves on from there by a stride of its own.
+All operands are viewed with one shape. The indexed tensor has stride 0 along the axes that only the
+indices have, and each index then adds its value times the stride of the axis that it selects on.
 """
 
 import math
@@ -24,8 +24,8 @@ from weldnn.runtime.regions import merge_axes
 _BLOCK = 2048  # elements in an item
 
 
-class Chosen(NamedTuple):
-    """An axis along which an index chooses."""
+class IndexedAxis(NamedTuple):
+    """An axis that an index selects on."""
 
     size: Index
     stride: Index
@@ -34,14 +34,14 @@ class Chosen(NamedTuple):
 
 
 class Lookup(NamedTuple):
-    """Regions, and in a kernel their views."""
+    """The indices, their axes and the fault words: regions in a step, and views in a kernel."""
 
     indices: tuple[Any, ...]
-    axes: tuple[Chosen, ...]
+    axes: tuple[IndexedAxis, ...]
     fault: Any
 
     def offset(self, k: Kernel, indices: Sequence[Value]) -> Index:
-        """Of scalars or vectors. A bad index is reported, and stands for 0."""
+        """The offset that scalar or vector indices select. A bad one is reported and taken as 0."""
         total: Index = 0
         for index, axis in zip((index.to(I64) for index in indices), self.axes, strict=True):
             cell = select(index < 0, index + axis.wrap, index)
@@ -55,7 +55,7 @@ class Lookup(NamedTuple):
     def offsets(
         self, k: Kernel, at: Sequence[Any], spacings: Sequence[Spacing], start: Index, count: Index
     ) -> Index:
-        """For a vector of the row `at`."""
+        """The offsets for `count` indices of the row `at`, from `start` on."""
         runs = [indices[*at] for indices in self.indices]
         return self.offset(k, load_operands(k, runs, spacings, start, count))
 
@@ -98,18 +98,18 @@ def scatter(
     dst: View,
     run: Value,
     *,
-    apart: int,
+    independent: int,
     combine: Expression,
     spacings: tuple[Spacing, ...] | None,
 ) -> None:
-    """An item is a cell of the first `apart` axes, and a run of the last. It takes the rest in
-    order, since their updates may meet. Without `spacings`, each row is stored whole.
+    """An item is a cell of the first `independent` axes, and a run of the last. It loops over the
+    other axes in order, since their updates may collide. Without `spacings`, rows are stored whole.
     """
     *outer, width = dst.shape
     places = k.local(k.lanes, element=I64)
-    for *index, across in k.work(*outer[:apart], (width + run - 1) // run):
-        for turn in k.grid(outer[apart:], 0, math.prod(outer[apart:])):
-            at: Any = (*index, *turn, slice(across * run, None))
+    for *index, across in k.work(*outer[:independent], (width + run - 1) // run):
+        for inner in k.grid(outer[independent:]):
+            at: Any = (*index, *inner, slice(across * run, None))
             source, target = updates[at], dst[at]
             if spacings is None:
                 target = target.shifted(lookup.offset(k, [i[at].scalar() for i in lookup.indices]))
@@ -141,27 +141,27 @@ def gather_step(src: Region, lookup: Lookup, dst: Region) -> Step:
 
 
 def scatter_step(
-    updates: Region, lookup: Lookup, dst: Region, meeting: Sequence[int], combine: Expression
+    updates: Region, lookup: Lookup, dst: Region, colliding: Sequence[int], combine: Expression
 ) -> Step:
-    """Updates along the axes `meeting` may have the same cell. `combine` takes old and new."""
+    """Updates along the `colliding` axes may hit one cell. `combine` takes old and new values."""
     if isinstance(combine, Operand):
         updates, dst = _as_bits(updates), _as_bits(dst)
     regions = [updates, dst, *lookup.indices]
     axes = [axis for axis, size in enumerate(dst.shape) if size > 1]
-    apart = _merged(regions, [axis for axis in axes if axis not in meeting])
-    in_turn = _merged(regions, [axis for axis in axes if axis in meeting])
+    independent = _merged(regions, [axis for axis in axes if axis not in colliding])
+    ordered = _merged(regions, [axis for axis in axes if axis in colliding])
     regions = [
         a.restrided((1, *a.shape, 1, *b.shape), (0, *a.strides, 0, *b.strides))
-        for a, b in zip(apart, in_turn, strict=True)
+        for a, b in zip(independent, ordered, strict=True)
     ]
-    count, run = apart[0].rank + 1, regions[0].shape[-1]
-    if axes and axes[-1] not in meeting:
+    count, run = independent[0].rank + 1, regions[0].shape[-1]
+    if axes and axes[-1] not in colliding:
         count -= 1
         regions = [region.move_axis(count, -1) for region in regions]
         run = min(regions[0].shape[-1], _BLOCK // 8)
     updates, dst, *indices = regions
     lookup, spacings = lookup._replace(indices=tuple(indices)), _spacings(indices, updates, dst)
-    step = scatter(updates, lookup, dst, run, apart=count, combine=combine, spacings=spacings)
+    step = scatter(updates, lookup, dst, run, independent=count, combine=combine, spacings=spacings)
     items = math.prod(dst.shape[:count]) * ceil_div(dst.shape[-1], run)
     return step.over(items, cycles=20 + dst.size // items * (3 if spacings else 0.25))
 
@@ -177,5 +177,5 @@ def _merged(regions: Sequence[Region], axes: Sequence[int]) -> list[Region]:
 
 
 def _as_bits(region: Region) -> Region:
-    """Types of one size share the kernels that only move them."""
+    """View as unsigned integers, so that all types of one size share a copying kernel."""
     return replace(region, dtype=np.dtype(f"u{region.dtype.itemsize}"))

@@ -1,4 +1,4 @@
-"""The places of the best elements along an axis: TopK, ArgMax and ArgMin, and a max pool's."""
+"""The indices of the largest or smallest elements: TopK, ArgMax, ArgMin, and max pooling's."""
 
 import math
 from functools import partial
@@ -27,52 +27,52 @@ from weldnn.kernels.common.pooling import (
     typical_cells,
 )
 from weldnn.kernels.indexing.lanes import among_first, lane_numbers
-from weldnn.kernels.indexing.ordering import Lists, best_first, sort_key, worst_key
+from weldnn.kernels.indexing.ordering import SortBuffers, best_first, sort_key, worst_key
 from weldnn.runtime import Region, Step, kernel
 
 
 @kernel
-def top_of_rows(k: Kernel, src: View, dst: View, lists: Lists, *, largest: bool) -> None:
+def top_of_rows(k: Kernel, src: View, dst: View, buffers: SortBuffers, *, largest: bool) -> None:
     """An item is a row. NaN counts as the largest number."""
     key, wanted = partial(sort_key, largest=largest, nan_first=largest), dst.shape[1]
     assert isinstance(wanted, Value)
     for (row,) in k.work(src.shape[0]):
-        places = best_first(k, src[row], key, wanted, worst_key(src.element), lists)
+        indices = best_first(k, src[row], key, wanted, worst_key(src.element), buffers)
         for i, count in k.vectors(wanted):
-            dst[row, i].store(places[i].load(), count)
+            dst[row, i].store(indices[i].load(), count)
 
 
 def top_step(src: Region, dst: Region, target: Target, *, largest: bool) -> Step:
-    """Both are matrices with adjacent rows."""
+    """TopK's indices. Both regions are matrices with an adjacent last axis."""
     rows, size = src.shape
-    step = top_of_rows(src, dst, Lists.of(size, src.dtype, target), largest=largest)
+    step = top_of_rows(src, dst, SortBuffers.of(size, src.dtype, target), largest=largest)
     return step.over(rows, cycles=100 + size + 50 * dst.shape[1])
 
 
-class _Leaders:
-    """Each lane's best key so far, and its place. NaN beats every number."""
+class _RunningBest:
+    """Each lane's best key so far, and its index. NaN beats every number."""
 
     def __init__(self, k: Kernel, src: View, *, largest: bool, last: bool) -> None:
-        self.keys, self.places = k.var(worst_key(src.element).splat(k.lanes)), k.var(k.zeros(I64))
+        self.keys, self.indices = k.var(worst_key(src.element).splat(k.lanes)), k.var(k.zeros(I64))
         self._largest, self._last = largest, last
 
-    def meet(self, x: Value, places: Value, count: Index) -> None:
+    def update(self, x: Value, indices: Value, count: Index) -> None:
         keys, best = sort_key(x, largest=self._largest, nan_first=True), self.keys.value
         wins = among_first(keys <= best if self._last else keys < best, count)
         self.keys.value = select(wins, keys, best)
-        self.places.value = select(wins, places, self.places.value)
+        self.indices.value = select(wins, indices, self.indices.value)
 
 
 @kernel
 def best_of_rows(k: Kernel, src: View, dst: View, *, largest: bool, last: bool) -> None:
     """An item is a row."""
     for (row,) in k.work(src.shape[0]):
-        leaders = _Leaders(k, src, largest=largest, last=last)
+        running = _RunningBest(k, src, largest=largest, last=last)
         for i, count in k.vectors(src.shape[1]):
-            leaders.meet(src[row, i].load(count), lane_numbers(k) + i, count)
-        leads = leaders.keys.value.equals(reduce_lanes(leaders.keys.value, minimum))
-        places = select(leads, leaders.places.value, 0 if last else src.shape[1])
-        dst[row].store(reduce_lanes(places, maximum if last else minimum))
+            running.update(src[row, i].load(count), lane_numbers(k) + i, count)
+        is_best = running.keys.value.equals(reduce_lanes(running.keys.value, minimum))
+        indices = select(is_best, running.indices.value, 0 if last else src.shape[1])
+        dst[row].store(reduce_lanes(indices, maximum if last else minimum))
 
 
 @kernel
@@ -82,14 +82,14 @@ def best_of_columns(k: Kernel, src: View, dst: View, *, largest: bool, last: boo
     for plane, block in k.work(planes, (width + k.lanes - 1) // k.lanes):
         first = block * k.lanes
         for _, count in k.vectors(minimum(width - first, k.lanes)):
-            leaders = _Leaders(k, src, largest=largest, last=last)
+            running = _RunningBest(k, src, largest=largest, last=last)
             for row in k.loop(height):
-                leaders.meet(src[plane, row, first].load(count), row, k.lanes)
-            dst[plane, first].store(leaders.places.value, count)
+                running.update(src[plane, row, first].load(count), row, k.lanes)
+            dst[plane, first].store(running.indices.value, count)
 
 
 def best_step(src: Region, dst: Region, target: Target, *, largest: bool, last: bool) -> Step:
-    """Along the middle one of three axes, which has size 1 in `dst`."""
+    """ArgMax or ArgMin along the middle one of three axes, which has size 1 in `dst`."""
     planes, size, width = src.shape
     if width == 1:
         step = best_of_rows(src[:, :, 0], dst[:, 0, 0], largest=largest, last=last)
@@ -103,7 +103,7 @@ def best_of_windows(
     k: Kernel,
     src: View,
     peaks: View,
-    places: View,
+    indices: View,
     axes: tuple[PoolAxis, ...],
     pitches: tuple[Value, ...],
     plane: Value,
@@ -117,26 +117,26 @@ def best_of_windows(
         cells = cells_inside(position, axes, dilation)
         for c, count in k.vectors(channels):
             peak = k.var(constant(lowest, src.element).splat(k.lanes))
-            place = k.var(constant(-1).splat(k.lanes))
+            index = k.var(constant(-1).splat(k.lanes))
             for at in each_cell(k, cells):
                 x = src[image, *at, c].load(count)
                 beats = (x > peak.value) | x.is_nan() & ~peak.value.is_nan()
-                wins, cell = beats | (place.value < 0), sum(map(Value.__mul__, at, pitches))
+                wins, cell = beats | (index.value < 0), sum(map(Value.__mul__, at, pitches))
                 peak.value = select(wins, x, peak.value)
-                place.value = select(wins, cell, place.value)
+                index.value = select(wins, cell, index.value)
             planes = lane_numbers(k) + (image * channels + c)
             peaks[image, *position, c].store(peak.value, count)
-            places[image, *position, c].store(planes * plane + place.value, count)
+            indices[image, *position, c].store(planes * plane + index.value, count)
 
 
 def window_step(
-    src: Region, peaks: Region, places: Region, window: Window, pitches: tuple[int, ...]
+    src: Region, peaks: Region, indices: Region, window: Window, pitches: tuple[int, ...]
 ) -> Step:
-    """Images are channels-last. `pitches` number the cells of one channel."""
+    """A channels-last max pool with indices. `pitches` are the indices' strides in a channel."""
     step = best_of_windows(
         src,
         peaks,
-        places,
+        indices,
         pool_axes(window),
         pitches,
         math.prod(window.size),

@@ -1,4 +1,4 @@
-"""Questions about the lanes of a mask."""
+"""Helpers for lane numbers and masks."""
 
 from collections.abc import Iterator
 
@@ -18,7 +18,7 @@ def among_first(mask: Value, count: Index) -> Value:
 
 
 def true_lanes(k: Kernel, mask: Value) -> Iterator[Value]:
-    """A loop over their numbers. AVX2 has no compressing store, and Zen 4's is microcode."""
+    """Loop over the set lanes' numbers. AVX2 has no compressing store, and Zen 4's is microcode."""
     bits = k.var(pack_mask(mask).to(I64))
     with k.when(bits.value.differs(0)), k.repeat() as leave_if:
         yield bits.value.apply("cttz", constant(1, BOOL))

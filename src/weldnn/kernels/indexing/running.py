@@ -1,4 +1,4 @@
-"""Running sums, and the places of true elements, which such sums of their counts put in order."""
+"""Cumulative sums, and NonZero, which uses them to find where each block's results start."""
 
 import numpy as np
 
@@ -53,7 +53,7 @@ def sum_down_columns(k: Kernel, src: View, dst: View, *, exclusive: bool) -> Non
 
 
 def running_sum_step(src: Region, dst: Region, target: Target, *, exclusive: bool) -> Step:
-    """Along the middle one of three axes."""
+    """The cumulative sum along the middle one of three axes."""
     planes, size, width = src.shape
     if width == 1:
         step = sum_along_rows(src[:, :, 0], dst[:, :, 0], exclusive=exclusive)
@@ -76,7 +76,7 @@ def count_true(k: Kernel, mask: View, counts: View) -> None:
 def list_true(
     k: Kernel, mask: View, starts: View, dst: View, length: View, shape: tuple[Value, ...]
 ) -> None:
-    """An item is a block. It divides for coordinates only on reaching another row."""
+    """An item is a block. Coordinates need divisions, so they are found only once for each row."""
     for (block,) in k.work(starts.shape[0]):
         part, column = mask[block * _BLOCK :], k.var(starts[block].scalar())
         row, row_start = [k.var(0) for _ in shape[:-1]], k.var(0)

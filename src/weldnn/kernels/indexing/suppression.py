@@ -1,4 +1,4 @@
-"""Non-maximum suppression: each box, best first, meets a vector of kept boxes at a time."""
+"""Non-maximum suppression. Each box, best first, is compared with the kept boxes by vectors."""
 
 from functools import partial
 
@@ -9,11 +9,11 @@ from weldnn.core.target import Target
 from weldnn.jit import F32, Kernel, Value, View, maximum, minimum
 from weldnn.jit.vectors import any_lane
 from weldnn.kernels.indexing.lanes import lane_numbers
-from weldnn.kernels.indexing.ordering import Lists, best_first, sort_key, worst_key
+from weldnn.kernels.indexing.ordering import SortBuffers, best_first, sort_key, worst_key
 from weldnn.runtime import Region, Step, kernel, scratch, temporary
 
 _key = partial(sort_key, largest=True, nan_first=False)
-_GROWTH = 8
+_GROWTH = 8  # each time the sorted boxes run out, this many times as many are sorted
 
 
 @kernel
@@ -23,7 +23,7 @@ def suppress(
     scores: View,
     picks: View,
     counts: View,
-    lists: Lists,
+    buffers: SortBuffers,
     kept: View,
     most_overlap: Value,
     least_score: Value | None,
@@ -37,15 +37,15 @@ def suppress(
         count, seen, wanted = k.var(0), k.var(0), k.var(most)
         with k.repeat() as finish_if:
             wanted.value = minimum(wanted.value * _GROWTH, size)
-            order = best_first(k, scores[image, kind], _key, wanted.value, limit, lists)
+            order = best_first(k, scores[image, kind], _key, wanted.value, limit, buffers)
             with k.repeat() as leave_if:
                 leave_if((seen.value >= order.shape[0]) | count.value.equals(most))
-                place = order[seen.value].scalar()
-                box = _corners(boxes[image, place], centred)
+                index = order[seen.value].scalar()
+                box = _corners(boxes[image, index], centred)
                 with k.when(~_is_covered(k, box, kept, count.value, most_overlap)):
                     for row, number in enumerate(box):
                         kept[row, count.value].store(number)
-                    picks[image, kind, count.value].store(place)
+                    picks[image, kind, count.value].store(index)
                     count.value += 1
                 seen.value += 1
             finish_if(count.value.equals(most) | (seen.value < wanted.value) | (seen.value >= size))
@@ -53,7 +53,7 @@ def suppress(
 
 
 def _corners(box: View, centred: bool) -> list[Value]:
-    """The low corner, then the high one."""
+    """A box's low corner, followed by its high one."""
     a, b, c, d = (box[i].scalar() for i in range(4))
     if centred:
         return [a - c * 0.5, b - d * 0.5, a + c * 0.5, b + d * 0.5]
@@ -105,12 +105,15 @@ def suppression_steps(
     *,
     centred: bool,
 ) -> list[Step]:
-    """The last axis of `scores` is adjacent. `dst` has equal room for each class, and not none."""
+    """`scores` has an adjacent last axis. `dst` has the same, positive room for each class."""
     images, kinds, size = scores.shape
     most = dst.shape[0] // (images * kinds)
     picks, counts = temporary((images, kinds, most), np.int64), temporary((images, kinds), np.int64)
-    lists, kept = Lists.of(size, FLOAT32, target), scratch((4, most + target.lanes), FLOAT32)
-    step = suppress(boxes, scores, picks, counts, lists, kept, *thresholds, centred=centred)
+    buffers, kept = (
+        SortBuffers.of(size, FLOAT32, target),
+        scratch((4, most + target.lanes), FLOAT32),
+    )
+    step = suppress(boxes, scores, picks, counts, buffers, kept, *thresholds, centred=centred)
     return [
         step.over(images * kinds, cycles=200 + 4 * size),
         list_picks(picks, counts, dst, length),

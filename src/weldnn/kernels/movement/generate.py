@@ -1,4 +1,4 @@
-"""Fills vectors from no tensor."""
+"""Kernels without an input tensor, which store given numbers or count up."""
 
 from weldnn.core.integers import ceil_div
 from weldnn.jit import I64, Kernel, Value, View, constant, minimum

@@ -45,7 +45,7 @@ class LaidOut(NamedTuple):
 
 
 class Staging:
-    """Stands in for the tensors that are not in the layout that some kernels work in."""
+    """Supplies copies of tensors in the `layout` that some kernels need, and the copying steps."""
 
     def __init__(self, layout: Layout, target: Target) -> None:
         self._layout, self._target = layout, target
@@ -62,9 +62,9 @@ class Staging:
     def write(self, tensor: LaidOut) -> Region:
         if tensor.placement is self._layout:
             return tensor.region
-        draft = LaidOut.temporary(tensor.shape, self._layout)
-        self.after += convert_steps(draft, tensor, self._target)
-        return draft.region
+        copy = LaidOut.temporary(tensor.shape, self._layout)
+        self.after += convert_steps(copy, tensor, self._target)
+        return copy.region
 
 
 def convert_steps(src: LaidOut, dst: LaidOut, target: Target) -> list[Step]:

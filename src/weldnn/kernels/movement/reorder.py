@@ -27,11 +27,11 @@ def copy_elements(k: Kernel, src: View, dst: View) -> None:
 
 @kernel
 def copy_transposed(k: Kernel, src: View, dst: View, run: int, *, rows: int, columns: int) -> None:
-    """The last two axes are rows, adjacent in `src`, and columns, adjacent in `dst`.
+    """Transpose: the row axis has stride 1 in `src`, and the last, column axis in `dst`.
 
-    Squares of `rows` by `columns` turn in registers. The last square on each axis steps back to
-    overlap the one before, so none is partial. An item is up to `run` by `run` elements, but the
-    last on each axis takes the remainder too, so that no two items write the same element.
+    Blocks of `rows` by `columns` are transposed in registers. The last block on each axis overlaps
+    the one before, so none is partial. An item is up to `run` by `run` elements, but the last on
+    each axis takes the remainder too, so that no two items write the same element.
     """
     *outer, height, width = dst.shape
     down, across = (height + run - rows) // run, (width + run - columns) // run
@@ -52,7 +52,7 @@ def copy_transposed(k: Kernel, src: View, dst: View, run: int, *, rows: int, col
 
 @kernel
 def interleave(k: Kernel, src: View, dst: View, run: Value, *, ways: int) -> None:
-    """[*outer, way, cell] on both sides: cells are adjacent in `src`, and ways dense in `dst`.
+    """Copy [*outer, way, cell] from `ways` planes into one dense, interleaved array.
 
     An item is `run` cells of every way.
     """
@@ -61,7 +61,7 @@ def interleave(k: Kernel, src: View, dst: View, run: Value, *, ways: int) -> Non
 
 
 def store_interleaved(k: Kernel, runs: Sequence[View], dst: View, count: Index) -> None:
-    """Up to a vector of each run, by turns."""
+    """Interleave `count` elements, at most a vector, from each of `runs`."""
     vectors, ways = [run.load(count) for run in runs], len(runs)
     for at in range(0, ways * k.lanes, k.lanes):
         lanes = [i % ways * k.lanes + i // ways for i in range(at, at + k.lanes)]
@@ -87,7 +87,7 @@ def _vectors_of_cells(
             yield source[:, i], target[:, i], count
 
 
-_SQUARE = 64  # both sides of so large a square stay in L1
+_SQUARE = 64  # a square of this side stays in L1, in both source and destination
 _RUN = 1024
 
 

@@ -1,4 +1,4 @@
-"""Makes each output cell from the few input cells that a table names for each axis."""
+"""Computes each output cell from the few input cells that a table lists for each axis."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from weldnn.runtime import Region, Step, constant, kernel, temporary
 
 
 class Table(NamedTuple):
-    """Both are [tap, output cell]. Offsets count elements of the source."""
+    """The taps along one axis, as [tap, output cell]. Offsets count elements of the source."""
 
     offsets: View
     weights: View | None
@@ -70,7 +70,7 @@ def resample_rows(
 
 @kernel
 def resample_long(k: Kernel, src: View, dst: View, table: Table, *, is_last: bool) -> None:
-    """Loops over the taps of one axis: the last, or else the one before. An item is a row."""
+    """Resample the last or the second last axis, with a loop over many taps. An item is a row."""
     offsets, weights = table
     assert weights
     for *index, row in k.work(*dst.shape[:-1]):
@@ -114,7 +114,7 @@ _MOST_TERMS = 16  # each takes a register for its weight
 
 
 def resample_steps(src: Region, dst: Region, axes: Sequence[Taps | None]) -> list[Step]:
-    """The last axis is adjacent on both sides."""
+    """Resample along each axis that has taps. Both regions have an adjacent last axis."""
     axes = list(axes)
     if src.rank == 1:
         src, dst, axes = src.new_axis(0), dst.new_axis(0), [None, *axes]
@@ -129,7 +129,7 @@ def resample_steps(src: Region, dst: Region, axes: Sequence[Taps | None]) -> lis
 
 
 def _first_pass(src: Region, dst: Region, axes: Sequence[Taps | None]) -> list[int]:
-    """Gathering along the last axis is slow, so it is done where there are fewer rows."""
+    """The axes to resample first. The last needs slow gathers, so it goes when rows are fewest."""
     moving = [axis for axis, taps in enumerate(axes) if taps]
     if axes[-1] and len(moving) > 1:
         rows, new_rows = (math.prod(region.shape[:-1]) for region in (src, dst))

@@ -1,4 +1,4 @@
-"""The gradient of resampling along one axis: each cell collects from those that it went into."""
+"""The gradient of resampling, axis by axis: each input cell sums over the outputs that read it."""
 
 import math
 from collections.abc import Sequence
@@ -51,7 +51,7 @@ def resample_gradient_steps(dy: Region, dx: Region, axes: Sequence[Taps | None])
 
 
 def _by_input(taps: Taps, cells: int) -> list[Region]:
-    """The table turned around, as `collect_cells` reads it."""
+    """The taps sorted by input cell: the bounds, sources and weights of `collect_cells`."""
     order = np.argsort(taps.indices, axis=None, kind="stable")
     bounds = np.searchsorted(taps.indices.ravel()[order], np.arange(cells + 1))
     weights = np.ones(len(order)) if taps.weights is None else taps.weights.ravel()[order]

@@ -1,4 +1,4 @@
-"""Copies from the cache to memory, without reading what it overwrites."""
+"""Copies rows with non-temporal stores, which do not first read the memory that they overwrite."""
 
 from weldnn.jit import Kernel, View
 from weldnn.runtime import kernel

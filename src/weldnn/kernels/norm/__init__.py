@@ -1,1 +1,1 @@
-"""Batch normalization in both directions."""
+"""Batch and layer normalization, and their gradients."""

@@ -1,6 +1,6 @@
 """Batch normalization backward: the sums of each work item, their merging, and the gradient.
 
-With g the gradient behind the activation and d = x - mean, over the n elements of a channel:
+With g the gradient of the activation's input and d = x - mean, over the n elements of a channel:
 
     dshift = Σ g        dscale = r Σ g d        dx = scale r (g - Σ g / n - d r² Σ g d / n)
 
@@ -14,11 +14,18 @@ from weldnn.core.activation import Activation
 from weldnn.core.dtype import FLOAT32
 from weldnn.jit import F32, F64, Index, Kernel, Value, View, fma
 from weldnn.kernels.movement.reorder import reorder_steps
-from weldnn.kernels.norm.forward import inverse_deviation, store_columns
+from weldnn.kernels.norm.forward import ChannelVectors, inverse_deviation, store_columns
 from weldnn.kernels.norm.mask import Mask, gate
 from weldnn.kernels.norm.sweep import Sweep
 from weldnn.kernels.norm.totals import add_up, sum_by_channel
-from weldnn.kernels.norm.walk import ItemShape, Spot, SweepKind, channel_vectors, elements, items
+from weldnn.kernels.norm.walk import (
+    ItemShape,
+    SweepKind,
+    VectorSite,
+    channel_vectors,
+    elements,
+    items,
+)
 from weldnn.runtime import Region, Step, kernel, temporary
 
 
@@ -37,16 +44,16 @@ def take_sums(
     activation: Activation | None,
     streams: int,
 ) -> None:
-    """`sums` is [part, 2, channel]: Σ g and Σ g d. `gated` gets g, and may be `dy`."""
+    """Write Σ g and Σ g d to `sums`, [part, 2, channel]. `gated` gets g, and may be `dy`."""
 
-    def products(spots: list[Spot], center: Value) -> Sequence[Value]:
+    def products(sites: list[VectorSite], center: Value) -> Sequence[Value]:
         gradients, moment = [], None
-        for spot in spots:
-            g, d = _gradient(spot, dy, mask, activation), spot.trim(spot.load(x) - center)
+        for site in sites:
+            g, d = _gradient(site, dy, mask, activation), site.trim(site.load(x) - center)
             moment = g * d if moment is None else fma(g, d, moment)
             gradients.append(g)
             if gated is not None:
-                spot.store(gated, g, streams=streams)
+                site.store(gated, g, streams=streams)
         assert moment is not None
         return add_up(gradients).to(F64), moment.to(F64)
 
@@ -65,20 +72,18 @@ def take_sums(
 def find_gradient_coefficients(
     k: Kernel,
     sums: View | None,
-    mean: View,
-    variance: View,
-    scale: View | None,
-    dscale: View | None,
-    dshift: View | None,
+    vectors: ChannelVectors,
     table: View | None,
     epsilon: Value,
     size: Value,
     bundle: int,
 ) -> None:
-    """Fill `table` with the gain of each channel and, if it has sums, its mean, drift and slope.
+    """Fill `table` with each channel's gain and, given sums, the mean, drift and slope of dx.
 
-    `dscale` and `dshift` are written if there are `sums` to merge, and read otherwise.
+    `dx = gain * (g - drift + (x - mean) * slope)`. `dscale` and `dshift` are written if there are
+    `sums` to merge, and read otherwise.
     """
+    mean, variance, scale, _, dscale, dshift = vectors
     padded = mean.shape[0] if table is None else table.shape[1]
     for c, count, real in channel_vectors(k, mean.shape[0], padded, bundle):
         r = inverse_deviation(variance[c].load(real).to(F64), epsilon)
@@ -117,17 +122,17 @@ def apply_gradient(
     streams: int,
     backwards: bool,
 ) -> None:
-    """Without `x`, the statistics are constants. `dx` and `dadd` may each be `dy` or `x`."""
+    """Compute `dx`, with constant statistics if `x` is None. Outputs may overwrite `dy` or `x`."""
     rows = [table[i] for i in range(1 if x is None else 4)]
     for item in items(k, dy.shape, extent, kind, backwards=backwards):
-        for spot, (gain, *batch_terms) in elements(k, item, kind, rows):
-            value = g = _gradient(spot, dy, mask, activation)
+        for site, (gain, *batch_terms) in elements(k, item, kind, rows):
+            value = g = _gradient(site, dy, mask, activation)
             if x is not None:
                 mean, drift, slope = batch_terms
-                value = fma(spot.load(x) - mean, slope, g - drift)
-            spot.store(dx, value * gain, streams=streams)
+                value = fma(site.load(x) - mean, slope, g - drift)
+            site.store(dx, value * gain, streams=streams)
             if dadd is not None:
-                spot.store(dadd, g, streams=streams)
+                site.store(dadd, g, streams=streams)
     if streams:
         k.fence()
 
@@ -145,16 +150,16 @@ def apply_mask(
 ) -> None:
     """The gradient of the activation alone. `dx` may be `dy`."""
     for item in items(k, dy.shape, extent, kind):
-        for spot, _ in elements(k, item, kind, []):
-            spot.store(dx, _gradient(spot, dy, mask, activation), streams=0)
+        for site, _ in elements(k, item, kind, []):
+            site.store(dx, _gradient(site, dy, mask, activation), streams=0)
 
 
 def _gradient(
-    spot: Spot, dy: View, mask: Mask[View] | None, activation: Activation | None
+    site: VectorSite, dy: View, mask: Mask[View] | None, activation: Activation | None
 ) -> Value:
     if mask is None or activation is None:
-        return spot.load(dy)
-    return gate(mask, spot, spot.load(dy), activation)
+        return site.load(dy)
+    return gate(mask, site, site.load(dy), activation)
 
 
 def backward_steps(
@@ -162,11 +167,7 @@ def backward_steps(
     dy: Region,
     x: Region,
     dx: Region,
-    mean: Region,
-    variance: Region,
-    scale: Region | None,
-    dscale: Region | None,
-    dshift: Region | None,
+    vectors: ChannelVectors,
     epsilon: float,
     *,
     global_statistics: bool = False,
@@ -175,13 +176,12 @@ def backward_steps(
     mask: Mask[Region] | None = None,
     may_stream: bool = False,
 ) -> list[Step]:
-    """`activation` and `mask` come together, as the forward pass had them."""
+    """The whole backward pass. `activation` and `mask` are the forward pass's, or both None."""
     table = sweep.new_table()
-    sums = sweep.new_partials(2) if dscale or dshift or not global_statistics else None
+    needs_sums = vectors.dscale or vectors.dshift or not global_statistics
+    sums = sweep.new_partials(2) if needs_sums else None
     steps = [
-        gradient_coefficients_step(
-            sweep, sums, mean, variance, scale, dscale, dshift, table, epsilon
-        ),
+        gradient_coefficients_step(sweep, sums, vectors, table, epsilon),
         gradient_step(
             sweep,
             dy,
@@ -196,10 +196,10 @@ def backward_steps(
     ]
     if sums is None:
         return steps
-    centers, padding = mean, []
+    centers, padding = vectors.mean, []
     if sweep.padded_channels > sweep.channels:
         centers = temporary((sweep.padded_channels,), FLOAT32)
-        padding = reorder_steps(mean, centers[: sweep.channels], sweep.target)
+        padding = reorder_steps(vectors.mean, centers[: sweep.channels], sweep.target)
     summing = sums_step(sweep, dy, x, centers, sums, activation=activation, mask=mask)
     return padding + sweep.chain([summing, *steps])
 
@@ -216,7 +216,7 @@ def sums_step(
     gated: Region | None = None,
     may_stream: bool = False,
 ) -> Step:
-    """`mean` has an entry for each padded channel. `gated` gets what passed the mask."""
+    """A step of `take_sums`. `mean` has an entry for each padded channel."""
     step = take_sums(
         sweep.shaped(dy),
         sweep.shaped(x),
@@ -225,7 +225,7 @@ def sums_step(
         mean,
         sums,
         sweep.item,
-        kind=sweep.form_of(dy, x),
+        kind=sweep.kind_for(dy, x),
         activation=activation,
         streams=sweep.streamed_lanes([gated], [dy]) if may_stream and gated else 0,
     )
@@ -233,28 +233,11 @@ def sums_step(
 
 
 def gradient_coefficients_step(
-    sweep: Sweep,
-    sums: Region | None,
-    mean: Region,
-    variance: Region,
-    scale: Region | None,
-    dscale: Region | None,
-    dshift: Region | None,
-    table: Region | None,
-    epsilon: float,
+    sweep: Sweep, sums: Region | None, vectors: ChannelVectors, table: Region | None, epsilon: float
 ) -> Step:
     size = math.prod(sweep.shape) // sweep.padded_channels
     step = find_gradient_coefficients(
-        sums,
-        mean,
-        variance,
-        scale,
-        dscale,
-        dshift,
-        table,
-        float(epsilon),
-        size,
-        sweep.merged_at_once,
+        sums, vectors, table, float(epsilon), size, sweep.merged_at_once
     )
     return sweep.per_merge(step, sums)
 
@@ -271,7 +254,7 @@ def gradient_step(
     mask: Mask[Region] | None = None,
     may_stream: bool = False,
 ) -> Step:
-    """Without `x`, the statistics are constants."""
+    """A step of `apply_gradient`. Without `x`, the statistics are constants."""
     step = apply_gradient(
         sweep.shaped(dy),
         x and sweep.shaped(x),

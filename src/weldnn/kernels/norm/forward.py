@@ -1,11 +1,12 @@
 """Batch normalization forward: the moments of each work item, their merging, and the result."""
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from weldnn.core.activation import Activation
-from weldnn.jit import F32, F64, Index, Kernel, Value, View, constant, fma, maximum
+from weldnn.jit import F32, F64, Index, Kernel, Value, View, constant, fma, maximum, select
 from weldnn.jit.values import sum_of_products
-from weldnn.jit.vectors import fill_tail
+from weldnn.jit.vectors import first_lanes
 from weldnn.kernels.common.formula import activate
 from weldnn.kernels.norm.mask import Mask, write_mask
 from weldnn.kernels.norm.sweep import Sweep
@@ -13,8 +14,8 @@ from weldnn.kernels.norm.totals import add_up, sum_by_channel
 from weldnn.kernels.norm.walk import (
     Item,
     ItemShape,
-    Spot,
     SweepKind,
+    VectorSite,
     channel_vectors,
     elements,
     items,
@@ -22,16 +23,27 @@ from weldnn.kernels.norm.walk import (
 from weldnn.runtime import Region, Step, kernel
 
 
+class ChannelVectors(NamedTuple):
+    """A batch norm's operands with one entry per channel: regions, or in a kernel views."""
+
+    mean: Any
+    variance: Any
+    scale: Any = None
+    shift: Any = None
+    dscale: Any = None
+    dshift: Any = None
+
+
 @kernel
 def take_moments(k: Kernel, x: View, moments: View, extent: ItemShape, *, kind: SweepKind) -> None:
-    """`moments` is [part, 3, channel]: a count, a mean and a sum of squared deviations.
+    """Write each part's count, mean and squared deviations to `moments`, [part, 3, channel].
 
-    The sums are float64 and about the item's first value, so one pass is enough however large the
+    The sums are float64, and centred on the item's first value. So one pass is enough for any
     mean, and a constant channel gives exactly zero.
     """
 
-    def powers(spots: list[Spot], center: Value) -> Sequence[Value]:
-        deviations = [spot.trim(spot.load(x).to(F64) - center.to(F64)) for spot in spots]
+    def powers(sites: list[VectorSite], center: Value) -> Sequence[Value]:
+        deviations = [site.trim(site.load(x).to(F64) - center.to(F64)) for site in sites]
         squares = sum_of_products(zip(deviations, deviations, strict=True))
         return add_up(deviations), squares
 
@@ -54,7 +66,7 @@ def take_moments(k: Kernel, x: View, moments: View, extent: ItemShape, *, kind: 
 
 @kernel
 def merge_moments(k: Kernel, moments: View, merged: View, bundle: int) -> None:
-    """Make one part of many, for a later merge with the parts of other processes."""
+    """Merge many parts' moments into one, to be merged later with those of other processes."""
     for c, count, _ in channel_vectors(k, merged.shape[1], merged.shape[1], bundle):
         n, mean, variance = _merge(k, moments[:, :, c:], count)
         for i, moment in enumerate((n, mean, variance * n)):
@@ -65,10 +77,7 @@ def merge_moments(k: Kernel, moments: View, merged: View, bundle: int) -> None:
 def find_coefficients(
     k: Kernel,
     moments: View | None,
-    mean: View,
-    variance: View,
-    scale: View | None,
-    shift: View | None,
+    vectors: ChannelVectors,
     table: View,
     epsilon: Value,
     bundle: int,
@@ -77,20 +86,21 @@ def find_coefficients(
 
     `mean` and `variance` are written if there are `moments` to merge, and read otherwise.
     """
+    mean, variance, scale, shift, _, _ = vectors
     for c, count, real in channel_vectors(k, mean.shape[0], table.shape[1], bundle):
         if moments is None:
-            exact, spread = mean[c].load(real).to(F64), variance[c].load(real).to(F64)
+            wide_mean, wide_variance = mean[c].load(real).to(F64), variance[c].load(real).to(F64)
         else:
-            _, exact, spread = _merge(k, moments[:, :, c:], real)
-            mean[c].store(exact.to(F32), real)
-            variance[c].store(spread.to(F32), real)
-        gain = inverse_deviation(spread, epsilon)
+            _, wide_mean, wide_variance = _merge(k, moments[:, :, c:], real)
+            mean[c].store(wide_mean.to(F32), real)
+            variance[c].store(wide_variance.to(F32), real)
+        gain = inverse_deviation(wide_variance, epsilon)
         if scale is not None:
             gain *= scale[c].load(real).to(F64)
-        center = exact.to(F32)
+        center = wide_mean.to(F32)
         offset = k.zeros(F64) if shift is None else shift[c].load(real).to(F64)
         if moments is not None:
-            offset -= (exact - center.to(F64)) * gain  # what rounding took from the mean
+            offset -= (wide_mean - center.to(F64)) * gain  # corrects for the mean's rounding
         store_columns(table[:, c:], [center, gain, offset], count, real)
 
 
@@ -111,13 +121,13 @@ def normalize(
 ) -> None:
     """`y = activation((x - center) * gain + offset + add)`. `y` may be `x` or `add`."""
     for item in items(k, x.shape, extent, kind, backwards=backwards):
-        for spot, (center, gain, offset) in elements(k, item, kind, [table[i] for i in range(3)]):
-            value = fma(spot.load(x) - center, gain, offset)
+        for site, (center, gain, offset) in elements(k, item, kind, [table[i] for i in range(3)]):
+            value = fma(site.load(x) - center, gain, offset)
             if add is not None:
-                value += spot.load(add)
-            spot.store(y, activate(value, activation), streams=streams)
+                value += site.load(add)
+            site.store(y, activate(value, activation), streams=streams)
             if mask is not None and activation is not None:
-                write_mask(mask, spot, value, activation)
+                write_mask(mask, site, value, activation)
     if streams:
         k.fence()
 
@@ -129,7 +139,7 @@ def inverse_deviation(variance: Value, epsilon: Value) -> Value:
 def store_columns(table: View, rows: Sequence[Value], count: Value, real: Value) -> None:
     """Store a vector in each row of `table`: `real` lanes of it, then zeros up to `count`."""
     for i, row in enumerate(rows):
-        table[i].store(fill_tail(row.to(F32), real, 0.0), count)
+        table[i].store(select(first_lanes(real, row.type.lanes), row.to(F32), 0.0), count)
 
 
 def _merge(k: Kernel, moments: View, count: Value) -> tuple[Value, Value, Value]:
@@ -150,10 +160,7 @@ def forward_steps(
     sweep: Sweep,
     x: Region,
     y: Region,
-    mean: Region,
-    variance: Region,
-    scale: Region | None,
-    shift: Region | None,
+    vectors: ChannelVectors,
     epsilon: float,
     *,
     global_statistics: bool = False,
@@ -162,10 +169,10 @@ def forward_steps(
     mask: Mask[Region] | None = None,
     may_stream: bool = False,
 ) -> list[Step]:
-    """`mean` and `variance` are read with `global_statistics`, and written otherwise."""
+    """The whole forward pass. It writes the mean and variance, or reads them if they are global."""
     table, moments = sweep.new_table(), None if global_statistics else sweep.new_partials(3)
     steps = [
-        coefficients_step(sweep, moments, mean, variance, scale, shift, table, epsilon),
+        coefficients_step(sweep, moments, vectors, table, epsilon),
         normalize_step(
             sweep, x, y, table, add=add, activation=activation, mask=mask, may_stream=may_stream
         ),
@@ -174,7 +181,9 @@ def forward_steps(
 
 
 def moments_step(sweep: Sweep, x: Region, moments: Region) -> Step:
-    return sweep.per_item(take_moments(sweep.shaped(x), moments, sweep.item, kind=sweep.form_of(x)))
+    return sweep.per_item(
+        take_moments(sweep.shaped(x), moments, sweep.item, kind=sweep.kind_for(x))
+    )
 
 
 def merge_step(sweep: Sweep, moments: Region, merged: Region) -> Step:
@@ -182,19 +191,10 @@ def merge_step(sweep: Sweep, moments: Region, merged: Region) -> Step:
 
 
 def coefficients_step(
-    sweep: Sweep,
-    moments: Region | None,
-    mean: Region,
-    variance: Region,
-    scale: Region | None,
-    shift: Region | None,
-    table: Region,
-    epsilon: float,
+    sweep: Sweep, moments: Region | None, vectors: ChannelVectors, table: Region, epsilon: float
 ) -> Step:
-    """Merge `moments`, of any number of parts, into `mean` and `variance`; or read those."""
-    step = find_coefficients(
-        moments, mean, variance, scale, shift, table, float(epsilon), sweep.merged_at_once
-    )
+    """A step of `find_coefficients`. `moments` may have any number of parts."""
+    step = find_coefficients(moments, vectors, table, float(epsilon), sweep.merged_at_once)
     return sweep.per_merge(step, moments)
 
 
@@ -209,7 +209,7 @@ def normalize_step(
     mask: Mask[Region] | None = None,
     may_stream: bool = False,
 ) -> Step:
-    """`may_stream` says that `y` had best bypass the caches, and its buffer starts on a line."""
+    """A step of `normalize`. `may_stream` allows non-temporal stores to a line-aligned `y`."""
     step = normalize(
         sweep.shaped(x),
         add and sweep.shaped(add),

@@ -1,4 +1,4 @@
-"""The bit that a fused activation leaves for each element: whether its gradient passes whole."""
+"""The mask that a fused activation saves for its gradient: a bit for each element of slope 1."""
 
 from typing import Generic, NamedTuple, TypeVar
 
@@ -17,7 +17,7 @@ from weldnn.jit import (
     select,
     unpack_mask,
 )
-from weldnn.kernels.norm.walk import Spot
+from weldnn.kernels.norm.walk import VectorSite
 from weldnn.runtime import kernel
 
 _Memory = TypeVar("_Memory")
@@ -32,41 +32,41 @@ class Mask(NamedTuple, Generic[_Memory]):
     """[group, row]: the last columns of each row, where they do not fill a byte."""
 
 
-def write_mask(mask: Mask[View], spot: Spot, x: Value, activation: Activation) -> None:
-    """`x` is the activation's input. A NaN lets its gradient pass."""
+def write_mask(mask: Mask[View], site: VectorSite, x: Value, activation: Activation) -> None:
+    """Store the bits for the activation's input `x`. A NaN's bit is set, so its gradient passes."""
     low, high = passing_range(activation)
     blocked = (x <= low) if high is None else (x <= low) | (x >= high)
     bits = pack_mask(~blocked)
-    if spot.used == spot.width:
-        _bytes(mask, spot)[0].of(bits.type).store(bits)
+    if site.used == site.width:
+        _bytes(mask, site)[0].of(bits.type).store(bits)
     else:
-        for i, byte in enumerate(_bytes(mask, spot)):
+        for i, byte in enumerate(_bytes(mask, site)):
             byte.store((bits >> 8 * i).to(U8))
 
 
-def gate(mask: Mask[View], spot: Spot, dy: Value, activation: Activation) -> Value:
+def gate(mask: Mask[View], site: VectorSite, dy: Value, activation: Activation) -> Value:
     """The gradient of the activation's input."""
-    first, *others = _bytes(mask, spot)
-    word = Type("uint", spot.width)
-    if spot.used == spot.width:
+    first, *others = _bytes(mask, site)
+    word = Type("uint", site.width)
+    if site.used == site.width:
         bits = first.of(word).scalar()
     else:
         bits = first.scalar().to(word)
         for i, byte in enumerate(others, 1):
             bits |= byte.scalar().to(word) << 8 * i
     otherwise = dy * activation.parameters[0] if activation.name == "leaky_relu" else 0.0
-    return select(unpack_mask(bits, spot.width), dy, otherwise)
+    return select(unpack_mask(bits, site.width), dy, otherwise)
 
 
-def _bytes(mask: Mask[View], spot: Spot) -> list[View]:
-    first = mask.body[spot.group, spot.row, spot.column >> 3 :]
-    whole = [first[i] for i in range(spot.used // 8)]
-    return [*whole, mask.tails[spot.group, spot.row]] if spot.used % 8 else whole
+def _bytes(mask: Mask[View], site: VectorSite) -> list[View]:
+    first = mask.body[site.group, site.row, site.column >> 3 :]
+    whole = [first[i] for i in range(site.used // 8)]
+    return [*whole, mask.tails[site.group, site.row]] if site.used % 8 else whole
 
 
 @kernel
 def move_tails(k: Kernel, tails: View, packed: View, bits: int, *, packs: bool) -> None:
-    """Squeeze tails of `bits` each end to end, or spread them out again. An item is eight."""
+    """Pack tails of `bits` bits each end to end, or unpack them. An item is eight tails."""
     ends = [(tails, 8, bits), (packed, bits, 8)]
     (src, src_step, src_bits), (dst, dst_step, dst_bits) = ends if packs else ends[::-1]
     for item in k.loop(k.begin, k.end):

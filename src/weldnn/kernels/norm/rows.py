@@ -14,8 +14,8 @@ from weldnn.kernels.reduce.row_sums import row_sum_steps
 from weldnn.runtime import Region, Step, kernel, temporary
 
 LONGEST_ROW = 8192
-"""Its sums are in float32."""
-_SHARE_ROWS = 64  # it fixes the order of sums, so no thread count sets it
+"""The longest row that these kernels take, since their sums are in float32."""
+_SHARE_ROWS = 64  # it fixes the order of sums, so it ignores the thread count
 
 
 @kernel
@@ -98,7 +98,7 @@ def differentiate_rows(
 def _means(
     k: Kernel, length: Index, rest: int, terms: Callable[[Index, Index], Sequence[Value]]
 ) -> list[Value]:
-    """Of up to two kinds of terms. Even and odd vectors are summed apart, to hide latency."""
+    """The means of one or two kinds of terms. Even and odd vectors sum apart, to hide latency."""
     totals, kinds = k.accumulators(2, 2, F32), 0
     for first, pair in k.vectors((length + k.lanes - 1) // k.lanes - bool(rest), 2, rest=1):
         for side in k.each(pair):
@@ -129,7 +129,7 @@ def layer_norm_step(
 def layer_norm_gradient_steps(
     operands: Sequence[Region | None], dx: Region, vectors: Region, target: Target
 ) -> list[Step]:
-    """From dy, x, the scale, the statistics and an addend. `vectors` are dscale, then dshift."""
+    """`operands` are dy, x, scale, statistics and an addend. `vectors` gets dscale, then dshift."""
     rows, length = dx.shape
     sums = temporary((ceil_div(rows, _SHARE_ROWS), 2 * length), dx.dtype)
     step = differentiate_rows(

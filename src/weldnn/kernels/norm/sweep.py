@@ -1,6 +1,6 @@
 """Cuts a batch normalization into work items.
 
-Tensors are regions in their order in memory. Vectors have one adjacent entry a channel.
+Tensors are regions with their axes in memory order. Vectors are dense, with one entry per channel.
 """
 
 import math
@@ -30,7 +30,7 @@ _NARROWEST_STREAM = 4
 
 @dataclass(frozen=True)
 class Sweep:
-    """How the kernels see a tensor, as [group, row, column], and how they item it into items."""
+    """How the kernels see a tensor, as [group, row, column], and how it is cut into work items."""
 
     shape: Shape
     channels: int
@@ -41,7 +41,7 @@ class Sweep:
     @staticmethod
     def over_pixels(pixels: int, channels: int, target: Target) -> "Sweep":
         """For channels-last regions whose pixels, those of all images, have one pitch."""
-        kind = _form(0, channels, target)
+        kind = _sweep_kind(0, channels, target)
         columns = round_up(even_share(channels, SLOTS), kind.block)
         # Each part costs a merge, which is worth about as much as twenty rows.
         wanted = min(max(pixels // 8, _FEWEST_ROWS), 4 * _FEWEST_ROWS)
@@ -59,7 +59,7 @@ class Sweep:
     def over_blocks(batch: int, channels: int, pixels: int, block: int, target: Target) -> "Sweep":
         """For dense regions of [batch, channels / block, pixels, block]."""
         groups, length = ceil_div(channels, block), pixels * block
-        kind = _form(block, length, target)
+        kind = _sweep_kind(block, length, target)
         size = max(_ITEM, batch * length // _MOST_PARTS)
         columns = round_up(even_share(length, size), kind.block)
         together = min(groups, ceil_div(_RUN, length), SLOTS // kind.span)
@@ -79,7 +79,7 @@ class Sweep:
 
     @property
     def merged_at_once(self) -> int:
-        """Channels in a work item that merges the parts. Each channel's sum is its own."""
+        """The channels in a work item that merges the parts. It affects no order of sums."""
         if self._has_bundles_for_all:
             return self.bundle
         share = ceil_div(self.padded_channels, self.target.threads)
@@ -91,7 +91,7 @@ class Sweep:
 
     @property
     def parts(self) -> int:
-        """Work items that share a channel."""
+        """The number of work items that share a channel, each with its own partial sums."""
         return math.prod(map(ceil_div, self.shape, self.item)) // self.bundles
 
     @property
@@ -99,15 +99,15 @@ class Sweep:
         return 4 * math.prod(self.shape)
 
     def new_partials(self, sums: int, parts: int | None = None) -> Region:
-        """Room for what each part finds: three moments forward, two sums backward."""
+        """Memory for each part's results: three moments forward, or two sums backward."""
         return temporary((parts or self.parts, sums, self.padded_channels), np.float64)
 
     def new_table(self) -> Region:
-        """Room for the coefficients of either direction."""
+        """Memory for the per-channel coefficients of either direction."""
         return temporary((4, self.padded_channels), FLOAT32)
 
     def chain(self, steps: list[Step]) -> list[Step]:
-        """Let one thread take a bundle of channels through all the steps, while it is cached."""
+        """Fuse the steps, if each thread can take its own channels through all of them in cache."""
         return [fuse([steps], self.bundles)] if self._has_bundles_for_all else steps
 
     @property
@@ -119,14 +119,14 @@ class Sweep:
         return outgrows_cache(self.nbytes, self.target) and not self._has_bundles_for_all
 
     def streamed_lanes(self, outputs: list[Region | None], inputs: list[Region | None]) -> int:
-        """The widest store past the caches that every row is aligned for, or 0 for none."""
+        """The lanes of the widest non-temporal store that all rows are aligned for, or 0."""
         written = [self.shaped(region) for region in outputs if region]
         in_place = {region.buffer for region in inputs if region} & {r.buffer for r in written}
         steps = [step for region in written for step in (region.offset, *region.strides[:2])]
         lanes = math.gcd(self.kind.width, *steps)
         return lanes if not in_place and lanes >= _NARROWEST_STREAM else 0
 
-    def form_of(self, *tensors: Region) -> SweepKind:
+    def kind_for(self, *tensors: Region) -> SweepKind:
         pitch = max(self.shaped(tensor).strides[1] for tensor in tensors)
         return self.kind._replace(dense=not self.kind.period and pitch <= self.item.columns)
 
@@ -140,7 +140,7 @@ class Sweep:
         return view.restrided(self.shape, (*strides[:2], 1))
 
     def shaped_mask(self, mask: Region) -> Mask[Region]:
-        """`mask` is uint8, with each row padded to a byte."""
+        """View `mask`, which is uint8 with each row padded to a byte, as a `Mask`."""
         view = mask.reshape(*self.shape[:2], ceil_div(self.shape[2], 8))
         assert view is not None, "the pixels must have one pitch"
         return Mask(view, view[:, :, -1])
@@ -156,10 +156,10 @@ class Sweep:
 
 
 def outgrows_cache(nbytes: int, target: Target) -> bool:
-    """A training step has four tensors of this size: x, y and their gradients."""
+    """Whether a training step's four tensors of this size (x, y, dx and dy) exceed L3."""
     return 4 * nbytes > target.l3
 
 
-def _form(period: int, length: int, target: Target) -> SweepKind:
+def _sweep_kind(period: int, length: int, target: Target) -> SweepKind:
     kind = SweepKind(period, max(target.lanes, 8))
     return kind._replace(rest=length % kind.block)

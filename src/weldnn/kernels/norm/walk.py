@@ -1,4 +1,4 @@
-"""How batch-norm kernels walk through a tensor.
+"""The loops with which batch norm's kernels traverse a tensor.
 
 A tensor is seen as [group, row, column], with adjacent columns. There are two forms:
 
@@ -11,26 +11,25 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from weldnn.core.target import CACHE_LINE
+from weldnn.core.target import LINE_FLOATS
 from weldnn.jit import Index, Kernel, Value, View, minimum, shuffle
 from weldnn.jit.vectors import fill_tail
 
 DEPTH = 4
-"""Rows of channels that go side by side. More would fight over the ways of one L1 set."""
+"""The rows that are read side by side. More would exceed the ways of one L1 set."""
 _CYCLE_VECTORS = 8  # summed in registers before they join the float64 totals
-LINE = CACHE_LINE // 4
 LEAD = 4096
-"""How far ahead to prefetch. It is into L2, which can wait for far more lines at once than L1."""
+"""The prefetch distance in elements. It goes into L2, which tracks more misses than L1."""
 
 _Block = list[tuple[Index, int]]
-"""The column of each vector in one turn of a loop, and its lanes in use."""
+"""The column of each vector in one iteration of a loop, and its lanes in use."""
 
 
 class SweepKind(NamedTuple):
     """What a kernel is compiled for."""
 
     period: int
-    """Zero where each column is a channel."""
+    """The channels that a group's columns cycle through, or 0 if each column is a channel."""
     width: int
     """Lanes in a vector: a multiple of 8, so that its mask is whole bytes."""
     rest: int = 0
@@ -45,16 +44,16 @@ class SweepKind(NamedTuple):
 
     @property
     def block(self) -> int:
-        """Columns in one turn of the innermost loop."""
+        """Columns in one iteration of the innermost loop."""
         cycles = _CYCLE_VECTORS * self.width // self.span
         return cycles * self.span if self.period else 2 * self.width
 
-    def spot(
+    def site(
         self, group: Index, row: Index, block: "_Block", index: int, ahead: tuple[int, Index]
-    ) -> "Spot":
+    ) -> "VectorSite":
         """One vector of a block. Only one vector in each cache line prefetches."""
-        leads = index * self.width % LINE == 0
-        return Spot(group, row, *block[index], self.width, ahead if leads else None)
+        leads = index * self.width % LINE_FLOATS == 0
+        return VectorSite(group, row, *block[index], self.width, ahead if leads else None)
 
 
 class ItemShape(NamedTuple):
@@ -65,8 +64,8 @@ class ItemShape(NamedTuple):
     columns: int
 
 
-class Spot(NamedTuple):
-    """Where one vector lies, in any of the tensors."""
+class VectorSite(NamedTuple):
+    """The position of one vector, which is the same in each of the tensors."""
 
     group: Index
     row: Index
@@ -86,7 +85,7 @@ class Spot(NamedTuple):
         return self.of(tensor).load(self.used, lanes=self.width).widened()
 
     def store(self, tensor: View, value: Value, *, streams: int) -> None:
-        """`streams` is the lanes in each store past the caches, or 0 for an ordinary store."""
+        """Store `value`, in non-temporal stores of `streams` lanes unless that is 0."""
         value = value.to(tensor.element)
         if streams and self.used % streams == 0:
             for lane in range(0, self.used, streams):
@@ -116,7 +115,7 @@ def items(
     *,
     backwards: bool = False,
 ) -> Iterator[Item]:
-    """A second pass goes `backwards`, to begin with what the first left in the cache."""
+    """Loop over work items. A second pass goes `backwards`, to start with what is still cached."""
     groups, rows, columns = ((n + size - 1) // size for n, size in zip(shape, extent, strict=True))
     for group, column, row in k.work(groups, columns, rows):
         if backwards:
@@ -128,7 +127,7 @@ def items(
 
 def elements(
     k: Kernel, item: Item, kind: SweepKind, tables: Sequence[View]
-) -> Iterator[tuple[Spot, list[Value]]]:
+) -> Iterator[tuple[VectorSite, list[Value]]]:
     """Each vector of an item, with the entries for its channels from every one of `tables`."""
     for row in k.loop(*item.rows):
         for group in k.loop(*item.groups):
@@ -140,7 +139,7 @@ def elements(
                     else:
                         entries = [table[column].load(count, lanes=kind.width) for table in tables]
                     yield (
-                        kind.spot(group, row, block, i, (1, 0) if kind.period else (0, LEAD)),
+                        kind.site(group, row, block, i, (1, 0) if kind.period else (0, LEAD)),
                         entries,
                     )
 
@@ -148,7 +147,7 @@ def elements(
 def channel_vectors(
     k: Kernel, channels: Index, padded: Index, bundle: Index
 ) -> Iterator[tuple[Value, Value, Value]]:
-    """An item is `bundle` channels. Yields a channel, the lanes in use, and how many are real."""
+    """Yield (channel, lanes in use, lanes that are not padding). An item is `bundle` channels."""
     for item in k.loop(k.begin, k.end):
         stop = minimum((item + 1) * bundle, padded)
         for channel in k.loop(item * bundle, stop, k.lanes):
@@ -172,7 +171,7 @@ def blocks(k: Kernel, item: Item, kind: SweepKind) -> Iterator[_Block]:
 
 
 def cycle_of(entries: View, kind: SweepKind) -> list[Value]:
-    """A group's entries, repeated over the vectors of one span."""
+    """A group's per-channel entries, repeated over the vectors of one span."""
     if kind.period == 1:
         return [entries.scalar().widened().splat(kind.width)]
     once = entries.load(lanes=kind.period).widened()

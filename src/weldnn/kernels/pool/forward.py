@@ -33,7 +33,7 @@ def pool_windows(
     in_float64: bool,
     last_channels: int,
 ) -> None:
-    """An item is one output pixel: its sum over the count of `counted`, or else its maximum."""
+    """An item is one output pixel: the average over `counted`, or without that the maximum."""
     lanes = k.lanes * 32 // src.element.computed.bits
     computed = F64 if in_float64 else src.element.computed
     for image, *position in k.work(*dst.shape[:-1]):

@@ -1,4 +1,4 @@
-"""Max pooling that notes its choices, and the gradients of pooling. Images are channels-last."""
+"""Max pooling that records each maximum's tap, and pooling's gradients, all channels-last."""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from weldnn.kernels.common.pooling import (
     pool_axes,
     typical_cells,
 )
-from weldnn.kernels.common.windows import VECTORS, Axis, covering, vector_runs
+from weldnn.kernels.common.windows import VECTORS, Axis, covering_windows, vector_runs
 from weldnn.runtime import Region, Step, constant, kernel, scratch
 
 CELL, TAP, CHOICES = range(3)  # the columns of a table
@@ -78,14 +78,14 @@ def gather_pool_gradient(
     axes: tuple[Axis, ...],
     last_channels: int,
 ) -> None:
-    """An item is one input pixel, which collects from the windows that cover it.
+    """An item is one input pixel, which sums over the windows that cover it.
 
-    Without `choices` it is an average's, whose divisor is the product of `counts` on each axis.
+    Without `choices` the pool is an average, whose divisor is the product of each axis's `counts`.
     """
     table = table.with_rows_of(3)
     for image, *position in k.work(*dx.shape[:-1]):
         found, padded = k.var(0), [at + b for at, b in zip(position, before, strict=True)]
-        for window, tap in covering(k, padded, dy.shape[1:-1], axes):
+        for window, tap in covering_windows(k, padded, dy.shape[1:-1], axes):
             entry = table[found.value]
             entry[CELL].store(dy[image, *window].address)
             if choices:

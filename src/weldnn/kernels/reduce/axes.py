@@ -14,16 +14,7 @@ import numpy as np
 from weldnn.core.dtype import DType
 from weldnn.core.expression import Expression, Operand
 from weldnn.core.integers import ceil_div, even_share
-from weldnn.jit import (
-    Index,
-    Kernel,
-    Type,
-    Value,
-    View,
-    constant,
-    minimum,
-    reduce_lanes,
-)
+from weldnn.jit import Index, Kernel, Type, Value, View, constant, minimum, reduce_lanes
 from weldnn.jit.functions import larger, smaller
 from weldnn.jit.kernel import Variable
 from weldnn.jit.vectors import fill_tail
@@ -39,14 +30,14 @@ from weldnn.runtime.regions import merge_axes
 
 STRIP = 256
 _GROUP = 4
-"""Terms that are first added in pairs, in float32. That is exact if they are equal."""
+"""The terms that are first added pairwise in float32, which is exact if they are equal."""
 
 
 class Reducer(NamedTuple):
     combine: Callable[[Value, Value], Value]
     identity: float
     dtype: DType
-    """Of the running total."""
+    """The type of the running total."""
 
     def start(self, k: Kernel) -> Variable:
         return k.var(constant(self.identity, Type.of(self.dtype).times(k.lanes)))
@@ -94,7 +85,7 @@ class Parts(NamedTuple):
     def pieces(
         self, k: Kernel, reduced: Sequence[Index], part: Value
     ) -> Iterable[tuple[list[Value], Value, Value]]:
-        """The index on the other reduced axes, and the bounds on the last."""
+        """Yield each piece's index on the other reduced axes, and its bounds on the last."""
         *others, size = reduced
         grid = (*others, (size + self.length - 1) // self.length)
         end = minimum((part + 1) * self.share, reduce(operator.mul, grid))

@@ -1,4 +1,4 @@
-"""Digests that tell, in one reading, whether memory has changed."""
+"""Digests that detect, in one pass over memory, whether it has changed."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -31,11 +31,11 @@ def digest_blocks(k: Kernel, words: View, keys: View, digests: View) -> None:
         digests[block].store(reduce_lanes(total.value))
 
 
-_BLOCK = 2048  # elements; so many keys stay in L1
+_BLOCK = 2048  # elements, whose keys fit L1
 
 
 def digest_count(size: int) -> int:
-    """How many digests a tensor of so many elements has."""
+    """How many digests a tensor of this many elements has."""
     return ceil_div(size, _BLOCK)
 
 

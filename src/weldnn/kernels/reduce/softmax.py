@@ -1,7 +1,7 @@
 """Softmax and its logarithm. Each item stays in cache for its three passes."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from weldnn.core.integers import ceil_div
 from weldnn.core.target import Target
@@ -12,14 +12,12 @@ from weldnn.jit.vectors import fill_tail
 from weldnn.runtime import Region, Step, kernel
 from weldnn.runtime.regions import merge_axes
 
-_Vectors = Callable[[], Iterable[tuple[View, View, Index]]]
-
 
 @kernel
 def softmax_rows(k: Kernel, src: View, dst: View, *, logarithm: bool) -> None:
     """An item is a row, along the last axis."""
     for index in k.work(*dst.shape[:-1]):
-        _softmax_row(k, src[index], dst[index], logarithm)
+        _softmax(k, src[index], dst[index], None, logarithm)
 
 
 @kernel
@@ -29,25 +27,21 @@ def softmax_columns(k: Kernel, src: View, dst: View, *, logarithm: bool) -> None
     for *index, block in k.work(*outer, (width + k.lanes - 1) // k.lanes):
         first = block * k.lanes
         for _, count in k.vectors(minimum(width - first, k.lanes)):
-            _softmax_columns(k, src[*index, :, first:], dst[*index, :, first:], count, logarithm)
+            _softmax(k, src[*index, :, first:], dst[*index, :, first:], count, logarithm)
 
 
-def _softmax_row(k: Kernel, src: View, dst: View, logarithm: bool) -> None:
+def _softmax(k: Kernel, src: View, dst: View, columns: Index | None, logarithm: bool) -> None:
+    """Along the first axis: of one row, or of a vector of `columns` side by side.
+
+    The maximum ignores a NaN, but the total carries it to every result.
+    """
+    across_lanes = columns is None
+
     def vectors() -> Iterable[tuple[View, View, Index]]:
-        return ((src[i], dst[i], count) for i, count in k.vectors(dst.shape[0]))
+        if columns is None:
+            return ((src[i], dst[i], count) for i, count in k.vectors(dst.shape[0]))
+        return ((src[i], dst[i], columns) for i in k.loop(dst.shape[0]))
 
-    _softmax(k, vectors, logarithm, across_lanes=True)
-
-
-def _softmax_columns(k: Kernel, src: View, dst: View, count: Index, logarithm: bool) -> None:
-    def vectors() -> Iterable[tuple[View, View, Index]]:
-        return ((src[i], dst[i], count) for i in k.loop(dst.shape[0]))
-
-    _softmax(k, vectors, logarithm, across_lanes=False)
-
-
-def _softmax(k: Kernel, vectors: _Vectors, logarithm: bool, *, across_lanes: bool) -> None:
-    """A NaN is passed over for the peak, but reaches every result through the total."""
     highest, total = k.var(constant(-math.inf, F32.times(k.lanes))), k.var(k.zeros(F64))
     for source, _, count in vectors():
         highest.value = maximum(highest.value, fill_tail(source.load(count), count, -math.inf))
@@ -59,7 +53,7 @@ def _softmax(k: Kernel, vectors: _Vectors, logarithm: bool, *, across_lanes: boo
             target.store(weights, count)
     exact = reduce_lanes(total.value) if across_lanes else total.value
     whole = exact.to(F32)
-    # What rounding takes from a sum near 1 is all of the best score's logarithm.
+    # For a sum near 1, the best score's result is as small as the sum's rounding, so add that back.
     factor = log(whole) + (exact - whole.to(F64)).to(F32) / whole if logarithm else 1.0 / whole
     for source, target, count in vectors():
         if logarithm:

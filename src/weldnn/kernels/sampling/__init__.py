@@ -1,1 +1,1 @@
-"""Reads images between their cells, at positions that come from the data."""
+"""Interpolates images at positions that come from the data."""

@@ -1,4 +1,4 @@
-"""Pools samples over the bins of boxes."""
+"""Region-of-interest pooling: RoiAlign and MaxRoiPool."""
 
 import math
 from collections.abc import Iterator
@@ -22,24 +22,24 @@ class _Side(NamedTuple):
     start: Value
     bin: Value
     samples: Value
-    """In each bin."""
+    """The samples in each bin."""
     size: Value
     stride: Index
 
     def taps(self, k: Kernel, bin_: Value, is_adaptive: bool) -> Iterator[list[Tap]]:
-        """Loop over a bin's samples. One that is over a cell outside the image reads as zero."""
+        """Loop over a bin's samples. One that is more than a cell outside the image is zero."""
         origin, samples = self.start + bin_.to(F32) * self.bin, self.samples.to(F32)
         first, stop, size = constant(0), self.samples, self.size.to(F32)
-        if is_adaptive:  # samples are half a cell to a cell apart, so a vast box need not be walked
+        if is_adaptive:  # samples are 0.5 to 1 cell apart: skip those far outside the image
             first = maximum(((-2.0 - origin) * samples / self.bin).to(I32).to(I64), 0)
             first = minimum(first, maximum(stop - 1, 0))
             stop = minimum(stop, first + 2 * self.size + 8)
         for sample in k.loop(first, stop):
             position = origin + (sample.to(F32) + 0.5) * self.bin / samples
-            counts = (position >= -1.0) & (position <= size)
-            position = select(counts, minimum(maximum(position, 0.0), size - 1.0), 0.0)
+            is_inside = (position >= -1.0) & (position <= size)
+            position = select(is_inside, minimum(maximum(position, 0.0), size - 1.0), 0.0)
             taps = axis_taps(position, self.size, self.stride, _LINEAR)
-            yield [tap._replace(counts=counts) for tap in taps]
+            yield [tap._replace(is_inside=is_inside) for tap in taps]
 
 
 @kernel

@@ -8,44 +8,43 @@ from weldnn.core.sampling import CUBIC_A, Interpolation
 from weldnn.jit import F32, I32, I64, Index, Value, View, constant, fma, maximum, minimum, select
 from weldnn.jit.functions import clamp
 from weldnn.jit.values import as_value, sum_of_products
+from weldnn.kernels.common.windows import select_view
 
 _FAR = 2.0**30
 
 
 class Tap(NamedTuple):
     offset: Value
-    """In elements. It lies within the image, wherever the position does."""
+    """The cell's offset in elements. It is always inside the image, whatever the position."""
     weight: Value
-    counts: Value | None
-    """If not, the cell reads as zero."""
+    is_inside: Value | None
+    """Where this is false, the cell reads as zero. None means always true."""
 
     def crossed(self, other: "Tap") -> "Tap":
-        masks = [mask for mask in (self.counts, other.counts) if mask is not None]
-        counts = reduce(Value.__and__, masks) if masks else None
-        return Tap(self.offset + other.offset, self.weight * other.weight, counts)
+        masks = [mask for mask in (self.is_inside, other.is_inside) if mask is not None]
+        is_inside = reduce(Value.__and__, masks) if masks else None
+        return Tap(self.offset + other.offset, self.weight * other.weight, is_inside)
 
     def run(self, image: View, zeros: View) -> View:
         """The cell's channels."""
         cell = image.shifted(self.offset)
-        if self.counts is None:
-            return cell
-        return cell.moved_to(select(self.counts, cell.address, zeros.address))
+        return cell if self.is_inside is None else select_view(self.is_inside, cell, zeros)
 
     def gather(self, plane: View, count: Index) -> Value:
         """One channel of each lane's cell."""
         cells = plane.gather(self.offset, count)
-        return cells if self.counts is None else select(self.counts, cells, 0.0)
+        return cells if self.is_inside is None else select(self.is_inside, cells, 0.0)
 
 
 def axis_taps(position: Value, size: Index, stride: Index, how: Interpolation) -> list[Tap]:
-    """Cell i has its centre at position i."""
+    """The taps for a position along one axis, on which cell i has its centre at i."""
     taps, size = [], as_value(size)
     for cell, weight in _weighted_cells(clamp(position, -_FAR, _FAR), how.mode):
         if how.padding == "reflection":
             cell = _reflected(cell, size.to(F32), how.coordinates == "corners")
         index = cell.to(I32).to(I64)
-        counts = index.within(size) if how.padding == "zeros" else None
-        taps.append(Tap(minimum(maximum(index, 0), size - 1) * stride, weight, counts))
+        is_inside = index.within(size) if how.padding == "zeros" else None
+        taps.append(Tap(minimum(maximum(index, 0), size - 1) * stride, weight, is_inside))
     return taps
 
 
@@ -71,7 +70,7 @@ def _weighted_cells(position: Value, mode: str) -> list[tuple[Value, Value]]:
 
 
 def _reflected(cell: Value, size: Value, at_centres: bool) -> Value:
-    """The mirrors stand at the centres of the outer cells, or else at their edges."""
+    """Reflect a cell into the image, about the outer cells' centres or else their edges."""
     period = maximum(size - 1.0, 0.5) * 2.0 if at_centres else size * 2.0
     cell -= (cell / period).apply("floor") * period
     return select(cell < size, cell, period - cell - (0.0 if at_centres else 1.0))

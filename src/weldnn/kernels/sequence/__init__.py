@@ -1,1 +1,1 @@
-"""Kernels that walk along a sequence: recurrent layers and attention."""
+"""Recurrent layers and attention."""

@@ -1,7 +1,7 @@
 """Attention in blocks of queries and keys, whose scores never leave a thread's scratch.
 
-Each row's softmax is kept as a running peak and total, as in Milakov and Gimelshein, "Online
-normalizer calculation for softmax" (2018), and Dao et al., "FlashAttention" (2022).
+Each row's softmax keeps a running maximum (peak) and sum (total), as in Milakov and Gimelshein,
+"Online normalizer calculation for softmax" (2018), and Dao et al., "FlashAttention" (2022).
 """
 
 import math
@@ -28,15 +28,15 @@ from weldnn.runtime import Region, Step, kernel, scratch
 
 _Tensor = TypeVar("_Tensor", Region, View)
 CHUNK = 256
-"""The keys that are weighed together. It fixes the order of sums, so no cache size sets it."""
+"""The keys in one step of the softmax. It fixes the order of sums, so it ignores cache sizes."""
 PITCH = CHUNK + LINE_FLOATS  # keeps the rows of scores in different sets of L1
 _BLOCK_TILES = 8
 _PREFETCHES = 2
-_LOWEST = float(np.finfo(np.float32).min)  # as a peak, it leaves a score of -inf no weight
+_LOWEST = float(np.finfo(np.float32).min)  # a finite first peak gives a score of -inf weight 0
 
 
 class Heads(NamedTuple, Generic[_Tensor]):
-    """All have the same batch axes before those given here."""
+    """Attention's operands. Each has the same batch axes, followed by those given here."""
 
     queries: _Tensor
     """[query, depth], with an adjacent last axis, like `dst`."""
@@ -52,7 +52,7 @@ class Heads(NamedTuple, Generic[_Tensor]):
 
 
 class _Scratch(NamedTuple, Generic[_Tensor]):
-    """Each has a row for each query of a block."""
+    """A work item's scratch. Each field has a row for each query of the block."""
 
     queries: _Tensor
     scores: _Tensor
@@ -61,12 +61,14 @@ class _Scratch(NamedTuple, Generic[_Tensor]):
     totals: _Tensor
     """A vector, whose lanes are added at the end."""
     decays: _Tensor
-    """By how much the latest peak shrinks the earlier weights."""
+    """The factor that rescales earlier sums to the latest peak."""
 
 
-class _Weighing(NamedTuple):
+class _Scoring(NamedTuple):
+    """How scores become weights."""
+
     formula: Expression
-    """Of the scores and the masks."""
+    """The formula of the scores and the masks, which comes before the softmax."""
     spacings: tuple[Spacing, ...]
     zeroes_nan: bool
 
@@ -75,21 +77,21 @@ class _Weighing(NamedTuple):
 def attend(
     k: Kernel,
     heads: Heads[View],
-    own: _Scratch[View],
+    tmp: _Scratch[View],
     scale: Value,
     *,
     depth: int,
     columns: int,
     tiles: tuple[Microtile, Microtile],
-    weighing: _Weighing,
+    scoring: _Scoring,
 ) -> None:
     """An item is a block of one head's queries. `tiles` are those of the two products."""
     *batch, length, _ = heads.dst.shape
-    block, key_count, (key_tile, value_tile) = own.peaks.shape[0], heads.values.shape[-2], tiles
-    own = own._replace(
-        queries=own.queries.with_rows_of(round_up(depth, k.lanes)),
-        scores=own.scores.with_rows_of(PITCH),
-        sums=own.sums.with_rows_of(round_up(columns, k.lanes)),
+    block, key_count, (key_tile, value_tile) = tmp.peaks.shape[0], heads.values.shape[-2], tiles
+    tmp = tmp._replace(
+        queries=tmp.queries.with_rows_of(round_up(depth, k.lanes)),
+        scores=tmp.scores.with_rows_of(PITCH),
+        sums=tmp.sums.with_rows_of(round_up(columns, k.lanes)),
     )
     for *index, number in k.work(*batch, (length + block - 1) // block):
         top = number * block
@@ -97,43 +99,45 @@ def attend(
         for row in k.loop(block):
             query = heads.queries[*index, top + minimum(row, rows - 1)]
             for c, count in k.vectors(depth):
-                own.queries[row, c].store(query[c].load(count) * scale)
+                tmp.queries[row, c].store(query[c].load(count) * scale)
             for c in k.loop(0, columns, k.lanes):
-                own.sums[row, c].store(k.zeros(F32))
-            own.peaks[row].store(_LOWEST)
-            own.totals[row].store(k.zeros(F32))
+                tmp.sums[row, c].store(k.zeros(F32))
+            tmp.peaks[row].store(_LOWEST)
+            tmp.totals[row].store(k.zeros(F32))
 
         for first in k.loop(0, key_count, CHUNK):
             chunk = minimum(key_count - first, CHUNK)
             keys = heads.keys[*index, first // key_tile.width(k.lanes) :]
             for row, c, vector in multiply_panels(
-                k, own.queries[:rows, :depth], keys, chunk, key_tile
+                k, tmp.queries[:rows, :depth], keys, chunk, key_tile
             ):
-                own.scores[row, c].store(vector)
+                tmp.scores[row, c].store(vector)
             masks = [mask[*index, top:, first:] for mask in heads.masks]
             for row in k.loop(0, rows, key_tile.pixels):
-                _weigh(k, own, masks, [row + p for p in range(key_tile.pixels)], chunk, weighing)
-            weights, values = own.scores[:rows, :chunk], heads.values[*index, :, first:]
+                _update_softmax(
+                    k, tmp, masks, [row + p for p in range(key_tile.pixels)], chunk, scoring
+                )
+            weights, values = tmp.scores[:rows, :chunk], heads.values[*index, :, first:]
             for row, c, vector in multiply_panels(k, weights, values, columns, value_tile):
-                own.sums[row, c].store(
-                    fma(own.sums[row, c].load(), own.decays[row].scalar(), vector)
+                tmp.sums[row, c].store(
+                    fma(tmp.sums[row, c].load(), tmp.decays[row].scalar(), vector)
                 )
 
         for row in k.loop(rows):
-            total = reduce_lanes(own.totals[row].load())
-            factor = select(total > 0.0, 1.0 / total, 0.0 if weighing.zeroes_nan else math.nan)
+            total = reduce_lanes(tmp.totals[row].load())
+            factor = select(total > 0.0, 1.0 / total, 0.0 if scoring.zeroes_nan else math.nan)
             if heads.totals:
                 factor = select(total.equals(0.0), 0.0, factor)
-                heads.totals[*index, top + row, 0].store(own.peaks[row].scalar())
+                heads.totals[*index, top + row, 0].store(tmp.peaks[row].scalar())
                 heads.totals[*index, top + row, 1].store(factor)
             for c, count in k.vectors(columns):
-                heads.dst[*index, top + row, c].store(own.sums[row, c].load() * factor, count)
+                heads.dst[*index, top + row, c].store(tmp.sums[row, c].load() * factor, count)
 
 
 def multiply_panels(
     k: Kernel, left: View, panels: View, columns: Index, tile: Microtile
 ) -> Iterator[tuple[Value, Value, Value]]:
-    """Each vector of the product, after its row and column: whole panels, then single vectors."""
+    """Yield (row, column, vector) over `left @ panels`: whole panels, then single vectors."""
     width = tile.width(k.lanes)
     panels, whole = panels.with_rows_of(width), (columns + k.lanes - 1) // width
     pace = min(UNROLL * width * F32.nbytes // (_PREFETCHES * _BLOCK_TILES), CACHE_LINE)
@@ -141,46 +145,46 @@ def multiply_panels(
     for start, stop, used in spans:
         for first in k.loop(start, stop, used.width(k.lanes)):
             panel = panels[first // width, :, first % width :]
-            ahead = Prefetcher(k, panel[left.shape[1]], pace, per_turn=_PREFETCHES)
+            ahead = Prefetcher(k, panel[left.shape[1]], pace, per_iteration=_PREFETCHES)
             for row, column, vector in multiply_panel(k, left, panel, used, ahead):
                 yield row, first + column, vector
 
 
-def _weigh(
+def _update_softmax(
     k: Kernel,
-    own: _Scratch[View],
+    tmp: _Scratch[View],
     masks: Sequence[View],
     rows: Sequence[Value],
     keys: Value,
-    weighing: _Weighing,
+    scoring: _Scoring,
 ) -> None:
-    """Turn scores into weights. A NaN is passed over for the peak, but reaches the total."""
+    """Turn scores into softmax weights. The peak ignores a NaN, but the total keeps it."""
 
     def kept(weight: Value) -> Value:
-        return select(weight > 0.0, weight, 0.0) if weighing.zeroes_nan else weight
+        return select(weight > 0.0, weight, 0.0) if scoring.zeroes_nan else weight
 
-    highest = [k.var(own.peaks[row].broadcast()) for row in rows]
+    highest = [k.var(tmp.peaks[row].broadcast()) for row in rows]
     runs = [[mask[minimum(row, mask.shape[0] - 1)] for mask in masks] for row in rows]
     for c, count in k.vectors(keys):
         for row, run, peak in zip(rows, runs, highest, strict=True):
-            operands = load_operands(k, run, weighing.spacings, c, count)
-            scores = compute(k, weighing.formula, [own.scores[row, c].load(), *operands], F32)
-            own.scores[row, c].store(scores := fill_tail(scores, count, -math.inf))
+            operands = load_operands(k, run, scoring.spacings, c, count)
+            scores = compute(k, scoring.formula, [tmp.scores[row, c].load(), *operands], F32)
+            tmp.scores[row, c].store(scores := fill_tail(scores, count, -math.inf))
             peak.value = maximum(peak.value, scores)
 
     peaks, totals = [reduce_lanes(peak.value, maximum) for peak in highest], []
     for row, new in zip(rows, peaks, strict=True):
-        decay = exp_below_0(own.peaks[row].scalar() - new)
-        own.peaks[row].store(new)
-        own.decays[row].store(kept(decay))
-        totals.append(k.var(own.totals[row].load() * decay))
+        decay = exp_below_0(tmp.peaks[row].scalar() - new)
+        tmp.peaks[row].store(new)
+        tmp.decays[row].store(kept(decay))
+        totals.append(k.var(tmp.totals[row].load() * decay))
     for c in k.loop(0, keys, k.lanes, never_empty=True):
         for row, new, total in zip(rows, peaks, totals, strict=True):
-            weights = exp_below_0(own.scores[row, c].load() - new)
-            own.scores[row, c].store(kept(weights))
+            weights = exp_below_0(tmp.scores[row, c].load() - new)
+            tmp.scores[row, c].store(kept(weights))
             total.value += weights
     for row, total in zip(rows, totals, strict=True):
-        own.totals[row].store(total.value)
+        tmp.totals[row].store(total.value)
 
 
 def attention_packings(keys: Shape, values: Shape, target: Target) -> list[ColumnPacking]:
@@ -204,8 +208,8 @@ def attention_step(
     blocks = round_up(blocks, ceil_div(target.threads, math.prod(batch)))
     block = round_up(ceil_div(length, blocks), height)
     rows = (round_up(depth, lanes),), (PITCH,), (round_up(columns, lanes),), (), (lanes,), ()
-    own = _Scratch(*(scratch((block, *row), FLOAT32) for row in rows))
-    weighing = _Weighing(formula, tuple(map(spacing_of, heads.masks)), zeroes_nan)
-    step = attend(heads, own, scale, depth=depth, columns=columns, tiles=tiles, weighing=weighing)
+    tmp = _Scratch(*(scratch((block, *row), FLOAT32) for row in rows))
+    scoring = _Scoring(formula, tuple(map(spacing_of, heads.masks)), zeroes_nan)
+    step = attend(heads, tmp, scale, depth=depth, columns=columns, tiles=tiles, scoring=scoring)
     cycles = block * (keys * (depth + columns) // (2 * lanes) + 50)
     return step.over(math.prod(batch) * ceil_div(length, block), cycles=cycles)

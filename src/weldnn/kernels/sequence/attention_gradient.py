@@ -1,4 +1,4 @@
-"""The gradient of attention, which makes each block of weights again from the rows' totals.
+"""The gradient of attention, which recomputes each block of weights from the rows' totals.
 
 After Dao, "FlashAttention-2" (2023).
 """
@@ -25,7 +25,7 @@ _BLOCK_TILES = 12
 
 
 class Operands(NamedTuple):
-    """Regions, and in the kernel views. All have the same batch axes before those given here."""
+    """Regions, or in the kernel views. Each has the same batch axes, then those given here."""
 
     dy: Any
     y: Any
@@ -35,8 +35,8 @@ class Operands(NamedTuple):
     """[panel, depth, width]"""
     values: Any
     """[panel, column, width], packed as the keys are"""
-    turned_keys: Any
-    """[panel, key, width]"""
+    transposed_keys: Any
+    """The keys, transposed, as [panel, key, width]."""
     masks: Sequence[Any]
 
 
@@ -45,7 +45,7 @@ class _Scratch(NamedTuple):
     dy: Any
     dqueries: Any
     means: Any
-    """Of each row's gradients, by its weights."""
+    """For each row, the mean of the weights' gradients, weighted by the weights."""
     weights: Any
     dscores: Any
     dkeys: Any
@@ -58,7 +58,7 @@ def differentiate_attention(
     k: Kernel,
     given: Operands,
     results: tuple[View, View, View],
-    own: _Scratch,
+    tmp: _Scratch,
     scale: Value,
     *,
     depth: int,
@@ -68,34 +68,34 @@ def differentiate_attention(
     spacings: tuple[Spacing, ...],
 ) -> None:
     """An item is a head. The results are [query, depth], [key, depth] and [key, column]."""
-    (dqueries, dkeys, dvalues), (wide, narrow), block = results, tiles, own.means.shape[0]
+    (dqueries, dkeys, dvalues), (wide, narrow), block = results, tiles, tmp.means.shape[0]
     (*batch, length, _), keys = dqueries.shape, dkeys.shape[-2]
-    deep, broad = round_up(depth, k.lanes), round_up(columns, k.lanes)
-    pitches = deep, broad, deep, 1, PITCH, PITCH, deep, broad
-    own = _Scratch(*(view.with_rows_of(n) for view, n in zip(own, pitches, strict=True)))
-    for matrix in own.weights, own.dscores:  # the tile at a chunk's end reads past it
+    key_pitch, value_pitch = round_up(depth, k.lanes), round_up(columns, k.lanes)
+    pitches = key_pitch, value_pitch, key_pitch, 1, PITCH, PITCH, key_pitch, value_pitch
+    tmp = _Scratch(*(view.with_rows_of(n) for view, n in zip(tmp, pitches, strict=True)))
+    for matrix in tmp.weights, tmp.dscores:  # the last microtile reads past a chunk's end
         _clear(k, matrix)
     for index in k.work(*batch):
-        _clear(k, own.dkeys)
-        _clear(k, own.dvalues)
+        _clear(k, tmp.dkeys)
+        _clear(k, tmp.dvalues)
         for top in k.loop(0, length, block):
             rows = minimum(length - top, block)
-            _clear(k, own.dqueries)
+            _clear(k, tmp.dqueries)
             for row in k.loop(block):
                 at = *index, top + minimum(row, rows - 1)
                 for c, count in k.vectors(depth):
-                    own.queries[row, c].store(given.queries[*at, c].load(count) * scale)
+                    tmp.queries[row, c].store(given.queries[*at, c].load(count) * scale)
                 total = k.var(k.zeros(F32))
                 for c, count in k.vectors(columns):
-                    own.dy[row, c].store(dy := given.dy[*at, c].load(count))
+                    tmp.dy[row, c].store(dy := given.dy[*at, c].load(count))
                     total.value = fma(dy, given.y[*at, c].load(count), total.value)
-                own.means[row, 0].store(reduce_lanes(total.value))
+                tmp.means[row, 0].store(reduce_lanes(total.value))
 
             for first in k.loop(0, keys, CHUNK):
                 chunk, panel = minimum(keys - first, CHUNK), first // wide.width(k.lanes)
                 for left, right, dst in (
-                    (own.queries[:rows, :depth], given.keys, own.weights),
-                    (own.dy[:rows, :columns], given.values, own.dscores),
+                    (tmp.queries[:rows, :depth], given.keys, tmp.weights),
+                    (tmp.dy[:rows, :columns], given.values, tmp.dscores),
                 ):
                     for row, c, vector in multiply_panels(
                         k, left, right[*index, panel:], chunk, wide
@@ -106,32 +106,28 @@ def differentiate_attention(
                     runs = [mask[*index, top + row, first:] for mask in given.masks]
                     for c, count in k.vectors(chunk):
                         masks = load_operands(k, runs, spacings, c, count)
-                        scores = compute(k, formula, [own.weights[row, c].load(), *masks], F32)
+                        scores = compute(k, formula, [tmp.weights[row, c].load(), *masks], F32)
                         weights = exp_below_0(fill_tail(scores, count, -math.inf) - peak) * factor
-                        excess = own.dscores[row, c].load() - own.means[row, 0].scalar()
-                        own.weights[row, c].store(weights)
-                        own.dscores[row, c].store(weights * excess)
-                turned = given.turned_keys[*index, :, first:]
+                        excess = tmp.dscores[row, c].load() - tmp.means[row, 0].scalar()
+                        tmp.weights[row, c].store(weights)
+                        tmp.dscores[row, c].store(weights * excess)
+                transposed = given.transposed_keys[*index, :, first:]
                 for row, c, vector in multiply_panels(
-                    k, own.dscores[:rows, :chunk], turned, depth, narrow
+                    k, tmp.dscores[:rows, :chunk], transposed, depth, narrow
                 ):
-                    own.dqueries[row, c].store(own.dqueries[row, c].load() + vector)
-                _add_turned(k, own.weights[:rows, :chunk], own.dy, own.dvalues[first:], broad, wide)
-                _add_turned(
-                    k, own.dscores[:rows, :chunk], own.queries, own.dkeys[first:], deep, wide
-                )
-            _copy(k, own.dqueries[:rows], dqueries[*index, top:], depth, scale)
-        _copy(k, own.dkeys[:keys], dkeys[index], depth)
-        _copy(k, own.dvalues[:keys], dvalues[index], columns)
+                    tmp.dqueries[row, c].store(tmp.dqueries[row, c].load() + vector)
+                _add_transposed(k, tmp.weights[:rows, :chunk], tmp.dy, tmp.dvalues[first:], wide)
+                _add_transposed(k, tmp.dscores[:rows, :chunk], tmp.queries, tmp.dkeys[first:], wide)
+            _copy(k, tmp.dqueries[:rows], dqueries[*index, top:], depth, scale)
+        _copy(k, tmp.dkeys[:keys], dkeys[index], depth)
+        _copy(k, tmp.dvalues[:keys], dvalues[index], columns)
 
 
-def _add_turned(
-    k: Kernel, left: View, right: View, sums: View, width: int, tile: Microtile
-) -> None:
-    """`sums += left.T @ right`, in whole tiles of rows."""
+def _add_transposed(k: Kernel, left: View, right: View, sums: View, tile: Microtile) -> None:
+    """`sums += left.T @ right`, in whole microtiles of rows. The rows of `sums` are dense."""
     terms, rows = left.shape
     for top in k.loop(0, rows, tile.pixels):
-        for first, count in k.vectors(width, tile.width(k.lanes)):
+        for first, count in k.vectors(sums.strides[0], tile.width(k.lanes)):
             assert isinstance(count, int)
             acc = k.accumulators(tile.pixels, count // k.lanes, F32)
             for start, group in k.vectors(terms, 4):
@@ -161,12 +157,12 @@ def attention_gradient_step(
     (*batch, length, depth), (keys, columns) = results[0].shape, results[2].shape[-2:]
     height, lanes = full_microtile(target).pixels, target.lanes
     tiles = tuple(
-        Microtile(height, side.shape[-1] // lanes) for side in (given.keys, given.turned_keys)
+        Microtile(height, side.shape[-1] // lanes) for side in (given.keys, given.transposed_keys)
     )
     block = round_up(ceil_div(length, ceil_div(length, _BLOCK_TILES * height)), height)
-    deep, broad = round_up(depth, lanes), round_up(columns, lanes)
-    shapes = [(block, width) for width in (deep, broad, deep, 1, PITCH, PITCH)]
-    shapes += [(keys + height, width) for width in (deep, broad)]
+    key_pitch, value_pitch = round_up(depth, lanes), round_up(columns, lanes)
+    shapes = [(block, width) for width in (key_pitch, value_pitch, key_pitch, 1, PITCH, PITCH)]
+    shapes += [(keys + height, width) for width in (key_pitch, value_pitch)]
     step = differentiate_attention(
         given,
         results,
@@ -178,4 +174,5 @@ def attention_gradient_step(
         formula=formula,
         spacings=tuple(map(spacing_of, given.masks)),
     )
-    return step.over(math.prod(batch), cycles=length * keys * (3 * deep + 2 * broad) / (2 * lanes))
+    cycles = length * keys * (3 * key_pitch + 2 * value_pitch) / (2 * lanes)
+    return step.over(math.prod(batch), cycles=cycles)

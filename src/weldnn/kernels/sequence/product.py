@@ -11,14 +11,14 @@ UNROLL = 4
 
 
 def full_microtile(target: Target) -> Microtile:
-    """The same for any size, so that one kernel and one packing serve sequences of all lengths."""
+    """One microtile for all sizes, so that a kernel and a packing serve any sequence length."""
     return choose_microtile(target.registers // 8 * target.lanes, target)
 
 
 def multiply_panel(
     k: Kernel, left: View, panel: View, tile: Microtile, ahead: Prefetcher
 ) -> Iterator[tuple[Value, int, Value]]:
-    """Each vector of `left @ panel` in the tile's width, after its row and its column."""
+    """Yield (row, column, vector) over `left @ panel`, for the microtile's width."""
     rows, depth = left.shape
     rest: Index = depth % UNROLL
     for top in k.loop(0, rows, tile.pixels, never_empty=True):

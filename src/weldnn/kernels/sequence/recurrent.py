@@ -18,31 +18,31 @@ from weldnn.kernels.sequence.product import full_microtile, multiply_panel
 from weldnn.runtime import Region, Step, kernel, scratch
 
 _Tensor = TypeVar("_Tensor", Region, View)
-_PANEL_VECTORS = 8  # a lone sequence needs so many sums in flight to keep up with L2
+_PANEL_VECTORS = 8  # a single sequence needs this many sums in flight to keep up with L2
 _MOST_ROWS = 24
 
 
 class Layer(NamedTuple, Generic[_Tensor]):
-    """Last axes are adjacent. States and memories are [direction, batch, hidden]."""
+    """A layer's operands, with adjacent last axes. States are [direction, batch, hidden]."""
 
     x: _Tensor
     """[time, batch, direction, gate, hidden]"""
     weights: Sequence[_Tensor]
-    """[direction, panel, hidden, width]: of the early gates, and then of any other."""
+    """[direction, panel, hidden, width]: for `Cell.early_gates`, then for any other gate."""
     bias: _Tensor
     """[direction, gate, hidden]"""
     peepholes: _Tensor | None
     lengths: _Tensor | None
     fault: _Tensor | None
     initial: Sequence[_Tensor]
-    """The state, and an LSTM's memory."""
+    """The hidden state, and an LSTM's cell state (its memory)."""
     final: Sequence[_Tensor]
     y: _Tensor
     """[time, batch, direction, hidden]"""
 
 
 class _Scratch(NamedTuple, Generic[_Tensor]):
-    """Each has a row for each sequence of a group."""
+    """A work item's scratch. Each field has a row for each sequence of the group."""
 
     state: _Tensor
     memory: _Tensor
@@ -55,7 +55,7 @@ class _Scratch(NamedTuple, Generic[_Tensor]):
 def recur(
     k: Kernel,
     layer: Layer[View],
-    own: _Scratch[View],
+    tmp: _Scratch[View],
     first_backward: Value,
     group: Value,
     *,
@@ -65,38 +65,38 @@ def recur(
 ) -> None:
     """An item takes one direction of a `group` of sequences from start to end.
 
-    `cells` has one for all directions, or one for each. `rest` is what vectors leave of a state.
+    `cells` has one entry for all directions, or one for each. `rest` is `hidden % lanes`.
     """
     steps, batch, directions, hidden = layer.y.shape
     for direction, number in k.work(directions, (batch + group - 1) // group):
         first, is_backward = number * group, direction >= first_backward
         rows = minimum(batch - first, group)
-        longest = _check_lengths(k, layer, own.lengths[:rows], first)
-        for row in k.loop(own.state.shape[0]):
+        longest = _check_lengths(k, layer, tmp.lengths[:rows], first)
+        for row in k.loop(tmp.state.shape[0]):
             sequence = first + minimum(row, rows - 1)
             for c, count in k.vectors(hidden, rest=rest):
-                for src, dst in zip((layer.initial[0], layer.initial[-1]), own[:2], strict=True):
+                for src, dst in zip((layer.initial[0], layer.initial[-1]), tmp[:2], strict=True):
                     dst[row, c].store(src[direction, sequence, c].load(count))
 
         for step in k.loop(longest):
             for phase, weights in enumerate(layer.weights):
-                left = (own.memory if phase else own.state)[:rows, :hidden]
+                left = (tmp.memory if phase else tmp.state)[:rows, :hidden]
                 start, stop = (2, 3) if phase else (0, cells[0].early_gates)
-                sums = own.sums[:, start * hidden : stop * hidden]
+                sums = tmp.sums[:, start * hidden : stop * hidden]
                 _multiply(k, left, weights[direction], sums, tile, step)
                 for row in k.loop(rows):
-                    length = own.lengths[row].scalar()
+                    length = tmp.lengths[row].scalar()
                     time = select(is_backward, length - 1 - step, step)
-                    place = _Place(direction, first + row, row, time, select(is_backward, -1, 1))
+                    at = _Position(direction, first + row, row, time, select(is_backward, -1, 1))
                     with k.when(step < length):
                         for is_last in k.branch(direction > 0 if cells[1:] else False):
                             for c, count in k.vectors(hidden, rest=rest):
-                                _update(k, layer, own, cells[is_last], phase, place, c, count)
+                                _update(k, layer, tmp, cells[is_last], phase, at, c, count)
 
         for row in k.loop(rows):
-            length = own.lengths[row].scalar()
+            length = tmp.lengths[row].scalar()
             for c, count in k.vectors(hidden, rest=rest):
-                for src, dst in zip(own, layer.final, strict=False):
+                for src, dst in zip(tmp, layer.final, strict=False):
                     last = select(length > 0, src[row, c].load(), 0.0)
                     dst[direction, first + row, c].store(last, count)
                 for time in k.loop(length, steps):
@@ -104,7 +104,7 @@ def recur(
 
 
 def _check_lengths(k: Kernel, layer: Layer[View], checked: View, first: Value) -> Value:
-    """Returns the longest. A length out of range is reported, and counts as zero."""
+    """Copy the lengths and return the longest. One out of range is reported, and counts as zero."""
     steps, longest = layer.y.shape[0], k.var(0)
     for row in k.loop(checked.shape[0]):
         length = k.var(steps)
@@ -125,51 +125,51 @@ def _multiply(
     """Odd steps take the columns backward, to start with the weights that are still cached."""
     width, span = _PANEL_VECTORS * k.lanes, tile.width(k.lanes)
     panels, count = panels.with_rows_of(width), (sums.shape[1] + span - 1) // span
-    ahead = Prefetcher(k, panels, 0, per_turn=0)
-    for turn in k.loop(count):
-        start = select((step & 1).equals(0), turn, count - 1 - turn) * span
+    ahead = Prefetcher(k, panels, 0, per_iteration=0)
+    for span_number in k.loop(count):
+        start = select((step & 1).equals(0), span_number, count - 1 - span_number) * span
         panel = panels[start // width, :, start % width :]
         for row, column, vector in multiply_panel(k, left, panel, tile, ahead):
             sums[row, start + column].store(vector)
 
 
-class _Place(NamedTuple):
+class _Position(NamedTuple):
     direction: Value
     sequence: Value
     row: Value
     time: Value
-    heading: Value
+    time_step: Value
 
 
 def _update(
     k: Kernel,
     layer: Layer[View],
-    own: _Scratch[View],
+    tmp: _Scratch[View],
     cell: Cell,
     phase: int,
-    place: _Place,
+    at: _Position,
     c: Index,
     count: Index,
 ) -> None:
-    """One vector of one sequence's cell."""
-    direction, sequence, row, time, heading = place
-    state, memory = own.state[row, c], own.memory[row, c]
+    """Advance one vector of one sequence's state by a time step."""
+    direction, sequence, row, time, time_step = at
+    state, memory = tmp.state[row, c], tmp.memory[row, c]
 
     def projected(gate: int) -> Value:
-        layer.x[time + heading, sequence, direction, gate, c].prefetch(level=2)
+        layer.x[time + time_step, sequence, direction, gate, c].prefetch(level=2)
         return layer.x[time, sequence, direction, gate, c].load(count)
 
-    def fed_back(gate: int) -> Value:
-        product = own.sums[row, gate * layer.y.shape[-1] + c].load(count)
+    def recurrent(gate: int) -> Value:
+        product = tmp.sums[row, gate * layer.y.shape[-1] + c].load(count)
         return product + layer.bias[direction, gate, c].load(count)
 
     def activated(formula: Expression) -> Callable[[Value], Value]:
         return lambda x: compute(k, formula, [x], F32)
 
-    def gate(number: int, seen: Value | None = None) -> Value:
-        total = projected(number) + fed_back(number)
-        if layer.peepholes and seen is not None:
-            total = fma(layer.peepholes[direction, number, c].load(count), seen, total)
+    def gate(number: int, cell_state: Value | None = None) -> Value:
+        total = projected(number) + recurrent(number)
+        if layer.peepholes and cell_state is not None:
+            total = fma(layer.peepholes[direction, number, c].load(count), cell_state, total)
         return activated(cell.gate)(total)
 
     candidate, output = activated(cell.candidate), activated(cell.output)
@@ -178,12 +178,13 @@ def _update(
         return
     if cell.kind == "lstm":
         old = memory.load()
-        let_in = gate(0, old)
-        kept = 1.0 - let_in if cell.couples_gates else gate(2, old)
-        memory.store(new := fma(kept, old, let_in * candidate(projected(3) + fed_back(3))))
+        input_gate = gate(0, old)
+        forget_gate = 1.0 - input_gate if cell.couples_gates else gate(2, old)
+        new = fma(forget_gate, old, input_gate * candidate(projected(3) + recurrent(3)))
+        memory.store(new)
         result = gate(1, new) * output(new)
     elif cell.kind == "gru":
-        update, past = gate(0), fed_back(2) if phase else gate(1) * fed_back(2)
+        update, past = gate(0), recurrent(2) if phase else gate(1) * recurrent(2)
         result = fma(update, state.load(), (1.0 - update) * candidate(projected(2) + past))
     else:
         result = gate(0)
@@ -192,7 +193,7 @@ def _update(
 
 
 def recurrent_packing(weight: Shape, target: Target) -> ColumnPacking:
-    """For [direction, hidden, column]. A taller microtile takes a part of each wide panel."""
+    """The packing of [direction, hidden, column]. A taller microtile reads part of each panel."""
     directions, hidden, columns = weight
     width = _PANEL_VECTORS * target.lanes
     return ColumnPacking((directions, ceil_div(columns, width), hidden, width))
@@ -210,13 +211,13 @@ def recurrent_step(
     else:
         tile = full._replace(pixels=full.pixels // 2) if group <= full.pixels // 2 else full
     rows, pitch = round_up(group, tile.pixels), round_up(hidden, target.lanes)
-    own = _Scratch(
+    tmp = _Scratch(
         scratch((rows, pitch), FLOAT32),
         scratch((rows, pitch), FLOAT32),
         scratch((rows, gates * pitch + _PANEL_VECTORS * target.lanes), FLOAT32),
         scratch((rows,), INT64),
     )
     distinct, rest = tuple(dict.fromkeys(cells)), hidden % target.lanes
-    step = recur(layer, own, first_backward, group, cells=distinct, tile=tile, rest=rest)
+    step = recur(layer, tmp, first_backward, group, cells=distinct, tile=tile, rest=rest)
     cycles = steps * rows * gates * hidden * pitch // target.lanes
     return step.over(directions * ceil_div(batch, group), cycles=cycles)

@@ -1,1 +1,1 @@
-"""Convolutions and weight gradients by minimal filtering."""
+"""Convolutions and weight gradients by Winograd's minimal filtering algorithm."""

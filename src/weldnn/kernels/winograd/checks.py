@@ -1,12 +1,12 @@
 """Finds the results that Winograd's rounding may have spoilt, so that they are computed directly.
 
-Its rounding errors scale with all the inputs under a tile, and not with those in a result's own
-window. Neither of the two checks is complete alone:
+Its rounding errors scale with all the inputs under a tile, not just with those in a result's own
+window. There are two checks, since neither is complete alone:
 
-- The inputs show a window that is far smaller than its tile, whatever the filters are. They miss
-  a filter that heeds only the smaller channels.
-- The results show that they are far smaller than the products that they were summed from. They
-  miss an outlier that the filters cancel between channels.
+- The input check finds a window whose inputs are far smaller than its tile's, whatever the filters.
+  It misses a filter that has weights only for the channels with small inputs.
+- The output check finds results that are far smaller than the products that they were summed from.
+  It misses an outlier that the filters cancel between channels.
 """
 
 import math
@@ -23,25 +23,25 @@ from weldnn.kernels.winograd.matrices import Axes, F, Matrix
 from weldnn.kernels.winograd.tiles import CHANNELS_AT_ONCE, Patch, channel_runs
 
 _MOST_CONTRAST = 32.0
-"""How many times larger than a window's largest input the largest one under its tile may be."""
+"""The largest allowed ratio of a tile's largest input to any of its windows' largest input."""
 _NOISE = 2.0**-19
-"""Of the size of the terms that a result is summed from: below this, it may be all rounding."""
+"""A result below this fraction of its terms' size may be nothing but rounding error."""
 _CANCELLATION = 2.0**-10
-"""Of that size: results are this small by chance, but not most of a vector's at once."""
+"""One result may be below this fraction of its terms' size by chance, but not most of a vector."""
 _MOST_INPUT = 2.0**100
 """Transforms of larger inputs might overflow."""
 
 
 class Extremes(NamedTuple):
-    """Where the input transform notes two magnitudes for each tile. Both are [block, tile]."""
+    """The two magnitudes that the input transform stores for each tile, as [block, tile]."""
 
     largest: Any
     weakest: Any
-    """No window of the tile has a largest input that is smaller than this."""
+    """A lower bound, over the tile's windows, on a window's largest input."""
 
 
 def largest_magnitude(values: Iterable[Value]) -> Value:
-    """Lane by lane. It may pass over NaN, which the results show."""
+    """The largest absolute value in each lane. It may miss NaN, which the output check finds."""
     sizes = [*map(abs, values)]
     while len(sizes) > 1:
         sizes = [*sizes[2:], maximum(*sizes[:2])]
@@ -53,8 +53,8 @@ def weakest_window(
 ) -> Value:
     """A lower bound on the largest input of each window in a tile.
 
-    It is exact where it matters, which is where a few pixels fail to show a low contrast with the
-    tile's `largest` input. `room` is how far the result extends from the tile's first pixel.
+    It samples a few pixels first. Only if those are far below the tile's `largest` input does it
+    read all, and give the exact value. `room` is the output's size from the tile's first pixel on.
     """
 
     def least_over(steps: list[int], taps: list[range], channels: Index) -> Value:
@@ -88,7 +88,7 @@ def _has_high_contrast(largest: Value, weakest: Value, most: float = _MOST_CONTR
 
 
 def initial_norm(parts: Sequence[Extremes], block: Value, tile: Value) -> Value:
-    """Zero, or infinity if the inputs show a fault, which then fails all the tile's results."""
+    """The start of a tile's norm: zero, or infinity to fail all its results if its inputs fail."""
     largest, weakest = (
         reduce(maximum, [part[block, tile].scalar() for part in kind])
         for kind in zip(*parts, strict=True)
@@ -100,11 +100,13 @@ def sum_of_magnitudes(products: Sequence[Value]) -> Value:
     return reduce(Value.__add__, map(abs, products))
 
 
-def is_doubtful(least: Value, norm: Value, count: Index, matrices: Sequence[Matrix]) -> Value:
-    """Whether to compute some results again, in vectors of which `count` lanes are in use.
+def fails_output_check(
+    least: Value, norm: Value, count: Index, matrices: Sequence[Matrix]
+) -> Value:
+    """The output check: whether to recompute some results, with `count` lanes in use.
 
-    Each lane has its results' `least` magnitude, and the L1 `norm` of the products that `matrices`
-    made them from. A norm that is not finite fails.
+    For each lane, `least` is the smallest magnitude of its results, and `norm` the L1 norm of the
+    products that `matrices` transformed into them. A norm that is not finite fails.
     """
     gain, used = _gain(matrices), first_lanes(count, norm.type.lanes)
     is_noise = ~(fma(norm, -gain * _NOISE, least) >= 0.0)
@@ -115,10 +117,10 @@ def is_doubtful(least: Value, norm: Value, count: Index, matrices: Sequence[Matr
 def checked_taps(
     taps: Sequence[Value], norm: Value, count: Index, matrices: Sequence[Matrix]
 ) -> tuple[list[Value], Value]:
-    """Some taps of a weight gradient, and whether to compute them again. See `is_doubtful`.
+    """The output check for a weight gradient: its cleaned taps, and whether to recompute them.
 
-    Sparse gradients leave exact zeros in most vectors, too many to compute again. So a tap fails
-    only if the rounding of one lane is large beside all its lanes, and mere noise becomes zero.
+    Sparse gradients leave exact zeros in most vectors, too many to recompute. So a tap fails only
+    if one lane's rounding error is large compared with all its lanes, and mere noise becomes zero.
     """
     terms, used = norm * _gain(matrices), first_lanes(count, norm.type.lanes)
     cleaned, fails = [], list[Value]()
@@ -130,15 +132,15 @@ def checked_taps(
 
 
 def _gain(matrices: Sequence[Matrix]) -> float:
-    """From the L1 norm of a tile's products to the size of the terms of a typical result."""
+    """The factor from the L1 norm of a tile's products to the size of a typical result's terms."""
     return math.prod(math.sqrt(np.square(m).mean() / len(m[0])) for m in matrices)
 
 
-def is_uneven(column: Sequence[Value], axis: F, windows: Index) -> Value:
-    """The whole check for a transform along one axis, of inputs that have not met a ReLU.
+def fails_column_check(column: Sequence[Value], axis: F, windows: Index) -> Value:
+    """The only check for a one-axis transform of inputs that have not passed a ReLU.
 
-    Each lane is one channel of one pixel, which makes it hold for any filter. Only the first
-    `windows` have a result.
+    Each lane is one channel of one pixel and is checked alone, so this holds for any filter. Only
+    the first `windows` windows have a result.
     """
     sizes = [abs(value).bits_as(I32) for value in column]  # as integers, NaN is the largest
     largest = reduce(maximum, sizes).bits_as(F32)
@@ -151,6 +153,6 @@ def is_uneven(column: Sequence[Value], axis: F, windows: Index) -> Value:
 
 
 def is_not_finite(results: Sequence[Value], count: Index) -> Value:
-    """The whole check, for tiles in which each result depends on its own window alone."""
+    """The only check for tiles in which each result depends on its own window alone."""
     total = reduce(Value.__add__, results)
     return count_lanes((total - total).is_nan() & first_lanes(count, total.type.lanes)) > 0

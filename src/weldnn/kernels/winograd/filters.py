@@ -49,9 +49,8 @@ def transform_filters(
         span = slice(chunk * block, minimum((chunk + 1) * block, inputs))
         gather_filters(k, weight[:, span], gain, (part * panels + panel) * width, filters, reading)
         for i, factors in enumerate(tall.filter_matrix):
-            for c, v in k.grid(
-                (0, width // k.lanes), 0, (span.stop - span.start) * width // k.lanes
-            ):
+            vectors = (span.stop - span.start) * width // k.lanes
+            for c, v in k.grid((0, width // k.lanes), 0, vectors):
                 cells = [
                     [filters[c, y, x, v * k.lanes].load() for y in range(tall.taps)]
                     for x in range(wide.taps)
@@ -66,12 +65,14 @@ def transform_filters(
 
 def filter_step(weight: Region, gain: Region | None, packed: Region, axes: Axes) -> Step:
     slices, _, _, panels, inputs, width = packed.shape
-    fitting = ITEM_ELEMENTS // (math.prod(weight.shape[2:]) * width)  # they wait on the stack
+    fitting = ITEM_ELEMENTS // (
+        math.prod(weight.shape[2:]) * width
+    )  # they are gathered on the stack
     reading = choose_reading(weight)
     if reading.adjacent == "inputs" and fitting < MOST_LANES:
         reading = Reading()
     block = MOST_LANES if reading.adjacent == "inputs" else min(max(fitting, 1), 8)
-    # What is packed for one use, and is too large for the caches, need not be read before writing.
+    # Weights that are packed for one use, and outgrow the caches, get non-temporal stores.
     streams = packed.buffer.storage is Storage.TEMPORARY and packed.size > _MOST_CACHED
     streams &= packed.dtype == FLOAT32
     step = transform_filters(
@@ -85,7 +86,7 @@ _MOST_CACHED = 2**22
 
 
 class FilterPacking(NamedTuple):
-    """[slice, row, column, panel in slice, input, width]: transformed, in the order of use.
+    """Transformed filters as [slice, row, column, panel in slice, input, width].
 
     No slice spans two groups. The planes of a 3-D filter count as further inputs.
     """

@@ -1,4 +1,4 @@
-"""The first layer with Winograd's method down the image, and plain sums across it.
+"""A first layer with Winograd's algorithm along the height, and direct sums along the width.
 
 With so few channels a transform on both axes would cost as much as it saves. On one axis the
 input's transform is a sum of whole rows, and the output's is shared by a long row of taps.
@@ -15,11 +15,11 @@ from weldnn.jit import F32, Accumulators, Index, Kernel, Value, View, minimum, s
 from weldnn.jit.vectors import count_lanes
 from weldnn.kernels.common.epilogue import Destination
 from weldnn.kernels.common.schedule import Algorithm, ConvOperands, Declined, ImageSchedule, Packing
-from weldnn.kernels.common.windows import either, padding_run, pixels_or_spare
+from weldnn.kernels.common.windows import padding_run, pixels_or_spare, select_view
 from weldnn.kernels.conv.direct import direct_cycles
 from weldnn.kernels.conv.first_layer import FirstLayer, RowFilter, schedule_first_layer
 from weldnn.kernels.gemm.microkernel import Microtile, Panels, multiply_row, new_accumulators
-from weldnn.kernels.winograd.checks import is_uneven
+from weldnn.kernels.winograd.checks import fails_column_check
 from weldnn.kernels.winograd.filters import FilterPacking
 from weldnn.kernels.winograd.linear import transform
 from weldnn.kernels.winograd.matrices import F
@@ -53,7 +53,7 @@ def convolve_image_by_rows(
 ) -> None:
     """An item is `tall.outputs` rows. A row of the input is one run, or one for each channel.
 
-    Rows whose inputs fail their check are left to `direct`, of which an item is one row.
+    Rows whose inputs fail their check are computed by `direct`, whose items are single rows.
 
     src:      [image, y, run, element]
     add, dst: [image, y, x, channel]
@@ -93,12 +93,10 @@ def convolve_image_by_rows(
 def _multiply(
     k: Kernel, runs: View, filters: View, acc: Accumulators, taps: int, row_filter: RowFilter
 ) -> None:
-    height, stride, dilation, pitch = row_filter
     for c in k.loop(filters.shape[1], never_empty=True):
-        values = runs[c] if pitch == 1 else runs[0, c:]
+        values = runs[c] if row_filter.pitch == 1 else runs[0, c:]
         for tap in range(taps):
-            at = [(p * stride + tap * dilation) * pitch for p in range(height)]
-            multiply_row(k, [values[i] for i in at], filters[tap, c], acc)
+            multiply_row(k, row_filter.under_tap(values, tap), filters[tap, c], acc)
 
 
 def _transform_rows(
@@ -111,7 +109,7 @@ def _transform_rows(
     tall: F,
     windows: Index,
 ) -> Value:
-    """Returns whether the inputs fail their check."""
+    """Transform the input rows under a tile into `rows`, and return whether they fail the check."""
     (height, runs, length), failures = image.shape, k.var(0)
     for run in k.loop(runs):
         for row in k.loop(tall.size):
@@ -119,12 +117,12 @@ def _transform_rows(
                 for blank in k.loop(start, stop, k.lanes):
                     rows[row, run, blank].store(k.zeros(F32))
         ys = [first + i for i in range(tall.span)]
-        sources = [either(y.within(height), image[y, run], zeros) for y in ys]
+        sources = [select_view(y.within(height), image[y, run], zeros) for y in ys]
         for i, count in k.vectors(length):
             values = [source[i].load(count) for source in sources]
             for position, value in enumerate(transform(tall.input_matrix, values)):
                 rows[position, run, margin + i].store(value)
-            failures.value += count_lanes(is_uneven(values, tall, windows))
+            failures.value += count_lanes(fails_column_check(values, tall, windows))
     return failures.value > 0
 
 
@@ -157,17 +155,16 @@ class FirstWinograd(ImageSchedule):
         return [FilterPacking((self.tall, F(1, across)), shape, 1), *self.direct.packings]
 
     def reads(self, src: Region) -> bool:
-        """Planar, or channels-last without gaps."""
+        """It reads planar images, and dense channels-last ones."""
         return src.strides[-2] == 1 or src.strides[-2:] == (src.shape[-1], 1)
 
     def steps(self, operands: ConvOperands, rounds: int = 1) -> list[Step]:
         problem, (src, (packed, plain), epilogue, dst) = self.problem, operands
         window, lanes, pitch = problem.window, self.target.lanes, src.strides[-2]
-        runs = (
-            src.move_axis(-1, -2)
-            if pitch == 1
-            else viewed(src, *src.shape[:2], 1, src.shape[2] * pitch)
-        )
+        if pitch == 1:
+            runs = src.move_axis(-1, -2)
+        else:
+            runs = viewed(src, *src.shape[:2], 1, src.shape[2] * pitch)
         read = round_up(dst.shape[2], self.microtile.pixels) * window.stride[1] + window.reach[1]
         length = round_up(max(read, window.before[1] + window.size[1]) * pitch, lanes) + 2 * lanes
         step = convolve_image_by_rows(
@@ -181,9 +178,7 @@ class FirstWinograd(ImageSchedule):
             *self.direct.steps(operands._replace(packed=[plain])),
             tall=self.tall,
             taps=window.kernel[1],
-            row_filter=RowFilter(
-                self.microtile.pixels, window.stride[1], window.dilation[1], pitch
-            ),
+            row_filter=RowFilter.of(window, self.microtile, pitch),
             panels=self.microtile.panels(problem.out_channels, lanes),
         )
         items = dst.shape[0] * ceil_div(dst.shape[1], self.tall.outputs)
@@ -204,9 +199,8 @@ def schedule_first_winograd(
     candidates = [F(outputs, taps, stride) for outputs in (4, 3)]
     tall = min(candidates, key=lambda axis: axis.size / axis.outputs)
     row_cycles = across * problem.in_channels / costs.fma_rate
-    cycles = (
-        (row_cycles + costs.row_transform) * tall.size * ceil_div(window.output[0], tall.outputs)
-    )
+    tiles = ceil_div(window.output[0], tall.outputs)
+    cycles = (row_cycles + costs.row_transform) * tall.size * tiles
     allowed = costs.row_winograd_margin * row_cycles * taps * window.output[0]
     if tall.span > _MOST_SPAN or cycles > allowed:
         return Declined("the filter is too short or too long to gain")

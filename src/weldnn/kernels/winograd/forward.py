@@ -31,14 +31,14 @@ from weldnn.kernels.winograd.matrices import Axes, F, Matrix, mix_windows
 from weldnn.kernels.winograd.on_the_fly import OnTheFlyProduct
 from weldnn.kernels.winograd.prepacked import PrepackedProduct
 from weldnn.kernels.winograd.recompute import direct_row
-from weldnn.kernels.winograd.sharing import By, choose_sharing
+from weldnn.kernels.winograd.sharing import SplitBy, choose_split
 from weldnn.kernels.winograd.tiles import CHANNELS_AT_ONCE, TiledInput, Tiles
 from weldnn.kernels.winograd.transforms import transform_inputs, transform_outputs
 from weldnn.runtime import Region, Step, fuse, scratch, temporary
 from weldnn.runtime.regions import viewed
 
-_MOST_REPEATS = 4
-_LEAST_SHARE = 64  # output channels
+_MOST_REPEATS = 4  # threads that may each repeat the input transform
+_LEAST_SHARE = 64  # output channels for each of those
 _TRANSFORM_CYCLES = 12  # roughly, for one channel of a tile
 _MOST_SPAN = 12  # a column of the tile has to fit the registers
 _MOST_BFLOAT16_SPAN = 4  # F(2,3) has 1.7 times the error of a direct product, and F(4,3) 4 times
@@ -57,10 +57,8 @@ class Winograd(ImageSchedule):
 
     @property
     def name(self) -> str:
-        is_on_the_fly = isinstance(self.product, OnTheFlyProduct)
-        return winograd_name(self.axes) + (
-            ", on the fly" if is_on_the_fly else self.product.dot.suffix
-        )
+        on_the_fly = ", on the fly" * isinstance(self.product, OnTheFlyProduct)
+        return winograd_name(self.axes) + on_the_fly + self.product.dot.suffix
 
     @property
     def packings(self) -> list[Packing]:
@@ -87,7 +85,7 @@ class Winograd(ImageSchedule):
 
     @property
     def can_pool(self) -> bool:
-        """Whether a tile holds whole squares of 2×2 pixels."""
+        """Whether a 2×2 max pool can be fused, which needs tiles made of whole 2×2 squares."""
         is_dilated = max(self.problem.window.dilation) > 1
         return not (is_dilated or any(axis.outputs % 2 for axis in self.axes))
 
@@ -101,54 +99,62 @@ class Winograd(ImageSchedule):
         problem, window = self.problem, planar_window(self.problem.window)
         grid = tile_grid(operands.dst.shape[0], window, self.axes)
         tiles, count = Tiles(grid, (window.dilation[0], window.dilation[1])), math.prod(grid)
-        by, parts = choose_sharing(problem, self.product, typical(count), self.target)
+        by, parts = choose_split(problem, self.product, typical(count), self.target)
         block_tiles = self.product.block_tiles(count, parts)
         blocks = ceil_div(count, block_tiles)
         depth = problem.in_channels * _planes(problem.window)
-        repeats = by is By.SLICE and blocks == 1 and self._repeats_transform()
-        dtype, private = self.product.dot.inputs, by is By.BLOCK or repeats
+        repeats = by is SplitBy.SLICE and blocks == 1 and self._repeats_transform()
+        dtype, private = self.product.dot.inputs, by is SplitBy.BLOCK or repeats
         inputs = transformed_tiles(blocks, self.axes, block_tiles, depth, dtype, private=private)
-        readers, extremes, entering, first = [], [], [], 0
-        for image, zoom, stacking in sources:
+        readers, extremes, input_steps, first = [], [], [], 0
+        for image, zoom, planes in sources:
             channels = image.shape[-1]
             padding = padding_run(CHANNELS_AT_ONCE, problem.fill, image.dtype)
             reader = TiledInput(
-                planar_image(image), zoom, stacking, window.before, window.dilation, padding
+                planar_image(image), zoom, planes, window.before, window.dilation, padding
             )
-            noted = _extremes(blocks, block_tiles, private) if mix_windows(self.axes) else None
+            magnitudes = _extremes(blocks, block_tiles, private) if mix_windows(self.axes) else None
             step = transform_inputs(
                 reader,
                 inputs.narrow(-1, first, first + channels),
                 tiles,
                 window.output,
-                noted,
+                magnitudes,
                 axes=self.axes,
                 last_lanes=channels % (self.target.lanes * (2 if dtype == INT16 else 1)),
             )
-            entering.append(step.over(blocks * block_tiles, cycles=channels * _TRANSFORM_CYCLES))
+            input_steps.append(step.over(blocks * block_tiles, cycles=channels * _TRANSFORM_CYCLES))
             readers.append(reader)
-            extremes += [noted] if noted else []
+            extremes += [magnitudes] if magnitudes else []
             first += channels
 
         def finish(products: Region) -> Step:
             by_product = [
-                Extremes(*(viewed(r, blocks * block_tiles, 1) for r in noted))
-                for noted in extremes
-                if by is By.POSITION
+                Extremes(*(viewed(r, blocks * block_tiles, 1) for r in magnitudes))
+                for magnitudes in extremes
+                if by is SplitBy.POSITION
             ]
             return self._finish(products, tiles, operands, pooled, readers, by_product or extremes)
 
-        if by is By.POSITION:
-            return [*entering, *self._multiply_then_finish(inputs, operands.packed[0], finish)]
-        leaving = self._multiply_and_finish(inputs, operands.packed[0], finish)
+        if by is SplitBy.POSITION:
+            return [*input_steps, *self._multiply_then_finish(inputs, operands.packed[0], finish)]
+        output_step = self._multiply_and_finish(inputs, operands.packed[0], finish)
         if repeats:
-            return [fuse([[fuse([entering] * self.target.threads), leaving]], self.target.threads)]
-        return [fuse([[*entering, leaving]], blocks)] if by is By.BLOCK else [*entering, leaving]
+            return [
+                fuse(
+                    [[fuse([input_steps] * self.target.threads), output_step]], self.target.threads
+                )
+            ]
+        return (
+            [fuse([[*input_steps, output_step]], blocks)]
+            if by is SplitBy.BLOCK
+            else [*input_steps, output_step]
+        )
 
     def _repeats_transform(self) -> bool:
         """Whether each core transforms all the inputs for its own share of the output channels.
 
-        That costs little beside the share, and fetching them from a distant core can cost much.
+        That is cheap compared with its products, while fetching them from another core can be slow.
         """
         threads, (slices, width) = self.target.threads, self.product.slices
         is_cheap = threads <= _MOST_REPEATS and slices * width >= threads * _LEAST_SHARE
@@ -157,7 +163,7 @@ class Winograd(ImageSchedule):
     def _multiply_and_finish(
         self, inputs: Region, packed: Region, finish: Callable[[Region], Step]
     ) -> Step:
-        """An item is one slice of the output channels for one block."""
+        """One step whose item multiplies and transforms back one slice of channels for a block."""
         (blocks, _, _, block_tiles, _), (slices, _) = inputs.shape, self.product.slices
         products = self._products(blocks, block_tiles, private=True).new_axis(1, slices)
         multiply = self.product.step(inputs, packed, products)
@@ -166,7 +172,7 @@ class Winograd(ImageSchedule):
     def _multiply_then_finish(
         self, inputs: Region, packed: Region, finish: Callable[[Region], Step]
     ) -> list[Step]:
-        """An item multiplies at one position, or transforms one slice of one tile back."""
+        """Two steps: items multiply at one position, and then transform back one tile's slice."""
         (blocks, _, _, block_tiles, _), (slices, width) = inputs.shape, self.product.slices
         count = blocks * block_tiles
         products = self._products(slices, count, private=False)
@@ -176,7 +182,7 @@ class Winograd(ImageSchedule):
         return [multiply, finish(one_by_one).over(count * slices, cycles=width * _TRANSFORM_CYCLES)]
 
     def _products(self, copies: int, tiles: int, *, private: bool) -> Region:
-        """[copy, row, column, tile, channel in slice], with room for whole vectors."""
+        """Memory for [copy, row, column, tile, channel in slice], padded to whole vectors."""
         (_, width), dtype = self.product.slices, self.product.dot.sums
         whole_vectors = round_up(width, self.target.lanes)
         room = transformed_tiles(copies, self.axes, tiles, whole_vectors, dtype, private=private)
@@ -221,7 +227,7 @@ def schedule_winograd(
 
 
 def with_tiles_of(outputs: int, problem: ConvProblem, target: Target) -> Winograd | Declined:
-    """The quickest way with so many outputs along each axis of a tile."""
+    """The quickest schedule whose tiles have this many `outputs` along each axis."""
     if problem.window.rank not in range(1, 4 if problem.groups == 1 else 3):
         return Declined("it takes up to three spatial axes, or two with groups")
     window = planar_window(problem.window)
@@ -251,12 +257,10 @@ def with_tiles_of(outputs: int, problem: ConvProblem, target: Target) -> Winogra
 
     def estimated(product: PrepackedProduct | OnTheFlyProduct) -> Winograd:
         multiplying = product.operations(tiles) / target.costs.fma_rate
-        streaming = (
-            math.prod(product.packing.shape) * dot.weights.itemsize / target.costs.cold_bytes
-        )
-        lines = _planes(problem.window) * (
-            ceil_div(problem.in_channels * dot.inputs.itemsize, CACHE_LINE) + 1
-        )
+        weight_bytes = math.prod(product.packing.shape) * dot.weights.itemsize
+        streaming = weight_bytes / target.costs.cold_bytes
+        input_lines = ceil_div(problem.in_channels * dot.inputs.itemsize, CACHE_LINE) + 1
+        lines = _planes(problem.window) * input_lines
         lines += ceil_div(math.prod(product.slices), LINE_FLOATS) + problem.groups
         lines *= 1 + (problem.groups > 1)  # few panels read a line, so its latency is not hidden
         transforming = tiles * tall.size * wide.size * lines * target.costs.transform
@@ -274,7 +278,7 @@ def with_tiles_of(outputs: int, problem: ConvProblem, target: Target) -> Winogra
 
 
 def _is_exact(axes: Axes, sum_bits: int) -> bool:
-    """Both transforms must fit 16 bits, and the sums 32 with their divisor's power of two."""
+    """Whether both transforms fit 16 bits, and the sums with their divisor's power of two 32."""
 
     def growth(matrices: Iterable[Matrix]) -> float:
         return math.prod(max(sum(map(abs, row)) for row in matrix) for matrix in matrices)
@@ -290,7 +294,7 @@ def winograd_name(axes: Axes) -> str:
 def transformed_tiles(
     blocks: int, axes: Axes, tiles: int, channels: int, dtype: DType, *, private: bool
 ) -> Region:
-    """[block, row, column, tile, channel]. Private blocks share one thread's scratch in turn."""
+    """Memory for [block, row, column, tile, channel]. `private` blocks reuse a thread's scratch."""
     tall, wide = (axis.size for axis in axes)
     line = CACHE_LINE // dtype.itemsize
     pitch = round_up(channels, line // 2)
@@ -312,6 +316,7 @@ def _extremes(blocks: int, tiles: int, private: bool) -> Extremes:
 
 
 def tile_grid(batch: int, window: Window, axes: Axes) -> tuple[int, int, int]:
+    """The number of images, and of tiles down and across each."""
     down, across = (
         min(step, size) if size <= step else step * ceil_div(ceil_div(size, step), axis.outputs)
         for size, step, axis in zip(window.output, window.dilation, axes, strict=True)
@@ -330,5 +335,5 @@ def planar_image(image: Region) -> Region:
 
 
 def _planes(window: Window) -> int:
-    """The 2-D filters that this one consists of."""
+    """The number of 2-D filters that this one consists of."""
     return math.prod(window.kernel[:-2])

@@ -1,6 +1,6 @@
 """The weight gradient by Winograd's method: `Gᵀ Σ (A dy) ⊙ (Bᵀ x)` along each axis.
 
-The sum runs over all tiles of all images, so the way back is taken only once.
+The sum runs over all tiles of all images, so the output transform is done only once.
 """
 
 import math
@@ -23,7 +23,7 @@ from weldnn.kernels.gemm.outer_products import (
     SumBlocking,
     SumTiling,
     chunks,
-    side_by_side,
+    factor_rows,
 )
 from weldnn.kernels.gemm.split_k import (
     Limits,
@@ -81,12 +81,12 @@ def sum_winograd_gradient(
     half = k.local(tall.size, max(wide.span, wide.size), CHANNELS_AT_ONCE, element=sums.element)
     filled = k.local(tall.size, wide.size, element=I64)
     failures = Failures(k, axes)
-    spreading = [_turned(axis.output_matrix) for axis in axes]
+    dy_matrices = [_transposed(axis.output_matrix) for axis in axes]
 
     def patches(
         row: Value, column: Value, start: Value, stop: Value
     ) -> Iterator[tuple[Patch, Patch]]:
-        """For a range of tiles: each one's gradients and inputs, from these channels on."""
+        """Yield the patches of dy and x for a range of tiles, from the channels given."""
         for _, image, down, across in tiles.between(k, start, stop, axes):
             top, left = down - margins[0], across - margins[1]
             gradients = Patch(dy[image, :, :, row:], (top, left), tiles.dilation, zeros)
@@ -98,42 +98,42 @@ def sum_winograd_gradient(
         block = SumBlock(k, blocking, tiling, (down, across), (outputs, channels))
         target = dst[share, block.top :, :, :, block.left :]
         for chunk in chunks(k, blocking, share, images * rows * columns):
-            for at in k.grid(filled.shape, 0, positions):
+            for at in k.grid(filled.shape):
                 filled[at].store(0)
             for gradients, cells in patches(block.top, block.left, chunk.start, chunk.stop):
-                _enter(k, spreading, gradients, half, factors, filled, block.rows)
+                _transform_patch(k, dy_matrices, gradients, half, factors, filled, block.rows)
                 matrices = [axis.input_matrix for axis in axes]
-                _enter(k, matrices, cells, half, vectors, filled, block.columns)
-                _keep_terms(filled, gradients, spreading)
+                _transform_patch(k, matrices, cells, half, vectors, filled, block.columns)
+                _count_terms(filled, gradients, dy_matrices)
             ahead = Lookahead(k, lines)
             for gradients, cells in patches(block.top, block.left, chunk.stop, chunk.next_stop):
-                _note(k, ahead, gradients, [range(a.outputs) for a in axes], block.rows)
+                _prefetch_patch(k, ahead, gradients, [range(a.outputs) for a in axes], block.rows)
                 fresh = [range(a.taps - 1, a.span) for a in axes]  # earlier tiles read the rest
-                _note(k, ahead, cells, fresh, block.columns)
+                _prefetch_patch(k, ahead, cells, fresh, block.columns)
             with k.when(chunk.is_last):
                 for row in k.loop(block.rows):
                     for tap in k.grid(dst.shape[2:4], 0, tall.taps * wide.taps):
-                        ahead.note(target[row, *tap], block.columns)
-            ahead.spread(positions * block.turns(chunk.terms))
+                        ahead.add(target[row, *tap], block.columns)
+            ahead.spread(positions * block.iterations(chunk.terms))
             for at in k.grid(sums.shape[:2], 0, positions):
-                side = side_by_side(factors[at])
-                terms = maximum(filled[at].scalar(), 1)  # a term that was not kept is zero
+                side = factor_rows(factors[at])
+                terms = maximum(filled[at].scalar(), 1)  # an uncounted term is zero
                 block.add_products(side, vectors[at], sums[at], terms, chunk.is_first, ahead)
         start, stop = share * blocking.share, (share + 1) * blocking.share
         for first, run in channel_runs(k, block.columns):
             for top in k.loop(0, block.rows, failures.outputs, never_empty=True):
                 group = slice(top, minimum(top + failures.outputs, block.rows))
                 filters = target[group, :, :, first : first + run]
-                _leave(k, axes, sums[:, :, group, first:], half, filters, failures)
+                _transform_back(k, axes, sums[:, :, group, first:], half, filters, failures)
                 for c in k.loop(0, run, k.lanes, never_empty=True):
                     own = patches(block.top + top, block.left + first, start, stop)
                     failures.repair(c, own, filters)
 
 
-def _keep_terms(filled: View, gradients: Patch, matrices: Sequence[Matrix]) -> None:
-    """Count a tile's terms, but those of nothing but padding, which the next tile overwrites.
+def _count_terms(filled: View, gradients: Patch, matrices: Sequence[Matrix]) -> None:
+    """Count a tile's terms, except those that are all padding, which the next tile overwrites.
 
-    The first and the last point each see one gradient alone. So a tile that overhangs the image
+    The first and last points each depend on one gradient only. So a tile that overhangs the image
     takes fewer products, as a smaller tile would.
     """
     down, across = (
@@ -149,13 +149,15 @@ def _keep_terms(filled: View, gradients: Patch, matrices: Sequence[Matrix]) -> N
         filled[i, j].store(filled[i, j].scalar() + (in_row & in_column).to(I64))
 
 
-def _note(k: Kernel, ahead: Lookahead, patch: Patch, cells: list[range], channels: Index) -> None:
+def _prefetch_patch(
+    k: Kernel, ahead: Lookahead, patch: Patch, cells: list[range], channels: Index
+) -> None:
     for i in k.loop(cells[0].start, cells[0].stop):
         for j in k.loop(cells[1].start, cells[1].stop):
-            ahead.note(patch.cell(i, j), channels)
+            ahead.add(patch.cell(i, j), channels)
 
 
-def _enter(
+def _transform_patch(
     k: Kernel,
     matrices: Sequence[Matrix],
     patch: Patch,
@@ -181,11 +183,13 @@ def _enter(
                     place[c].store(value)
 
 
-def _leave(k: Kernel, axes: Axes, sums: View, half: View, target: View, failures: Failures) -> None:
+def _transform_back(
+    k: Kernel, axes: Axes, sums: View, half: View, target: View, failures: Failures
+) -> None:
     """Transform the sums back and check them, for a group of outputs and a run of inputs."""
     c: Index
     (tall, wide), run = axes, target.shape[-1]
-    down, across = matrices = [_turned(axis.filter_matrix) for axis in axes]
+    down, across = matrices = [_transposed(axis.filter_matrix) for axis in axes]
     norms = k.local(CHANNELS_AT_ONCE, element=F32)
     for c in k.loop(0, run, k.lanes, never_empty=True):
         failures.clear(c)
@@ -203,10 +207,10 @@ def _leave(k: Kernel, axes: Axes, sums: View, half: View, target: View, failures
                 norm = norms[c].load(count)
                 taps, fails = checks.checked_taps(taps, norm, count, matrices)
                 _store_all(taps, target[output, i, :, c], count)
-                failures.note(output, c, fails, checks.is_not_finite([norm], count))
+                failures.record(output, c, fails, checks.is_not_finite([norm], count))
 
 
-def _turned(matrix: Matrix) -> Matrix:
+def _transposed(matrix: Matrix) -> Matrix:
     return tuple(zip(*matrix, strict=True))
 
 
@@ -233,13 +237,13 @@ class WinogradGradient(GradientSchedule):
 
     @property
     def cycles(self) -> float:
-        """An estimate for one core. Each block transforms its own channels."""
+        """The estimated time on one core. Each block transforms its own channels."""
         problem, target, (tall, wide) = self.problem, self.target, self.axes
         tiles, outputs, inputs = math.prod(self.grid), problem.out_channels, problem.in_channels
         multiplying = tiles * outputs * ceil_div(inputs, target.lanes) / target.costs.fma_rate
-        entering = 2 + ceil_div(inputs, LINE_FLOATS) * ceil_div(outputs, _LIMITS.rows)
-        entering += ceil_div(outputs, LINE_FLOATS) * ceil_div(inputs, _LIMITS.columns)
-        lines = tiles * entering + outputs * ceil_div(inputs, LINE_FLOATS)
+        input_lines = 2 + ceil_div(inputs, LINE_FLOATS) * ceil_div(outputs, _LIMITS.rows)
+        input_lines += ceil_div(outputs, LINE_FLOATS) * ceil_div(inputs, _LIMITS.columns)
+        lines = tiles * input_lines + outputs * ceil_div(inputs, LINE_FLOATS)
         return tall.size * wide.size * (multiplying + lines * target.costs.gradient_transform)
 
     def steps(self, dy: Region, x: Region, dst: Region) -> list[Step]:
@@ -250,7 +254,7 @@ class WinogradGradient(GradientSchedule):
         images = [with_adjacent_channels(image, steps, target) for image in (dy, x)]
         positions = [axis.size for axis in axes]
         pixels = split.chunk * math.prod(axis.outputs for axis in axes)
-        # Two spare cells go one to each end of an axis, where each saves a product.
+        # If the tiles overhang an axis by two cells, one goes to each end, and saves a product.
         spare = zip(self.grid[1:], axes, window.output, window.dilation, strict=True)
         margins = [int(d == 1 and n * axis.outputs - size > 1) for n, axis, size, d in spare]
 
@@ -279,7 +283,7 @@ class WinogradGradient(GradientSchedule):
 def schedule_winograd_gradient(
     problem: ConvProblem, target: Target, algorithm: Algorithm
 ) -> WinogradGradient | Declined:
-    """It has the tiles of the forward pass."""
+    """The quickest of the tiles that the forward pass accepts, if it beats the direct gradient."""
     if max(problem.window.stride, default=1) > 1 or problem.groups > 1 or problem.window.rank > 2:
         return Declined("it takes stride 1, one group and up to two spatial axes")
     tilings = [with_tiles_of(outputs, problem, target) for outputs in algorithm.tiles]

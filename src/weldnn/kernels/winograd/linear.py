@@ -58,7 +58,7 @@ def _add(total: Value, factor: float, vector: Value) -> Value:
 
 
 def divide_exactly(multiple: Value, divisor: int) -> Value:
-    """Right even if the multiple has wrapped, provided that it would fit without its odd factor.
+    """Divide an exact multiple, even one that has wrapped, if it fits without the odd factor.
 
     After Granlund and Montgomery, "Division by Invariant Integers using Multiplication" (1994).
     """

@@ -4,8 +4,10 @@ With the input tile d and the filter g, the outputs are `Aᵀ ((G g) ⊙ (Bᵀ d
 the sum of its phases, and a long one the sum of its pieces, so their matrices are stacked.
 
 For integers, the fractions of G move into Aᵀ, which is then multiplied by their common denominator.
-The outputs come out exactly so many times too large.
+The outputs then come out too large by exactly that factor.
 """
+
+# ruff: noqa: B019  (there are few values of `F`, and its caches may keep them all)
 
 from fractions import Fraction
 from functools import cache
@@ -25,7 +27,7 @@ _POINTS = {
     5: ("3/8", "-3/8", "1", "-1"),  # rounds less than 0, ±1, 1/2, in as many operations
     6: ("0", "5/8", "-5/8", "3/2", "-3/2"),  # about half the rounding error of 0, ±1, ±2
 }
-"""By the number of products. The last point is always infinity. More would lose too many digits."""
+"""The points besides infinity, by the number of products. More would lose too many digits."""
 _WHOLE_POINTS = (0, 1, -1, 2, -2)
 
 
@@ -43,9 +45,10 @@ class F(NamedTuple):
         return (self.outputs - 1) * self.stride + self.taps
 
     @property
+    @cache
     def size(self) -> int:
         """The multiplications for a tile."""
-        return _size(self)
+        return sum(self.outputs + len(piece) - 1 for piece in _pieces(self))
 
     @property
     def input_matrix(self) -> Matrix:
@@ -63,54 +66,37 @@ class F(NamedTuple):
         return _matrices(self)[2]
 
     @property
+    @cache
     def recovery_matrix(self) -> Matrix:
-        """A left inverse of G, which reads as few of the transformed taps as there are taps."""
-        return _recovery_matrix(self)
+        """A left inverse of G that reads only as many transformed taps as the filter has taps."""
+        transforms, chosen = np.array(self.filter_matrix), list[int]()
+        for row in np.argsort(np.count_nonzero(transforms, axis=1), kind="stable"):
+            if np.linalg.matrix_rank(transforms[[*chosen, row]]) > len(chosen):
+                chosen.append(row)
+        inverse = np.zeros((self.taps, self.size))
+        inverse[:, chosen] = np.linalg.inv(transforms[chosen]).round(12)
+        return tuple(map(tuple, (inverse + 0.0).tolist()))
 
     @property
+    @cache
     def mixes_windows(self) -> bool:
         """Whether inputs outside an output's window reach it, and cancel only up to rounding."""
-        return _mixes_windows(self)
+        reached = np.abs(self.output_matrix) @ np.abs(self.input_matrix)
+        return bool((np.count_nonzero(reached, axis=1) > self.taps).any())
 
     @property
+    @cache
     def divisor(self) -> int:
         """How many times too large the outputs are."""
-        return _divisor(self)
+        scales = (scale for taps in _pieces(self) for scale in _toom_cook(self, len(taps))[3])
+        return lcm(*map(int, scales)) if self.is_integer else 1
 
     def __str__(self) -> str:
         return f"F({self.outputs},{self.taps})" + f"/{self.stride}" * (self.stride > 1)
 
 
-@cache
-def _size(f: F) -> int:
-    return sum(f.outputs + len(piece) - 1 for piece in _pieces(f))
-
-
-@cache
-def _divisor(f: F) -> int:
-    scales = (scale for taps in _pieces(f) for scale in _toom_cook(f, len(taps))[3])
-    return lcm(*map(int, scales)) if f.is_integer else 1
-
-
-@cache
-def _recovery_matrix(f: F) -> Matrix:
-    transforms, chosen = np.array(f.filter_matrix), list[int]()
-    for row in np.argsort(np.count_nonzero(transforms, axis=1), kind="stable"):
-        if np.linalg.matrix_rank(transforms[[*chosen, row]]) > len(chosen):
-            chosen.append(row)
-    inverse = np.zeros((f.taps, f.size))
-    inverse[:, chosen] = np.linalg.inv(transforms[chosen]).round(12)
-    return tuple(map(tuple, (inverse + 0.0).tolist()))
-
-
-@cache
-def _mixes_windows(f: F) -> bool:
-    reached = np.abs(f.output_matrix) @ np.abs(f.input_matrix)
-    return bool((np.count_nonzero(reached, axis=1) > f.taps).any())
-
-
 def _pieces(f: F) -> list[range]:
-    """The taps of each short filter of stride 1 that this one is the sum of."""
+    """Split a filter into a sum of short ones of stride 1, and return the taps of each."""
     pieces = []
     for phase in range(min(f.stride, f.taps)):
         taps = range(phase, f.taps, f.stride)

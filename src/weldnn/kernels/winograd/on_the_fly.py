@@ -1,4 +1,4 @@
-"""Winograd's product from filters that were never transformed, for maps of very few tiles.
+"""Winograd's product that transforms the filters on the fly, for maps of very few tiles.
 
 There the transformed filters, four times as large, would take longer to stream from memory than
 to use. So each is transformed in registers, one row at a time, just before it meets the tiles.
@@ -37,7 +37,7 @@ def multiply_on_the_fly(
     vectors, depth, *_ = weights.shape
     inputs, products = inputs.with_rows_of(pitch), products.with_rows_of(k.lanes)
     weights = weights.with_rows_of(tall.taps, wide.taps, k.lanes)
-    # Each row's pass fetches its share of the next chunk.
+    # The pass for each row prefetches its share of the next chunk.
     share = 4 * k.lanes * tall.taps * wide.taps // tall.size
     fetches = ceil_div(share, CACHE_LINE)
     for (vector,) in k.work(vectors):
@@ -47,7 +47,7 @@ def multiply_on_the_fly(
             end = minimum(first + _CHUNK_DEPTH, depth)
             for tile in k.loop(0, inputs.shape[2], TILES_AT_ONCE, never_empty=True):
                 following = weights[vector, first + _CHUNK_DEPTH]
-                ahead = Prefetcher(k, following, share // fetches, per_turn=fetches)
+                ahead = Prefetcher(k, following, share // fetches, per_iteration=fetches)
                 for i, (row, scale) in enumerate(zip(rows, row_scales, strict=True)):
                     acc = k.accumulators(TILES_AT_ONCE, wide.size, F32)
                     for c in k.loop(first, end, never_empty=True):
@@ -72,7 +72,7 @@ def _multiply_row(
 
 
 def _monic(matrix: Matrix) -> tuple[Matrix, list[float]]:
-    """Rows that start with 1, which saves a multiplication, and the factor that each lacks."""
+    """The matrix with each row scaled to start with 1, which saves a multiply, and the scales."""
     scales = [next(filter(None, row)) for row in matrix]
     rows = zip(matrix, scales, strict=True)
     return tuple(tuple(entry / scale for entry in row) for row, scale in rows), scales
@@ -85,17 +85,14 @@ _OPERATIONS = 210  # for one filter and four tiles: 144 products, and the transf
 
 
 class OnTheFlyProduct(NamedTuple):
-    """The filters stay as small as they came, and are transformed on every use."""
+    """The product for filters that are packed untransformed, and transformed on every use."""
 
     packing: PanelPacking
-
-    @property
-    def dot(self) -> Dot:
-        return FMA
+    dot: Dot = FMA
 
     @staticmethod
     def of(weight: Shape, groups: int, axes: Axes, target: Target) -> "OnTheFlyProduct | None":
-        # Its sums leave no register for a broadcast, so the FMA has to take that from memory.
+        # The sums leave no register for a broadcast, so it needs AVX-512's broadcast from memory.
         if target.isa != "avx512" or axes != _AXES or groups > 1 or len(weight) != 4:
             return None
         lanes = target.lanes

@@ -69,7 +69,7 @@ def schedule_phased_gradient(
 
 
 def _phases(window: Window, axis: int) -> Iterator[tuple[slice, slice, tuple[int, ...]]]:
-    """Each one's input cells, its taps, and the fields of its window."""
+    """Yield each phase's input cells, its taps, and the fields of its window along `axis`."""
     size, kernel, stride, _, before, _ = (field[axis] for field in window)
     for first_tap in range(min(stride, kernel)):
         shift, first_cell = divmod(first_tap - before, stride)

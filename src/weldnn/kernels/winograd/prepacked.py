@@ -24,11 +24,11 @@ _LEAST_SLICE = 32  # output channels, which is two cache lines
 
 
 class PrepackedProduct(NamedTuple):
-    """The filters are transformed beforehand, and each position is a matrix product."""
+    """One matrix product for each position in a tile, with filters transformed beforehand."""
 
     filters: FilterPacking
     slices: tuple[int, int]
-    """Their count, and the output channels in each."""
+    """The number of slices of the output channels, and the channels in each."""
     microtile: Microtile
     target: Target
 
@@ -68,9 +68,9 @@ class PrepackedProduct(NamedTuple):
         return tiles * math.prod(self.packing.shape) / pairs
 
     def block_tiles(self, count: int, parts: int | None) -> int:
-        """As many as keep their transforms in L2, but enough to pay for streaming the weights.
+        """A block's tiles: as many as fit L2, but enough to pay for streaming the weights.
 
-        The blocks come to a multiple of `parts`. Without it, their number is the same at any size.
+        The block count is a multiple of `parts`, or without that the same for all sizes of a class.
         """
         _, tall, wide, panels, depth, width = self.packing.shape
         inputs = depth * self.filters.groups * self.dot.inputs.itemsize
@@ -79,12 +79,9 @@ class PrepackedProduct(NamedTuple):
         most = min(max(fitting, 5 * self.microtile.pixels), 8 * self.microtile.pixels)
         blocks = round_up(ceil_div(count, most), parts) if parts else ceil_div(typical(count), most)
         tiles, height = ceil_div(count, blocks), self.microtile.pixels
-        # A few spare tiles let one height of microtile serve every size.
-        return (
-            at_least(tiles, ceil_div(tiles, height) * (height - 1) + 1)
-            if may_vary(tiles)
-            else tiles
-        )
+        if may_vary(tiles):  # a few spare tiles let one height of microtile serve every size
+            return at_least(tiles, ceil_div(tiles, height) * (height - 1) + 1)
+        return tiles
 
     def step(self, inputs: Region, packed: Region, products: Region) -> Step:
         """The items go through the blocks, and through the slices of each, in order."""
@@ -93,7 +90,7 @@ class PrepackedProduct(NamedTuple):
         batch = (blocks, groups, slices // groups)
 
         def by_position(region: Region, channels: int, group: int, part: int) -> Region:
-            """[block, group, slice, tile, position, channel]: positions act as groups would."""
+            """View as [block, group, slice, tile, position, channel], with positions as groups."""
             block, *_, position, tile, _ = region.strides
             shape = (*batch, block_tiles, tall * wide, channels)
             return region.restrided(shape, (block, group, part, tile, position, 1))

@@ -17,24 +17,24 @@ from weldnn.runtime import Region, fuse, kernel, scratch
 
 
 class StoredFilters(NamedTuple):
-    """Packed weights, with the matrices that give their taps along each axis."""
+    """Packed weights, with the matrices that recover the original taps along each axis."""
 
     packed: Region
     """[slice, row, column, panel in slice, input, width]"""
     recovery: tuple[Matrix, Matrix]
     terms: int = 1
-    """So many inputs have their weights side by side."""
+    """How many inputs have their weights interleaved."""
 
 
 class DirectRow(NamedTuple):
-    """A subroutine, with the scratch that holds its arguments and its results."""
+    """The subroutine that recomputes a row, with the scratch for its arguments and results."""
 
     step: Any
     place: Any
     sums: Any
 
     def where(self, k: Kernel, fails: Value, sums: list[Value], *place: Index) -> list[Value]:
-        """The `sums` of a row's pixels, or direct ones if they have failed their check.
+        """Return the `sums` of a row's pixels, or if the check `fails`, directly computed ones.
 
         The row starts at the `place` (image, y, x, slice, channel in slice).
         """
@@ -53,7 +53,7 @@ class DirectRow(NamedTuple):
 def direct_row(
     parts: Sequence[TiledInput], filters: StoredFilters, groups: int, axes: Axes, lanes: int
 ) -> DirectRow:
-    """For an input that is the concatenation of `parts`."""
+    """The subroutine for an input that is the concatenation of `parts`."""
     place, sums = scratch((5,), INT64), scratch((axes[1].outputs, lanes), FLOAT32)
     (packed, recovery, terms), steps, first = filters, [], 0
     by_group = packed.split_axis(0, groups, packed.shape[0] // groups)
@@ -78,7 +78,7 @@ def add_row(
     recovery: tuple[Matrix, Matrix],
     terms: int,
 ) -> None:
-    """Add what `src`, whose channels start at `first_input`, gives to one vector of outputs.
+    """Add the products of `src`, the inputs from `first_input` on, to one vector of outputs.
 
     weights: [group, slice, row, column, panel in slice, input, width]
     sums:    [pixel, lane]
@@ -89,11 +89,11 @@ def add_row(
     filters = weights[group, part % slices, :, :, output // width].shifted(output % width * terms)
     start = maximum(group * depth, first_input)
     stop = minimum((group + 1) * depth, first_input + patch.image.shape[-1])
-    # A part may start or end between inputs whose weights lie side by side. Zeros stand in there.
+    # A part may start or end inside a set of interleaved weights. The missing inputs are zeros.
     inputs = k.local(tall.taps, wide.span, CHANNELS_AT_ONCE + k.lanes, element=F32)
     for first in k.loop(start - start % terms, stop, CHANNELS_AT_ONCE):
         run, skipped = minimum(stop - first, CHANNELS_AT_ONCE), maximum(start - first, 0)
-        for i, j in k.grid(inputs.shape[:2], 0, tall.taps * wide.span):
+        for i, j in k.grid(inputs.shape[:2]):
             pixel, copy = patch.cell(i, j, first + skipped - first_input), inputs[i, j]
             for edge in (0, run) if terms > 1 else ():
                 copy[edge].store(0.0)

@@ -8,24 +8,24 @@ from weldnn.kernels.winograd.tiles import CHANNELS_AT_ONCE, Patch
 
 
 class Failures:
-    """The failed checks of a group of output channels, for each vector in a run of inputs."""
+    """Which checks failed: a bit for each of some output channels, for each vector of inputs."""
 
     def __init__(self, k: Kernel, axes: Axes) -> None:
         self.k, self.axes = k, axes
         self.outputs = max(min((k.target.registers - 2) // axes[1].taps - 1, k.lanes), 1)
-        """In a group. Each takes a row of taps in registers."""
+        """The output channels in a group. Each needs registers for a row of taps."""
         self._failed, self._not_finite = (k.local(CHANNELS_AT_ONCE, element=I64) for _ in range(2))
 
     def clear(self, c: Index) -> None:
         self._failed[c].store(0)
         self._not_finite[c].store(0)
 
-    def note(self, output: Value, c: Index, fails: Value, is_not_finite: Value) -> None:
+    def record(self, output: Value, c: Index, fails: Value, is_not_finite: Value) -> None:
         for table, flag in (self._failed, fails), (self._not_finite, is_not_finite):
             table[c].store(table[c].scalar() | flag.to(I64) << output)
 
     def repair(self, c: Index, tiles: Iterable[tuple[Patch, Patch]], filters: View) -> None:
-        """Overwrite those of the `filters` that failed, which are [output, y, x, input in run].
+        """Recompute those `filters` that failed. They are [output, y, x, input in run].
 
         `tiles` loops over each tile's gradients and inputs, from the first of these channels on.
         """
@@ -33,7 +33,7 @@ class Failures:
         with k.when(failed.differs(0), is_rare=True):
             count = minimum(filters.shape[-1] - c, k.lanes)
             totals = k.local(self.outputs, tall.taps, wide.taps, k.lanes, element=F32)
-            for cell in k.grid(totals.shape[:3], 0, self.outputs * tall.taps * wide.taps):
+            for cell in k.grid(totals.shape[:3]):
                 totals[cell].store(k.zeros(F32))
             for gradients, cells in tiles:
                 self._add_tile(gradients, cells, filters.shape[0], c, count, totals)
@@ -48,7 +48,7 @@ class Failures:
         pixels = tall.outputs, wide.outputs
         factors, is_real = k.local(*pixels, k.lanes, element=F32), k.local(*pixels, element=I64)
         inputs = k.local(tall.span, wide.span, k.lanes, element=F32)
-        # Most failures come of sparse gradients. Their zeros are skipped, unless they hide a NaN.
+        # Most failures are due to sparse gradients. Skip their zeros, unless a sum is not finite.
         needed = k.var(self._not_finite[c].scalar())
         for y in k.loop(tall.outputs):
             for x in range(wide.outputs):

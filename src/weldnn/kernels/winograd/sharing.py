@@ -1,4 +1,4 @@
-"""Chooses how threads share out a Winograd layer. All ways give the same bits."""
+"""Chooses how a Winograd layer is split among threads. All ways give the same bits."""
 
 import math
 from enum import Enum, auto
@@ -12,39 +12,39 @@ from weldnn.kernels.winograd.prepacked import PrepackedProduct
 _ENOUGH_SLICES = 4  # for each thread, so that a remainder matters little
 
 
-class By(Enum):
+class SplitBy(Enum):
     """What a work item of the product takes."""
 
     BLOCK = auto()
-    """Some tiles from input to output. They never leave the core, but it reads all the weights."""
+    """Some tiles, from input to output. They stay on one core, which reads all the weights."""
     SLICE = auto()
     """Some output channels of a block, after all inputs have been transformed."""
     POSITION = auto()
-    """One position in the tiles of a slice. The products, too, pass between the cores."""
+    """One position of every tile, for one slice. The products then pass between cores too."""
 
 
-class Sharing(NamedTuple):
-    by: By
+class Split(NamedTuple):
+    by: SplitBy
     parts: int | None = None
-    """The blocks come to a multiple of this. Each part reads all the weights."""
+    """The number of blocks is a multiple of this. Each part reads all the weights."""
 
 
-def choose_sharing(
+def choose_split(
     problem: ConvProblem, product: PrepackedProduct | OnTheFlyProduct, tiles: int, target: Target
-) -> Sharing:
-    """The fewer tiles there are for each thread, the less their weights can be read twice."""
+) -> Split:
+    """Split by tiles if there are enough to pay for each thread reading all the weights."""
     if isinstance(product, OnTheFlyProduct):
-        return Sharing(By.SLICE)
+        return Split(SplitBy.SLICE)
     threads, (slices, _) = target.threads, product.slices
-    # So many tiles take as long to multiply with a vector of weights as that takes to arrive.
-    hiding = 4 * target.lanes * target.costs.fma_rate / target.costs.cold_bytes
-    if tiles >= threads * hiding:
-        return Sharing(By.BLOCK, threads)
+    # Multiplying this many tiles by a vector of weights takes as long as loading it from memory.
+    break_even = 4 * target.lanes * target.costs.fma_rate / target.costs.cold_bytes
+    if tiles >= threads * break_even:
+        return Split(SplitBy.BLOCK, threads)
     if slices >= _ENOUGH_SLICES * threads or slices % threads == 0:
-        return Sharing(By.SLICE)
+        return Split(SplitBy.SLICE)
     parts = threads // math.gcd(slices, threads)
     reread = threads * problem.group_inputs * problem.out_channels
     passed_on = 2 * tiles * (problem.in_channels + problem.out_channels)  # written, and read
-    if threads > 2 and tiles < parts * hiding and reread > passed_on:
-        return Sharing(By.POSITION)
-    return Sharing(By.BLOCK if parts == threads else By.SLICE, parts)
+    if threads > 2 and tiles < parts * break_even and reread > passed_on:
+        return Split(SplitBy.POSITION)
+    return Split(SplitBy.BLOCK if parts == threads else SplitBy.SLICE, parts)

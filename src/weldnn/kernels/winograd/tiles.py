@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from weldnn.jit import Index, Kernel, Value, View, minimum
 from weldnn.jit.kernel import unravel
-from weldnn.kernels.common.windows import either
+from weldnn.kernels.common.windows import select_view
 from weldnn.kernels.winograd.matrices import Axes
 
 CHANNELS_AT_ONCE = 64
@@ -23,7 +23,7 @@ class Tiles(NamedTuple):
     def between(
         self, k: Kernel, start: Index, stop: Index, axes: Axes
     ) -> Iterator[tuple[Value, Value, Value, Value]]:
-        """The number, image and first output pixel of each tile in a range, up to the last."""
+        """Yield the number, image, and first output y and x of each existing tile in a range."""
         images, down, across = self.grid
         number = k.var(start)
         for image, *place in k.grid(self.grid, start, minimum(stop, images * down * across)):
@@ -37,7 +37,7 @@ class Tiles(NamedTuple):
 
 def _first_pixel(k: Kernel, tile: Value, dilation: Index, outputs: int) -> Value:
     pixel = k.var(tile * outputs)
-    with k.when(dilation > 1):  # spare the usual case a division
+    with k.when(dilation > 1):  # avoid a division in the usual case
         whole, phase = unravel(tile, (0, dilation))
         pixel.value = whole * dilation * outputs + phase
     return pixel.value
@@ -55,8 +55,10 @@ class Patch(NamedTuple):
     """Whether the image exists. A volume's plane may be padding."""
 
     def cell(self, i: Index, j: Index, channel: Index = 0) -> View:
-        """A pixel's channels from this one on, or else the padding."""
-        return either(self.has(i, j), self.image[*self._position(i, j), channel:], self.padding)
+        """The pixel (i, j) of the tile from `channel` on, or the padding if it is outside."""
+        return select_view(
+            self.has(i, j), self.image[*self._position(i, j), channel:], self.padding
+        )
 
     def has(self, i: Index, j: Index) -> Value:
         y, x = self._position(i, j)
@@ -68,13 +70,13 @@ class Patch(NamedTuple):
 
 
 class TiledInput(NamedTuple):
-    """Images that tiles read. The tensors are regions in a step, and views in its kernel."""
+    """The input that tiles are cut from: regions in a step, and views in its kernel."""
 
     images: Any
     """[image, y, x, channel], to be read as if upsampled by 2 ** `zoom`."""
     zoom: Index
     planes: tuple[Index, Index] | None
-    """A stride and a start, with which tiles pick a volume's planes as a window does."""
+    """For a volume: the stride and the start that map an output plane to its input plane."""
     before: tuple[Index, ...]
     dilation: tuple[Index, ...]
     padding: Any

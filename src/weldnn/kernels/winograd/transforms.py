@@ -14,7 +14,7 @@ from weldnn.jit import F32, Index, Kernel, Value, View, maximum, minimum, reduce
 from weldnn.jit.functions import larger
 from weldnn.jit.kernel import unravel
 from weldnn.kernels.common.epilogue import Destination
-from weldnn.kernels.common.windows import either
+from weldnn.kernels.common.windows import select_view
 from weldnn.kernels.winograd import checks
 from weldnn.kernels.winograd.linear import divide_exactly, transform
 from weldnn.kernels.winograd.matrices import Axes
@@ -86,9 +86,8 @@ def transform_outputs(
 ) -> None:
     """An item is one slice of the channels, for one block of tiles.
 
-    A row of results that fails its check is taken from `direct`. Tiles that mix their windows
-    bring the `extremes` of each part of their input.
-
+    A row of results that fails its check is recomputed by `direct`. If the tiles mix windows,
+    `extremes` has an entry for each part of the input.
     products: [block, slice, row, column, tile in block, channel in slice]
     add, dst: [image, y, x, channel]
     pooled:   [image, y / 2, x / 2, channel]
@@ -119,12 +118,12 @@ def transform_outputs(
                         half[i, j, c].store(value)
             xs = [left + j * tiles.dilation[1] for j in range(wide.outputs)]
             # A pixel past the image's edge must not count as the smallest result.
-            handicaps = [select(x < width, 0.0, math.inf) for x in xs[1:]]
+            edge_penalties = [select(x < width, 0.0, math.inf) for x in xs[1:]]
             for i in k.loop(tall.outputs):
                 y = top + i * tiles.dilation[0]
                 with k.when(y < height):
                     pixels = [
-                        [either(x < width, tensor[image, y, x, first:], spare) for x in xs]
+                        [select_view(x < width, tensor[image, y, x, first:], spare) for x in xs]
                         for tensor in epilogue.images(dst)
                     ]
                     for c, count in k.vectors(run, rest=last_lanes):
@@ -136,8 +135,10 @@ def transform_outputs(
                         if direct:
                             if extremes:
                                 first_size, *sizes = map(abs, results)
-                                least = reduce(minimum, map(add, sizes, handicaps), first_size)
-                                fails = checks.is_doubtful(least, norms[c].load(), count, matrices)
+                                least = reduce(minimum, map(add, sizes, edge_penalties), first_size)
+                                fails = checks.fails_output_check(
+                                    least, norms[c].load(), count, matrices
+                                )
                             else:
                                 fails = checks.is_not_finite(results, count)
                             results = direct.where(k, fails, results, image, y, left, part, c)

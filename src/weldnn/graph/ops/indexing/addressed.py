@@ -13,7 +13,7 @@ from weldnn.core.expression import Operand, call
 from weldnn.graph.ir import Node
 from weldnn.graph.lowering import KernelOp, Lowering
 from weldnn.graph.ops.movement import order_like
-from weldnn.kernels.indexing.addressed import Chosen, Lookup, gather_step, scatter_step
+from weldnn.kernels.indexing.addressed import IndexedAxis, Lookup, gather_step, scatter_step
 from weldnn.runtime import Region, constant
 
 
@@ -65,7 +65,9 @@ class Addressing(NamedTuple):
         numbers = range(len(self.chosen))
         return Lookup(
             tuple(indices[i].broadcast_to(shape).transpose(*order) for i in numbers),
-            tuple(Chosen(x.shape[a], x.strides[a], x.shape[a] * self.wraps) for a in self.chosen),
+            tuple(
+                IndexedAxis(x.shape[a], x.strides[a], x.shape[a] * self.wraps) for a in self.chosen
+            ),
             plan.fault(f"node {node.name!r} ({node.op.label}): an index is out of range:"),
         )
 

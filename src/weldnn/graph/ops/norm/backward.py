@@ -16,6 +16,7 @@ from weldnn.kernels.norm.backward import (
     mask_step,
     sums_step,
 )
+from weldnn.kernels.norm.forward import ChannelVectors
 from weldnn.kernels.norm.sweep import Sweep
 from weldnn.reference import norm
 from weldnn.runtime import Step
@@ -94,9 +95,8 @@ class NormSums(SweepOp):
                 may_stream=part.streams,
             )
 
-        merge = gradient_coefficients_step(
-            whole, sums, mean, variance, None, dscale, dshift, None, self.epsilon
-        )
+        vectors = ChannelVectors(mean, variance, dscale=dscale, dshift=dshift)
+        merge = gradient_coefficients_step(whole, sums, vectors, None, self.epsilon)
         return SweepSteps([], step, [merge])
 
 
@@ -128,7 +128,6 @@ class NormGradient(SweepOp):
             images = part.images[dy], x and part.images[x], part.images[node.output]
             return gradient_step(part.sweep, *images, table, may_stream=part.streams)
 
-        fill = gradient_coefficients_step(
-            whole, None, mean, variance, scale, dscale, dshift, table, self.epsilon
-        )
+        vectors = ChannelVectors(mean, variance, scale, dscale=dscale, dshift=dshift)
+        fill = gradient_coefficients_step(whole, None, vectors, table, self.epsilon)
         return SweepSteps([fill], step, [])

@@ -16,7 +16,12 @@ from weldnn.core.norm import MASKED_ACTIVATIONS
 from weldnn.graph.ir import Node
 from weldnn.graph.lowering import Lowering
 from weldnn.graph.ops.sweep import SweepOp, SweepPart, SweepSteps, check_shapes, read_vectors
-from weldnn.kernels.norm.forward import coefficients_step, moments_step, normalize_step
+from weldnn.kernels.norm.forward import (
+    ChannelVectors,
+    coefficients_step,
+    moments_step,
+    normalize_step,
+)
 from weldnn.kernels.norm.sweep import Sweep
 from weldnn.reference import norm
 from weldnn.reference.elementwise import activate
@@ -44,7 +49,7 @@ class Statistics(SweepOp):
             return moments_step(part.sweep, part.images[node.operands[0]], moments[part.sums])
 
         table = whole.new_table()
-        merge = coefficients_step(whole, moments, mean, variance, None, None, table, 1.0)
+        merge = coefficients_step(whole, moments, ChannelVectors(mean, variance), table, 1.0)
         return SweepSteps([], step, [merge])
 
 
@@ -104,5 +109,6 @@ class Normalize(SweepOp):
                 may_stream=part.streams,
             )
 
-        fill = coefficients_step(whole, None, mean, variance, scale, shift, table, self.epsilon)
+        vectors = ChannelVectors(mean, variance, scale, shift)
+        fill = coefficients_step(whole, None, vectors, table, self.epsilon)
         return SweepSteps([fill], step, [])
