@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import weldnn.torch
-from weldnn.torch import segment, specialization
+from weldnn.torch import bridge, specialization
 
 
 @pytest.fixture(autouse=True)
@@ -22,8 +22,8 @@ def fresh_compiler():
 @pytest.fixture(autouse=True)
 def kernels_must_run(request, monkeypatch):
     """Eager mode would agree with itself, so a test fails if its calls never reach a kernel."""
-    plans, record = [], segment.record_plan
-    monkeypatch.setattr(segment, "record_plan", lambda plan: record(plan) or plans.append(None))
+    plans, record = [], bridge.record_program
+    monkeypatch.setattr(bridge, "record_program", lambda plan: record(plan) or plans.append(None))
     specialization._warn_once.cache_clear()
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "weldnn cannot trace")

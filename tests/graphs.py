@@ -4,7 +4,8 @@ import numpy as np
 from support import assert_close, guarded
 
 from weldnn.graph.ir import Graph, Value
-from weldnn.graph.plan.plan import Plan
+from weldnn.graph.plan.planner import load_graph
+from weldnn.runtime.regions import strides_in_order
 
 
 def laid_out(array, order):
@@ -24,9 +25,12 @@ def graph_of(build, *arrays):
     return graph
 
 
-def plan_for(graph, *arrays, disable=(), **options):
+def plan_for(graph, *arrays, disable=(), output_orders=(), **options):
+    if output_orders:
+        shapes = [value.shape for value in graph.outputs]
+        options["output_strides"] = [*map(strides_in_order, shapes, output_orders)]
     strides = [tuple(stride // array.itemsize for stride in array.strides) for array in arrays]
-    return Plan(graph, input_strides=strides, disabled=frozenset(disable), **options)
+    return load_graph(graph, input_strides=strides, disabled=frozenset(disable), **options)
 
 
 def run(build, *arrays, **options):
@@ -42,5 +46,5 @@ def check(build, *arrays, tolerance=2e-5, **options):
     return plan
 
 
-def kernels(plan):
-    return [entry.kernel for entry in plan.entries]
+def kernels(program):
+    return [entry.kernel for entry in program.plan.entries]

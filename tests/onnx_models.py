@@ -45,4 +45,4 @@ def agree(model, *feeds, strict=True, tolerance=NETWORK_TOLERANCE):
 
 def kernels(model, **feeds):
     """The kernel of each step of the plans for these inputs."""
-    return [entry.kernel for part in model._parts(feeds) for entry in part.plan.entries]
+    return [entry.kernel for part in model._parts(feeds) for entry in part.program.plan.entries]

@@ -57,7 +57,7 @@ class Qdq:
         """The result, and the entries of its plan."""
         model = weldnn.load(self.model(output), strict=True, **options)
         (part,) = model._parts(self.feeds)
-        return model.run(None, self.feeds)[0], part.plan.entries
+        return model.run(None, self.feeds)[0], part.program.plan.entries
 
     def _constant(self, value):
         self.constants.append(numpy_helper.from_array(np.asarray(value), f"c{next(self._numbers)}"))

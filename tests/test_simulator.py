@@ -34,14 +34,14 @@ def test_a_step_that_is_not_shared_pays_no_latency(grains, threads):
 
 
 def test_a_shared_step_pays_for_the_pools_words():
-    # Two lines to announce it, a worker's read, its claim, its own seat's report, three reports to
-    # the first seat in turn, and the caller's read of those.
+    # Two lines to announce it, a worker's read, its claim, its own report, three reports to
+    # the root in turn, and the caller's read of those.
     assert replay([100] * 4, 4, Latencies(transfer=1, look=0)) == 100 + 2 + 1 + 1 + 1 + 3 + 1
 
 
 def test_the_last_report_climbs_the_tree():
     def seconds(slow):
-        grains = [1000 if seat == slow else 100 for seat in range(64)]
+        grains = [1000 if thread == slow else 100 for thread in range(64)]
         return replay(grains, 64, Latencies(transfer=1, look=0))
 
     assert [seconds(slow) - seconds(1) for slow in (4, 5, 20, 21, 63)] == [0, 1, 1, 2, 2]
@@ -109,7 +109,7 @@ def test_a_round_runs_every_item_once(threads, grains):
     steps = [count_visits(region).over(100, cycles=cycles) for cycles in (4000, 1000, 1)]
     program = Program(steps, [region])
     memory = Memory([program])
-    memory.externals = [visits.ctypes.data]
+    memory.slots = lambda *_: [visits.ctypes.data]
     timer = Timer(program, threads, memory)
     time_in_turns([timer])
     assert (visits == len(steps)).all()
@@ -120,7 +120,7 @@ def test_the_layers_are_those_of_the_plan_for_so_many_threads():
     model, plans = weldnn.load(residual_network((16, 32))), {}
     for threads in 1, 16:
         with planning_for(threads):
-            plans[threads] = model._parts({"x": np.zeros((1, 3, 128, 128), np.float32)})[0].plan
+            plans[threads] = model._parts({"x": np.zeros((1, 3, 128, 128), np.float32)})[0].program
     whole = simulate(plans, rounds=1).against_one(16)
-    assert [x.name for x in whole.shared] == [entry.name for entry in plans[16].entries]
+    assert [x.name for x in whole.shared] == [entry.name for entry in plans[16].plan.entries]
     assert [x.items for x in whole.shared] != [x.items for x in whole.alone]

@@ -10,9 +10,11 @@ from unittest import mock
 import numpy as np
 
 from weldnn.core.sizes.trace import SizeTrace
+from weldnn.graph.plan import planner
 from weldnn.jit import I64, Kernel, Value
 from weldnn.jit.listing import writing
-from weldnn.runtime import program
+from weldnn.runtime import assembly, program
+from weldnn.runtime.plan import FORWARD, PREPARE
 from weldnn.runtime.regions import Storage
 
 _STEP_PARAMETERS = 5
@@ -25,14 +27,17 @@ def intercepting(on_run: Callable, on_trace: Callable) -> Iterator[None]:
     Each native call goes to `on_run(steps)` instead, and each trace of a general plan to
     `on_trace(trace, rows)`. Results that no kernel has written are zeros.
     """
-    make, close = program.Program.__init__, SizeTrace.close
+    close, steps_by_words = SizeTrace.close, {}
 
-    def keep_steps(self, steps, *arguments, **options):
-        make(self, steps, *arguments, **options)
-        self.recorded_steps = [*steps]
+    def assemble(drafts, preparations=(), **options):
+        made = assembly.assemble(drafts, preparations, **options)
+        steps = {name: [*draft.steps] for name, draft in drafts.items()}
+        steps[PREPARE] = [step for _, part in preparations for step in part]
+        steps_by_words[id(made.plan.words)] = made.plan.words, steps
+        return made
 
-    def run_at(self, *_, steps=None, **__):
-        every = self.recorded_steps
+    def run_at(self, addresses, phase=FORWARD, *_, steps=None, **__):
+        every = steps_by_words[id(self.plan.words)][1][phase]
         on_run(every if steps is None else every[steps.start : steps.stop])
 
     def close_trace(self):
@@ -42,12 +47,10 @@ def intercepting(on_run: Callable, on_trace: Callable) -> Iterator[None]:
 
     code = mock.Mock(address=0)
     with (
-        mock.patch.multiple(program.Program, __init__=keep_steps, run_at=run_at),
+        mock.patch.object(program.Program, "run_at", run_at),
+        mock.patch.object(planner, "assemble", assemble),
         mock.patch.multiple(
-            program,
-            load=lambda *_: code,
-            loading_ahead=mock.MagicMock(),
-            _native_executor=mock.MagicMock(),
+            program, assemble=assemble, load_kernels=lambda kernels: [code] * len(kernels)
         ),
         mock.patch.object(SizeTrace, "close", close_trace),
         mock.patch.object(np, "empty", np.zeros),

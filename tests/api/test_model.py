@@ -17,7 +17,7 @@ import weldnn
 from tests.onnx_models import parse, session
 from tests.support import assert_close, signed
 from weldnn.api.model import plans as model_module
-from weldnn.graph.plan.plan import Plan
+from weldnn.graph.plan.planner import plan_graph
 
 rng = np.random.default_rng(0)
 X, W = signed(rng, 2, 8, 6, 5), signed(rng, 16, 8, 3, 3)
@@ -151,7 +151,7 @@ def test_every_kind_of_source_gives_a_model_that_owns_its_weights(tmp_path):
 
 
 def allocations(model):
-    plans = [slot.entry.plan for slot in model._plans._slots.values()]
+    plans = [slot.entry.program for slot in model._plans._slots.values()]
     return {key: nbytes for plan in plans for key, nbytes in plan.allocations.items()}
 
 
@@ -196,14 +196,14 @@ def test_threads_that_meet_a_new_shape_together_plan_it_once(model, monkeypatch)
 
     def slow_plan(*arguments, **options):
         time.sleep(0.05)  # for the others to arrive
-        plans.append(Plan(*arguments, **options))
+        plans.append(plan_graph(*arguments, **options))
         return plans[-1]
 
     def request(_):
         together.wait()
         return model(**FEED)[1]
 
-    monkeypatch.setattr("weldnn.graph.plan.plan.Plan", slow_plan)
+    monkeypatch.setattr("weldnn.graph.plan.planner.plan_graph", slow_plan)
     with ThreadPoolExecutor(together.parties) as threads:
         for answer in threads.map(request, range(together.parties)):
             assert_close(answer, weldnn.conv(X, W))

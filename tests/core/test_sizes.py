@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 from weldnn.core.integers import ceil_div, even_share
 from weldnn.core.sizes.symbolic import Span, at_least, at_most, is_open, typical, upper_bound
 from weldnn.core.sizes.trace import SizeTrace, settled
-from weldnn.runtime.sizes import SizeReplay, evaluated
+from weldnn.runtime import Program, external
+from weldnn.runtime.assembly import Draft, Port, assemble
+from weldnn.runtime.plan import FORWARD
 
 STEPS = [
     lambda a, b: a + b,
@@ -33,11 +35,12 @@ def replayed(compute, traced, other):
     """What the trace of one pair of sizes gives for another, or None."""
     trace = SizeTrace(exact=False)
     results = [*map(settled, compute(*map(trace.symbol, traced)))]
-    replay = SizeReplay(trace)
+    port = Port(external([]).restrided(results, [0] * len(results)))
+    program = Program.load(assemble({FORWARD: Draft([], [port])}, trace=trace))
     trace.close()
-    assert evaluated(results, replay.results(traced)) == [*compute(*traced)]
-    found = replay.results(other)
-    return None if found is None else evaluated(results, found)
+    (slot,) = program.plan.phases[FORWARD].slots
+    assert [*program.at(traced)._sized(slot.shape)] == [*compute(*traced)]
+    return (resized := program.at(other)) and [*resized._sized(slot.shape)]
 
 
 @given(

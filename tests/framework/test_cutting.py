@@ -8,7 +8,7 @@ import pytest
 
 from weldnn.core.dtype import FLOAT32
 from weldnn.core.expression import Apply, Operand
-from weldnn.framework.cutting import Cutter, NodeFacts, Role, is_worth_a_turn
+from weldnn.framework.cutting import Cutter, Kind, NodeFacts, is_worth_a_turn
 from weldnn.graph.ir import Graph, Value
 from weldnn.graph.ops.elementwise import Elementwise
 from weldnn.graph.ops.movement import Transpose
@@ -16,11 +16,11 @@ from weldnn.graph.ops.softmax import Softmax
 
 
 def cutter(text, results, learning="", draws=""):
-    """Each entry is a node's letter, its role, and the letters of its sources."""
+    """Each entry is a node's letter, its kind, and the letters of its sources."""
     facts = {}
-    for name, role, *sources in map(str.split, text.split(",")):
+    for name, kind, *sources in map(str.split, text.split(",")):
         sequences = ["draws"] if name in draws else []
-        facts[name] = NodeFacts(Role[role.upper()], sources, name in learning, sequences)
+        facts[name] = NodeFacts(Kind[kind.upper()], sources, name in learning, sequences)
     return Cutter(facts, results)
 
 
@@ -74,25 +74,25 @@ def test_in_training_each_piece_takes_its_gradients_from_the_same_results():
 
 @pytest.mark.parametrize("seed", range(30))
 def test_every_piece_finds_its_inputs_made(seed):
-    rng, facts = random.Random(seed), {0: NodeFacts(Role.PASSIVE)}
+    rng, facts = random.Random(seed), {0: NodeFacts(Kind.PASSIVE)}
     for node in range(1, 40):
-        role = rng.choice([Role.KNOWN, Role.KNOWN, Role.KNOWN, Role.UNKNOWN, Role.VIEW])
-        sources = rng.choices(range(max(node - 6, 0), node), k=1 if role is Role.VIEW else 2)
-        facts[node] = NodeFacts(role, sources, needs_gradient=node > 5)
+        kind = rng.choice([Kind.KNOWN, Kind.KNOWN, Kind.KNOWN, Kind.UNKNOWN, Kind.VIEW])
+        sources = rng.choices(range(max(node - 6, 0), node), k=1 if kind is Kind.VIEW else 2)
+        facts[node] = NodeFacts(kind, sources, needs_gradient=node > 5)
     results, available, seen = rng.sample(range(40), 3), set(), []
 
     def viewed(node):
-        return viewed(facts[node].sources[0]) if facts[node].role is Role.VIEW else node
+        return viewed(facts[node].sources[0]) if facts[node].kind is Kind.VIEW else node
 
     for turn in Cutter(facts, results).turns():
-        assert all((facts[node].role is Role.KNOWN) == bool(turn.pieces) for node in turn.nodes)
+        assert all((facts[node].kind is Kind.KNOWN) == bool(turn.pieces) for node in turn.nodes)
         for nodes, outputs, *_ in turn.pieces or [(turn.nodes, turn.nodes)]:
             for i, node in enumerate(nodes):
                 assert {*map(viewed, facts[node].sources)} <= available.union(nodes[:i])
             available.update(outputs)
             seen += nodes
     assert {*map(viewed, results)} <= available
-    assert sorted(seen) == [node for node in facts if facts[node].role is not Role.VIEW]
+    assert sorted(seen) == [node for node in facts if facts[node].kind is not Kind.VIEW]
 
 
 def test_pointwise_work_and_copies_alone_are_not_worth_a_turn():

@@ -20,7 +20,7 @@ def multiplies_in_bfloat16(target):
 
 
 def entries(model, x):
-    return [entry for part in model._parts({"x": x}) for entry in part.plan.entries]
+    return [entry for part in model._parts({"x": x}) for entry in part.program.plan.entries]
 
 
 def filters(rng, *shape):
@@ -157,9 +157,9 @@ def test_a_sum_overwrites_its_addend_only_when_nothing_reads_that_later(target):
     sizes = []
     for is_kept in True, False:
         graph = graph_of(lambda *a, is_kept=is_kept: residual(*a, is_kept=is_kept), x, w)
-        plan = plan_for(graph, x, w)
-        assert_close(plan.run(x, w)[0], graph.evaluate(x, w)[graph.outputs[0]])
-        sizes.append(plan.program.arena_bytes)
+        program = plan_for(graph, x, w)
+        assert_close(program.run(x, w)[0], graph.evaluate(x, w)[graph.outputs[0]])
+        sizes.append(program.plan.arena_bytes)
     assert sizes[0] - sizes[1] > x.nbytes / 2
 
 

@@ -28,7 +28,7 @@ def both_ways(build, x):
     g = weldnn.GraphBuilder()
     y = build(g, g.input("x", x.shape))
     model = g.compile(y)
-    entries = model._parts({"x": x})[0].plan.entries
+    entries = model._parts({"x": x})[0].program.plan.entries
     taken = {label for e in entries if not e.kernel.startswith("elementwise") for label in e.fused}
     return model(x), g.evaluate(y, x), taken
 

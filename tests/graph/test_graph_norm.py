@@ -12,7 +12,7 @@ from weldnn.graph.ir import Graph, Value
 from weldnn.graph.ops.elementwise import Elementwise
 from weldnn.graph.ops.norm.forward import Normalize, Statistics
 from weldnn.graph.passes.norms import fuse_norm_epilogues
-from weldnn.graph.plan.plan import Plan
+from weldnn.graph.plan.planner import load_graph
 
 
 def norm_with_gradients(shape, activation, frozen):
@@ -43,7 +43,7 @@ def arrays_for(graph):
 
 
 def assert_plan_is_right(graph, **options):
-    arrays, plan = arrays_for(graph), Plan(graph, **options)
+    arrays, plan = arrays_for(graph), load_graph(graph, **options)
     expected = graph.evaluate(*arrays)
     for value, actual in zip(graph.outputs, plan.run(*arrays), strict=True):
         assert_close(actual, expected[value])

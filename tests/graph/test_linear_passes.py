@@ -13,9 +13,9 @@ from weldnn.graph.autodiff.joint import differentiate
 from weldnn.graph.ir import Graph
 from weldnn.graph.lowering import Lowering
 from weldnn.graph.passes.pipeline import optimize
-from weldnn.graph.plan.training import fuse_norms
-from weldnn.graph.store import Store
+from weldnn.graph.passes.training import fuse_norms
 from weldnn.jit.host import active_target
+from weldnn.runtime.store import Store
 
 rng = np.random.default_rng(0)
 SHAPE, LINKS = (1, 32, 24, 24), 100 if STRESS else 10

@@ -14,15 +14,15 @@ from weldnn.core.activation import Activation
 from weldnn.core.dtype import FLOAT32
 from weldnn.core.target import KIB, Costs
 from weldnn.core.window import make_window
+from weldnn.framework.segment import Segment, Signature, WeightCache
 from weldnn.graph.ir import Graph, Value
+from weldnn.graph.lowering import Lowering
 from weldnn.graph.ops.conv import Conv
 from weldnn.graph.ops.elementwise import Elementwise
 from weldnn.graph.ops.norm.forward import Normalize, Statistics
-from weldnn.graph.plan.prepacked import LatestPrepacked
-from weldnn.graph.plan.training import TrainingPlan
 from weldnn.jit.host import active_target, using_target
-from weldnn.runtime import Program
 from weldnn.runtime.memory import address_of
+from weldnn.runtime.regions import dense_strides
 
 BY_POSITION = ["transform_inputs", "convolve", "transform_outputs"]
 rng = np.random.default_rng(0)
@@ -57,13 +57,13 @@ def both_ways(threads, set_threads):
 
 @contextmanager
 def noting():
-    steps, make = [], Program.__init__
+    steps, take_steps = [], Lowering.take_steps
 
-    def note(self, given, *arguments):
-        steps.extend(given)
-        make(self, given, *arguments)
+    def note(lowering):
+        steps.extend(taken := take_steps(lowering))
+        return taken
 
-    with mock.patch.object(Program, "__init__", note):
+    with mock.patch.object(Lowering, "take_steps", note):
         yield steps
 
 
@@ -212,10 +212,12 @@ def test_a_training_step(both_ways):
     *inputs, dy = map(address_of, arrays)
 
     def run():
-        plan = TrainingPlan(graph, range(len(inputs)))
-        prepacked = LatestPrepacked(plan).of(inputs, check=True)
-        outputs, arena = plan.forward(inputs, prepacked)
-        return outputs + plan.backward([inputs[i] for i in plan.saved], [dy], prepacked, arena)
+        *strides, result = (dense_strides(array.shape) for array in arrays)
+        signature = Signature(tuple(strides), wanted=tuple(range(len(inputs))))
+        call = Segment(graph, [result]).call(signature, inputs, WeightCache())
+        outputs, block = call.forward(inputs)
+        saved = [inputs[i] for i in call.compiled.saved]
+        return outputs + call.backward(saved, [dy], block, keeps_block=False)
 
     alone, shared = both_ways(run, l2=128 * KIB)
     for kernel in "find_coefficients", "find_gradient_coefficients", "sum_weight_gradient":

@@ -9,8 +9,7 @@ from weldnn.core.errors import ArgumentTypeError
 from weldnn.graph.ir import Graph, Value, constant_value
 from weldnn.graph.ops.movement import Concat, Expand, Pad, Reshape, Slice, Transpose
 from weldnn.graph.ops.softmax import Softmax
-from weldnn.graph.plan import plan
-from weldnn.graph.plan.plan import Plan
+from weldnn.graph.plan.planner import load_graph
 
 
 def moving(dtype):
@@ -24,28 +23,20 @@ def moving(dtype):
     return graph
 
 
-def kernels_of(dtype, monkeypatch):
-    names, program = set(), plan.Program
-
-    def recording(steps, *rest):
-        names.update(dict(step.source.constants)["emit"].__name__ for step in steps)
-        return program(steps, *rest)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(plan, "Program", recording)
-        Plan(moving(dtype))
-    return names
+def kernels_of(dtype):
+    sources = load_graph(moving(dtype)).plan.kernels
+    return {dict(source.constants)["emit"].__name__ for source in sources}
 
 
 @pytest.mark.parametrize("dtype", [np.int64, np.uint8, np.int16, np.bool_, np.float64])
-def test_any_type_moves_as_a_float_does(target, dtype, monkeypatch):
+def test_any_type_moves_as_a_float_does(target, dtype):
     graph = moving(dtype)
     x = np.random.default_rng(0).integers(-(2**62), 2**62, graph.inputs[0].shape)
     x = guarded(x > 0 if dtype is np.bool_ else x.astype(dtype))
     known = graph.evaluate(x)
-    for actual, value in zip(Plan(graph).run(x), graph.outputs, strict=True):
+    for actual, value in zip(load_graph(graph).run(x), graph.outputs, strict=True):
         np.testing.assert_array_equal(actual, known[value], strict=True)
-    assert kernels_of(dtype, monkeypatch) == kernels_of(np.float32, monkeypatch) != set()
+    assert kernels_of(dtype) == kernels_of(np.float32) != set()
 
 
 def test_types_that_do_not_fit_are_refused():

@@ -18,7 +18,7 @@ import weldnn
 from weldnn.core.system.installation import installation
 from weldnn.jit import compiler, disk_cache
 from weldnn.jit.host import active_target
-from weldnn.runtime import Program, external, kernel, program
+from weldnn.runtime import Program, external, kernel, loading
 
 
 @pytest.fixture
@@ -146,7 +146,7 @@ def test_pruning_keeps_the_newest(emitted):
 def test_slow_compiling_shows_progress_on_a_terminal_only(
     emitted, monkeypatch, capsys, is_terminal
 ):
-    monkeypatch.setattr(program, "_PROGRESS_DELAY", 0)
+    monkeypatch.setattr(loading, "_PROGRESS_DELAY", 0)
     monkeypatch.setattr("sys.stderr.isatty", lambda: is_terminal)
     compiler._loaded.clear()
     region = external([1])

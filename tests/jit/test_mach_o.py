@@ -17,7 +17,7 @@ from weldnn.core.target import TARGETS
 from weldnn.jit import compiler
 from weldnn.jit.host import host_targets, using_target
 from weldnn.jit.listing import ENTRY_POINT
-from weldnn.runtime import executor, program
+from weldnn.runtime import entry, executor, loading
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="stands in for macOS on Linux")
 
@@ -61,8 +61,8 @@ def answer(target):
 @pytest.mark.parametrize("isa", TARGETS)
 def test_the_kernels_and_the_pool_link(isa, monkeypatch):
     target = TARGETS[isa]
-    sources = {compiler.Source(f) for f in (executor.execute, executor.serve, executor.dismiss)}
-    monkeypatch.setattr(program, "load", lambda s, t: sources.add(s) or compiler.load(s, t))
+    sources = {compiler.Source(f) for f in (entry.run_phase, executor.serve, executor.dismiss)}
+    monkeypatch.setattr(loading, "load", lambda s, t: sources.add(s) or compiler.load(s, t))
     answer(host_targets()["generic"]._replace(lanes=target.lanes, registers=target.registers))
     assert len(sources) > 8
     for source in sources:
@@ -74,5 +74,5 @@ def test_the_kernels_give_the_same_bits(isa, monkeypatch):
     target = host_targets()[isa]
     expected = answer(target)
     triple = X86 if target.is_x86 else ARM
-    monkeypatch.setattr(program, "load", lambda s, t: MachO(s, t._replace(triple=triple)))
+    monkeypatch.setattr(loading, "load", lambda s, t: MachO(s, t._replace(triple=triple)))
     assert answer(target).tobytes() == expected.tobytes()

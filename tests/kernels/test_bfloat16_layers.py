@@ -226,5 +226,5 @@ def test_amx_multiplies_four_registers_for_four_loads():
 def test_amx_has_a_switch(amx_target):
     x, weight = np.ones((1, 128, 9, 9), FLOAT32), np.ones((128, 128, 1, 1), FLOAT32)
     graph = graph_of(Conv(make_window((9, 9), 1), precision=BFLOAT16), x, weight)
-    assert ", AMX" in plan_for(graph, x, weight).explain()
-    assert "AMX" not in plan_for(graph, x, weight, disable=["amx"]).explain()
+    assert ", AMX" in plan_for(graph, x, weight).plan.explain()
+    assert "AMX" not in plan_for(graph, x, weight, disable=["amx"]).plan.explain()

@@ -13,10 +13,11 @@ from weldnn.graph.ops.pool import make_pool
 from weldnn.graph.ops.pool_backward import MaxPoolWithChoices, PoolGradient
 from weldnn.graph.ops.resample import Extend, Resize, Take
 from weldnn.graph.ops.resample_backward import ResampleGradient
-from weldnn.graph.plan.plan import Plan
+from weldnn.graph.plan.planner import load_graph
 from weldnn.kernels.candidates import Direction, choose_schedule
 from weldnn.kernels.common.schedule import GradientBand
 from weldnn.runtime import Program, constant, fuse, temporary
+from weldnn.runtime.regions import strides_in_order
 
 
 def run_both(rng, op, *arrays):
@@ -34,10 +35,10 @@ def run_both(rng, op, *arrays):
 
     inputs = [Value(array.shape, array.dtype) for array in arrays]
     node, given = make_node(op, *inputs), [*map(placed, arrays)]
-    plan = Plan(
+    plan = load_graph(
         Graph(inputs, [node], list(node.outputs)),
         input_strides=[tuple(s // array.itemsize for s in array.strides) for array in given],
-        output_orders=[*map(order, node.outputs)],
+        output_strides=[strides_in_order(y.shape, order(y)) for y in node.outputs],
     )
     return list(zip(plan.run(*given), op.evaluate(*arrays), strict=True))
 

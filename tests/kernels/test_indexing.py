@@ -59,8 +59,11 @@ def test_rows_and_cells_are_gathered_and_scattered(target, width):
 def test_a_gather_follows_the_layout_of_its_data():
     x, op = channels_last(signed(rng, 1, 19, 6, 5)), Gather(Addressing((2,), (0, 1, None, 3), 2))
     exact(op, x, indices_into(6, 4))
-    plan = plan_for(graph_of(op, x, picks := indices_into(6, 4)), x, picks)
-    assert (plan.entries[0].kernel, plan.entries[0].layout) == ("gather", "channels-last")
+    program = plan_for(graph_of(op, x, picks := indices_into(6, 4)), x, picks)
+    assert (program.plan.entries[0].kernel, program.plan.entries[0].layout) == (
+        "gather",
+        "channels-last",
+    )
 
 
 @pytest.mark.parametrize("bad", [37, -38, 2**32, 2**63 - 1, -(2**63)])

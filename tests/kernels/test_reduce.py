@@ -33,7 +33,7 @@ def test_any_axes_in_any_layout():
 @pytest.mark.parametrize("axes", [(2, 3), (0, 2, 3), (0, 1, 2, 3)])
 def test_long_reductions_give_the_same_bits_on_any_threads(shape, axes, set_threads):
     for x in (plain := signed(rng, *shape) + 1, channels_last(plain)):
-        assert len(check(Reduce("mean", axes), x).entries) == 1
+        assert len(check(Reduce("mean", axes), x).plan.entries) == 1
         results = set()
         for threads in (1, 2, 3):
             set_threads(threads)

@@ -49,8 +49,8 @@ def test_resize_agrees_with_pytorch(options, mode, coordinates):
 
 
 def test_upsampling_reorders_the_smaller_side():
-    plan = check(Resize((1, 5, 16, 16), "linear"), channels_last(signed(rng, 1, 5, 4, 4)))
-    assert [(e.kernel, e.shape[-1]) for e in plan.entries] == [
+    program = check(Resize((1, 5, 16, 16), "linear"), channels_last(signed(rng, 1, 5, 4, 4)))
+    assert [(e.kernel, e.shape[-1]) for e in program.plan.entries] == [
         ("reorder", 4),
         ("resize linear", 16),
     ]

@@ -8,7 +8,7 @@ import pytest
 import weldnn
 from tests.onnx_models import agree, parse
 from tests.support import assert_close, signed
-from weldnn.graph.plan.plan import Plan
+from weldnn.graph.plan import planner
 
 rng = np.random.default_rng(0)
 X, W = signed(rng, 2, 3), signed(rng, 3, 3)
@@ -31,13 +31,13 @@ def trips(*counts):
 @pytest.fixture
 def plans(monkeypatch):
     """The disabled passes of each plan that is made."""
-    made, init = [], Plan.__init__
+    made, plan_graph = [], planner.plan_graph
 
-    def recording(plan, *arguments, **options):
-        made.append(options["disabled"])
-        init(plan, *arguments, **options)
+    def recording(graph, options):
+        made.append(options.disabled)
+        return plan_graph(graph, options)
 
-    monkeypatch.setattr(Plan, "__init__", recording)
+    monkeypatch.setattr(planner, "plan_graph", recording)
     return made
 
 

@@ -15,9 +15,9 @@ from onnx.backend.test.runner import Runner
 from tests.onnx_models import agree
 from weldnn.api.model import plans
 from weldnn.core.dtype import COMPUTED
-from weldnn.graph.plan.runnable import Runnable
 from weldnn.onnx import backend
 from weldnn.onnx.operators.registry import TRANSLATIONS
+from weldnn.runtime import Program
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "onnx.md").read_text(encoding="utf-8")
 pytestmark = pytest.mark.filterwarnings("ignore:weldnn runs some nodes")
@@ -88,10 +88,10 @@ def prepare(case, model):
 
 def check_general_plan(case, prepared):
     """Returns whether a general plan ran, as it does when other sizes have come first."""
-    prepared.model._plans._start.first_sizes = "others"
-    with mock.patch.object(Runnable, "bound", autospec=True, side_effect=Runnable.bound) as bound:
+    prepared.model._plans._start.history.first = "others"
+    with mock.patch.object(Program, "at", autospec=True, side_effect=Program.at) as resized:
         check(case, prepared)
-    return bound.called
+    return resized.called
 
 
 def check(case, prepared):

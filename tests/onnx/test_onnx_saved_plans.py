@@ -120,7 +120,9 @@ def test_no_weights_reach_the_cache_as_given_or_derived(readings, tmp_path, monk
 
     (part,) = model._parts({"x": X})
     arrays = [onnx.numpy_helper.to_array(t) for t in onnx.load(path).graph.initializer]
-    arrays += [a for held in part.plan.held for a in (*held.arrays, *held.sources) if a is not None]
+    arrays += [
+        a for held in part.program._derived for a in (*held.arrays, *held.sources) if a is not None
+    ]
     runs = [array.ravel("K").tobytes()[:16] for array in arrays if array.size > 1]
     telling = [run for run in runs if len(set(run)) > 8]
     assert len(telling) > 5

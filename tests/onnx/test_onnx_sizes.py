@@ -6,7 +6,7 @@ import pytest
 import weldnn
 from tests.onnx_models import agree, kernels, parse
 from tests.support import guarded, signed
-from weldnn.api.model import plans
+from weldnn.runtime import cache
 
 RNG = np.random.default_rng(0)
 
@@ -99,7 +99,7 @@ def test_sizes_that_keep_coming_get_a_plan_of_their_own():
     model(**feed(0))
     general = model(**other)
     misses = model._plans.misses
-    for _ in range(plans._REPEATS_WORTH_TUNING + 2):
+    for _ in range(cache._REPEATS_WORTH_TUNING + 2):
         np.testing.assert_array_equal(model(**other), general)
     assert model._plans.misses == misses + 2
 

@@ -38,7 +38,7 @@ from tests.small_classifier import classifier
 from weldnn.api.model import plans as model_module
 from weldnn.core.system import linux, system
 from weldnn.jit import compiler, disk_cache
-from weldnn.runtime import Program, executor, external, kernel
+from weldnn.runtime import Program, cache, executor, external, kernel
 from weldnn.runtime.pool import pool
 
 SCENARIOS = {}
@@ -106,7 +106,7 @@ def fork_while_another_thread_compiles():
 @scenario
 def fork_while_another_thread_imports():
     with meanwhile(lambda _: serve(weldnn.load(classifier()))):
-        while "weldnn.graph.plan.plan" not in sys.modules:
+        while "weldnn.graph.plan.planner" not in sys.modules:
             time.sleep(0.001)
         in_forked_child(lambda: serve(weldnn.load(classifier())))
 
@@ -273,7 +273,7 @@ def the_main_thread_runs_no_finalizer_even_when_caches_overflow():
     del model
     gc.collect()
     sys.setprofile(None)
-    assert any(code.co_qualname == "Plan.__init__" for code in called)
+    assert any(code.co_qualname == "plan_graph" for code in called)
     assert not [code for code in called if code.co_name == "__del__"]
     assert not [code for code in called if re.search("weakref|llvmlite", code.co_filename)]
     assert len(compiler._libraries) < compiler._loaded.misses / 2
@@ -285,7 +285,7 @@ def resident_mib():
 
 @scenario
 def memory_levels_off_when_thumbnails_push_out_a_large_image():
-    model_module._MOST_PLANS_OF_A_CLASS = 0  # as for a model whose every size needs its own plan
+    cache._MOST_PLANS_OF_A_CLASS = 0  # as for a model whose every size needs its own plan
     if not STRESS:
         model_module.PLANS_KEPT = 4
     model = weldnn.load(residual_network((64, 128, 256, 512) if STRESS else (64, 128, 256)))
@@ -297,7 +297,7 @@ def memory_levels_off_when_thumbnails_push_out_a_large_image():
         levels.append(resident_mib())
     assert model._plans.hits == 0
     assert levels[-1] < levels[1] + 16, levels
-    held = sum(slot.entry.plan.nbytes for slot in model._plans._slots.values())
+    held = sum(slot.entry.program.nbytes for slot in model._plans._slots.values())
     packed = (model._plans.nbytes - held) / 2**20
     del model
     assert resident_mib() < levels[-1] - packed / 2

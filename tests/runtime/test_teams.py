@@ -54,7 +54,7 @@ def nobody():
 
 
 def seat_words(team, word):
-    return team.words[executor.SEATS + word :: executor.SEAT]
+    return team.words[executor.MAILBOXES + word :: executor.MAILBOX]
 
 
 def wait_until(condition):

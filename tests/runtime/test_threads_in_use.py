@@ -33,7 +33,7 @@ def network():
 
 def encoded_size(model):
     (part,) = model._parts({"x": np.zeros((1, 64, 56, 56), np.float32)})
-    return part.plan.program.nbytes
+    return part.program.nbytes
 
 
 def test_one_thread_gets_the_same_plan_on_any_host(pretend_cores, set_threads):

@@ -109,13 +109,13 @@ def work(rank, folder):
             results[name] = train(case, model, rank)
         results[name]["collectives"] = gather.call_count, reduce.call_count
         results[name]["kernels"] = [kernel for _, kernel in explanation.kernels]
-        results[name]["plans"] = len(explanation._plans)
+        results[name]["plans"] = len(explanation._programs)
     layers = (
         layer for _ in range(2) for layer in (nn.Conv2d(3, 3, 1), SyncBatchNorm(3), nn.Dropout())
     )
     with explain() as explanation:
         torch.compile(nn.Sequential(*layers), backend="weldnn")(torch.randn(2, 3, 4, 4))
-    results["plans with dropout"] = len(explanation._plans)
+    results["plans with dropout"] = len(explanation._programs)
     results["constant"] = SyncBatchNorm(3)(torch.full((rank + 2, 3, 7), 1e10)).detach()
     with pytest.raises(ValueError, match="more than one value"):
         SyncBatchNorm(3)(torch.ones(rank, 3))

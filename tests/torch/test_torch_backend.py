@@ -23,7 +23,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import weldnn
-from weldnn.graph.plan.prepacked import LatestPrepacked
+from weldnn.framework.weights import LatestSnapshot
 from weldnn.runtime import Program
 from weldnn.runtime.pool import pool
 from weldnn.torch.backend import Stretch
@@ -125,7 +125,7 @@ def test_freezing_skips_the_check_but_tells_modules_apart():
 def test_packed_weights_die_with_their_module():
     def packings():
         gc.collect()
-        return weakref.WeakSet(x for x in gc.get_objects() if type(x) is LatestPrepacked)
+        return weakref.WeakSet(x for x in gc.get_objects() if type(x) is LatestSnapshot)
 
     before, module = packings(), folding(8)
     only_value(compiled(module))

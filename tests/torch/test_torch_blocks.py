@@ -18,7 +18,7 @@ from benchmarks.networks import modern
 
 
 def one_plan(explanation, *kernels):
-    assert len(explanation._plans) == 1
+    assert len(explanation._programs) == 1
     assert all(any(name in kernel for _, kernel in explanation.kernels) for name in kernels)
     return {operator.split(".")[1] for operator, _, _ in explanation.fallbacks}
 

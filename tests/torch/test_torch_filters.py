@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import weldnn.torch
-from weldnn.torch import filters
+from weldnn.framework import filters
 
 SHAPE = 64, 64, 3, 3
 

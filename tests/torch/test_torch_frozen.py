@@ -11,19 +11,19 @@ from eager import fresh_compiler as fresh_compiler
 from eager import kernels_must_run as kernels_must_run
 from torch import nn
 
-from weldnn.graph.plan.prepacked import PrepackingPlan
+from weldnn.framework.weights import LatestSnapshot
 
 
 @pytest.fixture
 def packings(monkeypatch):
     """The bytes of each set of weights that was packed to be kept."""
-    sizes, prepack = [], PrepackingPlan.prepack
+    sizes, prepack = [], LatestSnapshot._prepare
 
-    def spy(plan, *arguments):
-        sizes.append(plan.prepacked_bytes)
-        return prepack(plan, *arguments)
+    def spy(latest, *arguments):
+        sizes.append(latest.nbytes)
+        return prepack(latest, *arguments)
 
-    monkeypatch.setattr(PrepackingPlan, "prepack", spy)
+    monkeypatch.setattr(LatestSnapshot, "_prepare", spy)
     return sizes
 
 
@@ -48,14 +48,14 @@ def test_only_the_weights_that_learn_are_packed_on_each_step(packings):
 
 
 def test_neither_kept_losses_nor_many_shapes_pile_up_packed_weights(monkeypatch):
-    made, prepack = [], PrepackingPlan.prepack
+    made, prepack = [], LatestSnapshot._prepare
 
     def spy(*arguments):
         packed = prepack(*arguments)
-        made.append(weakref.ref(packed.memory))
+        made.append(weakref.ref(packed.table))
         return packed
 
-    monkeypatch.setattr(PrepackingPlan, "prepack", spy)
+    monkeypatch.setattr(LatestSnapshot, "_prepare", spy)
     fast, losses = compiled(adapter(), dynamic=True), []
     for side in range(8, 13):
         losses.append(fast(torch.randn(2, 3, side, 17)).square().mean())

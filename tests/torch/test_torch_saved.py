@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import weldnn
 from benchmarks.networks import residual
-from weldnn.torch import saved
+from weldnn.framework import saved
 
 
 def conv(inputs=3, outputs=3):
@@ -166,15 +166,17 @@ def test_a_result_may_be_added_to_its_input(second):
 @pytest.fixture
 def layouts(monkeypatch):
     made, fill = [], saved.BlockLayout.fill
-    monkeypatch.setattr(saved.BlockLayout, "fill", lambda *a: made.append(a[0]) or fill(*a))
+    monkeypatch.setattr(
+        saved.BlockLayout, "fill", lambda *a, **k: made.append(a[0]) or fill(*a, **k)
+    )
     return made
 
 
 def test_a_plain_network_copies_only_vectors_and_its_first_filters(layouts):
     compiled(residual.resnet18())(torch.randn(4, 3, 64, 64))
     (layout,) = layouts
-    shapes = [layout.forms[i][0] for i in layout.copies]
-    assert [shape for shape in shapes if len(shape) > 1] == [(64, 3, 7, 7)]
+    strides = [copy.strides for copy in layout.copies.values()]
+    assert [steps for steps in strides if len(steps) > 1] == [(3 * 7 * 7, 7 * 7, 7, 1)]
 
 
 def test_a_large_frozen_weight_is_checked_and_not_copied(layouts):

@@ -16,7 +16,8 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import weldnn.torch
-from weldnn.torch import partition, segment, tracer
+from weldnn.framework import segment
+from weldnn.torch import partition, tracer
 from weldnn.torch.backend import Stretch
 from weldnn.torch.options import parse_options
 
@@ -229,9 +230,9 @@ def test_second_derivatives_at_a_later_shape(made):
 def test_planning_collects_no_garbage_and_leaves_the_collector_as_it_was(
     is_collecting, monkeypatch
 ):
-    plan, seen = segment.TrainingPlan, []
+    plan, seen = segment.load_graph, []
     monkeypatch.setattr(
-        segment, "TrainingPlan", lambda *a, **k: seen.append(gc.isenabled()) or plan(*a, **k)
+        segment, "load_graph", lambda *a, **k: seen.append(gc.isenabled()) or plan(*a, **k)
     )
     (gc.enable if is_collecting else gc.disable)()
     try:

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import weldnn
 from benchmarks.networks import mobile, residual
-from weldnn.graph.plan.training import TrainingPlan
+from weldnn.framework.segment import Call
 
 
 def network(**norm):
@@ -115,13 +115,13 @@ def test_a_weight_replaced_by_a_smaller_one_before_backward_is_an_error():
 
 
 def test_dynamo_stays_out_of_a_backward_pass_that_compiled_code_starts(monkeypatch):
-    traced, backward = [], TrainingPlan.backward
+    traced, backward = [], Call.backward
 
-    def spy(*arguments):
+    def spy(*arguments, **options):
         traced.append(torch.compiler.is_compiling())
-        return backward(*arguments)
+        return backward(*arguments, **options)
 
-    monkeypatch.setattr(TrainingPlan, "backward", spy)
+    monkeypatch.setattr(Call, "backward", spy)
     module = network()
     compiled(lambda x: module(x).sum().backward())(images())
     assert traced == [False]

@@ -9,7 +9,7 @@ from support import assert_close, signed
 import weldnn
 from tests.onnx_models import parse
 from weldnn import tf
-from weldnn.api import conv_plan
+from weldnn.api import conv_program
 from weldnn.core.filters import ONE_SIGN, ZERO_SUM, judge_filters
 from weldnn.graph.passes import filters
 
@@ -174,7 +174,7 @@ def test_a_model_judges_its_filters_once(monkeypatch):
 
 def test_a_constant_of_tf_is_judged_once(monkeypatch):
     judged, ones = [], np.ones((3, 3, 64, 64), np.float32)
-    monkeypatch.setattr(conv_plan, "judge_filters", lambda *_: judged.append(_) or ONE_SIGN)
+    monkeypatch.setattr(conv_program, "judge_filters", lambda *_: judged.append(_) or ONE_SIGN)
     for _ in range(3):
         tf.conv2d(holed_mask(64), ones, 1, "SAME", data_format="NCHW", is_filter_const=True)
     assert len(judged) == 1

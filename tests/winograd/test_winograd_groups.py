@@ -28,8 +28,8 @@ def max_pool(graph, x):
     return graph.add(Pool(make_window(x.shape[2:], 2, 2)), x)
 
 
-def fused(plan):
-    return [label for entry in plan.entries for label in entry.fused]
+def fused(program):
+    return [label for entry in program.plan.entries for label in entry.fused]
 
 
 @pytest.mark.parametrize("geometry", [{}, {"dilation": 2}], ids=str)

@@ -10,8 +10,9 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from benchmarks.harness.simulator.replay import Latencies, replay
-from benchmarks.harness.simulator.timing import Memory, Timer, time_in_turns
-from weldnn.graph.plan.plan import Plan
+from benchmarks.harness.simulator.timing import Memory, Timer, running_phases, time_in_turns
+from weldnn.runtime import Program
+from weldnn.runtime.plan import Plan
 from weldnn.runtime.pool import limiting
 
 BANDWIDTH = 250e9
@@ -83,17 +84,17 @@ def total_seconds(layers: Sequence[Layer]) -> float:
     return sum(layer.seconds for layer in layers)
 
 
-def simulate(plans: Mapping[int, Plan], rounds: int, *, also_real: bool = False) -> Outcome:
+def simulate(plans: Mapping[int, Program], rounds: int, *, also_real: bool = False) -> Outcome:
     """`plans` are one graph's, by their threads. `also_real` needs as many cores."""
-    memory = Memory([plan.program for plan in plans.values()])
-    timers = {threads: Timer(plan.program, threads, memory) for threads, plan in plans.items()}
+    memory = Memory([*plans.values()])
+    timers = {threads: Timer(plan, threads, memory) for threads, plan in plans.items()}
     real: dict[int, list[float]] = {threads: [] for threads in plans if also_real}
     for _ in range(rounds):
         time_in_turns([*timers.values()])
         for threads, times in real.items():
             times.append(_really_run(plans[threads], threads, memory))
     return Outcome(
-        {threads: layers_of(plan, timers[threads], threads) for threads, plan in plans.items()},
+        {threads: layers_of(p.plan, timers[threads], threads) for threads, p in plans.items()},
         real,
     )
 
@@ -115,11 +116,13 @@ def layers_of(plan: Plan, timer: Timer, threads: int) -> list[Layer]:
     ]
 
 
-def _really_run(plan: Plan, threads: int, memory: Memory) -> float:
+def _really_run(program: Program, threads: int, memory: Memory) -> float:
     """The last of some runs, since workers that have slept take a while to find their cores."""
     stamps = [time.perf_counter()]
     with limiting(threads):
         while len(stamps) < 2 or stamps[-2] - stamps[0] < _SETTLING * (threads > 1):
-            plan.program.run_at(memory.externals, arena=memory.arena)
+            for phase in running_phases(program):
+                slots, prepared = memory.slots(program, phase), memory.prepared[program]
+                program.run_at(slots, phase, prepared, arena=memory.arena)
             stamps.append(time.perf_counter())
     return stamps[-1] - stamps[-2]

@@ -7,11 +7,12 @@ from unittest import mock
 import weldnn
 from benchmarks.harness.exports import export
 from benchmarks.harness.pytorch import set_up
-from weldnn.graph.plan.plan import Plan
-from weldnn.graph.plan.training import TrainingPlan
+from weldnn.framework import segment
+from weldnn.graph.plan.planner import load_graph
 from weldnn.jit.host import active_target, using_target
+from weldnn.runtime import Program
 
-Planner = Callable[[int], Plan]
+Planner = Callable[[int], Program]
 """Gives one graph's plan for so many threads."""
 
 
@@ -23,10 +24,10 @@ def inference(network: str, batch: int) -> Planner:
     case = export(network, batch)
     model = weldnn.load(case.path, strict=True)
 
-    def plan(threads: int) -> Plan:
+    def plan(threads: int) -> Program:
         with planning_for(threads):
             (part,) = model._parts({"x": case.x})
-        return part.plan
+        return part.program
 
     return plan
 
@@ -34,14 +35,14 @@ def inference(network: str, batch: int) -> Planner:
 def training(network: str, batch: int) -> Planner:
     """The forward and the backward pass. The loss and the optimizer are PyTorch's."""
     module, x = set_up("weldnn", network, batch)
-    stopping = mock.patch.object(TrainingPlan, "__init__", side_effect=_TracedError)
+    stopping = mock.patch.object(segment, "load_graph", side_effect=_TracedError)
     with stopping as spy, suppress(_TracedError):
         module.train()(x)
     arguments, options = spy.call_args
 
-    def plan(threads: int) -> Plan:
+    def plan(threads: int) -> Program:
         with planning_for(threads):
-            return TrainingPlan(*arguments, **options)
+            return load_graph(*arguments, **options)
 
     return plan
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from weldnn.runtime.executor import _CHILDREN, _SEAT_CLAIMS
+from weldnn.runtime.executor import _CHILDREN, _THREAD_CLAIMS
 
 
 class Latencies(NamedTuple):
@@ -18,7 +18,7 @@ class Latencies(NamedTuple):
 
 
 class Deal(NamedTuple):
-    """A step's grains, in nearly equal claims, of which each sharer's seat has a range."""
+    """A step's grains, in nearly equal claims, of which each sharing thread has a range."""
 
     grains: int
     threads: int
@@ -29,9 +29,9 @@ class Deal(NamedTuple):
 
     @property
     def claims(self) -> int:
-        return min(self.grains, self.sharers * _SEAT_CLAIMS)
+        return min(self.grains, self.sharers * _THREAD_CLAIMS)
 
-    def seat(self, thread: int) -> range:
+    def range_of(self, thread: int) -> range:
         return range(*(self.claims * t // self.sharers for t in (thread, thread + 1)))
 
     def grains_in(self, claims: range) -> range:
@@ -39,7 +39,7 @@ class Deal(NamedTuple):
 
     def calls(self, thread: int) -> Iterator[range]:
         """The grains of each call that a thread makes, if nobody steals."""
-        rest = self.seat(thread) if thread < self.sharers else range(0)
+        rest = self.range_of(thread) if thread < self.sharers else range(0)
         while rest:
             taken, rest = _take(rest, is_own=True)
             yield self.grains_in(taken)
@@ -68,7 +68,7 @@ class _SharedStep:
     def __init__(self, grain_seconds: Sequence[float], threads: int, latencies: Latencies) -> None:
         self.now, self.deal = 0.0, Deal(len(grain_seconds), threads)
         self._latencies, self._elapsed = latencies, [0.0, *accumulate(grain_seconds)]
-        self._ranges = [*map(self.deal.seat, range(self.deal.sharers))]
+        self._ranges = [*map(self.deal.range_of, range(self.deal.sharers))]
         self._reports_are_free = [0.0] * self.deal.sharers
         self.reports_due = [*map(len, self._ranges)]
         for child in range(1, self.deal.sharers):
@@ -87,18 +87,18 @@ class _SharedStep:
             if finished:
                 yield from self._report(owner, finished)
 
-    def _report(self, seat: int, amount: int) -> Iterator[float]:
-        """Those who report to one seat get its line in turn."""
-        done = max(self._reports_are_free[seat], self.now) + self._latencies.transfer
-        self._reports_are_free[seat] = done
+    def _report(self, thread: int, amount: int) -> Iterator[float]:
+        """Those who report to one thread get its line in turn."""
+        done = max(self._reports_are_free[thread], self.now) + self._latencies.transfer
+        self._reports_are_free[thread] = done
         yield done - self.now
-        self.reports_due[seat] -= amount
-        if seat and not self.reports_due[seat]:
-            yield from self._report(_parent(seat), 1)
+        self.reports_due[thread] -= amount
+        if thread and not self.reports_due[thread]:
+            yield from self._report(_parent(thread), 1)
 
 
-def _parent(seat: int) -> int:
-    return (seat - 1) // _CHILDREN
+def _parent(thread: int) -> int:
+    return (thread - 1) // _CHILDREN
 
 
 def _take(rest: range, *, is_own: bool) -> tuple[range, range]:

@@ -19,52 +19,82 @@ from weldnn.jit.compiler import Source, load
 from weldnn.jit.host import host_targets
 from weldnn.jit.system import standard_float_state
 from weldnn.runtime import Program
+from weldnn.runtime.entry import HEADER, PHASE
 from weldnn.runtime.memory import Pages, address_of
+from weldnn.runtime.plan import PREPARE, Slot
 from weldnn.runtime.steps import RECORD
 
-_CODE, _ARGUMENTS, _BEGIN, _END, _NANOSECONDS = range(_FIELDS := 5)
+_CODE, _ARGUMENTS, _TABLES, _BEGIN, _END, _NANOSECONDS = range(_FIELDS := 6)
 _TURN = 250_000_000  # nanoseconds, after which the plans that are compared change places
 _EMPTY_CALLS = 64
 _NOISE = np.random.default_rng(0).uniform(0.01, 0.02, 4099).astype(np.float32)
 
 
 class Memory:
-    """One arena, scratch and set of arrays for programs of the same graph, full of noise."""
+    """One arena, scratch and set of slots for programs of the same graph, full of noise."""
 
     def __init__(self, programs: Sequence[Program]) -> None:
-        self._arrays = [
-            _noise(max(program.arena_bytes for program in programs)),
-            _noise(max(program.scratch_bytes for program in programs)),
-            *map(_noise, programs[0].external_bytes),
-        ]
-        self.arena, self.scratch, *self.externals = map(address_of, self._arrays)
+        phases = [phase for program in programs for phase in program.plan.phases.values()]
+        self._arrays = {
+            "arena": _noise(max(phase.arena_bytes for phase in phases)),
+            "scratch": _noise(max(phase.scratch_bytes for phase in phases)),
+            **{_identity(slot): _noise(_span(slot)) for phase in phases for slot in phase.slots},
+        }
+        self.arena, self.scratch = (address_of(self._arrays[name]) for name in ("arena", "scratch"))
+        self.prepared = {
+            program: program.prepare(self.slots(program, PREPARE), [*map(_identity, slots)])
+            if (slots := program.plan.phases[PREPARE].slots)
+            else program._prepared
+            for program in programs
+        }
+
+    def slots(self, program: Program, phase: str) -> list[int]:
+        slots = program.plan.phases[phase].slots
+        return [address_of(self._arrays[_identity(slot)]) for slot in slots]
+
+
+def running_phases(program: Program) -> list[str]:
+    return [name for name in program.plan.phases if name != PREPARE]
 
 
 class Timer:
     """Makes the calls that `threads` threads would make of a program's kernels, and times each."""
 
     def __init__(self, program: Program, threads: int, memory: Memory) -> None:
-        self._program, self._memory = program, memory
-        records, self._bases = program.native_view(memory.externals, memory.arena)
-        self.items: list[int] = records[:, RECORD.items].tolist()
-        self._claims = [*_all_claims(records, threads)]
+        self._program, self._memory, self._tables = program, memory, list[Array]()
+        steps = [step for name in running_phases(program) for step in self._steps(name)]
+        self.items: list[int] = [items for *_, items, _ in steps]
+        self._claims = [*_all_claims([step[-2:] for step in steps], threads)]
         # Calls without items come first, to tell what the clock itself takes.
         calls = [(0,) * _FIELDS] * _EMPTY_CALLS
-        for step, _, items in self._claims:
-            code, arguments = records[step, [RECORD.code, RECORD.arguments]]
-            calls.append((code, arguments, items.start, items.stop, 0))
+        calls += [(*steps[step][:3], own.start, own.stop, 0) for step, _, own in self._claims]
         self._calls = np.array(calls, np.int64)
         self._rounds: list[Array] = []
+
+    def _steps(self, phase: str) -> Iterator[tuple[int, int, int, int, int]]:
+        """For each step: the addresses of its code, arguments and tables, its items and grain."""
+        program, memory = self._program, self._memory
+        words, (start, code, constants) = program._words, program._addresses
+        own = [memory.scratch, memory.arena, memory.scratch, *memory.slots(program, phase)]
+        call = np.array(own, np.int64)  # faults, which nobody reads, go to the scratch
+        tables = np.array([address_of(call), code, constants, memory.prepared[program].address])
+        self._tables += call, tables
+        position = len(HEADER) + program.plan.phases[phase].number * len(PHASE)
+        first, count = words[position : position + len(PHASE)].tolist()
+        for record in range(first, first + count * len(RECORD), len(RECORD)):
+            kernel, distance, items, grain = words[record : record + 4].tolist()
+            arguments = start + 8 * (record + distance)
+            yield program._code[kernel].address, arguments, address_of(tables), items, grain
 
     def time_once(self) -> Iterator[int]:
         """Pauses after each turn."""
         code = load(Source(_time_calls), host_targets()["generic"])
-        run = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 6)(code.address)
+        run = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 5)(code.address)
         clock = ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value
         cursor = address_of(self._calls)
         end = cursor + self._calls.nbytes
         while cursor < end:
-            cursor = run(cursor, end, address_of(self._bases), self._memory.scratch, clock)
+            cursor = run(cursor, end, self._memory.scratch, clock)
             yield cursor
         empty, real = np.split(self._calls[:, _NANOSECONDS] * 1e-9, [_EMPTY_CALLS])
         self._rounds.append(np.maximum(real - np.median(empty), 1e-9))
@@ -96,9 +126,8 @@ def time_in_turns(timers: Sequence[Timer]) -> None:
         running = [turns for turns in running if next(turns, None)]
 
 
-def _all_claims(records: Array, threads: int) -> Iterator[tuple[int, int, range]]:
+def _all_claims(sizes: Sequence[Sequence[int]], threads: int) -> Iterator[tuple[int, int, range]]:
     """The step, the count of grains and the items of each call, thread after thread."""
-    sizes = records[:, [RECORD.items, RECORD.grain]].tolist()
     for thread in range(threads):
         for step, (items, grain) in enumerate(sizes):
             if threads > 1 and items > grain:
@@ -108,9 +137,7 @@ def _all_claims(records: Array, threads: int) -> Iterator[tuple[int, int, range]
                 yield step, 1, range(items)
 
 
-def _time_calls(
-    k: Kernel, first: Value, end: Value, bases: Value, scratch: Value, clock_gettime: Value
-) -> Value:
+def _time_calls(k: Kernel, first: Value, end: Value, scratch: Value, clock_gettime: Value) -> Value:
     """Make calls until they or the turn end. Returns the address of the next."""
     timespec = k.local(2, element=I64)
 
@@ -123,16 +150,26 @@ def _time_calls(
     with standard_float_state(k), k.repeat() as leave_if:
         leave_if((cursor.value >= end) | (clock.value - started > _TURN))
         call = View.at(cursor.value, I64)
-        code, arguments, begin, stop = (
-            call[field].scalar() for field in (_CODE, _ARGUMENTS, _BEGIN, _END)
+        code, arguments, tables, begin, stop = (
+            call[field].scalar() for field in (_CODE, _ARGUMENTS, _TABLES, _BEGIN, _END)
         )
         with k.when(stop > begin):
-            k.call(code, arguments, bases, begin, stop, scratch)
+            k.call(code, arguments, tables, begin, stop, scratch)
         finished = now()
         call[_NANOSECONDS].store(finished - clock.value)
         clock.value = finished
         cursor.value += 8 * _FIELDS
     return cursor.value
+
+
+def _identity(slot: Slot) -> tuple:
+    return slot.role, slot.is_output, slot.position
+
+
+def _span(slot: Slot) -> int:
+    """In bytes, from its first element to past its last."""
+    last = sum((size - 1) * stride for size, stride in zip(slot.shape, slot.strides, strict=True))
+    return (last + 1) * slot.dtype.itemsize
 
 
 def _noise(nbytes: int) -> Array:

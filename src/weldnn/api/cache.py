@@ -1,19 +1,11 @@
-"""The one cache of ready plans behind functions and descriptors, and the public face of a cache."""
+"""The plans of functions, layers and descriptors, and the public face of a cache."""
 
-from collections.abc import Callable, Hashable
-from typing import TypeVar
-
-from weldnn.core.concurrency.lru import LruCache, Sized
+from weldnn.core.concurrency.lru import LruCache
 from weldnn.core.window import whole_number
-from weldnn.runtime import planning_target
+from weldnn.runtime.cache import PlanCache
 
-_Primitive = TypeVar("_Primitive", bound=Sized)
-
-primitives = LruCache(capacity=1024, byte_limit=64 * 2**20)
-
-
-def cached(key: Hashable, make: Callable[[], _Primitive]) -> _Primitive:
-    return primitives.get((key, planning_target()), make)
+primitives = PlanCache(capacity=1024, byte_limit=64 * 2**20)
+cached = primitives.find
 
 
 class CacheControl:

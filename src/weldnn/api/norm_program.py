@@ -1,4 +1,4 @@
-"""Batch normalization as a whole program, for tensors that lie in any way."""
+"""Plans a call of batch normalization, on tensors with any layout or strides."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -19,7 +19,9 @@ from weldnn.kernels.norm.forward import ChannelVectors, forward_steps
 from weldnn.kernels.norm.mask import Mask, move_tails
 from weldnn.kernels.norm.sweep import Sweep, outgrows_cache
 from weldnn.runtime import Program, Region, Step, external, planning_target, temporary
+from weldnn.runtime.assembly import Port
 from weldnn.runtime.memory import address_of
+from weldnn.runtime.plan import Role
 
 _OUTPUTS = ("y", "dx", "dadd")
 _CYCLIC_CHANNELS = (1, 2, 3, 4, 6, 8, 12, 16)
@@ -154,7 +156,18 @@ def _plan(
         f"{target.isa}, {sweep.bundles} bundles of {sweep.bundle} channels in {sweep.parts} parts"
         + (f", reorders {' '.join(reordered)}" if reordered else ""),
     )
-    return Program(staging.before + steps + staging.after, list(outside.values()))
+    ports = [Port(region, name, *_role(name, problem)) for name, region in outside.items()]
+    return Program(staging.before + steps + staging.after, ports)
+
+
+def _role(name: str, problem: NormProblem) -> tuple[Role, bool]:
+    """A slot's role, and whether it is an output."""
+    if name in {"mean", "variance", "workspace"}:
+        is_given = problem.backward or (problem.global_statistics and name != "workspace")
+        return Role.STATE, not is_given
+    if name.startswith("d"):
+        return Role.GRADIENT, name != "dy"
+    return Role.ACTIVATION, name == "y"
 
 
 def _packed_mask(

@@ -28,7 +28,7 @@ from weldnn.graph.ops.movement import Movement
 from weldnn.graph.ops.pool import Pool
 from weldnn.graph.ops.quantized.codes import Conversion, Dequantize
 from weldnn.graph.ops.quantized.conv import ConvWithZeroPoints
-from weldnn.graph.plan.plan import Plan
+from weldnn.graph.plan.planner import load_graph
 
 _LAYERS = Convolution, ConvWithZeroPoints, MatMul
 _ROUNDINGS = {"round_to_float16": FLOAT16_TOLERANCE, "round_to_bfloat16": BFLOAT16_TOLERANCE}
@@ -56,7 +56,7 @@ def check(job: Job, tolerance: float | None) -> Report:
             errors += [(row["node"], row["error"]) for row in layers]
             origin = origin or next((row for row in layers if row["error"] > tolerance), None)
             continue
-        own = _errors(part.graph, part.plan.run(*part.inputs), reference)
+        own = _errors(part.graph, part.program.run(*part.inputs), reference)
         errors += zip((value.name for value in part.graph.outputs), own, strict=True)
         if origin is None and max(own, default=0) > tolerance:
             origin = _find_first_difference(part, reference, disabled, tolerance)
@@ -102,8 +102,8 @@ def _find_first_difference(
 
     def error_after(last: int) -> float:
         prefix = _prefix(graph, last + 1)
-        plan = Plan(prefix, disabled=disabled, input_strides=strides)
-        return max(_errors(prefix, plan.run(*part.inputs), reference), default=0)
+        program = load_graph(prefix, disabled=disabled, input_strides=strides)
+        return max(_errors(prefix, program.run(*part.inputs), reference), default=0)
 
     if not graph.nodes:
         return None
@@ -145,7 +145,8 @@ def _layer_errors(
         earlier = [layers[v] for v in node.operands if v in layers and v not in fed]
         for layer in [node] if isinstance(node.op, _LAYERS) else earlier[:1]:
             layers[node.output] = layer
-    for value, found in zip(cut.outputs, Plan(cut, disabled=disabled).run(*inputs), strict=True):
+    results = load_graph(cut, disabled=disabled).run(*inputs)
+    for value, found in zip(cut.outputs, results, strict=True):
         producer = layers.get(value) or graph.producer(value)
         expected = reference[value].astype(float)
         largest = 255 if value.dtype in BYTES else abs(expected).max(initial=0) or 1

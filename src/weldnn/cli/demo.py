@@ -61,7 +61,7 @@ def demo(image: Path | None, weights: str | None) -> Report:
     data = {"image": str(image), "weights": network.source, "top": top, "ms": seconds * 1e3}
     data |= {"instruction set": isa, "threads": threads, "error": error}
     (part,) = model._parts({"image": x})
-    data["kernels"] = [entry.kernel for entry in part.plan.entries]
+    data["kernels"] = [entry.kernel for entry in part.program.plan.entries]
     return Report("\n".join(lines), data, error <= NETWORK_TOLERANCE)
 
 

@@ -24,7 +24,7 @@ N = TypeVar("N", bound=Hashable)
 MOVEMENTS = Concat | Expand | Pad | Reshape | Slice | Transpose
 
 
-class Role(Enum):
+class Kind(Enum):
     KNOWN = auto()
     """An operator that weldnn can run."""
     UNKNOWN = auto()
@@ -36,7 +36,7 @@ class Role(Enum):
 
 
 class NodeFacts(NamedTuple, Generic[N]):
-    role: Role
+    kind: Kind
     sources: Sequence[N] = ()
     needs_gradient: bool = False
     sequences: Collection[str] = ()
@@ -75,7 +75,7 @@ class Cutter(Generic[N]):
 
         Gradients must pass through the very view that the caller holds, so that is not among them.
         """
-        views = {node for node, fact in self._facts.items() if fact.role is Role.VIEW}
+        views = {node for node, fact in self._facts.items() if fact.kind is Kind.VIEW}
         return views - {node for node in self._results if self._facts[node].needs_gradient}
 
     def turns(self) -> list[Turn[N]]:
@@ -94,19 +94,19 @@ class Cutter(Generic[N]):
         origins_at: dict[tuple[int, int], frozenset[N]] = {}
         latest: dict[str, tuple[int, int]] = {}
         nodes: dict[int, dict[int, list[N]]] = defaultdict(lambda: defaultdict(list))
-        for node, (role, sources, _, sequences) in self._facts.items():
+        for node, (kind, sources, _, sequences) in self._facts.items():
             earlier = [places[x] for x in sources] + [latest[s] for s in sequences if s in latest]
             turn, piece = max(earlier, default=(0, 0))
-            if role is Role.UNKNOWN:
+            if kind is Kind.UNKNOWN:
                 turn, piece = turn + turn % 2, 0
-            elif role is Role.KNOWN:
+            elif kind is Kind.KNOWN:
                 turn |= 1
                 own = origins.get(node)
                 while own is not None and origins_at.setdefault((turn, piece), own) != own:
                     piece += 1
             places[node] = turn, piece
             latest |= dict.fromkeys(sequences, places[node])
-            if role is not Role.VIEW:
+            if kind is not Kind.VIEW:
                 nodes[turn][piece].append(node)
         return nodes
 
@@ -132,7 +132,7 @@ class Cutter(Generic[N]):
         aliases = [node]
         for alias in aliases:
             for reader in self._readers[alias]:
-                if self._facts[reader].role is Role.VIEW:
+                if self._facts[reader].kind is Kind.VIEW:
                     aliases.append(reader)
                 elif reader not in inside:
                     return True

@@ -89,6 +89,9 @@ class Node:
     schedule: Any = None
     """How it is to run, for an operation that has a choice, once that is made."""
 
+    def __str__(self) -> str:
+        return f"node {self.name!r} ({self.op.label})"
+
     @property
     def output(self) -> Value:
         return self.outputs[0]

@@ -7,10 +7,9 @@ value has another, so channels-last spreads from the convolutions to everything 
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 
@@ -20,39 +19,13 @@ from weldnn.core.sizes.trace import value_of
 from weldnn.core.stored.derivations import derived
 from weldnn.core.target import Target
 from weldnn.graph.ir import Node, Op, Value
-from weldnn.graph.store import Derived, Store
 from weldnn.kernels.common.schedule import Packing, Schedule
 from weldnn.kernels.movement.reorder import reorder_steps
 from weldnn.runtime import Region, Step, constant, external, temporary
-from weldnn.runtime.memory import Slabs
-from weldnn.runtime.regions import merge_axes, strides_in_order
-
-
-@dataclass(frozen=True)
-class Entry:
-    """One line of a plan's explanation."""
-
-    name: str
-    kernel: str
-    shape: Shape
-    layout: str
-    fused: tuple[str, ...]
-    flops: int
-    """As the definition counts them, so that Winograd can pass the processor's peak."""
-    nbytes: int
-    steps: int
-    packs: bool = False
-    """Whether it packs weights."""
-    types: str = ""
-    """Of the tensor that it mainly reads and, if that differs, of its result."""
-
-
-class Interlude(NamedTuple):
-    """Python that runs between two steps of a training plan, on a dense temporary."""
-
-    before: int
-    function: Callable[[Array], None]
-    region: Region
+from weldnn.runtime.assembly import buffers_of
+from weldnn.runtime.plan import Entry
+from weldnn.runtime.regions import Buffer, merge_axes, strides_in_order
+from weldnn.runtime.store import Derived, Store
 
 
 class KernelOp(Op):
@@ -72,23 +45,41 @@ def channels_last(rank: int) -> Shape:
 
 
 class Lowering:
-    def __init__(self, target: Target, store: Store, disabled: frozenset[str]) -> None:
+    def __init__(
+        self, target: Target, store: Store, disabled: frozenset[str] = frozenset()
+    ) -> None:
         self.target, self.disabled = target.without_amx() if "amx" in disabled else target, disabled
         self.steps: list[Step] = []
         self.entries: list[Entry] = []
+        self.preparations: list[tuple[str | None, list[Step]]] = [(None, [])]
+        """The parts of the prepare phase, with their recipes. The first is this plan's alone."""
+        self.weights: set[Buffer] = set()
+        """The slots that seldom change."""
         self.held: list[Derived] = []
-        self.own_bytes = 0
-        """The size of the constants that were made for this plan, and are not in the store."""
         self.placements: dict[Value, Callable[[Shape], Region]] = {}
         """Where a value had best be written, given the axis order that its producer wants."""
-        self.prepacked: dict[Value, dict[Packing, Region]] = {}
-        """The weights that each run brings already packed, with the packings that are asked for."""
-        self.interludes: list[Interlude] = []
         self.faults: dict[str, Region] = {}
         self.has_state = False
         """Whether a run changes a constant."""
-        self._store, self._slabs = store, Slabs()
+        self._store, self._is_preparing = store, False
         self._regions: dict[Value, list[Region]] = {}
+        self._prepared: set[Buffer] = set()
+        self._packed: dict[Hashable, Region] = {}
+
+    def take_steps(self) -> list[Step]:
+        """Those since the last call, which make up a phase."""
+        steps, self.steps = self.steps, []
+        return steps
+
+    @contextmanager
+    def preparing(self) -> Iterator[None]:
+        """The steps that are emitted within this, before any others, go to the prepare phase."""
+        self._is_preparing = True
+        yield
+        self._is_preparing = False
+        steps, self.entries = self.take_steps(), []
+        self.preparations[0][1].extend(steps)
+        self._prepared.update(buffers_of(steps))
 
     def bind(self, value: Value, region: Region) -> None:
         """Say that `value` is this region, as a view does without any step."""
@@ -157,18 +148,26 @@ class Lowering:
     def pack(
         self, packing: Packing, weight: Value, gain: Value | None = None, dtype: DType = FLOAT32
     ) -> Region:
-        """Constants are packed once for all plans. Other weights are packed in each run."""
-        if weight in self.prepacked:
-            return self.prepacked[weight].setdefault(packing, external(packing.shape, dtype))
-        if weight.data is not None and (gain is None or gain.data is not None):
-            arrays = [weight.data, gain.data if gain else None]
-            self.held.append(self._store.prepack(packing, arrays, self.target, self._slabs, dtype))
-            return constant(self.held[-1].arrays[0])
-        packed = temporary(packing.shape, dtype)
-        steps = packing.steps(
-            self.read(weight), gain and self.read(gain), packed, target=self.target
-        )
-        self._record("", "pack", steps, packed, 2 * packed.nbytes, packs=True)
+        """Weights and constants are packed in the prepare phase, and others in each run."""
+        values = [weight, gain] if gain else [weight]
+        sources = [self.read(v) if v.data is None else constant(v.data) for v in values]
+        is_given = [r.buffer in self.weights or r.buffer.array is not None for r in sources]
+        views = [(r.offset, r.shape, r.strides, r.dtype.name) for r in sources]
+        is_shared = all(is_given) and not self._is_preparing  # no part may depend on another
+        recipe = repr((packing, dtype.name, self.target.isa, views)) if is_shared else None
+        key = recipe, *(r.buffer if r.buffer.array is None else id(r.buffer.array) for r in sources)
+        if recipe and key in self._packed:
+            return self._packed[key]
+        packed = self._packed[key] = temporary(packing.shape, dtype)
+        steps = packing.steps(sources[0], sources[1] if gain else None, packed, target=self.target)
+        if recipe:
+            self.preparations.append((recipe, steps))
+        elif all(
+            given or r.buffer in self._prepared for given, r in zip(is_given, sources, strict=True)
+        ):
+            self.preparations[0][1].extend(steps)
+        else:
+            self._record("", "pack", steps, packed, 2 * packed.nbytes)
         return packed
 
     def derive(
@@ -191,7 +190,8 @@ class Lowering:
         name, result = node.name or node.output.name, self.read(node.output)
         computed = [value for value in node.operands if value.data is None]
         source = computed[0].dtype if computed else None
-        self._record(name, kernel, steps, result, moved, node.fused, flops, source=source)
+        self._record(name, kernel, steps, result, moved, flops, source)
+        self.entries[-1] = self.entries[-1]._replace(fused=node.fused, notes=node.notes)
 
     def copy(self, value: Value, src: Region, dst: Region) -> None:
         """Bring `value` from `src` to `dst`, unless these are the same."""
@@ -206,9 +206,7 @@ class Lowering:
         steps: Sequence[Step],
         result: Region,
         nbytes: int,
-        fused: tuple[str, ...] = (),
         flops: int = 0,
-        packs: bool = False,
         source: DType | None = None,
     ) -> None:
         shape = tuple(map(value_of, result.shape))  # what only describes leaves no guards
@@ -217,7 +215,7 @@ class Lowering:
         types = _type_names(result.dtype if source is None else source, result.dtype)
         self.steps += steps
         self.entries.append(
-            Entry(name, kernel, shape, layout, fused, flops, nbytes, len(steps), packs, types)
+            Entry(name, kernel, shape, layout, types, (), (), flops, nbytes, len(steps))
         )
 
     def _copy_of_constant(self, value: Value, order: Shape) -> Region:

@@ -1,4 +1,4 @@
-"""Runs kernels: regions of memory, steps over them, and programs of steps on a thread pool."""
+"""Runs kernels: regions of memory, steps over them, plans of steps, and a pool of threads."""
 
 from weldnn.runtime.memory import empty
 from weldnn.runtime.openmp import planning_target

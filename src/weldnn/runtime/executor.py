@@ -1,15 +1,17 @@
-"""The native side of the thread pool: the caller's loop over steps, and the workers' loop.
+"""The native side of the thread pool: how the caller shares a step, and the workers' loop.
 
-Each thread has a seat, which for each step holds a contiguous range of the items, so that a thread
-meets the data that it wrote in the step before. A thread takes from the front of its own range and
-then from the back of the others'. A step ends when its items are done, not when every thread has
-reported, so a worker that is asleep or descheduled holds nobody up.
+For each step a thread owns a contiguous range of the items, so that it meets the data that it wrote
+in the step before. It takes from the front of its own range, and then steals from the back of the
+others'. A step ends when its items are done, not when every thread has reported, so a worker that
+is asleep or descheduled holds nobody up.
 
-The caller announces a step in one word, from which each seat's range follows. The seats form a
-tree: sleepers are woken down it, and finished work is reported up it.
+The caller announces a step in one word, from which each thread's range follows. A thread's mailbox
+holds what is left of its range, its count of finished work, and its means to sleep. The threads
+form a tree: sleepers are woken down it, and finished work is reported up it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from weldnn.jit import I64, Index, Kernel, Value, View, maximum, minimum, select
@@ -19,75 +21,54 @@ from weldnn.jit.system import (
     atomic_store,
     call_system,
     compare_and_swap,
-    flushing_denormals,
     nanoseconds,
     native_calls,
     pause,
     standard_float_state,
 )
-from weldnn.runtime.steps import RECORD
+from weldnn.runtime.steps import RECORD, Subroutine, Table
 
 LINE = 16
 """Words in a pair of cache lines, which processors fetch together."""
 
-# The pool's words. Only the caller writes the first line, and then come the seats.
-ANNOUNCEMENT, STEP, CALL, CLAIMS, PATIENCE, STOPPING, THREADS = range(7)
-SEATS, SEAT = LINE, 3 * LINE
-# A seat's words. Those that change at different moments lie in different lines.
-RANGE, REPORTS, ASLEEP = range(0, SEAT, LINE)
+# The pool's words. Only the caller writes the first line, and then come the mailboxes.
+ANNOUNCEMENT, STEP, RUN_FRAME, CLAIMS, PATIENCE, STOPPING, THREADS = range(7)
+MAILBOXES, MAILBOX = LINE, 3 * LINE
+# A mailbox's words. Those that change at different moments lie in different lines.
+RANGE, REPORTS, ASLEEP = range(0, MAILBOX, LINE)
 MUTEX, CONDITION = ASLEEP + 1, ASLEEP + 9
 
 _CHILDREN = 4
-# An announcement is a step's serial number over the count of seats that share it. A range is a
+# An announcement is a step's serial number over the count of threads that share it. A range is a
 # serial number over its back and front. Under an older number it stands for an untouched range.
 _SERIAL_SHIFT, _BACK_SHIFT = 16, 8
-_SEAT_CLAIMS = 2**_BACK_SHIFT - 1
+_THREAD_CLAIMS = 2**_BACK_SHIFT - 1
 
 _SPIN_DURING_RUN = 2_000_000  # nanoseconds
 _SPIN_AFTER_RUN = 100_000
 _SPIN_BEFORE_YIELDING = 50_000
 
 
-class Call(NamedTuple):
-    """The position of each field in the description of a run. The buffers' addresses follow."""
-
-    pool: int = 0
-    first_record: int = 1
-    end_of_records: int = 2
-    scratch: int = 3
-    scratch_bytes: int = 4
-    timestamps: int = 5
-    time_slice: int = 6
+SCRATCH_BYTES, FRAME = len(Table), len(Table) + 1
+"""A run's frame holds its tables of addresses, and then the size of each thread's scratch."""
 
 
-_CALL = Call()
-
-
-def execute(k: Kernel, call_address: Value) -> Value:
-    """Run steps until they or the time slice end. Returns the address of the next record."""
-    call = View.at(call_address, I64)
-    pool_address, first, end, _, _, timestamps, time_slice = (call[f].scalar() for f in _CALL)
-    pool, has_pool = View.at(pool_address, I64), pool_address.differs(0)
-    cursor, started = k.var(first), nanoseconds(k)
-    clock = k.var(started)
-    with standard_float_state(k), k.repeat() as leave_if:
-        leave_if((cursor.value >= end) | (clock.value - started > time_slice))
-        record = View.at(cursor.value, I64)
-        items = record[RECORD.items].scalar()
-        for shared in k.branch(has_pool & (items > record[RECORD.grain].scalar())):
-            if shared:
-                _share(k, pool, call, record)
-            else:
-                _run_items(k, call, record, 0, items, 0)
-        now = nanoseconds(k)
-        with k.when(timestamps.differs(0)):
-            step = (cursor.value - first) // (8 * len(RECORD))
-            View.at(timestamps, I64)[step].store(now - clock.value)
-        clock.value = now
-        cursor.value += 8 * len(RECORD)
-    with k.when(has_pool):
+@contextmanager
+def leading(k: Kernel, pool: View) -> Iterator[None]:
+    """The caller runs steps within this. Afterwards its workers, if it has any, soon sleep."""
+    yield
+    with k.when(pool.address.differs(0)):
         atomic_store(pool[PATIENCE], _SPIN_AFTER_RUN)
-    return cursor.value
+
+
+def run_step(k: Kernel, pool: View, frame: View, record: View) -> None:
+    """With the pool's threads, if there is a pool and the step is worth sharing."""
+    items = record[RECORD.items].scalar()
+    for shared in k.branch(pool.address.differs(0) & (items > record[RECORD.grain].scalar())):
+        if shared:
+            _share(k, pool, frame, record)
+        else:
+            _run_items(k, frame, record, 0, items, 0)
 
 
 def serve(k: Kernel, ticket_address: Value) -> None:
@@ -116,8 +97,8 @@ def dismiss(k: Kernel, pool_address: Value) -> None:
         _wake(k, pool, thread)
 
 
-def _seat(pool: View, thread: Index) -> View:
-    return pool.shifted(SEATS + SEAT * thread)
+def _mailbox(pool: View, thread: Index) -> View:
+    return pool.shifted(MAILBOXES + MAILBOX * thread)
 
 
 def _sharers(announcement: Value) -> Value:
@@ -150,7 +131,7 @@ class _Step(NamedTuple):
         return first, maximum(minimum(self.sharers, first + _CHILDREN), first)
 
     def reports_due(self, thread: Index) -> Value:
-        """One for each claim of this seat, and one for each child."""
+        """One for each claim of this thread, and one for each child."""
         first, end = self.children(thread)
         return self.claims_of(thread) + (end - first)
 
@@ -160,16 +141,16 @@ def _grains(record: View) -> Value:
     return (record[RECORD.items].scalar() + grain - 1) // grain
 
 
-def _share(k: Kernel, pool: View, call: View, record: View) -> None:
+def _share(k: Kernel, pool: View, frame: View, record: View) -> None:
     """Announce a step, work on it, and wait for its end."""
-    grains, reports = _grains(record), _seat(pool, 0)[REPORTS]
+    grains, reports = _grains(record), _mailbox(pool, 0)[REPORTS]
     sharers = minimum(pool[THREADS].scalar(), grains)
     previous = pool[ANNOUNCEMENT].scalar()
     announcement = previous - _sharers(previous) + 2**_SERIAL_SHIFT + sharers
-    step = _Step(pool, announcement, minimum(grains, sharers * _SEAT_CLAIMS))
+    step = _Step(pool, announcement, minimum(grains, sharers * _THREAD_CLAIMS))
     atomic_store(reports, 0)
     pool[STEP].store(record.address)
-    pool[CALL].store(call.address)
+    pool[RUN_FRAME].store(frame.address)
     atomic_store(pool[CLAIMS], step.claims)
     atomic_store(pool[PATIENCE], _SPIN_DURING_RUN)
     atomic_add(
@@ -196,14 +177,14 @@ def _work(k: Kernel, step: _Step, thread: Index, has_ended: Callable[[], Value])
 
 
 def _drain(k: Kernel, step: _Step, owner: Value, thread: Index) -> None:
-    """Run what is left of one seat's range, a third at a time."""
-    word, finished, own = _seat(step.pool, owner)[RANGE], k.var(0), owner.equals(thread)
+    """Run what is left of one thread's range, a third at a time."""
+    word, finished, own = _mailbox(step.pool, owner)[RANGE], k.var(0), owner.equals(thread)
     serial, offset = step.announcement - step.sharers, step.first_claim(owner)
     untouched = serial | step.claims_of(owner) << _BACK_SHIFT
     with k.repeat() as leave_if:
         found = atomic_load(word)
         bounds = select((found - serial).within(2**_SERIAL_SHIFT), found, untouched)
-        front, back = bounds & _SEAT_CLAIMS, bounds >> _BACK_SHIFT & _SEAT_CLAIMS
+        front, back = bounds & _THREAD_CLAIMS, bounds >> _BACK_SHIFT & _THREAD_CLAIMS
         # A step leaves its number in all its ranges, so one that has ended offers nothing here.
         leave_if((front >= back) | ~step.is_latest())
         count = (back - front + 2) // 3
@@ -217,17 +198,17 @@ def _drain(k: Kernel, step: _Step, owner: Value, thread: Index) -> None:
 
 def _run_claims(k: Kernel, step: _Step, first: Value, count: Value, thread: Index) -> None:
     # Read only now: the step cannot change while these claims are unfinished.
-    call, record = (View.at(step.pool[word].scalar(), I64) for word in (CALL, STEP))
+    frame, record = (View.at(step.pool[word].scalar(), I64) for word in (RUN_FRAME, STEP))
     grains, grain = _grains(record), record[RECORD.grain].scalar()
     begin, end = (grains * claim // step.claims * grain for claim in (first, first + count))
-    _run_items(k, call, record, begin, minimum(end, record[RECORD.items].scalar()), thread)
+    _run_items(k, frame, record, begin, minimum(end, record[RECORD.items].scalar()), thread)
 
 
 def _report(k: Kernel, step: _Step, owner: Value, claims: Value) -> None:
-    """Whoever completes a seat reports that to its parent. The first seat's end is the step's."""
+    """Whoever finishes a thread's share reports that to its parent. The root's ends the step."""
     thread, amount = k.var(owner), k.var(claims)
     with k.repeat() as leave_if:
-        reports, due = _seat(step.pool, thread.value)[REPORTS], step.reports_due(thread.value)
+        reports, due = _mailbox(step.pool, thread.value)[REPORTS], step.reports_due(thread.value)
         leave_if((atomic_add(reports, amount.value) + amount.value).differs(due))
         with k.when(thread.value.equals(0)):
             _wake(k, step.pool, 0)
@@ -237,17 +218,15 @@ def _report(k: Kernel, step: _Step, owner: Value, claims: Value) -> None:
 
 
 def _run_items(
-    k: Kernel, call: View, record: View, begin: Index, end: Value, thread: Index
+    k: Kernel, frame: View, record: View, begin: Index, end: Value, thread: Index
 ) -> None:
-    scratch = call[_CALL.scratch].scalar() + call[_CALL.scratch_bytes].scalar() * thread
-    code, arguments = record[RECORD.code].scalar(), record[RECORD.arguments].scalar()
-    with k.when(end > begin), flushing_denormals(k, record[RECORD.flushes].scalar() > 0):
-        k.call(code, arguments, call[len(_CALL)].address, begin, end, scratch)
+    scratch = frame[Table.CALL].follow(I64).scalar() + frame[SCRATCH_BYTES].scalar() * thread
+    Subroutine(k, record, frame.address, scratch).run_in_its_float_state(begin, end)
 
 
 def _wait_until(k: Kernel, pool: View, thread: Index, is_ready: Callable[[], Value]) -> None:
     """Spin, then yield the core, then sleep. Whoever makes it ready must `_wake` the thread."""
-    seat, calls, since = _seat(pool, thread), native_calls(k), nanoseconds(k)
+    mailbox, calls, since = _mailbox(pool, thread), native_calls(k), nanoseconds(k)
     with k.repeat() as leave_if:
         leave_if(is_ready())
         pause(k)
@@ -255,18 +234,20 @@ def _wait_until(k: Kernel, pool: View, thread: Index, is_ready: Callable[[], Val
         with k.when(waited > _SPIN_BEFORE_YIELDING):  # the awaited thread may want this very core
             call_system(calls.sched_yield)
         with k.when(waited > atomic_load(pool[PATIENCE])):
-            call_system(calls.mutex_lock, seat[MUTEX])
-            atomic_add(seat[ASLEEP], 1)
+            call_system(calls.mutex_lock, mailbox[MUTEX])
+            atomic_add(mailbox[ASLEEP], 1)
             with k.when(~is_ready()):
-                call_system(calls.cond_wait, seat[CONDITION], seat[MUTEX])
-            atomic_store(seat[ASLEEP], 0)
-            call_system(calls.mutex_unlock, seat[MUTEX])
+                call_system(calls.cond_wait, mailbox[CONDITION], mailbox[MUTEX])
+            atomic_store(mailbox[ASLEEP], 0)
+            call_system(calls.mutex_unlock, mailbox[MUTEX])
 
 
 def _wake(k: Kernel, pool: View, thread: Index) -> None:
-    seat, calls = _seat(pool, thread), native_calls(k)
-    with k.when(atomic_load(seat[ASLEEP]).differs(0)):
-        call_system(calls.mutex_lock, seat[MUTEX])
-        atomic_store(seat[ASLEEP], 0)  # so that one that is slow to get a core is woken only once
-        call_system(calls.mutex_unlock, seat[MUTEX])
-        call_system(calls.cond_signal, seat[CONDITION])
+    mailbox, calls = _mailbox(pool, thread), native_calls(k)
+    with k.when(atomic_load(mailbox[ASLEEP]).differs(0)):
+        call_system(calls.mutex_lock, mailbox[MUTEX])
+        atomic_store(
+            mailbox[ASLEEP], 0
+        )  # so that one that is slow to get a core is woken only once
+        call_system(calls.mutex_unlock, mailbox[MUTEX])
+        call_system(calls.cond_signal, mailbox[CONDITION])

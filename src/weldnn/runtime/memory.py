@@ -10,10 +10,12 @@ from operator import attrgetter
 import numpy as np
 from numpy.typing import DTypeLike
 
-from weldnn.core.arrays import Array
+from weldnn.core.arrays import Array, Shape
+from weldnn.core.dtype import DType
 from weldnn.core.integers import round_up
 from weldnn.core.system import system
 from weldnn.core.target import CACHE_LINE
+from weldnn.runtime.regions import dense_strides
 
 HUGE_PAGE = 2 * 2**20
 RECYCLED_BYTES, RECYCLED_BLOCKS = 2 * 2**30, 256
@@ -28,6 +30,15 @@ def address_of(array: Array) -> int:
         return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
     except (TypeError, ValueError):
         return array.ctypes.data
+
+
+def array_at(address: int, shape: Shape, dtype: DType, strides: Shape | None = None) -> Array:
+    """An array in memory that the caller keeps alive. `strides` are in elements."""
+    first = np.ctypeslib.as_array((ctypes.c_uint8 * dtype.itemsize).from_address(address))
+    steps = [stride * dtype.itemsize for stride in strides or dense_strides(shape)]
+    return np.lib.stride_tricks.as_strided(first.view(f"u{dtype.itemsize}"), shape, steps).view(
+        dtype
+    )
 
 
 class Pages:
@@ -71,12 +82,16 @@ class Recycler:
         self._loans: list[_Loan] = []  # the latest first
         self._peak = 0
 
-    def empty(self, shape: Sequence[int], dtype: DTypeLike = np.float32) -> Array:
-        """Like `np.empty`. A large array is page-aligned, and its memory is reused once it dies."""
+    def empty(
+        self, shape: Sequence[int], dtype: DTypeLike = np.float32, strides: Shape | None = None
+    ) -> Array:
+        """Like `np.empty`. A large array is page-aligned, and its memory is reused once it dies.
+
+        `strides` are in bytes, and leave no gaps.
+        """
         nbytes = math.prod(shape) * np.dtype(dtype).itemsize
-        if nbytes < _SMALL_BYTES:
-            return np.empty(shape, dtype)
-        return np.ndarray(shape, dtype, self.lend(nbytes)[0])
+        memory = self.lend(nbytes)[0] if nbytes >= _SMALL_BYTES else None
+        return np.ndarray(shape, dtype, memory, 0, strides if nbytes else None)
 
     def lend(self, nbytes: int) -> tuple[Array, int]:
         """At least so many bytes, for as long as the array lives, and their aligned address."""
@@ -128,7 +143,8 @@ class Slabs:
     A slab lasts as long as any array in it, so use one `Slabs` for arrays that are made together.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, recycler: Recycler | None = None) -> None:
+        self._recycler = recycler
         self._rest: Array = np.empty(0, np.uint8)
         self._total = 0
 
@@ -136,7 +152,8 @@ class Slabs:
         nbytes = round_up(max(math.prod(shape), 1) * np.dtype(dtype).itemsize, CACHE_LINE)
         if nbytes > self._rest.size:
             # Doubling keeps a lone layer small; pages that stay untouched cost nothing.
-            self._rest = Pages(max(nbytes, min(2 * self._total, _SLAB_BYTES))).new_array()
+            size = max(nbytes, min(2 * self._total, _SLAB_BYTES))
+            self._rest = self._recycler.lend(size)[0] if self._recycler else Pages(size).new_array()
         place, self._rest = self._rest[:nbytes], self._rest[nbytes:]
         self._total += nbytes
         return np.ndarray(shape, dtype, place)

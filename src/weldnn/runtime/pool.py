@@ -35,13 +35,13 @@ class Team:
 
     def __init__(self, threads: int) -> None:
         self.serve = load(Source(executor.serve), host_targets()["generic"])
-        length = executor.SEATS + threads * executor.SEAT
+        length = executor.MAILBOXES + threads * executor.MAILBOX
         self._block = Pages(8 * length)
         self.address, self.threads, self.lock = self._block.address, threads, threading.RLock()
         self.words = (ctypes.c_int64 * length).from_address(self.address)
         self.words[executor.THREADS] = threads
-        for seat in range(executor.SEATS, length, executor.SEAT):
-            start = self.address + 8 * seat
+        for mailbox in range(executor.MAILBOXES, length, executor.MAILBOX):
+            start = self.address + 8 * mailbox
             system.prepare_waiting(start + 8 * executor.MUTEX, start + 8 * executor.CONDITION)
         self.tickets = np.array([(self.address, thread) for thread in range(1, threads)], np.int64)
 

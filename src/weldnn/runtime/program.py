@@ -1,237 +1,233 @@
-"""A list of steps, compiled, given addresses and run in one native call."""
+"""A program: a plan that has been given code and memory, and that Python can call."""
 
-import ctypes
-import operator
+from __future__ import annotations
+
 import struct
-import sys
-import time
-from collections.abc import Iterable, Iterator, Sequence
-from copy import copy
-from functools import cache
-from typing import NamedTuple
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from weldnn.core.arrays import Array
-from weldnn.core.concurrency.imports import import_whole
-from weldnn.core.integers import round_up
-from weldnn.core.sizes.symbolic import typical
-from weldnn.core.system import system
-from weldnn.jit.compiler import Code, Source, load, loading_ahead
-from weldnn.jit.host import active_target, host_targets
-from weldnn.runtime import executor
-from weldnn.runtime.arena import plan_arena
-from weldnn.runtime.encoding import Encoder, Encoding, Places
-from weldnn.runtime.memory import Recycler, address_of, shared_recycler
+from weldnn.core.arrays import Array, Shape
+from weldnn.core.dtype import UINT8, DType
+from weldnn.core.errors import ArgumentError
+from weldnn.runtime.assembly import Assembly, Draft, Port, assemble
+from weldnn.runtime.entry import BAD_DATA, CALL, DONE, HEADER
+from weldnn.runtime.loading import load_kernels, native_entry
+from weldnn.runtime.memory import Recycler, Slabs, address_of, array_at, shared_recycler
 from weldnn.runtime.openmp import borrowed_team
+from weldnn.runtime.plan import FORWARD, PREPARE, OpenSize, Phase, Plan, Preparation
 from weldnn.runtime.pool import Team, pool
-from weldnn.runtime.regions import Buffer, Region, Storage
-from weldnn.runtime.steps import RECORD, SCRATCH_SLOT, Step
+from weldnn.runtime.regions import Region
+from weldnn.runtime.steps import Step
 from weldnn.runtime.stopping import stop_if_requested, stop_request
+from weldnn.runtime.store import Derived, Store, allocations
 
-_ABSOLUTE_SLOT, _ARENA_SLOT, _FIRST_EXTERNAL_SLOT = range(3)
-_PAGE = 4096
-_RECORD_BYTES = 8 * len(RECORD)
-_PROGRESS_DELAY = 0.5  # seconds
 # Nanoseconds after which Python gets a turn between two steps, to notice Ctrl-C or a request to
 # stop. Each turn may have to wait for the GIL, so only runs that can be stopped take many.
 _TIME_SLICE, _STOPPABLE_TIME_SLICE = 250_000_000, 20_000_000
+_BYTES_PER_ENTRY = 1024  # about what Python's objects take
+_ALL_STEPS, _NO_WORKSPACE = range(2**62), (np.empty(0, UINT8), 0)
 
 
-class Outline(NamedTuple):
-    """All of a program but its code and its constants. It is plain data."""
+class Prepared(NamedTuple):
+    """What the prepare phase has made of one set of weights. It never changes."""
 
-    encoding: Encoding
-    steps: int
-    externals: int
-    is_parallel: bool
-    arena_bytes: int
-    scratch_bytes: int
-    addresses: list[int]
-    """Where the code and the constants were."""
-
-
-class Program:
-    """Steps ready to run, any number of times and from any thread.
-
-    Each run brings one array for each of `externals`, laid out as that region says. Nothing
-    here checks that: it is the front ends' duty.
-    """
-
-    def __init__(
-        self,
-        steps: Sequence[Step],
-        externals: Sequence[Region] = (),
-        recycler: Recycler = shared_recycler,
-        shown: Sequence[Region] = (),
-    ) -> None:
-        """Of the `shown` temporaries, `offsets` has the places in the arena."""
-        moments = [(time, parts) for time, step in enumerate(steps) for parts in step.moments()]
-        leaves = [
-            (time, moment, leaf) for moment, (time, parts) in enumerate(moments) for leaf in parts
-        ]
-        uses = [(time, moment, b) for time, moment, leaf in leaves for _, b in leaf.buffers]
-        code = load_all(leaf for *_, leaf in leaves)
-        constants = {buffer: buffer.array for *_, buffer in uses if buffer.array is not None}
-        places = self._place(uses, constants, externals)
-        self.offsets = [places[region.buffer][1] for region in shown]
-        self.external_bytes = [region.buffer.nbytes for region in externals]
-        self.code, self.constants = [*code.values()], [*constants.values()]
-        self._encoding = Encoder(code, [*constants], places).encode(steps)
-        is_parallel = any(typical(step.items) > step.grain for step in steps)
-        self._prepare(len(steps), len(externals), is_parallel, recycler)
-
-    @classmethod
-    def from_outline(
-        cls, outline: Outline, code: list[Code], constants: list[Array], recycler: Recycler
-    ) -> "Program":
-        """The same code, and constants with the same bytes around their first."""
-        program = cls.__new__(cls)
-        program.code, program.constants = code, constants
-        program.arena_bytes, program.scratch_bytes = outline.arena_bytes, outline.scratch_bytes
-        shifts = [*map(operator.sub, program._addresses(), outline.addresses)]
-        program._encoding = outline.encoding.moved(shifts)
-        program._prepare(outline.steps, outline.externals, outline.is_parallel, recycler)
-        return program
-
-    def outline(self) -> Outline:
-        counts = len(self._all_steps), self._externals
-        memory = self.arena_bytes, self.scratch_bytes
-        return Outline(self._encoding, *counts, self._is_parallel, *memory, self._addresses())
+    address: int
+    """Of `table`, which has the address of each prepared buffer."""
+    table: Array
+    entries: Sequence[Derived]
 
     @property
     def nbytes(self) -> int:
-        """What the program itself occupies between runs, apart from shared code and constants."""
-        arrays = sum(getattr(part, "nbytes", 0) for part in self._encoding)
-        return arrays + sys.getsizeof(self.constants) + sys.getsizeof(self.code)
+        return sum(array.nbytes for entry in self.entries for array in entry.arrays)
 
-    def bound(self, results: Array) -> "Program":
-        """A copy for other sizes, given the results of replaying their trace."""
-        program, (positions, rows) = copy(self), self._encoding.open_sizes
-        program._encoding = self._encoding.moved()
-        program._encoding.words[positions] = results[rows]
+
+class Program:
+    """Ready to run, any number of times and from any thread.
+
+    A run brings one array for each slot of its phase, laid out as that slot says. Nothing here
+    checks that: it is the front ends' duty.
+    """
+
+    def __init__(self, steps: Sequence[Step], externals: Sequence[Region | Port] = ()) -> None:
+        """A plan whose one phase has these steps and slots, loaded. For others, see `load`."""
+        ports = [x if isinstance(x, Port) else Port(x) for x in externals]
+        self._load(assemble({FORWARD: Draft(steps, ports)}), None, shared_recycler)
+
+    @classmethod
+    def load(
+        cls, assembly: Assembly, store: Store | None = None, recycler: Recycler = shared_recycler
+    ) -> Program:
+        """It shares prepared weights through `store`, and takes its arenas from `recycler`.
+
+        Constant weights are prepared at once. If any come in slots, the caller has to `prepare`.
+        """
+        program = cls.__new__(cls)
+        program._load(assembly, store, recycler)
         return program
 
-    def run(self, *arrays: Array) -> None:
-        self.run_at([*map(address_of, arrays)])
+    def _load(self, assembly: Assembly, store: Store | None, recycler: Recycler) -> None:
+        plan, constants, self._interludes, derived = assembly
+        self.plan, self._constants, self._store, self._recycler = plan, constants, store, recycler
+        self._code, self._entry = load_kernels(plan.kernels), native_entry()[0]
+        self._words = np.frombuffer(plan.words, np.int64)
+        code = np.array([kernel.address for kernel in self._code], np.int64)
+        self._tables = code, np.array([*map(address_of, constants)], np.int64)
+        self._addresses = tuple(map(address_of, (self._words, *self._tables)))
+        self._outputs: dict[str, list[tuple[Shape, DType, Shape]]] = {}
+        lasting, self._prepared = constants[: plan.lasting_constants], None
+        if not plan.phases[PREPARE].slots:
+            self._prepared = self.prepare()
+            self._constants, derived = lasting, [*derived, *self._prepared.entries]
+        self._derived, self.nbytes = derived, len(plan.words) + _BYTES_PER_ENTRY * len(plan.entries)
+        """What it occupies between runs, without `allocations`, which programs may share."""
+        self.allocations = allocations([*derived, Derived(lasting)])
+
+    def stored_plan(self) -> Plan:
+        """The plan with object code for its kernels, in which form it can be pickled."""
+        return replace(self.plan, kernels=tuple(code.image for code in self._code))
+
+    def prepare(
+        self,
+        weights: Sequence[int] = (),
+        versions: Sequence[Hashable] = (),
+        slabs: Slabs | None = None,
+    ) -> Prepared:
+        """Run the prepare phase, given the address of each of its slots.
+
+        A version stands for one slot's contents. What the store has for it is not made again.
+        """
+        slabs, entries, preparations = slabs or Slabs(), list[Derived](), self.plan.preparations
+        table = np.zeros(sum(len(part.results) for part in preparations), np.int64)
+        prepared = Prepared(address_of(table), table, entries)
+
+        def make(part: Preparation) -> list[Array]:
+            arrays = [slabs.empty([nbytes], UINT8) for nbytes in part.results.values()]
+            table[[*part.results]] = [*map(address_of, arrays)]
+            self.run_at(weights, PREPARE, prepared, steps=part.steps)
+            return arrays
+
+        for part in preparations:
+            if self._store and part.recipe:
+                key = part.recipe, *(versions[number] for number in part.slots)
+                sources = [self._constants[number] for number in part.constants]
+                entries.append(self._store.derive(key, sources, partial(make, part)))
+            else:
+                entries.append(Derived(make(part)))
+            table[[*part.results]] = [*map(address_of, entries[-1].arrays)]
+        return prepared
+
+    def at(self, sizes: Sequence[int]) -> Program | None:
+        """A copy for these open sizes, or None if they fail one of the plan's guards."""
+        words = np.empty(self._words[HEADER.words] + self._words[HEADER.rows], np.int64)
+        given, call = np.array(sizes, np.int64), [0] * len(CALL)
+        call[CALL.words], call[CALL.sizes] = self._addresses[0], address_of(given)
+        call[CALL.sized_words] = address = address_of(words)
+        if self._entry(_packer(0)(*call)) != DONE:
+            return None
+        program = object.__new__(Program)
+        program.__dict__.update(self.__dict__, _words=words, _outputs={})
+        program._addresses = address, *self._addresses[1:]
+        return program
+
+    def new_outputs(self, phase: str = FORWARD) -> list[Array]:
+        """An array for each of the phase's output slots."""
+        if (forms := self._outputs.get(phase)) is None:
+            self._outputs[phase] = forms = [
+                (
+                    self._sized(slot.shape),
+                    slot.dtype,
+                    self._sized(slot.strides, slot.dtype.itemsize),
+                )
+                for slot in self.plan.phases[phase].slots
+                if slot.is_output
+            ]
+        return [self._recycler.empty(*form) for form in forms]
+
+    def run(self, *arrays: Array) -> list[Array]:
+        """Run the forward phase. If only its inputs are given, this returns new outputs."""
+        outputs = self.new_outputs() if len(arrays) < len(self.plan.phases[FORWARD].slots) else []
+        self.run_at([*map(address_of, (*arrays, *outputs))])
+        return outputs
 
     def run_at(
         self,
         addresses: Sequence[int],
-        timestamps: int = 0,
+        phase: str = FORWARD,
+        prepared: Prepared | None = None,
         *,
-        steps: range | None = None,
         arena: int = 0,
+        saved_arena: int = 0,
+        steps: range = _ALL_STEPS,
+        timestamps: int = 0,
     ) -> None:
-        """Run on memory given by the address of each external's first element.
+        """Run a phase on the memory that starts at each slot's address.
 
-        To run in parts, name some of the `steps` each time, and bring the same `arena`: the
-        address of `arena_bytes`, aligned to a cache line.
+        A backward phase needs what the forward one left in its `arena`, which is aligned to a cache
+        line. It uses that up, unless it gets it as `saved_arena` and so works on a copy.
         """
-        steps = self._all_steps if steps is None else steps
-        if self._is_parallel and pool.allowed_threads() > 1:
-            team = borrowed_team() or pool.team()
-            with team.lock:
-                self._run(team, addresses, timestamps, steps, arena)
-        else:
-            self._run(None, addresses, timestamps, steps, arena)
+        prepared, own = prepared or self._prepared, self.plan.phases[phase]
+        assert prepared, "weights that come in slots have to be prepared"
+        call = own, addresses, prepared.address, arena, saved_arena, steps, timestamps
+        is_shared = own.is_parallel and pool.allowed_threads() > 1
+        self._run(borrowed_team() or pool.team() if is_shared else None, *call)
 
-    def time_steps(self, *arrays: Array) -> Array:
-        """Run once, and return the seconds that each step took."""
-        elapsed = np.zeros(len(self._all_steps), np.int64)
-        self.run_at([*map(address_of, arrays)], elapsed.ctypes.data)
-        return elapsed * 1e-9
+    def time_entries(self, *inputs: Array) -> list[float]:
+        """Run the forward phase once, and return the seconds that each of the entries took."""
+        elapsed, outputs = np.zeros(self.plan.phases[FORWARD].steps, np.int64), self.new_outputs()
+        self.run_at([*map(address_of, (*inputs, *outputs))], timestamps=elapsed.ctypes.data)
+        bounds = accumulate((entry.steps for entry in self.plan.entries), initial=0)
+        return [float(elapsed[start:stop].sum()) * 1e-9 for start, stop in pairwise(bounds)]
 
-    def native_view(self, addresses: Sequence[int], arena: int) -> tuple[Array, Array]:
-        """The steps' records and the slots' addresses, for a tool that calls kernels itself."""
-        records = self._encoding.words[: len(self._all_steps) * len(RECORD)].reshape(
-            -1, len(RECORD)
-        )
-        return records, np.array([0, arena, *addresses], np.int64)
-
-    def _prepare(self, steps: int, externals: int, is_parallel: bool, recycler: Recycler) -> None:
-        self._all_steps, self._externals, self._is_parallel = range(steps), externals, is_parallel
-        self._pack_call = struct.Struct(f"{len(executor.Call()) + 2 + externals}q").pack
-        self._execute, self._lend = _native_executor()[0], recycler.lend
-
-    def _addresses(self) -> list[int]:
-        return [*(code.address for code in self.code), *map(address_of, self.constants)]
+    def _sized(self, sizes: Sequence[Any], factor: int = 1) -> Shape:
+        results = self._words[self._words[HEADER.words] :]
+        return tuple([factor * (results.item(n.row) if type(n) is OpenSize else n) for n in sizes])
 
     def _run(
         self,
         team: Team | None,
+        phase: Phase,
         addresses: Sequence[int],
-        timestamps: int,
-        steps: range,
+        prepared: int,
         arena: int,
+        saved_arena: int,
+        steps: range,
+        timestamps: int,
     ) -> None:
         workers, threads = (team.address, team.threads) if team else (0, 1)
-        own_arena = 0 if arena else self.arena_bytes
-        nbytes = own_arena + threads * self.scratch_bytes
-        _workspace, start = self._lend(nbytes) if nbytes else (None, 0)
-        scratch, arena = (start + own_arena, self.scratch_bytes), arena or start
-        first = self._encoding.start
-        record, end = first + steps.start * _RECORD_BYTES, first + steps.stop * _RECORD_BYTES
+        own_arena, scratch = 0 if arena else phase.arena_bytes, threads * phase.scratch_bytes
+        nbytes = own_arena + scratch + 16 * len(self.plan.faults)
+        workspace, start = self._recycler.lend(nbytes) if nbytes else _NO_WORKSPACE
+        arena, faults = arena or start, own_arena + scratch
+        memory = phase.scratch_bytes, start + own_arena, arena, start + faults
         limit = _STOPPABLE_TIME_SLICE if stop_request.get() else _TIME_SLICE
-        while record < end:
-            done = (record - first) // _RECORD_BYTES
-            clock = timestamps and timestamps + 8 * done
-            call = self._pack_call(
-                workers, record, end, *scratch, clock, limit, 0, arena, *addresses
-            )
-            record = team.run(self._execute, call) if team else self._execute(call)
-            if record < end:
-                stop_if_requested()
-
-    def _place(
-        self,
-        uses: list[tuple[int, int, Buffer]],
-        constants: dict[Buffer, Array],
-        externals: Sequence[Region],
-    ) -> Places:
-        """Threads run a step's parts at different times, so only scratch is shared among those."""
-        arena, arena_bytes = plan_arena(
-            (t, b) for t, _, b in uses if b.storage is Storage.TEMPORARY
-        )
-        scratch, scratch_bytes = plan_arena(
-            (m, b) for _, m, b in uses if b.storage is Storage.SCRATCH
-        )
-        self.arena_bytes = round_up(arena_bytes, _PAGE)
-        self.scratch_bytes = round_up(scratch_bytes, _PAGE)
-        return {
-            **{b: (_ARENA_SLOT, offset) for b, offset in arena.items()},
-            **{b: (SCRATCH_SLOT, offset) for b, offset in scratch.items()},
-            **{b: (_ABSOLUTE_SLOT, address_of(array)) for b, array in constants.items()},
-            **{r.buffer: (slot, 0) for slot, r in enumerate(externals, _FIRST_EXTERNAL_SLOT)},
-        }
-
-
-def buffers_of(steps: Iterable[Step]) -> dict[Buffer, None]:
-    """All that these steps read or write, in the order of first use."""
-    return {buffer: None for step in steps for leaf in step.leaves() for _, buffer in leaf.buffers}
-
-
-def load_all(leaves: Iterable[Step]) -> dict[Source, Code]:
-    """What has to be compiled is compiled on as many threads as the kernels may use."""
-    sources, target = {leaf.source: None for leaf in leaves}, active_target()
-    with loading_ahead(sources, target, min(pool.allowed_threads(), system.allowed_cpus()) - 1):
-        return {source: load(source, target) for source in _with_progress(sources, len(sources))}
-
-
-def _with_progress(sources: Iterable[Source], total: int) -> Iterator[Source]:
-    """Show a bar on a terminal once loading proves slow, and spare quick loads the import."""
-    started, left = time.monotonic(), iter(sources)
-    for done, source in enumerate(left, 1):
-        yield source
-        if time.monotonic() - started > _PROGRESS_DELAY and sys.stderr and sys.stderr.isatty():
-            import_whole("tqdm")
-            from tqdm import tqdm
-
-            yield from tqdm(left, "Compiling", total, initial=done, unit="kernel", leave=False)
+        before = *self._addresses, prepared, 0, 0, phase.number
+        after = steps.stop, workers, timestamps, limit, saved_arena, saved_arena and own_arena
+        pack, status = _packer(len(addresses)), steps.start
+        if status and self.plan.faults:  # the entry clears them only at a phase's start
+            workspace[faults:nbytes] = 0
+        while True:
+            call = pack(*before, status, *after, *memory, *addresses)
+            if team:
+                with team.lock:
+                    status = team.run(self._entry, call)
+            else:
+                status = self._entry(call)
+            if status <= DONE:
+                break
+            stop_if_requested()
+            if pause := phase.pauses.get(status):
+                self._interludes[pause.interlude](array_at(arena + pause.offset, *pause[2:]))
+        if status == BAD_DATA:
+            found = workspace[faults:nbytes].view(np.int64).reshape(-1, 2)
+            kind = int(found[:, 0].argmax())
+            raise ArgumentError(f"{self.plan.faults[kind]} {found[kind, 1]}")
 
 
 @cache
-def _native_executor() -> tuple["ctypes._CFunctionType", Code]:
-    """ctypes releases the GIL for the length of the call."""
-    code = load(Source(executor.execute), host_targets()["generic"])
-    return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(code.address), code
+def _packer(slots: int) -> Any:
+    return struct.Struct(f"{len(CALL) + slots}q").pack

@@ -22,7 +22,10 @@ class Storage(Enum):
     CONSTANT = auto()
     """An array that the program keeps."""
     TEMPORARY = auto()
-    """Part of the run's arena, from the first step that names it to the last."""
+    """Part of the run's arena, from the first step that names it to the last.
+
+    One that the prepare phase leaves for the others is kept with the prepared weights instead.
+    """
     SCRATCH = auto()
     """Part of each thread's own memory, for the length of one work item."""
 
@@ -65,7 +68,7 @@ class Region:
     @property
     def axis_order(self) -> Shape:
         """The axes from the slowest in memory to the fastest."""
-        return tuple(sorted(range(self.rank), key=lambda axis: -abs(self.strides[axis])))
+        return order_of(self.strides)
 
     def restrided(self, shape: Sequence[int], strides: Sequence[int], shift: int = 0) -> Region:
         return Region(self.buffer, self.offset + shift, tuple(shape), tuple(strides), self.dtype)
@@ -161,6 +164,11 @@ def dense_strides(shape: Sequence[int]) -> Shape:
         strides.append(step)
         step *= size
     return tuple(strides[::-1])
+
+
+def order_of(strides: Sequence[int]) -> Shape:
+    """The axes from the slowest in memory to the fastest."""
+    return tuple(sorted(range(len(strides)), key=lambda axis: -abs(strides[axis])))
 
 
 def strides_in_order(shape: Sequence[int], order: Sequence[int]) -> Shape:

@@ -6,10 +6,12 @@ import operator
 import struct
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from functools import cache, wraps
 from typing import Any, NamedTuple
 
 from weldnn.core.activation import Activation
+from weldnn.core.arrays import Array
 from weldnn.core.dtype import DType
 from weldnn.core.integers import ceil_div
 from weldnn.core.sizes.symbolic import pinned, typical, upper_bound
@@ -19,27 +21,46 @@ from weldnn.jit.compiler import Source
 from weldnn.jit.system import flushing_denormals
 from weldnn.runtime.regions import Buffer, Region
 
-SCRATCH_SLOT = -1
 _SHARING_COST = 4000
 """Cycles of work below which handing it to another thread is a loss."""
 _MAX_CLAIMS = 2**30
+
+
+class Table(IntEnum):
+    """The tables of addresses that a kernel is given. A plan's words only number their entries."""
+
+    CALL = 0
+    CODE = 1
+    CONSTANTS = 2
+    PREPARED = 3
+
+
+def base(table: Table, number: int) -> int:
+    """The word that names an entry of a table."""
+    return number * len(Table) + table
+
+
+FIRST_SLOT = 3
+SCRATCH, ARENA, FAULTS = (base(Table.CALL, number) for number in range(FIRST_SLOT))
+"""The call's table starts with these, and goes on with its slots."""
 
 
 @dataclass(slots=True)
 class Step:
     source: Source
     words: list[int] = field(default_factory=list)
-    """The run-time arguments. A region takes a slot, a byte offset, its shape and its strides."""
+    """The run-time arguments. A region takes a `base`, a byte offset, its shape and its strides."""
     buffers: list[tuple[int, Buffer]] = field(default_factory=list)
-    """The words that wait for a buffer's slot."""
+    """The words that wait for a buffer's base."""
     items: int = 1
     grain: int = 1
     """Threads take items in multiples of this."""
     bands: Sequence[Sequence[Step]] = ()
     rounds: int = 1
     subroutines: list[tuple[int, Step]] = field(default_factory=list)
-    """The words that wait for the address of another step's record."""
+    """The words that wait for the position of another step's record."""
     flushes: bool = False
+    interlude: tuple[Callable[[Array], None], Region] | None = None
 
     def over(self, items: int, *, cycles: float = _SHARING_COST) -> Step:
         """Set the number of work items, and about how long each takes."""
@@ -107,6 +128,13 @@ def fuse(bands: Sequence[Sequence[Step]], rounds: int = 1) -> Step:
     return Step(Source(_run_bands), bands=bands, rounds=rounds).over(len(bands) * rounds)
 
 
+def interlude(function: Callable[[Array], None], tensor: Region) -> Step:
+    """A step at which the run pauses, and Python calls `function` on a dense temporary."""
+    step = Step(Source(_run_bands), items=0, interlude=(function, tensor))
+    _encode([tensor], step)  # which keeps the tensor's place in the arena
+    return step
+
+
 class _RegionForm(NamedTuple):
     rank: int
     dtype: DType
@@ -149,7 +177,7 @@ def _encode(values: Sequence[Any], step: Step) -> Hashable:
 def _entry(
     k: Kernel,
     arguments: Value,
-    bases: Value,
+    tables: Value,
     begin: Value,
     end: Value,
     scratch: Value,
@@ -159,7 +187,7 @@ def _entry(
     constants: tuple[tuple[str, Hashable], ...],
 ) -> None:
     """The one signature that all kernels have."""
-    cursor = View.at(arguments, I64)
+    first = cursor = View.at(arguments, I64)
 
     def word() -> Value:
         nonlocal cursor
@@ -168,17 +196,18 @@ def _entry(
 
     def decode(form: Any) -> Any:
         if isinstance(form, _RegionForm):
-            slot, offset = word(), word()
-            base = select(slot.equals(SCRATCH_SLOT), scratch, View.at(bases, I64)[slot].scalar())
+            named, offset = word(), word()
+            address = _look_up(tables, named % len(Table), named // len(Table))
+            address = select(named.equals(SCRATCH), scratch, address)  # each thread has its own
             shape, strides = ([word() for _ in range(form.rank)] for _ in range(2))
             known: tuple[Index, ...] = (*strides[:-1], 1) if form.adjacent else tuple(strides)
-            start = View.at(base + offset, Type.of(form.dtype))
+            start = View.at(address + offset, Type.of(form.dtype))
             return replace(start, shape=tuple(shape), strides=known)
         if isinstance(form, tuple):
-            named, entries = form[0], [decode(entry) for entry in form[1]]
-            return named(*entries) if named else tuple(entries)
+            kind, entries = form[0], [decode(entry) for entry in form[1]]
+            return kind(*entries) if kind else tuple(entries)
         if form == "step":
-            return Subroutine(k, View.at(word(), I64), bases, scratch)
+            return Subroutine(k, first[word() :], tables, scratch)
         if form == "float":
             return word().bits_as(F64).to(F32)
         return word() if form == "int" else form
@@ -187,15 +216,21 @@ def _entry(
     emit(k, *decode(form), **dict(constants))
 
 
+def _look_up(tables: Value, table: Index, number: Index) -> Value:
+    return View.at(tables, I64)[table].follow(I64)[number].scalar()
+
+
 class Record(NamedTuple):
     """The position of each field in a step's record, which is what native code reads."""
 
-    code: int = 0
+    kernel: int = 0
     arguments: int = 1
+    """Their distance from the record, in words."""
     items: int = 2
     grain: int = 3
     flushes: int = 4
     """The caller sees to that: LLVM spills registers in a function that sets the float state."""
+    pauses: int = 5
 
 
 RECORD = Record()
@@ -206,23 +241,29 @@ class Subroutine(NamedTuple):
 
     k: Kernel
     record: View
-    bases: Value
+    tables: Value
     scratch: Value
 
     def run(self, begin: Index, end: Index) -> None:
         """Run these of its work items on this thread."""
-        code, arguments = (self.record[field].scalar() for field in RECORD[:2])
-        self.k.call(code, arguments, self.bases, begin, end, self.scratch)
+        code = _look_up(self.tables, Table.CODE, self.record[RECORD.kernel].scalar())
+        arguments = self.record[self.record[RECORD.arguments].scalar()]
+        self.k.call(code, arguments.address, self.tables, begin, end, self.scratch)
+
+    def run_in_its_float_state(self, begin: Index, end: Value) -> None:
+        flushes = self.record[RECORD.flushes].scalar() > 0
+        with self.k.when(end > begin), flushing_denormals(self.k, flushes):
+            self.run(begin, end)
 
 
 def _run_bands(
-    k: Kernel, arguments: Value, bases: Value, begin: Value, end: Value, scratch: Value
+    k: Kernel, arguments: Value, tables: Value, begin: Value, end: Value, scratch: Value
 ) -> None:
-    """The arguments are the count of bands, then the addresses that bound their records."""
+    """The arguments are the count of bands, then the positions that bound their records."""
     words = View.at(arguments, I64)
     for round_, band in k.grid((0, words[0].scalar()), begin, end):
-        for address in k.loop(words[band + 1].scalar(), words[band + 2].scalar(), 8 * len(RECORD)):
-            record = View.at(address, I64)
-            share = record[RECORD.items].scalar()
-            with k.when(share > 0), flushing_denormals(k, record[RECORD.flushes].scalar() > 0):
-                Subroutine(k, record, bases, scratch).run(round_ * share, (round_ + 1) * share)
+        first, last = (words[words[band + i].scalar()].address for i in (1, 2))
+        for address in k.loop(first, last, 8 * len(RECORD)):
+            step = Subroutine(k, View.at(address, I64), tables, scratch)
+            share = step.record[RECORD.items].scalar()
+            step.run_in_its_float_state(round_ * share, (round_ + 1) * share)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from weldnn.api.conv_plan import conv_plan
+from weldnn.api.conv_program import conv_program
 from weldnn.api.operands import Operands
 from weldnn.api.tensor import placement_of
 from weldnn.core.activation import Activation
@@ -145,11 +145,11 @@ def _convolve(
     tensors["weight"] = weight.shape, placement_of(weight)
     if epilogue.args:
         tensors["bias"] = shape[1:2], Layout.CHANNELS_FIRST
-    plan = conv_plan(
-        Conv(window, groups, epilogue.activation), tensors, prepacked=bool(is_filter_const)
+    conv = conv_program(
+        Conv(window, groups, epilogue.activation), tensors, keeps_weight=bool(is_filter_const)
     )
-    given = kept_filter(filter, weight, plan) if is_filter_const else weight
-    plan.execute(operands.arrays | {"weight": weight}, given)
+    given = kept_filter(filter, weight, conv) if is_filter_const else weight
+    conv.execute(operands.arrays | {"weight": weight}, given)
     return y
 
 

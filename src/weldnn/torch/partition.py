@@ -14,15 +14,16 @@ from torch import fx
 
 from weldnn.core.arrays import Shape
 from weldnn.core.errors import WeldnnError
-from weldnn.framework.cutting import Cutter, NodeFacts, Piece, Role, is_worth_a_turn
+from weldnn.framework.cutting import Cutter, Kind, NodeFacts, Piece, is_worth_a_turn
+from weldnn.framework.segment import Segment
 from weldnn.graph.ir import Graph
 from weldnn.graph.lowering import channels_last
 from weldnn.runtime.regions import strides_in_order
 from weldnn.torch.aten import PRODUCTS, SYNC_NORM
+from weldnn.torch.bridge import Bridge, Eager
 from weldnn.torch.forms import Form, Open, Sizes
 from weldnn.torch.options import Options
 from weldnn.torch.report import Fallback, fallback, is_in_place, operator_name
-from weldnn.torch.segment import Eager, Segment
 from weldnn.torch.tracing import Trace, keeps_its_order
 from weldnn.torch.translation import Translation, is_view, unmade, why_unsupported
 
@@ -110,21 +111,15 @@ class Partition:
         """The function that runs the trace, with these graphs as its segments."""
         given = self._trace.graph.find_nodes(op="placeholder")
         steady = {given[i] for i in weights}
-        segments = [
-            Segment(
-                graph,
-                [i for i, node in enumerate(inputs) if node in steady],
-                [i for i, node in enumerate(inputs) if node.op != "placeholder"],
-                changeable,
-                [_strides(sizes.result(node), node in passed_on) for node in outputs],
-                options,
-                cache(partial(_in_pytorch, inputs, outputs, sizes)),
-            )
-            for graph, ((_, outputs, passed_on), inputs, changeable) in zip(
-                graphs, self._parts, strict=True
-            )
-        ]
-        return partial(self._forward, segments, sizes.numbers)
+        bridges = []
+        for graph, (piece, inputs, changeable) in zip(graphs, self._parts, strict=True):
+            strides = [_strides(sizes.result(y), y in piece.passed_on) for y in piece.outputs]
+            own = [i for i, node in enumerate(inputs) if node in steady]
+            made = [i for i, node in enumerate(inputs) if node.op != "placeholder"]
+            eager = cache(partial(_in_pytorch, inputs, piece.outputs, sizes))
+            segment = Segment(graph, strides, own, changeable, options.disabled)
+            bridges.append(Bridge(segment, made, strides, options.freeze, eager))
+        return partial(self._forward, bridges, sizes.numbers)
 
 
 def _is_operator(node: fx.Node) -> bool:
@@ -137,12 +132,12 @@ def _computes(node: fx.Node) -> bool:
 
 def _facts(node: fx.Node, trace: Trace, *, is_known: bool) -> NodeFacts[fx.Node]:
     if not is_known:
-        role = Role.UNKNOWN
+        kind = Kind.UNKNOWN
     elif is_view(node):
-        role = Role.VIEW
+        kind = Kind.VIEW
     else:
-        role = Role.KNOWN if _is_operator(node) else Role.PASSIVE
-    return NodeFacts(role, node.all_input_nodes, node in trace.active, _sequences(node, is_known))
+        kind = Kind.KNOWN if _is_operator(node) else Kind.PASSIVE
+    return NodeFacts(kind, node.all_input_nodes, node in trace.active, _sequences(node, is_known))
 
 
 def _sequences(node: fx.Node, is_known: bool) -> list[str]:

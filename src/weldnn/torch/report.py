@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch import fx
 
-from weldnn.graph.plan.plan import Plan
+from weldnn.runtime import Program
 
 LACKING = "weldnn lacks this operator"
 _NAMES_SHOWN = 3
@@ -31,12 +31,12 @@ class Explanation:
 
     def __init__(self) -> None:
         self.fallbacks = []
-        self._plans: dict[Plan, None] = {}
+        self._programs: dict[Program, None] = {}
 
     @property
     def kernels(self) -> list[tuple[str, str]]:
         """Each module's path with a kernel that ran for it. Gradients' kernels are included."""
-        return [(entry.name, entry.kernel) for plan in self._plans for entry in plan.entries]
+        return [(entry.name, entry.kernel) for p in self._programs for entry in p.plan.entries]
 
     def __str__(self) -> str:
         groups = defaultdict(list)
@@ -46,7 +46,7 @@ class Explanation:
             f"  {len(modules)} × {operator}{_listed(modules)}: {reason}"
             for (operator, reason), modules in groups.items()
         ]
-        parts = [f"On weldnn:\n{plan.explain()}" for plan in self._plans]
+        parts = [f"On weldnn:\n{program.plan.explain()}" for program in self._programs]
         parts += ["\n".join(["In PyTorch:", *lines])] if lines else []
         return "\n\n".join(parts) or "Nothing that the weldnn backend compiled was called."
 
@@ -65,9 +65,9 @@ def explain() -> Iterator[Explanation]:
         _current.reset(token)
 
 
-def record_plan(plan: Plan) -> None:
+def record_program(program: Program) -> None:
     if explanation := _current.get():
-        explanation._plans[plan] = None
+        explanation._programs[program] = None
 
 
 def record_fallbacks(fallbacks: Iterable[Fallback]) -> None:

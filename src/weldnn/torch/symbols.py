@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from weldnn.graph.plan.training import order_of
-from weldnn.runtime.regions import strides_in_order
+from weldnn.runtime.regions import order_of, strides_in_order
 from weldnn.torch import private
 from weldnn.torch.forms import Open, Sizes, numbers_of
 

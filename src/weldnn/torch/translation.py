@@ -14,7 +14,7 @@ from weldnn.graph.ir import Graph, Value
 from weldnn.graph.ops.conv import Convolution
 from weldnn.graph.ops.elementwise import Elementwise
 from weldnn.graph.passes.bfloat16 import NARROW, WIDEN
-from weldnn.graph.plan.training import fuse_norms
+from weldnn.graph.passes.training import fuse_norms
 from weldnn.torch.aten import PRODUCTS, SYNC_NORM, TRANSLATORS
 from weldnn.torch.aten.arguments import UnsupportedError
 from weldnn.torch.forms import DTYPES, Form, Sizes

@@ -74,7 +74,7 @@ def test_quantized_attention(weight_type, per_channel, tmp_path):
     assert "QAttention" in kinds(small)
     model = agree(small, feeds)
     assert "attention" in kernels(model, **feeds)
-    assert multiplies_integers(model._parts(feeds)[0].plan.entries)
+    assert multiplies_integers(model._parts(feeds)[0].program.plan.entries)
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,7 @@ def test_the_file_is_standard_and_close(opset, capsys):
     }
     assert 0 < report(small)["error"] < 0.02
     assert distance(lambda x: theirs.run(None, {"x": x})[0], original) < 0.02
-    assert multiplies_integers(ours._parts({"x": SAMPLES[0]})[0].plan.entries)
+    assert multiplies_integers(ours._parts({"x": SAMPLES[0]})[0].program.plan.entries)
     assert "Quantized 4 of 4 layers" in capsys.readouterr().err
 
 

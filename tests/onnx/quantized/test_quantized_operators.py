@@ -204,7 +204,7 @@ def test_a_pickle_still_runs_on_integers():
     y = g("Conv", g.real(*o.tensor(1, 8, 5, 5)), g.real(*o.weight(8, 8, 3, 3, scales=8)))
     copy = pickle.loads(pickle.dumps(weldnn.load(g.model(y))))
     np.testing.assert_array_equal(copy.run(None, g.feeds)[0], g.run(y)[0])
-    assert multiplies_integers(copy._parts(g.feeds)[0].plan.entries)
+    assert multiplies_integers(copy._parts(g.feeds)[0].program.plan.entries)
     assert " → float32" in copy.explain()
 
 

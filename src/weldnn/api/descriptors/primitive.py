@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from weldnn.api.cache import cached
-from weldnn.api.conv_plan import ConvPlan, conv_plan
+from weldnn.api.conv_program import ConvProgram, conv_program
 from weldnn.api.descriptors.base import Descriptor, ReorderDescriptor, Usage
 from weldnn.api.descriptors.conv import ConvDescriptor
 from weldnn.api.descriptors.norm import BatchNormDescriptor
@@ -148,15 +148,17 @@ class _ConvKernels:
         problem, self._layouts = descriptor._problem, _layouts(descriptor)
         op = Conv(problem.window, problem.groups, problem.activation, descriptor.algorithm)
         tensors = (descriptor.inputs | descriptor.outputs).items()
-        self._plan = ConvPlan(op, {n: (t.shape, t.layout) for n, t in tensors}, prepacked=False)
-        self.nbytes = self._plan.nbytes
+        self._conv = ConvProgram(
+            op, {n: (t.shape, t.layout) for n, t in tensors}, keeps_weight=False
+        )
+        self.nbytes = self._conv.nbytes
 
     def run(self, operands: Operands) -> None:
-        plan, arrays = self._plan, operands.arrays
+        conv, arrays = self._conv, operands.arrays
         if operands.placements != self._layouts:
-            moved = {name: (plan.tensors[name][0], p) for name, p in operands.placements.items()}
-            plan = conv_plan(plan.op, {**plan.tensors, **moved})
-        plan.execute(arrays, operands.tensors.get("weight", arrays["weight"]))
+            moved = {name: (conv.tensors[name][0], p) for name, p in operands.placements.items()}
+            conv = conv_program(conv.op, {**conv.tensors, **moved})
+        conv.execute(arrays, operands.tensors.get("weight", arrays["weight"]))
 
 
 class _ReorderKernels:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import ArrayLike
 
-from weldnn.api.conv_plan import KeptWeight
+from weldnn.api.conv_program import KeptWeight
 from weldnn.api.functions.conv_call import find_call
 from weldnn.api.functions.conv_settings import Arrays, Settings, as_arrays, make_settings
 from weldnn.core.arrays import as_float32

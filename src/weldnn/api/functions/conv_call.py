@@ -6,21 +6,21 @@ from typing import NamedTuple
 import numpy as np
 
 from weldnn.api.cache import cached
-from weldnn.api.conv_plan import ConvPlan, KeptWeight
+from weldnn.api.conv_program import ConvProgram, KeptWeight
 from weldnn.api.functions.conv_settings import Arrays, Settings
 from weldnn.core.arrays import Array, Shape, check_output, check_shape
 from weldnn.runtime import empty
 
 
 class _Call(NamedTuple):
-    plan: ConvPlan
+    conv: ConvProgram
     results: Mapping[str, Shape]
     """Those that each run has to allocate."""
     nbytes: int
 
     def run(self, arrays: Arrays, kept: KeptWeight | None) -> Arrays:
         results = {name: empty(shape) for name, shape in self.results.items()}
-        self.plan.execute(arrays | results, kept or arrays["weight"])
+        self.conv.execute(arrays | results, kept or arrays["weight"])
         return results
 
 
@@ -35,8 +35,8 @@ def find_call(
             check_shape("dy", arrays["dy"], y)
         shapes = {"dx": arrays["x"].shape, "dweight": weight, "dbias": weight[:1]}
         results = {name: shapes.get(name, y) for name in wanted}
-        plan = settings.plan(arrays, results, prepacked=bool(kept))
-        return _Call(plan, results, plan.nbytes)
+        conv = settings.program(arrays, results, keeps_weight=bool(kept))
+        return _Call(conv, results, conv.nbytes)
 
     layouts = [(name, array.shape, array.strides) for name, array in arrays.items()]
     return cached((settings, wanted, not kept, *layouts), make)

@@ -1,12 +1,12 @@
 """A convolution that owns its weights."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from weldnn.api.conv_plan import KeptWeight
+from weldnn.api.conv_program import KeptWeight
 from weldnn.api.functions.conv_backward import ConvGradients, Wanted, run_backward
 from weldnn.api.functions.conv_call import find_call, run_conv
 from weldnn.api.functions.conv_settings import Arrays, as_arrays, make_settings
@@ -20,6 +20,8 @@ from weldnn.graph.ops.conv import explained
 from weldnn.kernels.candidates import choose_schedule
 from weldnn.runtime import Program, empty, planning_target
 from weldnn.runtime.memory import address_of
+from weldnn.runtime.plan import FORWARD
+from weldnn.runtime.program import Prepared
 
 
 class _Shortcut(NamedTuple):
@@ -28,10 +30,9 @@ class _Shortcut(NamedTuple):
     layout: Hashable
     program: Program
     shape: Shape
-    bias: list[int]
-    packed: list[int]
-    owners: Sequence[Array]
-    """Of the addresses in `packed`."""
+    parameters: list[int]
+    """The addresses of the weight and of any bias."""
+    prepared: Prepared
 
 
 @public
@@ -81,9 +82,8 @@ class Conv(Stored):
         if shortcut is None or shortcut.layout != layout:
             self._shortcut = shortcut = self._prepare(image, layout)
         y = empty(shortcut.shape)
-        shortcut.program.run_at(
-            [address_of(image), *shortcut.bias, address_of(y), *shortcut.packed]
-        )
+        addresses = [address_of(image), *shortcut.parameters, address_of(y)]
+        shortcut.program.run_at(addresses, FORWARD, shortcut.prepared)
         return y
 
     def backward(
@@ -123,14 +123,10 @@ class Conv(Stored):
 
     def _prepare(self, x: Array, layout: Hashable) -> _Shortcut:
         call = find_call(self._settings, self._arrays(x, None), ("y",), self._weight)
-        plan = call.plan.heeding(self._weight)
-        bias, packed = (
-            [] if self._bias is None else [address_of(self._bias)],
-            self._weight.packed(plan),
-        )
-        return _Shortcut(
-            layout, plan.program, call.results["y"], bias, [*map(address_of, packed)], packed
-        )
+        conv = call.conv.restricted_for(self._weight)
+        parameters = [address_of(a) for a in (self._weight.array, self._bias) if a is not None]
+        prepared = self._weight.prepared_for(conv)
+        return _Shortcut(layout, conv.program, call.results["y"], parameters, prepared)
 
 
 def _read_only(array: Array) -> Array:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from weldnn.api.conv_plan import ConvPlan
+from weldnn.api.conv_program import ConvProgram
 from weldnn.core.activation import Activation, as_activation
 from weldnn.core.arrays import Array, Shape, as_float32
 from weldnn.core.conv import ConvProblem, describe_conv
@@ -80,7 +80,9 @@ class Settings(NamedTuple):
         shape = problem.input_shape if op.flows_backward else problem.output_shape
         return (shape[0], *shape[2:], shape[1]) if self.channels_last else shape
 
-    def plan(self, arrays: Arrays, results: Mapping[str, Shape], *, prepacked: bool) -> ConvPlan:
+    def program(
+        self, arrays: Arrays, results: Mapping[str, Shape], *, keeps_weight: bool
+    ) -> ConvProgram:
         """For these arrays as they lie, and for C-contiguous `results`."""
         op, rank, tensors = self.op(arrays)[0], arrays["x"].ndim, {}
         given = {n: (a.shape, tuple(s // a.itemsize for s in a.strides)) for n, a in arrays.items()}
@@ -90,7 +92,7 @@ class Settings(NamedTuple):
                 shape = self._channels_first((1,) * (rank - len(shape)) + shape)
                 strides = self._channels_first((0,) * (rank - len(strides)) + strides)
             tensors[name] = shape, strides
-        return ConvPlan(op, tensors, prepacked=prepacked)
+        return ConvProgram(op, tensors, keeps_weight=keeps_weight)
 
     def _channels_first(self, shape: Shape) -> Shape:
         return (shape[0], shape[-1], *shape[1:-1]) if self.channels_last else shape

@@ -1,17 +1,12 @@
-"""Finds the plan of each partition for the tensors at hand, and keeps the plans.
-
-Open sizes are symbols. A general plan serves all sizes of one class that pass its guards. The
-first sizes that a partition meets, and any that keep coming, get a plan that is tuned to them.
-Both kinds take the same choices wherever those change bits.
-"""
+"""Runs a model partition by partition, and plans each for the tensors at hand."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, fields, is_dataclass, replace
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import partial
 from operator import is_
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -27,29 +22,27 @@ from weldnn.api.model.source import (
 from weldnn.core.arrays import MAX_ELEMENTS, Array, Shape
 from weldnn.core.concurrency.imports import import_whole
 from weldnn.core.concurrency.locks import ForkSafeLock
-from weldnn.core.concurrency.lru import LruCache, WeakCache, total_bytes
+from weldnn.core.concurrency.lru import WeakCache
 from weldnn.core.dtype import BFLOAT16, DType
 from weldnn.core.errors import WeldnnError, printable
 from weldnn.core.sizes.symbolic import pinned
-from weldnn.core.sizes.trace import SizeTrace, size_class
+from weldnn.core.sizes.trace import SizeTrace
 from weldnn.core.verbose import log_primitive
-from weldnn.graph.plan.runnable import Runnable, footprint
-from weldnn.graph.store import Store
-from weldnn.runtime import planning_target
+from weldnn.runtime import Program, planning_target
+from weldnn.runtime.assembly import Assembly
+from weldnn.runtime.cache import PlanCache, SizeHistory, footprint
 from weldnn.runtime.memory import Recycler
 from weldnn.runtime.regions import dense_strides, strides_in_order
-from weldnn.runtime.sizes import SizeReplay
 from weldnn.runtime.stopping import stop_if_requested
+from weldnn.runtime.store import Store
 
 if TYPE_CHECKING:
     from weldnn.graph.ir import Graph
-    from weldnn.graph.plan.plan import Plan
 
 PLANS_KEPT = 256
 PLAN_BYTES_KEPT = 128 * 2**20
 _SHAPES_KEPT_AT_LEAST = 4  # for a model so large that those limits would hold fewer
-_MOST_PLANS_OF_A_CLASS = 12
-_REPEATS_WORTH_TUNING = 16
+_REASONS_SHOWN = 3
 _MOST_OPEN_ELEMENTS = 32
 _ANY_AXIS = tuple(range(64))  # as many as NumPy has
 
@@ -62,9 +55,9 @@ class Progress:
     plans: int = 0
     nbytes: int = 0
     """What a run needs of the cache up to here."""
-    first_sizes: Hashable = None
-    last_sizes: Hashable = None
-    repeats: int = 0
+    history: SizeHistory = field(default_factory=SizeHistory)
+    fixed_by: dict[str, None] = field(default_factory=dict)
+    """What has kept the next partition's plans from serving other sizes."""
 
 
 @dataclass(eq=False)
@@ -72,10 +65,12 @@ class Planned:
     graph: Graph | None
     """Before any pass. It is kept only for tools."""
     partition: Partition
-    plan: Runnable
+    program: Program
     progress: Progress | None = None
-    replay: SizeReplay | None = None
-    """Of a general plan."""
+
+    @property
+    def nbytes(self) -> int:
+        return self.partition.nbytes + self.program.nbytes
 
 
 class Part(NamedTuple):
@@ -83,20 +78,23 @@ class Part(NamedTuple):
 
     graph: Graph
     """Before any pass."""
-    plan: Plan
+    program: Program
     inputs: list[Array]
     partition: Partition
     tensors: Tensors
     """Those at hand before it runs."""
+    fixed_by: Sequence[str] = ()
 
     @property
     def fallbacks(self) -> Sequence[str]:
         return [*map(printable, self.partition.fallbacks)]
 
     def explain(self) -> str:
-        """A table of its steps, and a line for each fallback."""
-        table = [self.plan.explain()] if self.plan.entries or not self.fallbacks else []
-        return "\n".join([*table, *self.fallbacks])
+        """A table of its steps, what needs a plan for each size, and a line for each fallback."""
+        plan = self.program.plan
+        table = [plan.explain()] if plan.entries or not self.fallbacks else []
+        reasons = [f"each size needs its own plan, for {printable(r)}" for r in self.fixed_by]
+        return "\n".join([*table, *reasons[:_REASONS_SHOWN], *self.fallbacks])
 
 
 Visit = Callable[[Part], None]
@@ -116,7 +114,7 @@ class _Request(NamedTuple):
     """Enough to plan for the tensors again, without keeping them. None for what is no array."""
 
 
-class Plans(LruCache):
+class Plans(PlanCache):
     def __init__(
         self,
         source: ModelSource,
@@ -124,7 +122,7 @@ class Plans(LruCache):
         precision: DType,
         saved: SavedPlans | None = None,
     ) -> None:
-        super().__init__(PLANS_KEPT, PLAN_BYTES_KEPT, _footprint)
+        super().__init__(PLANS_KEPT, PLAN_BYTES_KEPT)
         self._determining, self._disabled = source.shape_determining, disabled
         self._precision, self._saved = precision, saved
         self._restored: Hashable = None
@@ -141,8 +139,7 @@ class Plans(LruCache):
     def run(self, tensors: Tensors, visit: Visit | None = None) -> Tensors:
         """`visit` sees each partition before it runs. The last is then not run."""
         progress: Progress | None = self._start
-        misses, threads = self.misses, planning_target().threads
-        this_run = []
+        misses, this_run = self.misses, []
         try:
             while progress:
                 stop_if_requested()
@@ -153,13 +150,14 @@ class Plans(LruCache):
                     visit(part)
                     if not planned.progress:
                         return tensors
-                    plan = planned.plan
+                    program = planned.program
                 else:
-                    planned, plan = self._find(progress, threads, request)
+                    key, make = (progress, request.form), partial(self._make, progress, request)
+                    planned, program = self.find_sized(key, request.symbols, progress.history, make)
                 partition = planned.partition
                 if partition.outputs:
                     inputs = _inputs(partition, tensors)
-                    tensors.update(zip(partition.outputs, plan.run(*inputs), strict=True))
+                    tensors.update(zip(partition.outputs, program.run(*inputs), strict=True))
                 if partition.finish:
                     tensors = partition.finish(tensors)
                 progress = planned.progress
@@ -183,50 +181,24 @@ class Plans(LruCache):
         planned = self._plan(progress, request, exact=True, keeps_graph=True)
         if saved := self._saved:
             saved.close()  # later plans share arrays with this one, whose making was not recorded
-        key = (progress, planning_target().threads, request.form), request.symbols
-        self.get(key, partial(replace, planned, graph=None), evicts=False)
+        key = (progress, request.form), request.symbols
+        self.find(key, partial(replace, planned, graph=None), evicts=False)
         assert planned.graph
-        plan, partition, tensors = cast("Plan", planned.plan), planned.partition, request.tensors
-        return planned, Part(
-            planned.graph, plan, _inputs(partition, tensors), partition, {**tensors}
-        )
+        partition, tensors = planned.partition, {**request.tensors}
+        details = _inputs(partition, tensors), partition, tensors, [*progress.fixed_by]
+        return planned, Part(planned.graph, planned.program, *details)
 
-    def _find(
-        self, progress: Progress, threads: int, request: _Request
-    ) -> tuple[Planned, Runnable]:
-        form, symbols = (progress, threads, request.form), request.symbols
-        key = form, symbols
-        if symbols:
-            progress.first_sizes = progress.first_sizes or symbols
-            progress.repeats = (progress.repeats + 1) * (progress.last_sizes == symbols)
-            progress.last_sizes = symbols
-            is_usual = symbols == progress.first_sizes or progress.repeats >= _REPEATS_WORTH_TUNING
-            if not (is_usual or key in self):
-                make = partial(self._plan, progress, request, exact=False)
-                for number in range(_MOST_PLANS_OF_A_CLASS):
-                    planned = self.get(
-                        (form, number, *map(size_class, symbols)), make, evicts=False
-                    )
-                    if not planned.replay:
-                        break
-                    if (results := planned.replay.results(symbols)) is not None:
-                        return planned, planned.plan.bound(results)
-        planned = self.get(key, partial(self._exact_plan, progress, request, key), evicts=False)
-        return planned, planned.plan
-
-    def _exact_plan(self, before: Progress, request: _Request, key: Hashable) -> Planned:
+    def _make(self, before: Progress, request: _Request, exact: bool) -> Planned:
         """A model's first plan may come from an earlier process, or be saved for a later one."""
         saved, self._saved = self._saved, None
-        if not saved or before is not self._start:
-            return self._plan(before, request, exact=True)
+        if not (saved and exact and before is self._start):
+            return self._plan(before, request, exact=exact)
         description = request.form, request.symbols, planning_target()
-        if found := saved.find(description, self._recycler):
-            self._restored = key
-            return Planned(None, *found)
+        if found := saved.find(description):
+            self._restored = ((before, request.form), request.symbols), planning_target()
+            return Planned(None, found[0], Program.load(found[1], recycler=self._recycler))
         with saved.recording():
-            planned = self._plan(before, request, exact=True)
-            saved.save(description, planned.partition, cast("Plan", planned.plan))
-        return planned
+            return self._plan(before, request, exact=True, save=partial(saved.save, description))
 
     def _request(self, rest: Continuation, tensors: Tensors) -> _Request:
         form: list[Hashable] = []
@@ -281,27 +253,37 @@ class Plans(LruCache):
         return given
 
     def _plan(
-        self, before: Progress, request: _Request, *, exact: bool, keeps_graph: bool = False
+        self,
+        before: Progress,
+        request: _Request,
+        *,
+        exact: bool,
+        keeps_graph: bool = False,
+        save: Callable[[Partition, Program, Sequence[Array]], None] | None = None,
     ) -> Planned:
         with self._planning:
             self.discard(self._restored)  # it shares no weights with the plans that are made here
             self._restored = None
             trace = SizeTrace(exact=exact)
             try:
-                planned = self._build(before.rest, request.tensors, trace)
-                planned.replay = None if exact else SizeReplay(trace)
-            except (WeldnnError, TypeError, ValueError, AttributeError) as error:
+                graph, partition, assembly = self._build(before.rest, request.tensors, trace)
+                before.fixed_by |= {} if exact else trace.pinned_by
+            except WeldnnError as error:
                 if not trace.rows:
                     raise
                 # Plain numbers either give the error that the user should see, or a plan for them.
-                planned = self._build(before.rest, request.tensors, None)
+                graph, partition, assembly = self._build(before.rest, request.tensors, None)
+                before.fixed_by[f"this reason: {error}"] = None
                 log_primitive("# sizes are fixed", f"as symbols they gave {error!r}")
             finally:
                 trace.close()
-            planned.graph = planned.graph if keeps_graph else None
-            if planned.graph:
-                _pin_sizes(planned.graph)
-            plans, nbytes = before.plans + 1, before.nbytes + _footprint([planned])
+            program = Program.load(assembly, self._store, self._recycler)
+            planned = Planned(graph if keeps_graph else None, partition, program)
+            if save:
+                save(partition, program, assembly.constants)
+            if keeps_graph:
+                _pin_sizes(graph)
+            plans, nbytes = before.plans + 1, before.nbytes + footprint([planned])
             self.capacity = max(self.capacity, _SHAPES_KEPT_AT_LEAST * plans)
             self.byte_limit = max(self.byte_limit, _SHAPES_KEPT_AT_LEAST * nbytes)
             if rest := planned.partition.following:
@@ -310,12 +292,14 @@ class Plans(LruCache):
                 )
             return planned
 
-    def _build(self, rest: Continuation, tensors: Tensors, trace: SizeTrace | None) -> Planned:
+    def _build(
+        self, rest: Continuation, tensors: Tensors, trace: SizeTrace | None
+    ) -> tuple[Graph, Partition, Assembly]:
         # A saved plan needs no compiler, whose import would take longer than all the rest.
         import_whole("weldnn.graph.passes.bfloat16")
-        import_whole("weldnn.graph.plan.plan")
+        import_whole("weldnn.graph.plan.planner")
         from weldnn.graph.passes.bfloat16 import permit_bfloat16
-        from weldnn.graph.plan.plan import Plan
+        from weldnn.graph.plan.planner import PlanOptions, plan_graph
 
         given = self._stand_ins(rest, tensors, trace.symbol if trace else int)
         graph, partition = rest.build(given)
@@ -324,20 +308,13 @@ class Plans(LruCache):
         if trace:
             trace.finds_constants = False
         inputs = partition.inputs.items()
-        plan = Plan(
-            graph,
-            store=self._store,
-            recycler=self._recycler,
-            disabled=self._disabled,
+        options = PlanOptions(
             input_strides=[_strides(tensors[name], given[name].shape, t) for name, t in inputs],
+            trace=trace,
+            disabled=self._disabled,
+            store=self._store,
         )
-        return Planned(graph, partition, plan)
-
-
-def _footprint(entries: Iterable[Planned]) -> int:
-    entries = list(entries)
-    own = total_bytes(part for e in entries for part in (e.partition, e.replay) if part)
-    return own + footprint(entry.plan for entry in entries)
+        return graph, partition, plan_graph(graph, options)
 
 
 def _pin_sizes(graph: Graph) -> None:

@@ -14,7 +14,7 @@ import sys
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,15 +31,11 @@ from weldnn.core.stored.derivations import (
     bytes_of,
     owner_of,
 )
-from weldnn.graph.plan.runnable import OutputForm, Runnable
 from weldnn.jit import disk_cache
-from weldnn.jit.compiler import link
 from weldnn.runtime import Program
-from weldnn.runtime.memory import Recycler, Slabs, shared_recycler
-from weldnn.runtime.program import Outline
-
-if TYPE_CHECKING:
-    from weldnn.graph.plan.plan import Plan
+from weldnn.runtime.assembly import Assembly
+from weldnn.runtime.memory import Slabs
+from weldnn.runtime.plan import Plan
 
 MOST_ENTRY_BYTES = disk_cache.BYTES_LIMIT // 8
 _SMALL = 2**15  # bytes. Planning may swap an array up to this size for an equal one.
@@ -74,27 +70,22 @@ class SavedPlans:
             **pickle.loads(entry),
         )
 
-    def find(self, request: object, recycler: Recycler) -> tuple[Partition, Runnable] | None:
+    def find(self, request: object) -> tuple[Partition, Assembly] | None:
         file = self._file
         if file is None or (found := disk_cache.read(self._key(request))) is None:
             return None
-        entry, slabs = _Entry(*pickle.loads(found)), Slabs()
-        blocks: list[Block] = pickle.loads(entry.blocks)
-        kept, known = {number for number, _ in entry.running.constants}, dict[Block, Array]()
+        partition, plan, pickled, places = _Entry(*pickle.loads(found))
+        blocks: list[Block] = pickle.loads(pickled)
+        lasting = {number for number, _ in places[: plan.lasting_constants]}
+        known, slabs = dict[Block, Array](), Slabs()
         for number, block in enumerate(blocks):
             # What is only packed is read where it lies, aligned or not.
-            contents = np.empty(0) if block.origin is None else block.memory(file, dict(known))
-            if number in kept or block.origin is None:
+            known[block] = contents = block.memory(file, dict(known))
+            if number in lasting:
                 known[block] = slabs.empty([block.nbytes], np.uint8)
-                known[block][: contents.size] = contents
-            else:
-                known[block] = contents
-        memory = [*known.values()]
-        _restored(entry.packing, memory, shared_recycler).run()
-        plan = Runnable(_restored(entry.running, memory, recycler), *entry.results, recycler)
-        plan.nbytes += sum(blocks[number].nbytes for number in kept)
+                known[block][:] = contents
         self.close()
-        return entry.partition, plan
+        return partition, Assembly(plan, [known[blocks[n]][offset:] for n, offset in places])
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -109,19 +100,18 @@ class SavedPlans:
         """No plan will be saved from now on, so free what that would take."""
         self._journal = self._originals = None
 
-    def save(self, request: object, partition: Partition, plan: Plan) -> None:
+    def save(
+        self, request: object, partition: Partition, program: Program, constants: Sequence[Array]
+    ) -> None:
         """Unless Python has a part in its runs, or they change it, or it would take weights."""
         source, journal, originals = self._source, self._journal, self._originals
-        if not (source and journal and originals) or partition.finish or plan.has_state:
+        if not (source and journal and originals) or partition.finish or program.plan.has_state:
             return
-        packed = [entry for entry in dict.fromkeys(plan.held) if entry.steps]
-        blocks = _Blocks(journal, [entry.arrays[0] for entry in packed])
-        packing = blocks.saved(Program([step for entry in packed for step in entry.steps]))
-        running = blocks.saved(plan.program)
+        blocks = _Blocks(journal)
+        places = [*map(blocks.place, constants)]
         if (recipes := blocks.pickled(originals)) is None:
             return
-        results = [([*map(int, sizes)], *rest) for sizes, *rest in plan.output_forms], plan.faults
-        entry = pickle.dumps((partition, results, recipes, packing, running))
+        entry = pickle.dumps((partition, program.stored_plan(), recipes, places))
         if len(entry) > MOST_ENTRY_BYTES or _onnx_versions() != self._onnx:
             return
         disk_cache.write(self._key(request), entry)
@@ -151,20 +141,13 @@ class SavedPlans:
             return self._source
 
 
-class _SavedProgram(NamedTuple):
-    outline: Outline
-    images: list[bytes]
-    constants: list[tuple[int, int]]
-    """The block of each, and how far into that its first element lies."""
-
-
 class _Entry(NamedTuple):
     partition: Partition
-    results: tuple[Sequence[OutputForm], Sequence[str]]
+    plan: Plan
     blocks: bytes
     """A pickle of their list."""
-    packing: _SavedProgram
-    running: _SavedProgram
+    places: list[tuple[int, int]]
+    """The block of each of the plan's constants, and how far into that its first element lies."""
 
 
 class _Originals:
@@ -207,16 +190,18 @@ class _Originals:
 
 
 class _Blocks:
-    """Numbers the blocks that programs use. Kernels fill the `packed` arrays."""
+    """Numbers the allocations that hold a plan's constants."""
 
-    def __init__(self, journal: Journal, packed: Sequence[Array]) -> None:
-        self._journal, self._packed = journal, {id(a): Block(a.nbytes, None) for a in packed}
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
         self._numbers: dict[Block, int] = {}
         self._derived: dict[Block, Array] = {}
 
-    def saved(self, program: Program) -> _SavedProgram:
-        images = [code.image for code in program.code]
-        return _SavedProgram(program.outline(), images, [*map(self._place, program.constants)])
+    def place(self, array: Array) -> tuple[int, int]:
+        block, placement = self._journal.view(array)
+        if isinstance(block.origin, Call):
+            self._derived[block] = owner_of(array)
+        return self._numbers.setdefault(block, len(self._numbers)), placement.offset
 
     def pickled(self, originals: _Originals) -> bytes | None:
         """None unless each block can be made again, to the bit, from the file."""
@@ -230,15 +215,6 @@ class _Blocks:
                 return None
             known[block] = bytes_of(array)
         return stream.getvalue()
-
-    def _place(self, array: Array) -> tuple[int, int]:
-        if block := self._packed.get(id(array)):
-            offset = 0
-        else:
-            block, (_, _, offset, _) = self._journal.view(array)
-            if isinstance(block.origin, Call):
-                self._derived[block] = owner_of(array)
-        return self._numbers.setdefault(block, len(self._numbers)), offset
 
 
 class _WeightlessPickler(pickle.Pickler):
@@ -262,11 +238,6 @@ def _onnx_versions() -> tuple[str | None, str | None]:
     with suppress(metadata.PackageNotFoundError):  # as in a frozen program
         installed = metadata.version("onnx")
     return getattr(sys.modules.get("onnx"), "__version__", installed), installed
-
-
-def _restored(saved: _SavedProgram, memory: Sequence[Array], recycler: Recycler) -> Program:
-    constants = [memory[number][offset:] for number, offset in saved.constants]
-    return Program.from_outline(saved.outline, link(saved.images), constants, recycler)
 
 
 def _is_plain(array: Array) -> bool:

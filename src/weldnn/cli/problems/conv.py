@@ -15,7 +15,7 @@ from weldnn.graph.ir import Graph, Op, Value, constant_value
 from weldnn.graph.lowering import channels_last
 from weldnn.graph.ops.conv import Conv, ConvTranspose
 from weldnn.graph.ops.conv_backward import WeightGradient
-from weldnn.graph.plan.plan import Plan
+from weldnn.graph.plan.planner import load_graph
 from weldnn.runtime.regions import strides_in_order
 
 KINDS = ("conv", "conv_transpose", "conv_backward_weight")
@@ -62,8 +62,9 @@ class ConvReplay:
         graph, images = self._graph()
         order = channels_last(self.problem.window.rank + 2)
         strides = [strides_in_order(image.shape, order) for image in images]
-        plan = Plan(graph, disabled=disabled, input_strides=strides, output_orders=[order])
-        return partial(plan.run, *images)
+        result = [strides_in_order(graph.outputs[0].shape, order)]
+        program = load_graph(graph, disabled=disabled, input_strides=strides, output_strides=result)
+        return partial(program.run, *images)
 
     def expected(self) -> dict[str, Array]:
         graph, images = self._graph()

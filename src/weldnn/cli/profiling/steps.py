@@ -17,7 +17,7 @@ from weldnn.cli.report import Report
 from weldnn.cli.table import format_cell, format_shape, format_table
 from weldnn.core.errors import ArgumentError
 from weldnn.core.system.files import refuse_to_overwrite
-from weldnn.graph.lowering import Entry
+from weldnn.runtime.plan import Entry
 from weldnn.runtime.pool import get_num_threads
 
 _LEAST_RUNS = 3
@@ -29,9 +29,9 @@ def explain(job: Job) -> Report:
     steps = [
         {**_description(entry), "layout": entry.layout, "types": entry.types, "fused": entry.fused}
         for part in parts
-        for entry in part.plan.entries
+        for entry in part.program.plan.entries
     ]
-    arena = max(part.plan.program.arena_bytes for part in parts)
+    arena = max(part.program.plan.arena_bytes for part in parts)
     data = {"steps": steps, "fallbacks": _fallbacks(parts), "arena bytes": arena}
     return Report("\n".join(map(Part.explain, parts)), data)
 
@@ -45,10 +45,10 @@ def profile(job: Job, seconds: float, top: int | None, roofline: Path | None) ->
     if roofline:
         refuse_to_overwrite("--roofline", roofline, job.files(model.get_inputs()))
     parts = model._parts(feeds)
-    entries = [entry for part in parts for entry in part.plan.entries]
+    entries = [entry for part in parts for entry in part.program.plan.entries]
     times = _time_entries(parts, seconds * 3 / 4)
     for part in filter(attrgetter("fallbacks"), parts):
-        entries.append(Entry("; ".join(part.fallbacks), "fallback", (), "", (), 0, 0, 0))
+        entries.append(Entry("; ".join(part.fallbacks), "fallback"))
         times.append(_time_fallbacks(part))
     whole = median_seconds(lambda: model.run(None, feeds), seconds / 4)
     limits, total = measure_limits(), sum(times)
@@ -91,14 +91,14 @@ def _time_entries(parts: Sequence[Part], duration: float) -> list[float]:
     runs: list[list[float]] = []
     stop = time.perf_counter() + duration
     while len(runs) < _LEAST_RUNS or time.perf_counter() < stop:
-        runs.append([taken for part in parts for taken in part.plan.time_entries(*part.inputs)])
+        runs.append([taken for part in parts for taken in part.program.time_entries(*part.inputs)])
     return [*map(float, np.median(runs, axis=0))]
 
 
 def _time_fallbacks(part: Part) -> float:
     finish, names = part.partition.finish, part.partition.outputs
     assert finish
-    tensors = part.tensors | dict(zip(names, part.plan.run(*part.inputs), strict=True))
+    tensors = part.tensors | dict(zip(names, part.program.run(*part.inputs), strict=True))
     return median_seconds(lambda: finish(dict(tensors)), 0.01)
 
 

@@ -8,7 +8,9 @@ guards, and code that knows nothing of symbols stays right.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from enum import IntEnum
 from numbers import Real
 from typing import Any, NamedTuple
@@ -59,6 +61,19 @@ def size_class(size: int) -> int:
     return size if size < 3 else 1 << (size - 1).bit_length()
 
 
+_subject = ContextVar[object]("subject", default="an optimization")
+
+
+@contextmanager
+def attributing(subject: object) -> Iterator[None]:
+    """Sizes that are pinned within this are put down to `subject`, such as a node."""
+    token = _subject.set(subject)
+    try:
+        yield
+    finally:
+        _subject.reset(token)
+
+
 class SizeTrace:
     """An `exact` one is for the sizes at hand alone, so its plan is tuned to them."""
 
@@ -71,6 +86,8 @@ class SizeTrace:
         """
         self.rows: dict[tuple[Opcode, int, int], int] = {}
         self._sizes: dict[tuple[Opcode, int, int], Any] = {}
+        self.pinned_by: dict[str, None] = {}
+        """What has needed the very number of a size that varies within its class."""
 
     def symbol(self, value: int) -> Any:
         """The next of the numbers that each run brings. The caller vouches for its class."""
@@ -175,6 +192,8 @@ class Size:
         if type(a) is Size and a is not b:
             a.trace.guard(Opcode.IS_EQUAL if is_equal else Opcode.IS_UNEQUAL, a, b)
             a.is_pinned = is_equal and type(b) is int
+            if a.is_pinned and a.probes.low != a.probes.high:
+                a.trace.pinned_by[str(_subject.get())] = None
         return is_equal
 
     def __hash__(self) -> int:

@@ -27,8 +27,8 @@ class Block:
     """One allocation, and what fills it."""
 
     nbytes: int
-    origin: Call | InFile | Repeated | Array | None
-    """The array that owns it, if no recorded call made it. None if kernels fill it."""
+    origin: Call | InFile | Repeated | Array
+    """The array that owns it, if no recorded call made it."""
 
     def memory(self, file: bytes, known: dict[Block, Array]) -> Array:
         """Its bytes, made again unless they are `known`. What it takes on the way joins those."""
@@ -41,7 +41,6 @@ class Block:
                 case Repeated(pattern):
                     known[self] = np.frombuffer(pattern * (self.nbytes // len(pattern)), np.uint8)
                 case array:
-                    assert array is not None
                     known[self] = bytes_of(array)
         return known[self]
 

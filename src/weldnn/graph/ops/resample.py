@@ -56,7 +56,6 @@ class Resampling(KernelOp):
             order = order_like(plan.placements[y](order))  # so that the smaller side is reordered
         src, dst = plan.read_as(x, order).transpose(*order), plan.write(y, order).transpose(*order)
         steps = resample_steps(src, dst, [taps[axis] for axis in order])
-        plan.own_bytes += sum(12 * axis.indices.size for axis in taps if axis)
         plan.emit(node, self.label, steps, flops=dst.size)
 
     def _checked(self, x: Shape, y: Shape) -> Sequence[Shape]:

@@ -49,7 +49,6 @@ class ResampleGradient(KernelOp):
             src = plan.read_as(dy, order, dense=True).transpose(*order)
             dst = plan.write(dx, order, dense=True).transpose(*order)
             steps = resample_gradient_steps(src, dst, [taps[axis] for axis in order])
-            plan.own_bytes += sum(20 * axis.indices.size for axis in taps if axis)
             plan.emit(node, self.label, steps, flops=src.size)
         else:
             plan.bind(dx, plan.read(dy))

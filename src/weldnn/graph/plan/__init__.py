@@ -1,1 +1,1 @@
-"""Graphs that are ready to run: for inference, for training, and for single calls."""
+"""Turns a graph into a plan."""

@@ -53,14 +53,14 @@ def place_concatenated_inputs(graph: Graph, plan: Lowering) -> None:
                 plan.placements.setdefault(part, _PartOf(plan, node.output, narrow))
 
 
-def place_sums_on_addends(graph: Graph, plan: Lowering) -> None:
+def place_sums_on_addends(graph: Graph, plan: Lowering, prepared: Iterable[Value]) -> None:
     """Have a convolution overwrite its addend where nothing reads that later, to spare the cache.
 
-    The addend must have a buffer of its own, of which no view is left.
+    The addend must have a buffer of its own, of which no view is left, and must not be `prepared`.
     """
     last_readers = {value: node for node in graph.nodes for value in node.operands}
     viewed = {v for node in graph.nodes if not _makes_own_buffer(node) for v in node.operands}
-    producers, taken = graph.producers(), {*graph.outputs, *plan.placements}
+    producers, taken = graph.producers(), {*graph.outputs, *plan.placements, *prepared}
     for node in graph.nodes:
         links = node.op.members.nodes if isinstance(node.op, Chain) else [node]
         add = ConvInputs.of(links[-1]).add if isinstance(links[-1].op, Conv) else None

@@ -12,7 +12,7 @@ from weldnn.api.model.source import OpenTensor
 from weldnn.core.dtype import BYTES, COMPUTED, FLOAT32
 from weldnn.core.errors import ModelError, WeldnnError
 from weldnn.core.sizes.arrays import OpenArray
-from weldnn.core.sizes.trace import settled
+from weldnn.core.sizes.trace import attributing, settled
 from weldnn.core.stored.derivations import derived
 from weldnn.graph.compose import shared_constant
 from weldnn.graph.ir import Value
@@ -112,7 +112,8 @@ class Translator:
     def translate(self, operations: Iterable[Operation]) -> None:
         for operation in operations:
             try:
-                self._translate(operation)
+                with attributing(operation):
+                    self._translate(operation)
             except Declined as reason:
                 self.fallbacks[operation] = str(reason)
                 self._after_graph.update(filter(None, operation.outputs))

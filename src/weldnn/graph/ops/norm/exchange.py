@@ -8,9 +8,10 @@ import numpy as np
 from weldnn.core.arrays import Array, Shape
 from weldnn.core.dtype import FLOAT32
 from weldnn.graph.ir import Node
-from weldnn.graph.lowering import Interlude, KernelOp, Lowering
+from weldnn.graph.lowering import KernelOp, Lowering
 from weldnn.kernels.movement.reorder import reorder_steps
 from weldnn.runtime import temporary
+from weldnn.runtime.steps import interlude
 
 _ROWS = 3
 
@@ -43,7 +44,7 @@ class Exchange(KernelOp):
             for row, vector in enumerate(node.operands)
             for step in reorder_steps(plan.read(vector), matrix[row], plan.target)
         ]
-        plan.interludes.append(Interlude(len(plan.steps) + len(steps), self.communicate, matrix))
+        steps.append(interlude(self.communicate, matrix))
         for row, vector in enumerate(node.outputs):
             steps += reorder_steps(matrix[row], plan.write(vector, [0]), plan.target)
         plan.emit(node, self.label, steps)

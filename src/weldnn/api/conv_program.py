@@ -1,8 +1,7 @@
 """The one route from a call to a convolution or its gradients: a plan of those nodes alone."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,14 +16,22 @@ from weldnn.core.layout import Layout, storage_shape
 from weldnn.graph.autodiff.derivatives import chain_rule
 from weldnn.graph.compose import reshape
 from weldnn.graph.ir import Graph, Value
-from weldnn.graph.lowering import channels_last
+from weldnn.graph.lowering import Lowering, channels_last
 from weldnn.graph.ops.conv import Convolution, ConvTranspose
 from weldnn.graph.ops.conv_backward import BiasGradient, WeightGradient
 from weldnn.graph.ops.elementwise import Elementwise
 from weldnn.graph.ops.movement import Pad, Transpose, slice_along
-from weldnn.graph.plan.call import CallPlan
+from weldnn.graph.passes.bfloat16 import store_in_bfloat16
+from weldnn.graph.passes.dead_code import drop_unused
+from weldnn.graph.passes.schedules import choose_schedules
+from weldnn.graph.plan.planner import load_graph
 from weldnn.kernels.movement.layouts import Placement
+from weldnn.runtime import planning_target
+from weldnn.runtime.memory import address_of
+from weldnn.runtime.plan import FORWARD
+from weldnn.runtime.program import Prepared
 from weldnn.runtime.regions import dense_strides, strides_in_order
+from weldnn.runtime.store import shared_store
 
 Tensors = Mapping[str, tuple[Shape, Placement]]
 """By name, each one's shape as (batch, channels, *spatial), and how it lies.
@@ -35,67 +42,78 @@ and dadd, and the inputs that these need.
 _RESULTS = ("y", "dx", "dweight", "dbias", "dadd")
 
 
-class ConvPlan(CallPlan):
-    def __init__(self, op: Convolution, tensors: Tensors, *, prepacked: bool) -> None:
-        self.op, self.tensors = op, tensors
-        graph, given = Graph(), {}
-        inputs = [n for n in tensors if n not in _RESULTS and not (prepacked and n == "weight")]
+class ConvProgram:
+    """The program of one operation. With `keeps_weight`, it takes the weight as a `KeptWeight`."""
+
+    def __init__(self, op: Convolution, tensors: Tensors, *, keeps_weight: bool) -> None:
+        self.op, self.tensors, self._keeps_weight = op, tensors, keeps_weight
+        inputs = [name for name in tensors if name not in _RESULTS]
         results = [name for name in tensors if name in _RESULTS]
-        for name in inputs:
-            given[name] = _read(graph, *tensors[name])
-        weight = given.setdefault("weight", Value(tensors["weight"][0], FLOAT32))
+        graph = Graph()
+        given = {name: _read(graph, name, *tensors[name]) for name in inputs}
         made = _gradients(graph, op, given) if "dy" in given else {"y": _forward(graph, op, given)}
         graph.outputs = [_written(graph, made[name], tensors[name][1]) for name in results]
-        read, written = ([_strides(*tensors[n]) for n in names] for names in (inputs, results))
-        super().__init__(graph, read, written, weight if prepacked else None)
-        self.names = (*inputs, *results)
-        may_restrict = op.algorithm == "auto" and not op.restriction
-        is_inexact = any(s.is_winograd or s.problem.dtypes[0] != FLOAT32 for s in self.schedules)
-        self._heeds_filters = may_restrict and is_inexact
+        graph = choose_schedules(drop_unused(graph), Lowering(planning_target(), shared_store))
+        self.program = load_graph(
+            store_in_bfloat16(graph),
+            input_strides=[_strides(*tensors[name]) for name in inputs],
+            output_strides=[_strides(*tensors[name]) for name in results],
+            weights=[inputs.index("weight")] if keeps_weight else [],
+            is_scheduled=True,
+        )
+        self.names, self.nbytes = (*inputs, *results), self.program.nbytes
+        """The names are those of the program's slots."""
+        parts = self.program.plan.preparations
+        self.packing = tuple((part.recipe or object(), *part.results) for part in parts)
+        """Programs in which this is equal can take the same prepared weight."""
+        schedules = [node.schedule for node in graph.nodes if node.schedule]
+        is_inexact = any(s.is_winograd or s.problem.dtypes[0] != FLOAT32 for s in schedules)
+        self._may_be_restricted = is_inexact and op.algorithm == "auto" and not op.restriction
 
-    def heeding(self, weight: "Weight") -> "ConvPlan":
-        """This plan, or another if the filters have something against its algorithm."""
-        if not self._heeds_filters:
+    def restricted_for(self, weight: "Weight") -> "ConvProgram":
+        """This program, or another if these filters rule out its algorithm."""
+        if not self._may_be_restricted:
             return self
         if isinstance(weight, KeptWeight):
             restriction = weight.restriction
         else:
             restriction = judge_filters(np.asarray(weight), self.op.groups * self.op.flows_backward)
-        op, prepacked = (
-            replace(self.op, restriction=restriction, precision=FLOAT32),
-            bool(self._prepacked),
-        )
-        return conv_plan(op, self.tensors, prepacked=prepacked) if restriction else self
+        if not restriction:
+            return self
+        op = replace(self.op, restriction=restriction, precision=FLOAT32)
+        return conv_program(op, self.tensors, keeps_weight=self._keeps_weight)
 
     def execute(self, arrays: Mapping[str, Array], weight: "Weight") -> None:
         """The arrays have been checked, and no output overlaps another, but y may be add itself."""
-        plan = self.heeding(weight)
-        packed = weight.packed(plan) if isinstance(weight, KeptWeight) else ()
-        plan.program.run(*[arrays[name] for name in plan.names], *packed)
+        conv = self.restricted_for(weight)
+        prepared = weight.prepared_for(conv) if isinstance(weight, KeptWeight) else None
+        conv.program.run_at([address_of(arrays[name]) for name in conv.names], FORWARD, prepared)
 
 
 class KeptWeight:
     """A weight that never changes, so it is judged once, and packed once in each way."""
 
     def __init__(self, array: Array) -> None:
-        self.array, self.restriction = array, judge_filters(array)
+        self.array, self.restriction, self._version = array, judge_filters(array), object()
         # Sizes of input may differ in their best packing. There are only so many packings.
-        self._packed = LruCache(capacity=6, byte_limit=2**34)
+        self._prepared = LruCache(capacity=6, byte_limit=2**34)
 
     @property
     def nbytes(self) -> int:
-        return self.array.nbytes + self._packed.nbytes
+        return self.array.nbytes + self._prepared.nbytes
 
-    def packed(self, plan: CallPlan) -> Sequence[Array]:
-        return self._packed.get(plan.packings, partial(plan.pack, self.array)).arrays
+    def prepared_for(self, conv: ConvProgram) -> Prepared:
+        return self._prepared.get(
+            conv.packing, lambda: conv.program.prepare([address_of(self.array)], [self._version])
+        )
 
 
 Weight = KeptWeight | ArrayLike
 
 
-def conv_plan(op: Convolution, tensors: Tensors, *, prepacked: bool = False) -> ConvPlan:
-    key = op, prepacked, *tensors.items()
-    return cached(key, lambda: ConvPlan(op, tensors, prepacked=prepacked))
+def conv_program(op: Convolution, tensors: Tensors, *, keeps_weight: bool = False) -> ConvProgram:
+    key = op, keeps_weight, *tensors.items()
+    return cached(key, lambda: ConvProgram(op, tensors, keeps_weight=keeps_weight))
 
 
 def _forward(graph: Graph, op: Convolution, given: Mapping[str, Value]) -> Value:
@@ -119,12 +137,12 @@ def _gradients(graph: Graph, op: Convolution, given: Mapping[str, Value]) -> dic
     return made | {"dbias": graph.add(BiasGradient(), dy)}
 
 
-def _read(graph: Graph, shape: Shape, placement: Placement) -> Value:
+def _read(graph: Graph, name: str, shape: Shape, placement: Placement) -> Value:
     """Add an input. One in blocks comes in the shape of its storage."""
     if not (isinstance(placement, Layout) and placement.block):
-        graph.inputs.append(Value(shape, FLOAT32))
+        graph.inputs.append(Value(shape, FLOAT32, name))
         return graph.inputs[-1]
-    graph.inputs.append(Value(stored := storage_shape(shape, placement), FLOAT32))
+    graph.inputs.append(Value(stored := storage_shape(shape, placement), FLOAT32, name))
     blocks = graph.add(Transpose((0, 1, len(shape), *range(2, len(shape)))), graph.inputs[-1])
     padded = reshape(graph, blocks, shape[0], stored[1] * placement.block, *shape[2:])
     return graph.add(slice_along(1, len(shape), 0, shape[1]), padded)

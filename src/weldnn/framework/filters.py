@@ -4,21 +4,20 @@ They are judged whenever they are packed, since modules of one class share their
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from torch import Tensor
 
-from weldnn.core.arrays import Array
+from weldnn.core.arrays import Shape
 from weldnn.core.filters import Restriction
+from weldnn.framework.cutting import MOVEMENTS
 from weldnn.graph.ir import Graph, Node, Value
 from weldnn.graph.ops.elementwise import Elementwise
-from weldnn.graph.ops.movement import Concat, Expand, Pad, Reshape, Slice, Transpose
+from weldnn.graph.ops.movement import Slice
 from weldnn.graph.ops.reduce import Reduce
 from weldnn.graph.passes.filters import judge, may_be_inexact, restricted
-
-MOVEMENTS = Concat | Expand | Pad | Reshape | Slice | Transpose
+from weldnn.runtime.memory import array_at
 
 Restrictions = tuple[tuple[Node, Restriction], ...]
 
@@ -55,22 +54,24 @@ def _origins(weight: Value, producers: dict[Value, Node]) -> set[Value] | None:
     return found
 
 
-def judge_all(filters: Iterable[Filters], inputs: Sequence[Tensor], learning: bool) -> Restrictions:
-    """Each convolution's restriction. Filters that are being trained get none."""
+def judge_all(
+    filters: Iterable[Filters],
+    addresses: Sequence[int],
+    strides: Sequence[Shape],
+    learning: Container[int] = (),
+) -> Restrictions:
+    """Each convolution's restriction. Filters that come from `learning` inputs get none."""
     found = []
     for conv, making, positions in filters:
-        if learning and any(inputs[i].requires_grad for i in positions):
+        if any(i in learning for i in positions):
             continue
+        given = zip(positions, making.inputs, strict=True)
+        arrays = [array_at(addresses[i], x.shape, x.dtype, strides[i]) for i, x in given]
         with np.errstate(all="ignore"):
-            weight = making.evaluate(*(_as_array(inputs[i]) for i in positions))[making.outputs[0]]
-        if restriction := judge(conv, weight):
+            values = making.evaluate(*(array.astype(np.float32, copy=False) for array in arrays))
+        if restriction := judge(conv, values[making.outputs[0]]):
             found.append((conv, restriction))
     return tuple(found)
-
-
-def _as_array(x: Tensor) -> Array:
-    """`Tensor.numpy` would forbid its owner ever to resize it."""
-    return np.from_dlpack(x.detach().float())
 
 
 def with_restrictions(graph: Graph, restrictions: Restrictions) -> Graph:

@@ -1,0 +1,187 @@
+"""Runs a piece of a framework's model, and its gradients, on tensors given by their addresses.
+
+A front end translates the piece into a graph. For each call it then asks the `Segment` for a
+`Call`, and wraps the arrays that this returns.
+"""
+
+import gc
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from weldnn.core.arrays import Array, Shape
+from weldnn.core.concurrency.lru import LruCache
+from weldnn.framework.filters import Restrictions, find_filters, judge_all, with_restrictions
+from weldnn.framework.saved import BlockLayout
+from weldnn.framework.weights import Digester, LatestSnapshot, Snapshot
+from weldnn.graph.ir import Graph
+from weldnn.graph.passes.bfloat16 import NARROW
+from weldnn.graph.plan.planner import load_graph
+from weldnn.runtime import Program, external
+from weldnn.runtime.cache import PlanCache
+from weldnn.runtime.memory import address_of
+from weldnn.runtime.plan import BACKWARD, FORWARD, Role
+from weldnn.runtime.regions import merge_axes, order_of, strides_in_order
+
+_MOST_PLANS, _MOST_PLAN_BYTES = 8, 64 * 2**20
+_MOST_SNAPSHOTS = {False: 8, True: 2}  # fewer in training, whose steps hardly notice packing anew
+_MOST_SNAPSHOT_BYTES = 2**30
+
+
+class Signature(NamedTuple):
+    """What a call's plan depends on, besides the graph."""
+
+    strides: tuple[Shape, ...]
+    """Of each input, in elements."""
+    wanted: tuple[int, ...] = ()
+    """The positions of the inputs that need gradients. Inference has none."""
+
+
+class WeightCache:
+    """What has been made of one layer's or model's weights. Let it live as long as they do."""
+
+    def __init__(self) -> None:
+        self.snapshots = {
+            trains: LruCache(most, _MOST_SNAPSHOT_BYTES) for trains, most in _MOST_SNAPSHOTS.items()
+        }
+        self.restrictions = WeakKeyDictionary["Segment", tuple[Restrictions, Array | None]]()
+        """What the weights rule out, and the digests for which that holds."""
+
+
+class Compiled:
+    """A segment's program for one signature."""
+
+    def __init__(self, program: Program, changeable: Collection[int]) -> None:
+        self.program, self.nbytes, self.digester = program, program.nbytes, Digester(program)
+        if backward := program.plan.phases.get(BACKWARD):
+            self.saved = backward.positions(Role.ACTIVATION, Role.WEIGHT)
+            """The inputs that the backward phase reads. They must not change until then."""
+            self.sources = backward.positions(Role.GRADIENT)
+            """The outputs whose gradients it takes."""
+            self.reached = backward.positions(Role.GRADIENT, is_output=True)
+            """The inputs whose gradients it gives."""
+            self.layout = BlockLayout(program.plan, changeable)
+
+
+class Call(NamedTuple):
+    """A program with its prepared weights. The methods take the addresses of tensors."""
+
+    compiled: Compiled
+    weights: Snapshot
+
+    def infer(self, inputs: Sequence[int]) -> list[Array]:
+        return self._run(FORWARD, inputs)
+
+    def forward(self, inputs: Sequence[int], *, seal: bool = False) -> tuple[list[Array], Array]:
+        """The outputs, and the block that `backward` needs. See `check_seal` for `seal`."""
+        block = self.compiled.layout.new_block()
+        outputs = self._run(FORWARD, inputs, arena=address_of(block))
+        self.compiled.layout.fill(block, inputs, seal=seal)
+        return outputs, block
+
+    def backward(
+        self, saved: Sequence[int], given: Sequence[int], block: Array, *, keeps_block: bool
+    ) -> list[Array]:
+        """The gradients of the `reached` inputs, from those `given` for the `sources`."""
+        if keeps_block:
+            return self._run(BACKWARD, [*saved, *given], saved_arena=address_of(block))
+        return self._run(BACKWARD, [*saved, *given], arena=address_of(block))
+
+    def has_same_weights(self, inputs: Sequence[int]) -> bool:
+        return np.array_equal(self.compiled.digester.digests(inputs), self.weights.digests)
+
+    def _run(self, phase: str, inputs: Sequence[int], **arena: int) -> list[Array]:
+        program = self.compiled.program
+        outputs = program.new_outputs(phase)
+        program.run_at([*inputs, *map(address_of, outputs)], phase, self.weights.prepared, **arena)  # type: ignore[arg-type]
+        return outputs
+
+
+class Segment:
+    """One graph with its plans. Its outputs are dense, with their axes in the order of the strides.
+
+    `weights` are the positions of the inputs that seldom change, and `changeable` of those that the
+    caller may overwrite before the backward pass.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        output_strides: Sequence[Shape],
+        weights: Sequence[int] = (),
+        changeable: Collection[int] = (),
+        disabled: frozenset[str] = frozenset(),
+    ) -> None:
+        self.graph, self.weights = graph, weights
+        self._changeable, self._disabled = changeable, disabled
+        outputs = zip(graph.outputs, output_strides, strict=True)
+        self._output_strides = [strides_in_order(y.shape, order_of(steps)) for y, steps in outputs]
+        self._plans, filters = PlanCache(_MOST_PLANS, _MOST_PLAN_BYTES), [*find_filters(graph)]
+        self._weight_filters = [f for f in filters if set(f.positions) <= set(weights)]
+        self._other_filters = [f for f in filters if not set(f.positions) <= set(weights)]
+
+    @cached_property
+    def inner_outputs(self) -> set[int]:
+        """The positions of the outputs that the graph also uses further."""
+        uses, outputs = self.graph.use_counts(), enumerate(self.graph.outputs)
+        wide = {node.output: node.operands[0] for node in self.graph.nodes if node.op == NARROW}
+        return {position for position, value in outputs if uses[wide.get(value, value)] > 1}
+
+    def call(
+        self, signature: Signature, inputs: Sequence[int], cache: WeightCache, *, check: bool = True
+    ) -> Call:
+        """Ready for the inputs at these addresses. Without `check`, weights are read only once."""
+        strides, wanted = signature
+        known, digests = cache.restrictions.get(self) or ((), None)
+        if digests is None:
+            known = judge_all(self._weight_filters, inputs, strides)
+        restrictions = known + judge_all(self._other_filters, inputs, strides, learning=wanted)
+        key = signature, restrictions
+        compiled = self._plans.find(key, lambda: self._compile(signature, restrictions))
+        # Without a check of their contents, only the addresses tell two sets of weights apart.
+        where = check or tuple(inputs[i] for i in self.weights)
+        latest = cache.snapshots[bool(wanted)].get(
+            (compiled, where), lambda: LatestSnapshot(compiled.program, compiled.digester)
+        )
+        snapshot = latest.of(inputs, check=check)
+        if self._weight_filters and snapshot.digests is not digests:
+            # Only the digests show that the weights have changed, which may call for another plan.
+            now = known if digests is None else judge_all(self._weight_filters, inputs, strides)
+            cache.restrictions[self] = now, snapshot.digests
+            if now != known:
+                return self.call(signature, inputs, cache, check=check)
+        return Call(compiled, snapshot)
+
+    def _compile(self, signature: Signature, restrictions: Restrictions) -> Compiled:
+        strides, inputs = signature.strides, self.graph.inputs
+        with _collector_paused():
+            program = load_graph(
+                with_restrictions(self.graph, restrictions),
+                input_strides=strides,
+                output_strides=self._output_strides,
+                weights=[i for i in self.weights if _is_dense(inputs[i].shape, strides[i])],
+                gradients=signature.wanted or None,
+                disabled=self._disabled,
+            )
+            return Compiled(program, self._changeable)
+
+
+def _is_dense(shape: Shape, strides: Shape) -> bool:
+    region = external(shape).restrided(shape, strides)
+    return merge_axes(region.transpose(*region.axis_order))[0].strides == (1,)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Planning's objects would set off a collection of all the framework's, which takes as long."""
+    was_collecting = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_collecting:
+            gc.enable()

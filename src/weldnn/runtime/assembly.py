@@ -1,0 +1,225 @@
+"""Makes a plan from steps: gives each buffer a place, and encodes the steps as words."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from weldnn.core.arrays import Array
+from weldnn.core.integers import round_up
+from weldnn.core.sizes.symbolic import may_vary, typical
+from weldnn.core.sizes.trace import Size, SizeTrace, value_of
+from weldnn.jit.compiler import Source
+from weldnn.runtime.arena import plan_arena
+from weldnn.runtime.entry import HEADER, PHASE
+from weldnn.runtime.plan import (
+    FORWARD,
+    PREPARE,
+    Entry,
+    OpenSize,
+    Pause,
+    Phase,
+    Plan,
+    Preparation,
+    Role,
+    Slot,
+)
+from weldnn.runtime.regions import Buffer, Region, Storage
+from weldnn.runtime.steps import ARENA, FAULTS, FIRST_SLOT, RECORD, SCRATCH, Step, Table, base
+from weldnn.runtime.store import Derived
+
+_PAGE = 4096
+_Places = dict[Buffer, tuple[int, int]]
+"""For each buffer, the word that names a base address, and a byte offset from that."""
+
+
+class Port(NamedTuple):
+    """A slot as planning knows it: with the region that steps use. See `Slot`."""
+
+    region: Region
+    name: str = ""
+    role: Role = Role.ACTIVATION
+    is_output: bool = False
+    position: int = 0
+
+
+class Draft(NamedTuple):
+    """A phase's steps and slots."""
+
+    steps: Sequence[Step]
+    ports: Sequence[Port]
+
+
+class Assembly(NamedTuple):
+    """A plan, with what it refers to by number and cannot hold."""
+
+    plan: Plan
+    constants: Sequence[Array]
+    interludes: Sequence[Callable[[Array], None]] = ()
+    derived: Sequence[Derived] = ()
+    """Entries of a store that later plans can share for as long as this one lives."""
+
+
+def assemble(
+    drafts: Mapping[str, Draft],
+    preparations: Sequence[tuple[str | None, Sequence[Step]]] = (),
+    *,
+    faults: Mapping[str, Region] | None = None,
+    entries: Sequence[Entry] = (),
+    trace: SizeTrace | None = None,
+    has_state: bool = False,
+) -> Assembly:
+    """`preparations` are the parts of the prepare phase, each with its recipe.
+
+    That phase takes those of the forward phase's slots that it reads.
+    """
+    preparing, faults = [step for _, steps in preparations for step in steps], faults or {}
+    running = [step for draft in drafts.values() for step in draft.steps]
+    lasting, temporary = buffers_of(running), buffers_of(preparing)
+    constants = [b for b in lasting | temporary if b.storage is Storage.CONSTANT]
+    prepared = [b for b in temporary if b.storage is Storage.TEMPORARY and b in lasting]
+    places: _Places = {
+        **{b: (base(Table.CONSTANTS, number), 0) for number, b in enumerate(constants)},
+        **{b: (base(Table.PREPARED, number), 0) for number, b in enumerate(prepared)},
+        **{r.buffer: (FAULTS, 16 * number) for number, r in enumerate(faults.values())},
+    }
+    weights = [port for port in drafts[FORWARD].ports if port.region.buffer in temporary]
+    groups = [(drafts, running), ({PREPARE: Draft(preparing, weights)}, preparing)]
+    encoder, phases = _Encoder(len(drafts) + 1), {}
+    for group, steps in groups:
+        own, memory = _lay_out(steps, places)
+        for name, draft in group.items():
+            phases[name] = encoder.add_phase(draft, places | own, *memory)
+    plan = Plan(
+        encoder.finish(trace, len(faults)),
+        tuple(encoder.kernels),
+        phases,
+        tuple(_described(preparations, constants, [w.region.buffer for w in weights], prepared)),
+        sum(buffer in lasting for buffer in constants),
+        trace.symbols if trace and not trace.is_exact else 0,
+        tuple(faults),
+        tuple(entries),
+        has_state,
+    )
+    arrays: list[Any] = [buffer.array for buffer in constants]
+    return Assembly(plan, arrays, encoder.interludes)
+
+
+def buffers_of(steps: Iterable[Step]) -> dict[Buffer, None]:
+    """All that these steps read or write, in the order of first use."""
+    return {buffer: None for step in steps for leaf in step.leaves() for _, buffer in leaf.buffers}
+
+
+def _lay_out(steps: Sequence[Step], placed: _Places) -> tuple[_Places, tuple[int, int]]:
+    """The places of the other temporaries and of the scratch, and the bytes that each kind takes.
+
+    Threads run a step's parts at different times, so only scratch is shared among those.
+    """
+    moments = [(time, parts) for time, step in enumerate(steps) for parts in step.moments()]
+    uses = [
+        (time, moment, buffer)
+        for moment, (time, parts) in enumerate(moments)
+        for leaf in parts
+        for _, buffer in leaf.buffers
+        if buffer not in placed
+    ]
+    arena, arena_bytes = plan_arena((t, b) for t, _, b in uses if b.storage is Storage.TEMPORARY)
+    scratch, scratch_bytes = plan_arena((m, b) for _, m, b in uses if b.storage is Storage.SCRATCH)
+    places = {buffer: (ARENA, offset) for buffer, offset in arena.items()}
+    places |= {buffer: (SCRATCH, offset) for buffer, offset in scratch.items()}
+    return places, (round_up(arena_bytes, _PAGE), round_up(scratch_bytes, _PAGE))
+
+
+def _described(
+    preparations: Sequence[tuple[str | None, Sequence[Step]]], *tables: Sequence[Buffer]
+) -> Iterable[Preparation]:
+    """`tables` are the constants, the prepare phase's slots, and the prepared buffers."""
+    constants, slots, prepared = ({b: n for n, b in enumerate(table)} for table in tables)
+    first = 0
+    for recipe, steps in preparations:
+        used, own = buffers_of(steps), range(first, first + len(steps))
+        if results := {prepared[buffer]: buffer.nbytes for buffer in used if buffer in prepared}:
+            read = (tuple(table[b] for b in used if b in table) for table in (constants, slots))
+            yield Preparation(recipe, own, next(read), next(read), results)
+        first = own.stop
+
+
+class _Encoder:
+    """Writes the words that `entry.py` describes. One refers to another by their distance."""
+
+    def __init__(self, phases: int) -> None:
+        self.kernels: dict[Source, int] = {}
+        self.interludes: list[Callable[[Array], None]] = []
+        self._words: list[Any] = [0] * (len(HEADER) + phases * len(PHASE))
+        self._phases = 0
+        self._places: _Places = {}
+
+    def add_phase(self, draft: Draft, places: _Places, arena: int, scratch: int) -> Phase:
+        (steps, ports), number = draft, self._phases
+        slots = {p.region.buffer: (base(Table.CALL, i), 0) for i, p in enumerate(ports, FIRST_SLOT)}
+        self._places, self._phases = places | slots, number + 1
+        at = len(HEADER) + number * len(PHASE)
+        self._words[at : at + len(PHASE)] = self._add_records(steps, rounds=1), len(steps)
+        pauses = {}
+        for done, step in enumerate(steps, 1):
+            if step.interlude:
+                function, tensor = step.interlude
+                offset = places[tensor.buffer][1]
+                pauses[done] = Pause(len(self.interludes), offset, tensor.shape, tensor.dtype)
+                self.interludes.append(function)
+        is_parallel = any(typical(step.items) > step.grain for step in steps)
+        return Phase(
+            number, len(steps), tuple(map(_slot, ports)), arena, scratch, is_parallel, pauses
+        )
+
+    def finish(self, trace: SizeTrace | None, faults: int) -> bytes:
+        """Call it last, since all that computes with a size may add a guard to the trace."""
+        words, rows, patches = self._words, list[Any](), list[Any]()
+        if trace and not trace.is_exact:
+            rows = [*trace.rows]
+            patches = [(i, w.row) for i, w in enumerate(words) if type(w) is Size and may_vary(w)]
+        words[: len(HEADER)] = len(words), len(rows), len(patches), faults
+        parts = (
+            [*map(value_of, words)] if trace or Size in map(type, words) else words,
+            rows,
+            patches,
+        )
+        return b"".join(np.array(part, np.int64).tobytes() for part in parts)
+
+    def _add_records(self, steps: Sequence[Step], rounds: int) -> int:
+        first = len(self._words)
+        for step in steps:
+            kernel = self.kernels.setdefault(step.source, len(self.kernels))
+            flags = int(step.flushes), int(bool(step.interlude))
+            self._words += (kernel, 0, step.items // rounds, step.grain, *flags)
+        for record, step in zip(range(first, len(self._words), len(RECORD)), steps, strict=True):
+            arguments = self._add_bands(step) if step.bands else self._add_arguments(step)
+            self._words[record + RECORD.arguments] = arguments - record
+        return first
+
+    def _add_arguments(self, step: Step) -> int:
+        first = len(self._words)
+        self._words += step.words
+        for position, buffer in step.buffers:
+            self._words[first + position], offset = self._places[buffer]
+            self._words[first + position + 1] += offset
+        for position, subroutine in step.subroutines:
+            self._words[first + position] = self._add_records([subroutine], rounds=1) - first
+        return first
+
+    def _add_bands(self, step: Step) -> int:
+        bounds = [self._add_records([part for band in step.bands for part in band], step.rounds)]
+        for band in step.bands:
+            bounds.append(bounds[-1] + len(band) * len(RECORD))
+        first = len(self._words)
+        self._words += (len(step.bands), *(bound - first for bound in bounds))
+        return first
+
+
+def _slot(port: Port) -> Slot:
+    region, *identity = port
+    shape, strides = (
+        tuple(OpenSize(n.row) if may_vary(n) else int(value_of(n)) for n in sizes)  # type: ignore[attr-defined]
+        for sizes in (region.shape, region.strides)
+    )
+    return Slot(*identity, region.dtype, shape, strides)  # type: ignore[arg-type, call-arg]

@@ -1,0 +1,47 @@
+"""Gives a plan's kernels their machine code."""
+
+import ctypes
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Any
+
+from weldnn.core.concurrency.imports import import_whole
+from weldnn.core.system import system
+from weldnn.jit.compiler import Code, Source, link, load, loading_ahead
+from weldnn.jit.host import active_target, host_targets
+from weldnn.runtime.entry import run_phase
+from weldnn.runtime.pool import Execute, pool
+
+_PROGRESS_DELAY = 0.5  # seconds
+
+
+def load_kernels(kernels: Sequence[Any]) -> list[Code]:
+    """From sources or object code. What has to be compiled is, on as many threads as may run."""
+    if kernels and isinstance(kernels[0], bytes):
+        return link(kernels)
+    target = active_target()
+    with loading_ahead(kernels, target, min(pool.allowed_threads(), system.allowed_cpus()) - 1):
+        return [load(source, target) for source in _with_progress(kernels)]
+
+
+@cache
+def native_entry() -> tuple[Execute, Code]:
+    """ctypes releases the GIL for the length of the call."""
+    code = load(Source(run_phase), host_targets()["generic"])
+    return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(code.address), code
+
+
+def _with_progress(sources: Sequence[Source]) -> Iterator[Source]:
+    """Show a bar on a terminal once loading proves slow, and spare quick loads the import."""
+    started, left = time.monotonic(), iter(sources)
+    for done, source in enumerate(left, 1):
+        yield source
+        if time.monotonic() - started > _PROGRESS_DELAY and sys.stderr and sys.stderr.isatty():
+            import_whole("tqdm")
+            from tqdm import tqdm
+
+            yield from tqdm(
+                left, "Compiling", len(sources), initial=done, unit="kernel", leave=False
+            )
