@@ -346,6 +346,13 @@ def test_the_log_can_be_parsed_back(monkeypatch, capsys):
     )
 
 
+def test_the_workspace_tells_that_the_statistics_were_given():
+    x, given = np.arange(12.0).reshape(4, 3), (np.zeros(3), np.full(3, 4.0))
+    r = batch_norm(x + 1, None, None, *given, epsilon=0, activation="relu")
+    g = batch_norm_backward(x, x + 1, None, *given, epsilon=0, workspace=r.workspace)
+    np.testing.assert_array_equal(g.dx, x / 2)
+
+
 def test_backward_refuses_a_workspace_from_another_epsilon():
     x = np.arange(12.0).reshape(4, 3)
     r = batch_norm(x, epsilon=0.5, activation="relu")

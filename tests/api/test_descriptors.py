@@ -132,8 +132,9 @@ def test_a_post_op_with_a_slope(rng):
 def test_a_zero_dimension_writes_only_zero_gradients():
     data, vector = TensorDescriptor((0, 3, 2)), np.full(3, 7, np.float32)
     x = np.zeros(data.shape)
-    Primitive(BatchNormDescriptor("forward_training", data)).execute(x=x, mean=vector)
+    outputs = Primitive(BatchNormDescriptor("forward_training", data)).execute(x=x, mean=vector)
     assert_array_equal(vector, 7)
+    assert_array_equal(outputs["variance"], np.nan)
     backward = Primitive(BatchNormDescriptor("backward", data, flags=Flags.SHIFT))
     backward.execute(x=x, dy=x, mean=np.ones(3), variance=np.ones(3), dshift=vector)
     assert_array_equal(vector, 0)

@@ -89,7 +89,12 @@ def _write(operands: Operands, name: str, value: object, tensor: TensorDescripto
         operands.write(name, value, tensor.shape)
         return value
     if value is None:
-        value = empty(tensor.shape, tensor.dtype)
+        is_vector = tensor.dtype == "float32"  # an empty batch leaves its statistics unwritten
+        value = (
+            np.full(tensor.shape, np.nan, np.float32)
+            if is_vector
+            else empty(tensor.shape, np.uint8)
+        )
     elif not (hasattr(value, "__dlpack__") or isinstance(value, Tensor)):
         raise ArgumentTypeError(f"{name} must be an array, got {type(value).__name__}")
     array = _exactly(name, value, tensor)

@@ -109,14 +109,15 @@ def batch_norm_backward(
     variance: object,
     *,
     epsilon: float = 1e-5,
-    use_global_stats: bool = False,
+    use_global_stats: bool | None = None,
     workspace: Workspace | None = None,
     channel_axis: int = 1,
     out: object = None,
 ) -> BatchNormGradients:
     """The gradients of `batch_norm`, given the mean, variance and workspace that it returned.
 
-    Set `use_global_stats` if that call was given its statistics, which makes them constants.
+    `use_global_stats` says that it was given its statistics, which makes them constants. By default
+    the workspace tells that, and without one they are the batch's.
     `scale` may be None. `dx` is laid out like `x`, or is `out`, which may be `dy` or `x` itself.
     """
     operands = Operands(channel_axis, overwritable=("x", "dy"))
@@ -139,6 +140,8 @@ def batch_norm_backward(
     )
     if workspace is not None:
         problem = _read_workspace(problem, workspace, operands)
+        if use_global_stats is None:
+            problem = problem._replace(global_statistics=workspace._problem.global_statistics)
     as_tensor = isinstance(x, Tensor)
     if out is None:
         out = operands.new("dx", data.shape, layout, as_tensor=as_tensor)
