@@ -38,8 +38,8 @@ test-oldest: .venv-oldest/installed
 # The kernels and the thread pool on emulated AArch64. Needs Debian's or Ubuntu's qemu-user.
 # The scenarios that fork are left out: QEMU 7.2 itself aborts when a forked child starts a thread.
 ARM_FILES := activations batch_norm bfloat16_layers conv conv_properties disk_cache dot gradient_ops \
-	quantized_cases quantized_layers reduce reorder runtime server teams winograd_groups
-ARM_TESTS := neon or same_bits_at_any or second_process or test_runtime or test_teams or many_threads \
+	linker quantized_cases quantized_layers reduce reorder runtime server teams winograd_groups
+ARM_TESTS := neon or any_address or same_bits_at_any or second_process or test_runtime or test_teams or many_threads \
 	or ctrl_c or idle_model or daemon_thread
 test-arm: .venv-arm/installed
 	PYTHONPATH=$(CURDIR)/src .venv-arm/python -m pytest --numprocesses auto \

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import cache, partial
 
 from benchmarks.fingerprint.targets import TARGETS
-from weldnn.jit.compiler import assembly_of_listing
+from weldnn.jit.backend import assembly_of_listing
 
 
 def differences(old: dict, new: dict) -> Iterator[str]:

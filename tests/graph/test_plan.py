@@ -58,7 +58,7 @@ def run(program, phase, arrays, prepared, **arena):
 
 @pytest.mark.parametrize(("images", "picks"), [(6, 10), (5, 16), (8, 9)])
 def test_a_saved_plan_trains_at_open_sizes_with_changing_weights(restored, images, picks):
-    assert all(type(kernel) is bytes for kernel in restored.plan.kernels)
+    assert type(restored.plan.kernels[0]) is bytes  # a linked block, or the first object
     program, backward = restored.at([images, picks]), restored.plan.phases[BACKWARD]
     x, indices = signed(rng, images, 16, 9, 9), rng.integers(0, images, (picks, 1))
     arena, weight = empty([max(program.plan.arena_bytes, 2**16)], np.uint8), signed(rng, *WEIGHT)
@@ -112,7 +112,7 @@ def test_one_native_call_goes_from_sizes_and_slots_to_a_status(restored):
     slots = map(address_of, (x, weight, indices, y))
     call = np.array([*(fields.get(name, 0) for name in CALL._fields), *slots]).tobytes()
 
-    assert native_entry()[0](call) == DONE
+    assert native_entry()(call) == DONE
     assert np.array_equal(y, run(restored.at([7, 12]), FORWARD, (x, weight, indices), prepared)[0])
     memory["sizes"][1] = 10**6
-    assert native_entry()[0](call) == WRONG_SIZES
+    assert native_entry()(call) == WRONG_SIZES

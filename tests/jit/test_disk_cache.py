@@ -16,7 +16,7 @@ import pytest
 
 import weldnn
 from weldnn.core.system.installation import installation
-from weldnn.jit import compiler, disk_cache
+from weldnn.jit import backend, compiler, disk_cache
 from weldnn.jit.host import active_target
 from weldnn.runtime import Program, external, kernel, loading
 
@@ -96,7 +96,7 @@ def test_the_key_covers_the_generator_and_the_target(emitted, monkeypatch):
 
 
 def test_the_key_covers_all_code_that_runs_while_kernels_are_written(monkeypatch):
-    ran, write = set(), compiler._listing
+    ran, write = set(), backend._listing
 
     def note(frame, *_):
         if "importlib" not in frame.f_back.f_code.co_filename:  # which asks weldnn's import hook
@@ -109,7 +109,7 @@ def test_the_key_covers_all_code_that_runs_while_kernels_are_written(monkeypatch
         finally:
             sys.setprofile(None)
 
-    monkeypatch.setattr(compiler, "_listing", traced)
+    monkeypatch.setattr(backend, "_listing", traced)
     monkeypatch.setattr(disk_cache, "read", lambda key: None)
     compiler._loaded.clear()
     x = np.ones((1, 5, 7, 9), np.float32)
@@ -157,8 +157,8 @@ def test_slow_compiling_shows_progress_on_a_terminal_only(
 
 def test_kernels_compile_side_by_side(emitted, monkeypatch, set_threads):
     """Each waits in the compiler for the other."""
-    meeting, emit = threading.Barrier(2, timeout=60), compiler.emit_object
-    monkeypatch.setattr(compiler, "emit_object", lambda *a: (meeting.wait(), emit(*a))[1])
+    meeting, emit = threading.Barrier(2, timeout=60), backend.emit_object
+    monkeypatch.setattr(backend, "emit_object", lambda *a: (meeting.wait(), emit(*a))[1])
     set_threads(2)
     result, region = np.zeros(2, np.float32), external([2])
     Program([write_number(region[n - 21 :], number=n) for n in (21, 22)], [region]).run(result)

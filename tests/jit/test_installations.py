@@ -19,13 +19,14 @@ import ctypes, importlib, pathlib, sys
 {first}
 import weldnn
 {second}
-from weldnn.jit import compiler, disk_cache, host
+from weldnn.jit import backend, compiler, disk_cache, host
+target = host.host_targets()["generic"]
 disk_cache.read(disk_cache.key_for("the digest is taken here"))
 {third}
 from weldnn.kernels import late
-compiled, emit = [], compiler.emit_object
-compiler.emit_object = lambda *arguments: compiled.append(1) or emit(*arguments)
-code = compiler.load(compiler.Source(late.emit), host.host_targets()["generic"])
+compiled, emit = [], backend.emit_object
+backend.emit_object = lambda *arguments: compiled.append(1) or emit(*arguments)
+code = compiler.load(compiler.Source(late.emit), target)
 print(ctypes.CFUNCTYPE(ctypes.c_int64)(code.address)(), "compiled" if compiled else "cached")
 """
 UPGRADE = f"pathlib.Path({LATE!r}).write_text({KERNEL.format(2)!r})"

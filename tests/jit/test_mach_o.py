@@ -14,7 +14,7 @@ from tests.small_classifier import classifier
 from tests.support import signed
 from weldnn.core.system import system
 from weldnn.core.target import TARGETS
-from weldnn.jit import compiler
+from weldnn.jit import backend, compiler
 from weldnn.jit.host import host_targets, using_target
 from weldnn.jit.listing import ENTRY_POINT
 from weldnn.runtime import entry, executor, loading
@@ -36,16 +36,16 @@ functions (float[N, 16, H, W] x) => (float[] y) {
 
 
 class MachO:
-    """Takes the place of `compiler.Code`. Mach-O puts an underscore before each name."""
+    """Takes the place of `Code`. Mach-O puts an underscore before each name."""
 
     def __init__(self, source, target):
-        image, builder = compiler._object_image(source, target, 0), llvm.JITLibraryBuilder()
+        image, builder = backend.compile_object(source, target), llvm.JITLibraryBuilder()
         assert struct.unpack_from("II", image) == (MAGIC, CPU_TYPES[target.triple])
         for name in LIBSYSTEM.split():
             address = ctypes.cast(system.libc[name], ctypes.c_void_p).value
             builder.import_symbol(f"_{name}", address)
         builder.add_object_img(image).export_symbol(f"_{ENTRY_POINT}")
-        self._library = builder.link(compiler._linker(), next(compiler.Code._names))
+        self._library = builder.link(backend._linker(), next(backend._library_names))
         self.address = self._library[f"_{ENTRY_POINT}"]
 
 

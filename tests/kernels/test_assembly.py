@@ -8,7 +8,7 @@ from weldnn.core.conv import parse_conv
 from weldnn.core.dtype import FLOAT32, INT8
 from weldnn.core.epilogue import Epilogue, Requantization
 from weldnn.core.target import AVX2, AVX512, NEON
-from weldnn.jit.compiler import assembly
+from weldnn.jit.backend import assembly
 from weldnn.kernels.candidates import choose_schedule
 from weldnn.kernels.common.schedule import ConvOperands
 from weldnn.kernels.conv.direct import Direct

@@ -20,7 +20,7 @@ from weldnn.graph.ops.conv import Conv, ConvTranspose
 from weldnn.graph.ops.conv_backward import WeightGradient
 from weldnn.graph.ops.quantized.conv import IntegerConv
 from weldnn.graph.passes.bfloat16 import WIDEN
-from weldnn.jit.compiler import assembly
+from weldnn.jit.backend import assembly
 from weldnn.jit.host import using_target
 from weldnn.kernels import candidates
 from weldnn.kernels.candidates import Direction, choose_schedule

@@ -8,7 +8,7 @@ from test_assembly import SPILL, VECTOR_FMA, count
 from weldnn.core.conv import parse_conv
 from weldnn.core.dtype import FLOAT32
 from weldnn.core.target import AVX2, AVX512, NEON
-from weldnn.jit.compiler import assembly
+from weldnn.jit.backend import assembly
 from weldnn.kernels.candidates import Direction, choose_schedule
 from weldnn.runtime import temporary
 

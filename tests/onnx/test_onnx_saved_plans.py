@@ -12,6 +12,7 @@ from onnx_models import parse
 
 import weldnn
 from weldnn.api.model import saved
+from weldnn.core.system import system
 from weldnn.graph.passes import constants
 from weldnn.jit import disk_cache
 from weldnn.jit.host import active_target, using_target
@@ -62,16 +63,18 @@ def test_a_later_load_neither_reads_nor_plans(readings, tmp_path, target):
     assert np.array_equal(first, second)
 
 
-def test_a_new_process_imports_neither_onnx_nor_the_compiler(tmp_path):
+def test_a_new_process_imports_neither_onnx_nor_the_compiler(tmp_path, monkeypatch):
     script = (
         "import sys, numpy, weldnn\n"
         "y = weldnn.load(sys.argv[1])(numpy.ones((1, 32, 12, 12), 'f'))\n"
-        "print(y.tobytes().hex(), [m for m in ('onnx', 'weldnn.kernels') if m in sys.modules])"
+        "print(y.tobytes().hex(), [m for m in sys.argv[2:] if m in sys.modules])"
     )
-    command = [sys.executable, "-c", script, write(network(), tmp_path)]
+    unneeded = ["onnx", "weldnn.kernels", *["llvmlite"] * (not system.linking.llvm_linker)]
+    command = [sys.executable, "-c", script, write(network(), tmp_path), *unneeded]
+    monkeypatch.setenv("WELDNN_CACHE_DIR", str(tmp_path))
     first, second = (subprocess.check_output(command, text=True).split(" ", 1) for _ in range(2))
     assert first[0] == second[0]
-    assert (first[1].strip(), second[1].strip()) == ("['onnx', 'weldnn.kernels']", "[]")
+    assert (first[1].strip(), second[1].strip()) == (str(unneeded), "[]")
 
 
 def halves():
@@ -148,7 +151,7 @@ def test_a_plan_is_not_saved_if_an_array_cannot_be_made_again(readings, tmp_path
 def test_an_upgrade_of_onnx_under_a_process_saves_nothing(readings, tmp_path, monkeypatch):
     model = weldnn.load(path := write(network(), tmp_path))
     with monkeypatch.context() as upgrade:
-        upgrade.setattr("importlib.metadata.version", lambda _: "99")
+        upgrade.setattr("weldnn.api.model.saved.installed_version", lambda _: "99")
         model(X)
     weldnn.load(path)(X)
     assert len(readings) == 2

@@ -37,7 +37,8 @@ from tests.runtime.serving import (
 from tests.small_classifier import classifier
 from weldnn.api.model import plans as model_module
 from weldnn.core.system import linux, system
-from weldnn.jit import compiler, disk_cache
+from weldnn.jit import backend, compiler, disk_cache
+from weldnn.jit.code import Code
 from weldnn.runtime import Program, cache, executor, external, kernel
 from weldnn.runtime.pool import pool
 
@@ -276,7 +277,7 @@ def the_main_thread_runs_no_finalizer_even_when_caches_overflow():
     assert any(code.co_qualname == "plan_graph" for code in called)
     assert not [code for code in called if code.co_name == "__del__"]
     assert not [code for code in called if re.search("weakref|llvmlite", code.co_filename)]
-    assert len(compiler._libraries) < compiler._loaded.misses / 2
+    assert sum(type(thing) is Code for thing in gc.get_objects()) < compiler._loaded.misses / 2
 
 
 def resident_mib():
@@ -382,7 +383,7 @@ def several_processes_fill_one_disk_cache():
             getattr(child, action)()
     assert [child.exitcode for child in children] == [0, 0, 0]
     assert all(disk_cache.read(entry.name) for entry in disk_cache.folder().iterdir())
-    compiler._optimized = None  # nothing is left to compile
+    backend._optimized = None  # nothing is left to compile
     serve(weldnn.load(classifier()))
 
 
@@ -424,14 +425,14 @@ def slow_to_compile(k, x):
 @scenario
 def exit_while_a_daemon_thread_compiles():
     os.environ["WELDNN_CACHE_DIR"] = "empty"
-    optimized, is_in_llvm, x = compiler._optimized, threading.Event(), external([2000])
+    optimized, is_in_llvm, x = backend._optimized, threading.Event(), external([2000])
 
     def announce(*arguments):
         module = optimized(*arguments)
         is_in_llvm.set()
         return module
 
-    compiler._optimized = announce
+    backend._optimized = announce
     threading.Thread(target=Program, args=([slow_to_compile(x)], [x]), daemon=True).start()
     is_in_llvm.wait()
     time.sleep(0.02)

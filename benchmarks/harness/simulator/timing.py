@@ -15,7 +15,8 @@ from benchmarks.harness.simulator.replay import Deal
 from weldnn.core.arrays import Array
 from weldnn.core.integers import ceil_div
 from weldnn.jit import I64, Kernel, Value, View
-from weldnn.jit.compiler import Source, load
+from weldnn.jit.code import Source
+from weldnn.jit.compiler import load
 from weldnn.jit.host import host_targets
 from weldnn.jit.system import standard_float_state
 from weldnn.runtime import Program

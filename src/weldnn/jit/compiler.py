@@ -1,67 +1,53 @@
-"""From a kernel's Python source to callable machine code."""
+"""From a kernel's Python source to callable machine code, through the caches.
+
+LLVM and the kernel language are imported only once something has to be compiled.
+"""
 
 import _thread
 import inspect
-import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
-from itertools import count
-from typing import NamedTuple
+from typing import Any
 
-import llvmlite.binding as llvm
-
+from weldnn.core.concurrency.imports import import_whole
 from weldnn.core.concurrency.lru import LruCache
-from weldnn.core.system import system, system_of
+from weldnn.core.system import system
 from weldnn.core.system.installation import installation
-from weldnn.core.target import Target
+from weldnn.core.target import GENERIC, Target
 from weldnn.jit import disk_cache
-from weldnn.jit.kernel import Kernel
-from weldnn.jit.listing import ENTRY_POINT, writing
-from weldnn.jit.llvm_access import COMPILER_SLOTS, in_llvm
-from weldnn.jit.llvmlite_private import emit_object, llvm_lock, run_passes
-from weldnn.jit.types import I64
-from weldnn.jit.values import Value, as_value
+from weldnn.jit.code import Block, Code, Source
+from weldnn.jit.llvm_access import COMPILER_SLOTS
 
-_LOADING_OVERHEAD = 16 * 2**10  # a library takes whole pages, and LLVM's records
+StoredCode = Block | tuple[bytes, ...]
+"""Functions as they are kept for another process: linked, or as objects for LLVM's linker."""
 
-
-class Source(NamedTuple):
-    """A native function of 64-bit integers, written by `emit(k, *parameters, **constants)`.
-
-    The repr of the constants names the function in the disk cache, so it must tell them apart
-    and stay the same from one process to the next.
-    """
-
-    emit: Callable[..., Value | None]
-    constants: tuple[tuple[str, Hashable], ...] = ()
-
-
-class Code:
-    """Loaded machine code. Once nothing refers to it any more, a later load unloads it."""
-
-    _names = count()
-
-    def __init__(self, image: bytes) -> None:
-        self.image, self.nbytes = image, 2 * len(image) + _LOADING_OVERHEAD
-        with llvm_lock:
-            builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
-            library = builder.export_symbol(ENTRY_POINT).link(_linker(), next(self._names))
-            self.address: int = library[ENTRY_POINT]
-            # A library's finalizer calls LLVM, so it is dropped here under the lock, not with self.
-            _libraries[:] = [pair for pair in _libraries if pair[0]()]
-            _libraries.append((weakref.ref(self), library))
-
-
-_libraries: list[tuple[weakref.ref[Code], object]] = []
 _loaded = LruCache(capacity=2048, byte_limit=32 * 2**20)
 
 
 def load(source: Source, target: Target) -> Code:
     """The code for `source`, from memory, else from the disk cache, else compiled."""
 
-    return _loaded.get(
-        (source, target), lambda: in_llvm(lambda slot: Code(_object_image(source, target, slot)))
+    def make() -> Code:
+        identity = None
+        with suppress(_UnknownCode):
+            identity = _describe((source.emit, source.constants))
+        return _load_object(identity, lambda: source, target)
+
+    return _loaded.get((source, target), make)
+
+
+@cache
+def load_routine(module: str, name: str, target: Target | None = None) -> Code:
+    """The code that a function of weldnn's writes, whose module is imported only to compile it.
+
+    It stays loaded. Without a `target` it is for any processor of the host's architecture.
+    """
+    assert disk_cache.covers(module)
+    return _load_object(
+        (module, name),
+        lambda: Source(getattr(import_whole(module), name)),
+        target or GENERIC._replace(triple=host_triple()),
     )
 
 
@@ -84,38 +70,40 @@ def loading_ahead(sources: Iterable[Source], target: Target, helpers: int) -> It
         pending.clear()
 
 
-def link(images: Iterable[bytes]) -> list[Code]:
-    """Load object files, each the `image` of a `Code` that was compiled for this processor."""
-    return in_llvm(lambda _: [*map(Code, images)])
+def stored_form(images: Sequence[bytes]) -> StoredCode:
+    """What `load_stored` takes, given each function's object file."""
+    if system.linking.llvm_linker:
+        return tuple(images)
+    block: Block = import_whole("weldnn.jit.linker").link(images)
+    return block
 
 
-def assembly(source: Source, target: Target) -> str:
-    """The assembly of `source`, for any target, present or not."""
-    return assembly_of_listing(_listing(source, target), target)
+def load_stored(stored: StoredCode) -> list[Code]:
+    """Load functions that were compiled for this processor."""
+    return stored.load() if isinstance(stored, Block) else _backend().link(stored)
 
 
-def assembly_of_listing(listing: str, target: Target) -> str:
-    def assemble(slot: int) -> str:
-        machine = _machine(*_processor(target), slot)
-        return str(machine.emit_assembly(_optimized(listing, machine)))
-
-    return in_llvm(assemble)
+@cache
+def host_triple() -> str:
+    return system.triple() or _backend().process_triple()
 
 
-def _object_image(source: Source, target: Target, slot: int) -> bytes:
-    """The object file for `source`, from the disk cache or else newly compiled."""
-    key = None
-    with suppress(_UnknownCode):
-        identity = _describe((source.emit, source.constants))
-        registers = target.lanes, target.registers
-        key = disk_cache.key_for(repr((identity, _processor(target), registers)))
-    image = disk_cache.read(key) if key else None
+def _backend() -> Any:
+    return import_whole("weldnn.jit.backend")
+
+
+def _load_object(identity: object, source: Callable[[], Source], target: Target) -> Code:
+    """Load an object file from the disk cache, or else a new one. `identity` None has no entry."""
+    processor = target.triple, target.cpu, target.features, target.lanes, target.registers
+    description = repr((identity, processor))
+    image = disk_cache.read(disk_cache.key_for(description)) if identity else None
     if image is None:
-        machine = _machine(*_processor(target), slot)
-        image = emit_object(machine, _optimized(_listing(source, target), machine))
-        if key:
-            disk_cache.write(key, image)
-    return image
+        image = _backend().compile_object(source(), target)
+        if identity:  # the key is made again, for the llvmlite that has been imported meanwhile
+            disk_cache.write(disk_cache.key_for(description), image)
+    (code,) = load_stored(stored_form([image]))
+    code.image, code.nbytes = image, code.nbytes + len(image)
+    return code
 
 
 class _UnknownCode(Exception):
@@ -134,52 +122,3 @@ def _describe(constant: object) -> object:
     if type(constant) is tuple:
         return tuple(map(_describe, constant))
     return constant
-
-
-def _listing(source: Source, target: Target) -> str:
-    signature = inspect.signature(source.emit).parameters.values()
-    names = [p.name for p in signature if p.kind is p.POSITIONAL_OR_KEYWORD][1:]
-    parameters = [Value(I64, f"%{name}") for name in names]
-    with writing(target) as listing:
-        result = source.emit(Kernel(), *parameters, **dict(source.constants))
-        listing.do(f"ret {as_value(0 if result is None else result)}")
-    return listing.module([*map(str, parameters)])
-
-
-def _optimized(listing: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
-    # Each module gets a new context, since a context never frees its constants.
-    module = llvm.parse_assembly(listing, llvm.create_context())
-    module.verify()
-    # Kernels arrive unrolled and vectorized, so they only need tidying.
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.add_instruction_combine_pass()
-    passes.add_simplify_cfg_pass()
-    run_passes(
-        passes, module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options())
-    )
-    return module
-
-
-def _processor(target: Target) -> tuple[str, str, str]:
-    """The triple, CPU name and feature string of LLVM's target machine."""
-    # Without this LLVM splits vpdpwssd in two, to shorten a latency that a microtile hides anyway.
-    tuning = ["fast-dpwssd"] * any("vnni" in name for name in target.features)
-    return target.triple, target.cpu, ",".join(f"+{name}" for name in (*target.features, *tuning))
-
-
-@cache
-def _machine(triple: str, cpu: str, features: str, _slot: int) -> llvm.TargetMachine:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    linking = system_of(triple).linking
-    return llvm.Target.from_triple(triple + linking.triple_suffix).create_target_machine(
-        cpu, features, opt=2, reloc=linking.relocation, codemodel=linking.code_model
-    )
-
-
-@cache
-def _linker() -> llvm.LLJIT:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler(use_jit_link=system.linking.uses_jit_link)

@@ -7,18 +7,18 @@ written or another user could write to it, and if weldnn's files differ from the
 import hashlib
 import os
 import re
+import sys
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-import llvmlite
-import llvmlite.binding as llvm
 import numpy as np
 import platformdirs
 
+from weldnn.core.concurrency.imports import import_whole
 from weldnn.core.system import system
 from weldnn.core.system.files import TEMPORARY_NAME, write_atomically
-from weldnn.core.system.installation import installation
+from weldnn.core.system.installation import installation, installed_version
 
 BYTES_LIMIT = 256 * 2**20
 UNUSABLE = (OSError, RuntimeError)  # RuntimeError: no home folder, or weldnn's files have changed
@@ -39,7 +39,7 @@ def folder() -> Path:
 
 def key_for(description: str) -> str:
     """The key of an entry that depends only on `description` and on the kernel generator's code."""
-    libraries = llvmlite.__version__, llvm.llvm_version_info, np.__version__
+    libraries = _llvmlite_version(), np.__version__
     text = f"{_generator_digest()}{libraries}{description}"
     return hashlib.sha256(text.encode()).hexdigest()[:_KEY_DIGITS]
 
@@ -84,6 +84,17 @@ def prune(limit: int = BYTES_LIMIT) -> None:
 def entry_sizes() -> list[int]:
     """The bytes of each entry. Raises one of `UNUSABLE` if the cache is bypassed."""
     return [status.st_size for status, _ in _entries()]
+
+
+def _llvmlite_version() -> str:
+    """Of the one that runs, or would."""
+    running = getattr(sys.modules.get("llvmlite"), "__version__", None)
+    return running or _installed_llvmlite()
+
+
+@cache
+def _installed_llvmlite() -> str:
+    return installed_version("llvmlite") or import_whole("llvmlite").__version__
 
 
 @cache

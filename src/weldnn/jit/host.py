@@ -6,12 +6,11 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-import llvmlite.binding as llvm
-
-from weldnn.core.concurrency.interrupts import uninterruptible
 from weldnn.core.errors import ArgumentError
 from weldnn.core.system import system
 from weldnn.core.target import TARGETS, Costs, Target
+from weldnn.jit import cpuid
+from weldnn.jit.compiler import host_triple
 
 _LEVEL_3 = {"avx2", "fma", "bmi", "bmi2", "f16c", "lzcnt", "movbe"}
 _NEEDS = {
@@ -25,18 +24,15 @@ _DOT_PRODUCTS = {
     "neon": {"dotprod", "bf16"},
     "generic": set(),
 }
-_HALF_WIDTH = {"znver1": "avx2", "znver4": "avx512"}
-"""Processors that execute the vectors of this instruction set in two halves."""
 _overrides: list[Target] = []
 
 
 @cache
-@uninterruptible
 def host_targets() -> dict[str, Target]:
     """The targets that this machine can run, by name, fastest first."""
-    triple = llvm.get_process_triple()
+    triple, halved = host_triple(), None
     if triple.startswith("x86_64"):
-        features = {name for name, present in llvm.get_host_cpu_features().items() if present}
+        features, halved = cpuid.features(), cpuid.halved_instruction_set()
         names = [name for name, needs in _NEEDS.items() if needs <= features]
         if not (features >= _AMX and system.request_amx()):
             features -= _AMX
@@ -45,7 +41,6 @@ def host_targets() -> dict[str, Target]:
     sizes, default = system.cache_sizes(), TARGETS["generic"]
     l1, l2, l3 = sizes.get(1, default.l1), sizes.get(2, default.l2), sizes.get(3, default.l3)
     host: dict[str, Any] = {"triple": triple, "l1": l1, "l2": l2, "l3": l3}
-    halved = _HALF_WIDTH.get(llvm.get_host_cpu_name())
     is_intel = triple.startswith("x86_64") and "sse4a" not in features  # which only AMD has
     return {
         name: TARGETS[name]._replace(

@@ -1,5 +1,7 @@
 """Lets several threads use LLVM at once, and keeps them all out of it during a fork or exit."""
 
+from __future__ import annotations
+
 import atexit
 import threading
 from collections.abc import Callable
@@ -7,15 +9,20 @@ from typing import TypeVar
 
 from weldnn.core.concurrency.interrupts import uninterruptible
 from weldnn.core.concurrency.locks import awaited_by_forks
-from weldnn.jit.llvmlite_private import llvm_lock
 
 COMPILER_SLOTS = 8
 """How many threads can compile at once. More would wait for the GIL while they write the IR."""
 
 _Result = TypeVar("_Result")
-_locks = [*(threading.RLock() for _ in range(COMPILER_SLOTS)), llvm_lock]
+_locks = [threading.RLock() for _ in range(COMPILER_SLOTS)]
 awaited_by_forks.extend(_locks)
 _exiting_thread: int | None = None
+
+
+def await_at_fork_and_exit(lock: threading.RLock) -> None:
+    """Add a lock that is taken inside a slot, or by another library that calls LLVM."""
+    _locks.append(lock)
+    awaited_by_forks.append(lock)
 
 
 def in_llvm(work: Callable[[int], _Result]) -> _Result:

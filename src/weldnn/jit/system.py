@@ -55,6 +55,19 @@ def nanoseconds(k: Kernel) -> Value:
     return ticks // rate * 10**9 + ticks % rate * 10**9 // rate  # in two parts, to avoid overflow
 
 
+def read_cpuid(k: Kernel, leaf: Value, subleaf: Value, address: Value) -> None:
+    """Store the EAX, EBX, ECX and EDX that x86's `cpuid` gives."""
+    four, registers = "{i32, i32, i32, i32}", '"={ax},={bx},={cx},={dx},0,2"'
+    call = f'call {four} asm sideeffect "cpuid", {registers}({leaf.to(I32)}, {subleaf.to(I32)})'
+    current().do(f"store {four} {current().compute(call)}, {View.at(address, I32).pointer}")
+
+
+def read_xcr0(k: Kernel) -> Value:
+    """The mask of the x86 registers that the system saves. Reading it takes OSXSAVE."""
+    low = 'call i32 asm sideeffect "xgetbv", "={ax},{cx},~{dx}"(i32 0)'
+    return compute(I32, low).to(I64)
+
+
 def pause(k: Kernel) -> None:
     """Tell the processor that this is a spin loop."""
     if k.target.is_x86:

@@ -9,7 +9,7 @@ from weldnn.core.arrays import Array
 from weldnn.core.integers import round_up
 from weldnn.core.sizes.symbolic import may_vary, typical
 from weldnn.core.sizes.trace import Size, SizeTrace, value_of
-from weldnn.jit.compiler import Source
+from weldnn.jit.code import Source
 from weldnn.runtime.arena import plan_arena
 from weldnn.runtime.entry import HEADER, PHASE
 from weldnn.runtime.plan import (

@@ -27,16 +27,29 @@ from weldnn.jit.system import (
     standard_float_state,
 )
 from weldnn.runtime.steps import RECORD, Subroutine, Table
-
-LINE = 16
-"""Words in a pair of cache lines, which processors fetch together."""
-
-# The pool's words. Only the caller writes the first line, and then come the mailboxes.
-ANNOUNCEMENT, STEP, RUN_FRAME, CLAIMS, PATIENCE, STOPPING, THREADS = range(7)
-MAILBOXES, MAILBOX = LINE, 3 * LINE
-# A mailbox's words. Those that change at different moments lie in different lines.
-RANGE, REPORTS, ASLEEP = range(0, MAILBOX, LINE)
-MUTEX, CONDITION = ASLEEP + 1, ASLEEP + 9
+from weldnn.runtime.team_words import (
+    ANNOUNCEMENT,
+    ASLEEP,
+    CALL,
+    CLAIMS,
+    CONDITION,
+    EXECUTE,
+    MAILBOX,
+    MAILBOXES,
+    MUTEX,
+    PATIENCE,
+    POOL,
+    RANGE,
+    REPORTS,
+    RESULT,
+    RUN_FRAME,
+    SERVE,
+    STEP,
+    STOPPING,
+    THREAD_NUMBER,
+    THREADS,
+    TICKETS,
+)
 
 _CHILDREN = 4
 # An announcement is a step's serial number over the count of threads that share it. A range is a
@@ -95,6 +108,18 @@ def dismiss(k: Kernel, pool_address: Value) -> None:
     atomic_add(pool[STOPPING], 1)
     for thread in k.loop(1, pool[THREADS].scalar()):
         _wake(k, pool, thread)
+
+
+def join_region(k: Kernel, words_address: Value) -> None:
+    """What every thread of an OpenMP region does: the first runs the steps, and others serve it."""
+    words = View.at(words_address, I64)
+    thread = k.call(words[THREAD_NUMBER].scalar()) & 0xFFFFFFFF
+    for leads in k.branch(thread.equals(0)):
+        if leads:
+            words[RESULT].store(k.call(words[EXECUTE].scalar(), words[CALL].scalar()))
+            dismiss(k, words[POOL].scalar())
+        else:
+            k.call(words[SERVE].scalar(), words[TICKETS].scalar() + 16 * (thread - 1))
 
 
 def _mailbox(pool: View, thread: Index) -> View:

@@ -9,28 +9,28 @@ from typing import Any
 
 from weldnn.core.concurrency.imports import import_whole
 from weldnn.core.system import system
-from weldnn.jit.compiler import Code, Source, link, load, loading_ahead
-from weldnn.jit.host import active_target, host_targets
-from weldnn.runtime.entry import run_phase
+from weldnn.jit.code import Code, Source
+from weldnn.jit.compiler import load, load_routine, load_stored, loading_ahead
+from weldnn.jit.host import active_target
 from weldnn.runtime.pool import Execute, pool
 
 _PROGRESS_DELAY = 0.5  # seconds
 
 
-def load_kernels(kernels: Sequence[Any]) -> list[Code]:
-    """From sources or object code. What has to be compiled is, on as many threads as may run."""
-    if kernels and isinstance(kernels[0], bytes):
-        return link(kernels)
+def load_kernels(kernels: Any) -> list[Code]:
+    """From sources or `StoredCode`. What has to be compiled is, on as many threads as may run."""
+    if kernels and not isinstance(kernels[0], Source):
+        return load_stored(kernels)
     target = active_target()
     with loading_ahead(kernels, target, min(pool.allowed_threads(), system.allowed_cpus()) - 1):
         return [load(source, target) for source in _with_progress(kernels)]
 
 
 @cache
-def native_entry() -> tuple[Execute, Code]:
-    """ctypes releases the GIL for the length of the call."""
-    code = load(Source(run_phase), host_targets()["generic"])
-    return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(code.address), code
+def native_entry() -> Execute:
+    code = load_routine("weldnn.runtime.entry", "run_phase")
+    entry: Execute = code.function(ctypes.c_int64, ctypes.c_char_p)
+    return entry
 
 
 def _with_progress(sources: Sequence[Source]) -> Iterator[Source]:

@@ -13,13 +13,11 @@ from functools import lru_cache
 
 from weldnn.core.system import system
 from weldnn.core.target import Target
-from weldnn.jit import I64, Kernel, Value, View
-from weldnn.jit.compiler import Source, load
-from weldnn.jit.host import active_target, host_targets
-from weldnn.runtime import executor
+from weldnn.jit.compiler import load_routine
+from weldnn.jit.host import active_target
 from weldnn.runtime.pool import Execute, Team, pool
+from weldnn.runtime.team_words import CALL, EXECUTE, RESULT, STOPPING
 
-_POOL, _TICKETS, _SERVE, _THREAD_NUMBER, _EXECUTE, _CALL, _RESULT = range(7)
 _borrowed: ContextVar[tuple[ctypes.CDLL, int] | None] = ContextVar("borrowed", default=None)
 _process = os.getpid()
 
@@ -59,18 +57,18 @@ class _OpenMpTeam(Team):
 
     def __init__(self, library: ctypes.CDLL, threads: int) -> None:
         super().__init__(threads)
-        self._join = load(Source(_join), host_targets()["generic"])
+        self._join = load_routine("weldnn.runtime.executor", "join_region")
         pointer, number = ctypes.c_void_p, ctypes.c_uint
         parallel = ctypes.CFUNCTYPE(None, pointer, pointer, number, number)
         self._parallel = parallel(("GOMP_parallel", library))
         known = self.address, self.tickets.ctypes.data, self.serve.address
-        self._words = (ctypes.c_int64 * (_RESULT + 1))(*known, _address(library.omp_get_thread_num))
+        self._words = (ctypes.c_int64 * (RESULT + 1))(*known, _address(library.omp_get_thread_num))
 
     def run(self, execute: Execute, call: bytes) -> int:
-        self.words[executor.STOPPING] = 0
-        self._words[_EXECUTE], self._words[_CALL] = _address(execute), _address(call)
+        self.words[STOPPING] = 0
+        self._words[EXECUTE], self._words[CALL] = _address(execute), _address(call)
         self._parallel(self._join.address, self._words, self.threads, 0)
-        return int(self._words[_RESULT])
+        return int(self._words[RESULT])
 
 
 _openmp_team = lru_cache(maxsize=4)(_OpenMpTeam)
@@ -78,15 +76,3 @@ _openmp_team = lru_cache(maxsize=4)(_OpenMpTeam)
 
 def _address(target: object) -> int:
     return ctypes.cast(target, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
-
-
-def _join(k: Kernel, words_address: Value) -> None:
-    """What every thread of the region does: the first runs the steps, and the others serve it."""
-    words = View.at(words_address, I64)
-    thread = k.call(words[_THREAD_NUMBER].scalar()) & 0xFFFFFFFF
-    for leads in k.branch(thread.equals(0)):
-        if leads:
-            words[_RESULT].store(k.call(words[_EXECUTE].scalar(), words[_CALL].scalar()))
-            executor.dismiss(k, words[_POOL].scalar())
-        else:
-            k.call(words[_SERVE].scalar(), words[_TICKETS].scalar() + 16 * (thread - 1))

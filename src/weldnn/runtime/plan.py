@@ -12,7 +12,8 @@ from typing import NamedTuple
 from weldnn.core.arrays import Shape
 from weldnn.core.dtype import DType
 from weldnn.core.errors import printable
-from weldnn.jit.compiler import Source
+from weldnn.jit.code import Source
+from weldnn.jit.compiler import StoredCode
 
 PREPARE, FORWARD, BACKWARD = "prepare", "forward", "backward"
 """The names of the phases. Preparing computes all that follows from the weights alone."""
@@ -111,8 +112,8 @@ class Entry(NamedTuple):
 class Plan:
     words: bytes
     """What the native entry reads: the phases, their steps, and the arithmetic on sizes."""
-    kernels: tuple[Source | bytes, ...]
-    """The source of each or, in a plan that is to be stored, its object code."""
+    kernels: tuple[Source, ...] | StoredCode
+    """The source of each or, in a plan that is to be stored, their machine code."""
     phases: Mapping[str, Phase]
     preparations: tuple[Preparation, ...]
     lasting_constants: int

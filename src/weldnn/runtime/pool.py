@@ -14,12 +14,12 @@ import numpy as np
 from weldnn.core.system import system
 from weldnn.core.system.base import Thread
 from weldnn.core.window import whole_number
-from weldnn.jit.compiler import Source, load
-from weldnn.jit.host import host_targets
-from weldnn.runtime import executor
+from weldnn.jit.compiler import load_routine
+from weldnn.runtime import team_words
 from weldnn.runtime.memory import Pages
 
 MAX_THREADS = 1024
+_EXECUTOR = "weldnn.runtime.executor"
 
 _limit = ContextVar("limit", default=MAX_THREADS)
 
@@ -34,15 +34,15 @@ class Team:
     """
 
     def __init__(self, threads: int) -> None:
-        self.serve = load(Source(executor.serve), host_targets()["generic"])
-        length = executor.MAILBOXES + threads * executor.MAILBOX
+        self.serve = load_routine(_EXECUTOR, "serve")
+        length = team_words.MAILBOXES + threads * team_words.MAILBOX
         self._block = Pages(8 * length)
         self.address, self.threads, self.lock = self._block.address, threads, threading.RLock()
         self.words = (ctypes.c_int64 * length).from_address(self.address)
-        self.words[executor.THREADS] = threads
-        for mailbox in range(executor.MAILBOXES, length, executor.MAILBOX):
+        self.words[team_words.THREADS] = threads
+        for mailbox in range(team_words.MAILBOXES, length, team_words.MAILBOX):
             start = self.address + 8 * mailbox
-            system.prepare_waiting(start + 8 * executor.MUTEX, start + 8 * executor.CONDITION)
+            system.prepare_waiting(start + 8 * team_words.MUTEX, start + 8 * team_words.CONDITION)
         self.tickets = np.array([(self.address, thread) for thread in range(1, threads)], np.int64)
 
     def run(self, execute: Execute, call: bytes) -> int:
@@ -54,7 +54,7 @@ class _Workers(Team):
 
     def __init__(self, threads: int) -> None:
         super().__init__(min(threads, system.allowed_cpus()))  # more would only wait for each other
-        self._dismiss = load(Source(executor.dismiss), host_targets()["generic"])
+        self._dismiss = load_routine(_EXECUTOR, "dismiss").function(None, ctypes.c_void_p)
         self._handles = [Thread() for _ in self.tickets]
         self._have_started = self.is_busy = False
 
@@ -70,14 +70,14 @@ class _Workers(Team):
 
     def _start(self) -> None:
         self.stop()
-        self.words[executor.STOPPING] = 0
+        self.words[team_words.STOPPING] = 0
         tickets = [ticket.ctypes.data for ticket in self.tickets]
         system.start_threads(self._handles, self.serve.address, tickets)
         self._have_started = True
 
     def stop(self) -> None:
         self._have_started = False
-        ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._dismiss.address)(self.address)
+        self._dismiss(self.address)
         for handle in filter(None, self._handles):
             system.join_thread(handle)
 

@@ -14,6 +14,7 @@ import numpy as np
 from weldnn.core.arrays import Array, Shape
 from weldnn.core.dtype import UINT8, DType
 from weldnn.core.errors import ArgumentError
+from weldnn.jit.compiler import stored_form
 from weldnn.runtime.assembly import Assembly, Draft, Port, assemble
 from weldnn.runtime.entry import BAD_DATA, CALL, DONE, HEADER
 from weldnn.runtime.loading import load_kernels, native_entry
@@ -73,7 +74,7 @@ class Program:
     def _load(self, assembly: Assembly, store: Store | None, recycler: Recycler) -> None:
         plan, constants, self._interludes, derived = assembly
         self.plan, self._constants, self._store, self._recycler = plan, constants, store, recycler
-        self._code, self._entry = load_kernels(plan.kernels), native_entry()[0]
+        self._code, self._entry = load_kernels(plan.kernels), native_entry()
         self._words = np.frombuffer(plan.words, np.int64)
         code = np.array([kernel.address for kernel in self._code], np.int64)
         self._tables = code, np.array([*map(address_of, constants)], np.int64)
@@ -88,8 +89,8 @@ class Program:
         self.allocations = allocations([*derived, Derived(lasting)])
 
     def stored_plan(self) -> Plan:
-        """The plan with object code for its kernels, in which form it can be pickled."""
-        return replace(self.plan, kernels=tuple(code.image for code in self._code))
+        """The plan with machine code for its kernels, in which form it can be pickled."""
+        return replace(self.plan, kernels=stored_form([code.image for code in self._code]))
 
     def prepare(
         self,

@@ -17,7 +17,7 @@ from weldnn.core.integers import ceil_div
 from weldnn.core.sizes.symbolic import pinned, typical, upper_bound
 from weldnn.core.sizes.trace import Estimate, Size
 from weldnn.jit import F32, F64, I64, Index, Kernel, Type, Value, View, select
-from weldnn.jit.compiler import Source
+from weldnn.jit.code import Source
 from weldnn.jit.system import flushing_denormals
 from weldnn.runtime.regions import Buffer, Region
 

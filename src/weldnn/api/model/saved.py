@@ -13,14 +13,13 @@ import pickle
 import sys
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from weldnn.api.model.source import ModelSource, Partition
 from weldnn.core.arrays import Array
-from weldnn.core.concurrency.imports import import_whole
 from weldnn.core.concurrency.locks import ForkSafeLock
 from weldnn.core.stored.derivations import (
     Block,
@@ -31,6 +30,7 @@ from weldnn.core.stored.derivations import (
     bytes_of,
     owner_of,
 )
+from weldnn.core.system.installation import installed_version
 from weldnn.jit import disk_cache
 from weldnn.runtime import Program
 from weldnn.runtime.assembly import Assembly
@@ -234,9 +234,7 @@ class _WeightlessPickler(pickle.Pickler):
 
 def _onnx_versions() -> tuple[str | None, str | None]:
     """The one that runs, or would, and the installed one. onnx infers types and folds constants."""
-    metadata, installed = import_whole("importlib.metadata"), None
-    with suppress(metadata.PackageNotFoundError):  # as in a frozen program
-        installed = metadata.version("onnx")
+    installed = installed_version("onnx")
     return getattr(sys.modules.get("onnx"), "__version__", installed), installed
 
 

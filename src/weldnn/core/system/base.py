@@ -6,7 +6,7 @@ import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 Thread = ctypes.c_void_p
 """A native thread's handle, which is null unless the thread has started and is not yet joined."""
@@ -30,9 +30,10 @@ class NativeCalls(NamedTuple):
 
 
 class Linking(NamedTuple):
-    """How LLVM must write an object so that it can load it into this process."""
+    """How LLVM must write an object, and what loads that into this process."""
 
-    uses_jit_link: bool = True
+    llvm_linker: Literal["JITLink", "RuntimeDyld"] | None = None
+    """The one that loads it, where `jit/linker.py` does not."""
     triple_suffix: str = ""
     relocation: str = "pic"
     code_model: str = "small"
@@ -58,6 +59,14 @@ class System(ABC):
 
     def cpu_quota(self) -> float:
         return math.inf
+
+    def triple(self) -> str | None:
+        """LLVM's name for this process's architecture and system, or None if LLVM must say."""
+        return None
+
+    def make_executable(self, address: int, nbytes: int) -> None:
+        """Make pages executable and no longer writable. With an `llvm_linker`, nothing calls it."""
+        raise NotImplementedError
 
     def request_amx(self) -> bool:
         """Ask for permission to use AMX's registers, and return whether it was granted."""

@@ -14,8 +14,10 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib.machinery import ModuleSpec, all_suffixes
-from importlib.util import source_hash
+from importlib.util import find_spec, source_hash
 from pathlib import Path
+
+from weldnn.core.concurrency.imports import import_whole
 
 _ROOT = str(Path(__file__).parents[2])
 _UNCHECKED_HASH = 1  # the flags of bytecode that Python runs whatever its source says
@@ -80,6 +82,21 @@ class Installation:
     def _check(self, file: str) -> None:
         if _status(file) != self._statuses[file]:
             self._mismatch = f"{file} has changed since weldnn was imported"
+
+
+def installed_version(name: str) -> str | None:
+    """A package's version, read off the name of its metadata's folder, without importing it."""
+    spec = find_spec(name)
+    with suppress(OSError):
+        for package in (spec and spec.submodule_search_locations) or ():
+            names = os.listdir(os.path.dirname(package))  # noqa: PTH120, PTH208
+            found = [n for n in names if n.startswith(f"{name}-") and n.endswith(".dist-info")]
+            if len(found) == 1:
+                return found[0].removeprefix(f"{name}-").removesuffix(".dist-info")
+    metadata = import_whole("importlib.metadata")  # which takes longer than the rest of a start
+    with suppress(metadata.PackageNotFoundError):  # as in a frozen program
+        return str(metadata.version(name))
+    return None
 
 
 def _module_files() -> Iterator[tuple[str, str]]:

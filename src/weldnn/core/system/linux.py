@@ -4,7 +4,6 @@ import ctypes
 import math
 import mmap
 import os
-import platform
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -45,11 +44,21 @@ class Linux(Posix):
 
     def processor_name(self) -> str:
         found = re.search(r"model name\s*: (.+)", _read(Path("/proc/cpuinfo")))
-        return found[1] if found else platform.machine()
+        return found[1] if found else os.uname().machine
 
     def arm_features(self) -> set[str]:
         read = self.libc.getauxval
         return {name for name, (word, bit) in _ARM_FEATURES.items() if read(word) >> bit & 1}
+
+    def triple(self) -> str:
+        return f"{os.uname().machine}-unknown-linux-gnu"
+
+    def make_executable(self, address: int, nbytes: int) -> None:
+        """On Arm, Linux also brings the instruction cache up to date for pages that are new."""
+        pages = ctypes.c_void_p(address), ctypes.c_size_t(nbytes)
+        if self.libc.mprotect(*pages, mmap.PROT_READ | mmap.PROT_EXEC):
+            error = ctypes.get_errno()
+            raise OSError(error, f"cannot make generated code executable: {os.strerror(error)}")
 
     def request_amx(self) -> bool:
         """Linux kills a process that uses AMX without this request."""

@@ -3,6 +3,7 @@
 import ctypes
 import sys
 
+from weldnn.core.system.base import Linking
 from weldnn.core.system.posix import Posix, pthread_calls
 
 _CLOCK_UPTIME_RAW = 8  # CLOCK_MONOTONIC counts whole microseconds here
@@ -10,6 +11,7 @@ _CLOCK_UPTIME_RAW = 8  # CLOCK_MONOTONIC counts whole microseconds here
 
 class MacOS(Posix):
     name_in_triples = "apple"
+    linking = Linking(llvm_linker="JITLink")
     calls = pthread_calls(_CLOCK_UPTIME_RAW)
 
     def cpus_by_core(self) -> list[int]:

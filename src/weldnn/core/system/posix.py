@@ -27,7 +27,7 @@ def pthread_calls(clock: int) -> NativeCalls:
 
 class Posix(System):
     def __init__(self) -> None:
-        self.libc = ctypes.CDLL(None)
+        self.libc = ctypes.CDLL(None, use_errno=True)
 
     def start_threads(self, threads: Sequence[Thread], code: int, arguments: Sequence[int]) -> None:
         faults = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE}

@@ -26,7 +26,7 @@ class Windows(System):
     # llvmlite has only the older linker here. That takes ELF, in which Windows' calling convention
     # still holds, and may put code, constants and the system's functions any distance apart.
     linking = Linking(
-        uses_jit_link=False, triple_suffix="-elf", relocation="static", code_model="large"
+        llvm_linker="RuntimeDyld", triple_suffix="-elf", relocation="static", code_model="large"
     )
     calls = NativeCalls(
         mutex_lock=Function("AcquireSRWLockExclusive"),
