@@ -35,7 +35,7 @@ FURTHER = {
 FULL = [
     *["inference", *VARIANTS, "thread_scaling", "real_models", "streams", "startup"],
     *["int8", "quantizer", *FURTHER],
-    *["large_image", "denormals", "holes", "tiny_call", "image_sizes", "batch_norm"],
+    *["large_image", "denormals", "holes", "calls", "image_sizes", "batch_norm"],
     *["training", "training_memory", "first_step", "torch_inference", "interleaved"],
 ]
 
