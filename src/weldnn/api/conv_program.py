@@ -61,8 +61,7 @@ class ConvProgram:
             weights=[inputs.index("weight")] if keeps_weight else [],
             is_scheduled=True,
         )
-        self.names, self.nbytes = (*inputs, *results), self.program.nbytes
-        """The names are those of the program's slots."""
+        self.nbytes = self.program.nbytes
         parts = self.program.plan.preparations
         self.packing = tuple((part.recipe or object(), *part.results) for part in parts)
         """Programs in which this is equal can take the same prepared weight."""
@@ -83,11 +82,14 @@ class ConvProgram:
         op = replace(self.op, restriction=restriction, precision=FLOAT32)
         return conv_program(op, self.tensors, keeps_weight=self._keeps_weight)
 
-    def execute(self, arrays: Mapping[str, Array], weight: "Weight") -> None:
-        """The arrays have been checked, and no output overlaps another, but y may be add itself."""
-        conv = self.restricted_for(weight)
+    def run(self, arrays: Mapping[str, Array], weight: "Weight") -> None:
+        """The arrays come in the order of `tensors`, inputs first.
+
+        They have been checked, and no output overlaps another array, but y may be add itself.
+        """
+        conv = self.restricted_for(weight) if self._may_be_restricted else self
         prepared = weight.prepared_for(conv) if isinstance(weight, KeptWeight) else None
-        conv.program.run_at([address_of(arrays[name]) for name in conv.names], FORWARD, prepared)
+        conv.program.run_at([*map(address_of, arrays.values())], FORWARD, prepared)
 
 
 class KeptWeight:

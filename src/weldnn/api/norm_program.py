@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from weldnn.api.cache import cached
 from weldnn.core.arrays import Array, Shape
@@ -28,7 +29,7 @@ _CYCLIC_CHANNELS = (1, 2, 3, 4, 6, 8, 12, 16)
 """So few channels repeat within four vectors, on any processor."""
 
 
-class NormPrimitive:
+class NormProgram:
     """A problem made ready for the arrays of `names`.
 
     The tensors are those in `placements`: x, add, y, dy, dx and dadd. The other arrays are
@@ -45,18 +46,18 @@ class NormPrimitive:
         self.nbytes = 0 if 0 in problem.shape else 2 * self._program(self._is_large).nbytes
 
     def run(self, arrays: Mapping[str, Array]) -> None:
-        """The arrays have been checked, and no output overlaps another array in part."""
+        """The arrays come in the order of `names`, checked. No output overlaps another in part."""
         if 0 in self.problem.shape:
             for name in {"dscale", "dshift"} & arrays.keys():
                 arrays[name].fill(0)
             return
-        addresses = {name: address_of(arrays[name]) for name in self._names}
+        addresses = [*map(address_of, arrays.values())]
         may_stream = (
             self._is_large
-            and len(set(addresses.values())) == len(addresses)
-            and not any(addresses.get(name, 0) % CACHE_LINE for name in _OUTPUTS)
+            and len(set(addresses)) == len(addresses)
+            and not any(address_of(arrays[name]) % CACHE_LINE for name in arrays.keys() & _OUTPUTS)
         )
-        self._program(may_stream).run_at([*addresses.values()])
+        self._program(may_stream).run_at(addresses)
 
     def _program(self, may_stream: bool) -> Program:
         if may_stream not in self._programs:
@@ -66,25 +67,26 @@ class NormPrimitive:
         return self._programs[may_stream]
 
 
-def run_norm(
-    problem: NormProblem, placements: Mapping[str, Placement], arrays: Mapping[str, Array]
-) -> None:
-    key = problem, tuple(placements.items()), tuple(arrays)
-    cached(key, lambda: NormPrimitive(problem, placements, arrays)).run(arrays)
+def norm_program(
+    problem: NormProblem, placements: Mapping[str, Placement], names: Iterable[str]
+) -> NormProgram:
+    key = problem, tuple(placements.items()), tuple(names)
+    return cached(key, lambda: NormProgram(problem, placements, names))
 
 
-def moving_average(average: Array, batch: Array, fraction: float) -> Array:
+@np.errstate(invalid="ignore", over="ignore")
+def moving_average(average: ArrayLike, batch: ArrayLike, fraction: float) -> Array:
     """`fraction` weights the old value."""
-    with np.errstate(invalid="ignore", over="ignore"):
-        blend = np.float64(fraction) * average + np.float64(1 - fraction) * batch
-        return blend.astype(np.float32)
+    old, new = np.array((average, batch), np.float64)
+    blend: Array = fraction * old + (1 - fraction) * new
+    return blend.astype(np.float32)
 
 
+@np.errstate(over="ignore")
 def unbiased(variance: Array, shape: Shape) -> Array:
     """Bessel's correction, for data of `shape`. One value a channel has a variance of zero."""
-    size = math.prod(shape) // max(shape[1], 1)
-    with np.errstate(over="ignore"):
-        return variance * np.float32(size / max(size - 1, 1))
+    size = math.prod(shape) // max(len(variance), 1)
+    return variance * (size / max(size - 1, 1))
 
 
 def choose_sweep(problem: NormProblem, target: Target) -> Sweep:

@@ -44,7 +44,8 @@ class Tensor(Stored):
             shape, placement = source.shape, None
         self._descriptor = TensorDescriptor(shape, layout)
         self._storage = empty(self._descriptor.storage_shape)
-        program = conversion(shape, placement or placement_of(source), self.layout)
+        conversion = shape, placement or placement_of(source), self.layout
+        program = cached(("reorder", *conversion), lambda: plan_conversion(*conversion))
         program.run(source, self._storage)
 
     @classmethod
@@ -111,6 +112,10 @@ class Tensor(Stored):
         return f"Tensor(shape={self.shape}, layout={self.layout.value!r})"
 
 
+def memory_of(value: Array | Tensor) -> Array:
+    return value.storage if isinstance(value, Tensor) else value
+
+
 def placement_of(array: Array) -> Placement:
     """How an array of shape (batch, channels, *spatial) lies."""
     if array.flags.c_contiguous:
@@ -124,7 +129,3 @@ def plan_conversion(shape: Shape, src: Placement, dst: Placement) -> Program:
     """A program that copies its first array to its second."""
     x, y = LaidOut.external(shape, src), LaidOut.external(shape, dst)
     return Program(convert_steps(x, y, planning_target()), [x.region, y.region])
-
-
-def conversion(shape: Shape, src: Placement, dst: Placement) -> Program:
-    return cached(("reorder", shape, src, dst), lambda: plan_conversion(shape, src, dst))

@@ -65,14 +65,13 @@ def check_size(name: str, shape: Sequence[int]) -> None:
         )
 
 
-def check_output(name: str, out: object, shape: Sequence[int]) -> Array:
-    """`out` as an array that a result of `shape` can be written into, in place."""
+def check_output(name: str, out: object) -> Array:
+    """`out` as an array that a result can be written into, in place."""
     if not hasattr(out, "__dlpack__"):
         raise ArgumentTypeError(f"{name} must be a float32 array, got {type(out).__name__}")
     array = as_array(name, out)
     if array.dtype != _FLOAT32:
         raise ArgumentTypeError(f"{name} must have dtype float32, got {array.dtype}")
-    check_shape(name, array, shape)
     if not (array.flags.writeable and array.flags.aligned):
         raise ArgumentError(f"{name} must be writeable and aligned, got an array that is not")
     if array.size and any(n > 1 and not s for n, s in zip(array.shape, array.strides, strict=True)):

@@ -4,7 +4,8 @@ import ctypes
 import math
 import mmap
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from operator import attrgetter
 
 import numpy as np
@@ -24,12 +25,13 @@ _SLAB_BYTES = 16 * 2**20
 _SLACK = 1.5
 
 
+_word_at, _DATA_FIELD = ctypes.c_ssize_t.from_address, object.__basicsize__
+
+
 def address_of(array: Array) -> int:
-    try:
-        # Several times quicker, but only for writeable, contiguous arrays.
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
-    except (TypeError, ValueError):
-        return array.ctypes.data
+    """`array.ctypes.data`, ten times sooner: in NumPy's C ABI it follows the object's header."""
+    assert isinstance(array, np.ndarray)
+    return _word_at(id(array) + _DATA_FIELD).value
 
 
 def array_at(address: int, shape: Shape, dtype: DType, strides: Shape | None = None) -> Array:
@@ -92,6 +94,13 @@ class Recycler:
         nbytes = math.prod(shape) * np.dtype(dtype).itemsize
         memory = self.lend(nbytes)[0] if nbytes >= _SMALL_BYTES else None
         return np.ndarray(shape, dtype, memory, 0, strides if nbytes else None)
+
+    def allocator(self, example: Array) -> Callable[[], Array]:
+        """A function that makes empty arrays laid out like this dense one."""
+        shape, dtype, strides = example.shape, example.dtype, example.strides
+        if 0 < example.nbytes < _SMALL_BYTES:
+            return lambda: np.ndarray(shape, dtype, None, 0, strides)
+        return partial(self.empty, shape, dtype, strides)
 
     def lend(self, nbytes: int) -> tuple[Array, int]:
         """At least so many bytes, for as long as the array lives, and their aligned address."""

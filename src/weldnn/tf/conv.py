@@ -1,17 +1,18 @@
 """Conv2D, alone and fused with a Pad before it and a BiasAdd, an Add and an activation after."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+from weldnn.api.calls import Call, Given, prepare_call
 from weldnn.api.conv_program import conv_program
 from weldnn.api.operands import Operands
 from weldnn.api.tensor import placement_of
 from weldnn.core.activation import Activation
-from weldnn.core.arrays import Array, Shape, as_float32, check_size
+from weldnn.core.arrays import Array, Shape, check_size
 from weldnn.core.errors import ArgumentError, ArgumentTypeError
 from weldnn.core.layout import Layout
 from weldnn.graph.ops.conv import Conv
-from weldnn.tf.arguments import as_choice, as_image
+from weldnn.tf.arguments import as_choice, as_image, as_shaped
 from weldnn.tf.filters import kept_filter
 from weldnn.tf.geometry import Geometry, output_size
 
@@ -35,8 +36,8 @@ def conv2d(
 
     `is_filter_const` promises that this filter object never changes, so it is packed only once.
     """
-    geometry = Geometry(data_format, strides, dilations, padding, explicit_paddings)
-    return _convolve(input, filter, geometry, _Epilogue(), is_filter_const)
+    geometry = data_format, strides, dilations, padding, explicit_paddings
+    return _convolve(input, filter, (), geometry, None, is_filter_const)
 
 
 def fused_conv2d(
@@ -57,9 +58,8 @@ def fused_conv2d(
 
     `args` holds the bias, and then the addend if there is an Add.
     """
-    geometry = Geometry(data_format, strides, dilations, padding, explicit_paddings)
-    epilogue = _epilogue(fused_ops, args, leakyrelu_alpha)
-    return _convolve(input, filter, geometry, epilogue, is_filter_const)
+    geometry = data_format, strides, dilations, padding, explicit_paddings
+    return _convolve(input, filter, args, geometry, (fused_ops, leakyrelu_alpha), is_filter_const)
 
 
 def pad_with_conv2d(
@@ -74,8 +74,8 @@ def pad_with_conv2d(
     is_filter_const: bool = False,
 ) -> Array:
     """`conv2d` of the input padded with zeros. `paddings` has a (before, after) for each axis."""
-    geometry = Geometry(data_format, strides, dilations, padding).after_pad(paddings)
-    return _convolve(input, filter, geometry, _Epilogue(), is_filter_const)
+    geometry = data_format, strides, dilations, padding, (), paddings
+    return _convolve(input, filter, (), geometry, None, is_filter_const)
 
 
 def pad_with_fused_conv2d(
@@ -93,21 +93,62 @@ def pad_with_fused_conv2d(
     is_filter_const: bool = False,
 ) -> Array:
     """`fused_conv2d` of the input padded with zeros."""
-    geometry = Geometry(data_format, strides, dilations, padding).after_pad(paddings)
-    epilogue = _epilogue(fused_ops, args, leakyrelu_alpha)
-    return _convolve(input, filter, geometry, epilogue, is_filter_const)
+    geometry = data_format, strides, dilations, padding, (), paddings
+    return _convolve(input, filter, args, geometry, (fused_ops, leakyrelu_alpha), is_filter_const)
 
 
-class _Epilogue(NamedTuple):
-    args: Sequence[object] = ()
-    """The bias and the addend, as far as they go."""
-    activation: Activation | None = None
+def _convolve(
+    input: object,
+    filter: object,
+    args: Any,
+    geometry: tuple[object, ...],
+    fusion: tuple[object, float] | None,
+    is_filter_const: bool,
+) -> Array:
+    """`geometry` holds the arguments of `Geometry`, and `fusion` those of `_activation`."""
+    if type(args) is not list and type(args) is not tuple:
+        _check_list("args", args)
+    given = {"input": input, "filter": filter}
+    if args:
+        given.update(zip(("bias", "add"), args, strict=False))
+    program, arrays = prepare_call(_plan, given, (geometry, fusion, len(args), is_filter_const))
+    if program:
+        weight = arrays["filter"].transpose(3, 2, 0, 1)
+        program.run(arrays, kept_filter(filter, weight, program) if is_filter_const else weight)
+    return arrays["y"]
 
 
-def _epilogue(fused_ops: Any, args: Any, alpha: float) -> _Epilogue:
-    for name, value in ("fused_ops", fused_ops), ("args", args):
-        if not isinstance(value, Sequence) or isinstance(value, str | bytes):
-            raise ArgumentTypeError(f"{name} must be a list, got {type(value).__name__}")
+def _plan(given: Given, attributes: Any, fusion: Any, args: int, is_filter_const: object) -> Call:
+    geometry, activation = Geometry(*attributes), fusion and _activation(args, *fusion)
+    axis = geometry.data_format.index("C")
+    operands = Operands(axis)
+    x = operands.read("x", as_image("input", given["input"], geometry.data_format))
+    weight = as_image("filter", given["filter"], "HWIO").transpose(3, 2, 0, 1)
+    groups = _groups(x.shape[1], weight.shape)
+    window = geometry.window(x.shape[2:], weight.shape[2:])
+    shape = (x.shape[0], len(weight), *output_size(window))
+    check_size("the result", shape)
+    tensors = {"x": (x.shape, x.placement), "weight": (weight.shape, placement_of(weight))}
+    if "bias" in given:
+        tensors["bias"] = as_shaped("bias", given["bias"], shape[1:2]).shape, Layout.CHANNELS_FIRST
+    if "add" in given:
+        tensors["add"] = shape, operands.read("add", given["add"], shape, broadcasts=True).placement
+    layout = Layout.CHANNELS_FIRST if axis == 1 else Layout.CHANNELS_LAST
+    tensors["y"], results = (shape, layout), {"y": operands.new("y", shape, layout)}
+    if 0 in shape:
+        return Call(None, results)
+    op = Conv(window, groups, activation)
+    return Call(conv_program(op, tensors, keeps_weight=bool(is_filter_const)), results)
+
+
+def _check_list(name: str, value: object) -> None:
+    if not isinstance(value, Sequence) or isinstance(value, str | bytes):
+        raise ArgumentTypeError(f"{name} must be a list, got {type(value).__name__}")
+
+
+def _activation(args: int, fused_ops: Any, alpha: float) -> Activation | None:
+    """The last of `fused_ops`, if that is an activation. `args` counts the tensors given."""
+    _check_list("fused_ops", fused_ops)
     names = [as_choice("fused_ops", op, ("BiasAdd", "Add", *_ACTIVATIONS)) for op in fused_ops]
     last = names[-1] if names and names[-1] in _ACTIVATIONS else None
     additions = names[:-1] if last else names
@@ -115,42 +156,10 @@ def _epilogue(fused_ops: Any, args: Any, alpha: float) -> _Epilogue:
         raise ArgumentError(
             f"fused_ops must be BiasAdd, then perhaps Add, then perhaps an activation; got {names}"
         )
-    if len(args) != len(additions):
-        raise ArgumentError(f"args must hold {len(additions)} tensors for {names}, got {len(args)}")
+    if args != len(additions):
+        raise ArgumentError(f"args must hold {len(additions)} tensors for {names}, got {args}")
     parameters = [alpha] if last == "LeakyRelu" else []
-    return _Epilogue(args, Activation(_ACTIVATIONS[last], *parameters) if last else None)
-
-
-def _convolve(
-    input: object, filter: object, geometry: Geometry, epilogue: _Epilogue, is_filter_const: bool
-) -> Array:
-    axis = geometry.data_format.index("C")
-    operands = Operands(axis)
-    x = operands.read("x", as_image("input", input, geometry.data_format)).shape
-    weight = as_image("filter", filter, "HWIO").transpose(3, 2, 0, 1)
-    groups = _groups(x[1], weight.shape)
-    window = geometry.window(x[2:], weight.shape[2:])
-    shape = (x[0], len(weight), *output_size(window))
-    check_size("the result", shape)
-    if epilogue.args:
-        operands.read_plain("bias", as_float32("bias", epilogue.args[0]), shape[1:2])
-    if len(epilogue.args) > 1:
-        operands.read("add", epilogue.args[1], shape, broadcasts=True)
-    layout = Layout.CHANNELS_FIRST if axis == 1 else Layout.CHANNELS_LAST
-    y: Array = operands.new("y", shape, layout, as_tensor=False)
-    if not y.size:
-        return y
-    shapes = {"x": x, "add": shape, "y": shape}
-    tensors = {name: (shapes[name], placement) for name, placement in operands.placements.items()}
-    tensors["weight"] = weight.shape, placement_of(weight)
-    if epilogue.args:
-        tensors["bias"] = shape[1:2], Layout.CHANNELS_FIRST
-    conv = conv_program(
-        Conv(window, groups, epilogue.activation), tensors, keeps_weight=bool(is_filter_const)
-    )
-    given = kept_filter(filter, weight, conv) if is_filter_const else weight
-    conv.execute(operands.arrays | {"weight": weight}, given)
-    return y
+    return Activation(_ACTIVATIONS[last], *parameters) if last else None
 
 
 def _groups(channels: int, weight: Shape) -> int:

@@ -12,28 +12,32 @@ from weldnn.tf.arguments import as_choice
 
 class Geometry:
     def __init__(
-        self, data_format: str, strides: Any, dilations: Any, padding: Any, explicit: Any = ()
+        self,
+        data_format: str,
+        strides: Any,
+        dilations: Any,
+        padding: Any,
+        explicit: Any,
+        *pads: Any,
     ) -> None:
+        """`pads` are the paddings of each Pad that comes before the convolution."""
         self.data_format = as_choice("data_format", data_format, ("NHWC", "NCHW"))
         self._stride = self._steps("strides", strides)
         self._dilation = self._steps("dilations", dilations)
+        self._sides = np.zeros((2, 2), np.int64)
         has_explicit = bool(_listed(explicit)) if explicit is not None else False
         if not isinstance(padding, str | bytes) and not has_explicit:  # as tf.nn.conv2d has it
             self._mode, self._sides = "EXPLICIT", self._pairs("padding", padding)
-            return
-        self._mode = as_choice("padding", padding, ("SAME", "VALID", "EXPLICIT"))
-        self._sides = np.zeros((2, 2), np.int64)
-        if self._mode == "EXPLICIT":
-            self._sides = self._pairs("explicit_paddings", explicit)
-        elif has_explicit:
-            raise ArgumentError(
-                f"padding must be EXPLICIT with explicit_paddings, got {self._mode}"
-            )
-
-    def after_pad(self, paddings: Any) -> "Geometry":
-        """Take in a Pad that comes before the convolution."""
-        self._sides += self._pairs("paddings", paddings)
-        return self
+        else:
+            self._mode = as_choice("padding", padding, ("SAME", "VALID", "EXPLICIT"))
+            if self._mode == "EXPLICIT":
+                self._sides = self._pairs("explicit_paddings", explicit)
+            elif has_explicit:
+                raise ArgumentError(
+                    f"padding must be EXPLICIT with explicit_paddings, got {self._mode}"
+                )
+        for paddings in pads:
+            self._sides += self._pairs("paddings", paddings)
 
     def window(self, size: Shape, kernel: Shape) -> Window:
         """Unlike those of `make_window`, this window need not fit its input."""

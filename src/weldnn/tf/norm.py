@@ -1,10 +1,11 @@
 """FusedBatchNorm and its gradient."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from weldnn.api.functions.batch_norm import batch_norm, batch_norm_backward
+from weldnn.api.calls import Call, Given, prepare_call
+from weldnn.api.functions.batch_norm import plan_backward, plan_forward
 from weldnn.api.norm_program import moving_average, unbiased
 from weldnn.core.arrays import Array
 from weldnn.core.norm import check_real
@@ -47,22 +48,32 @@ def fused_batch_norm(
     There the batch's variance has Bessel's correction, and with a factor of 1 the given mean and
     variance are ignored. In inference they normalize, and all four vectors echo them.
     """
-    data_format = as_choice("data_format", data_format, _FORMATS)
-    factor = check_real("exponential_avg_factor", exponential_avg_factor, -1e38, 1e38)
-    x, axis = as_image("x", x, data_format), data_format.index("C")
-    vector = (x.shape[axis],)
-    scale, offset = as_shaped("scale", scale, vector), as_shaped("offset", offset, vector)
-    given = []
-    if factor != 1 or not is_training:
-        given = [as_shaped("mean", mean, vector), as_shaped("variance", variance, vector)]
-    used = given if x.size and not is_training else []  # an empty x has NaN for statistics
-    r = batch_norm(x, scale, offset, *used, epsilon=epsilon, channel_axis=axis)
-    batch = [r.mean.copy(), r.variance.copy()]
-    if is_training:
-        batch[1] = unbiased(r.variance, np.moveaxis(x, axis, 1).shape)
-        if given:
-            batch = [moving_average(*pair, 1 - factor) for pair in zip(given, batch, strict=True)]
-    return FusedBatchNorm(r.y, batch[0], batch[1], r.mean, r.variance)
+    given = {"x": x, "scale": scale, "offset": offset}
+    if not is_training:
+        given |= {"mean": mean, "variance": variance}
+    options = epsilon, exponential_avg_factor, data_format
+    program, arrays = prepare_call(_plan_forward, given, options)
+    used = arrays["mean"], arrays["variance"]
+    if not is_training:
+        used = used[0].copy(), used[1].copy()
+    if arrays["x"].size:
+        program.run(arrays)
+    else:
+        used[0][:] = used[1][:] = np.nan
+    if not is_training:
+        return FusedBatchNorm(arrays["y"], used[0].copy(), used[1].copy(), *used)
+    batch: Any = used[0].copy(), unbiased(used[1], arrays["x"].shape)
+    if (factor := float(exponential_avg_factor)) != 1:
+        old = as_shaped("mean", mean, used[0].shape), as_shaped("variance", variance, used[0].shape)
+        batch = moving_average(old, batch, 1 - factor)
+    return FusedBatchNorm(arrays["y"], batch[0], batch[1], *used)
+
+
+def _plan_forward(given: Given, epsilon: object, factor: object, data_format: object) -> Call:
+    check_real("exponential_avg_factor", factor, -1e38, 1e38)
+    axis = _checked_axis(given, data_format)
+    ours = {"shift" if name == "offset" else name: array for name, array in given.items()}
+    return plan_forward(ours, epsilon, axis, None)
 
 
 def fused_batch_norm_grad(
@@ -79,18 +90,29 @@ def fused_batch_norm_grad(
 
     The reserve spaces are those that `fused_batch_norm` returned.
     """
-    data_format = as_choice("data_format", data_format, _FORMATS)
-    x, axis = as_image("x", x, data_format), data_format.index("C")
-    vector = (x.shape[axis],)
-    g = batch_norm_backward(
-        as_shaped("y_backprop", y_backprop, x.shape),
-        x,
-        as_shaped("scale", scale, vector),
-        as_shaped("reserve_space_1", reserve_space_1, vector),
-        as_shaped("reserve_space_2", reserve_space_2, vector),
-        epsilon=epsilon,
-        use_global_stats=not is_training,
-        channel_axis=axis,
-    )
-    placeholders = (np.empty(0, np.float32) for _ in range(2))
-    return FusedBatchNormGrad(g.dx, g.dscale, g.dshift, *placeholders)
+    given = {
+        "x": x,
+        "y_backprop": y_backprop,
+        "scale": scale,
+        "reserve_space_1": reserve_space_1,
+        "reserve_space_2": reserve_space_2,
+    }
+    program, arrays = prepare_call(_plan_backward, given, (epsilon, data_format, is_training))
+    program.run(arrays)
+    placeholders = np.empty(0, np.float32), np.empty(0, np.float32)
+    return FusedBatchNormGrad(arrays["dx"], arrays["dscale"], arrays["dshift"], *placeholders)
+
+
+def _plan_backward(given: Given, epsilon: object, data_format: object, is_training: object) -> Call:
+    axis = _checked_axis(given, data_format)
+    ours = dict(zip(("x", "dy", "scale", "mean", "variance"), given.values(), strict=True))
+    return plan_backward(ours, epsilon, axis, not is_training)
+
+
+def _checked_axis(given: Given, data_format: object) -> int:
+    """The channels' axis, once the arrays are found to fit x."""
+    axes = as_choice("data_format", data_format, _FORMATS)
+    shape, axis = as_image("x", given["x"], axes).shape, axes.index("C")
+    for name, value in given.items():
+        as_shaped(name, value, shape if name in {"x", "y_backprop"} else (shape[axis],))
+    return axis

@@ -1,44 +1,55 @@
 """Primitives: descriptors made ready to execute."""
 
-from collections.abc import Collection, Mapping
-from typing import Any, Protocol
+from collections.abc import Mapping
+from itertools import combinations
+from typing import Any
 
 import numpy as np
 
 from weldnn.api.cache import cached
-from weldnn.api.conv_program import ConvProgram, conv_program
+from weldnn.api.calls import protect_inputs
+from weldnn.api.conv_program import ConvProgram
 from weldnn.api.descriptors.base import Descriptor, ReorderDescriptor, Usage
 from weldnn.api.descriptors.conv import ConvDescriptor
 from weldnn.api.descriptors.norm import BatchNormDescriptor
-from weldnn.api.norm_program import NormPrimitive, run_norm
+from weldnn.api.norm_program import NormProgram
 from weldnn.api.operands import Operands
-from weldnn.api.tensor import Tensor, conversion, plan_conversion
-from weldnn.core.arrays import Array, as_array, check_shape
+from weldnn.api.tensor import Tensor, memory_of, plan_conversion
+from weldnn.core.arrays import Array, as_array, as_float32, check_output, check_shape
 from weldnn.core.errors import ArgumentError, ArgumentTypeError
-from weldnn.core.layout import Layout, TensorDescriptor
+from weldnn.core.layout import TensorDescriptor
 from weldnn.core.public import public
 from weldnn.core.stored.state import State, Stored
 from weldnn.graph.ops.conv import Conv
 from weldnn.kernels.candidates import check_algorithm
-from weldnn.runtime import empty
+from weldnn.kernels.movement.layouts import Placement
+from weldnn.runtime import Program, empty
 
 _TENSORS = {"x", "weight", "add", "y", "dy", "dx", "dadd", "dweight"}
 """The arguments that have a layout. The others are plain arrays."""
 _PAIRS = {"scale_shift": ("scale", "shift"), "dscale_shift": ("dscale", "dshift")}
+_OVERWRITABLE: Mapping[type, tuple[str, ...]] = {
+    BatchNormDescriptor: ("x", "add", "dy"),
+    ConvDescriptor: ("add",),
+    ReorderDescriptor: (),
+}
+"""For each kind of descriptor, the inputs that an output may be."""
 
 
 @public
 class Primitive(Stored):
     """A descriptor's kernels, compiled. It holds no data, and any thread may execute it."""
 
-    __slots__ = ("_descriptor", "_kernels")
+    __slots__ = ("_descriptor", "_layouts", "_program")
 
     def __init__(self, descriptor: Descriptor) -> None:
-        if type(descriptor) not in _KERNELS:
-            kinds = ", ".join(kind.__name__ for kind in _KERNELS)
+        if type(descriptor) not in _OVERWRITABLE:
+            kinds = ", ".join(kind.__name__ for kind in _OVERWRITABLE)
             raise ArgumentTypeError(f"descriptor must be one of {kinds}; got {descriptor!r}")
         self._descriptor = descriptor
-        self._kernels = cached(descriptor, lambda: _KERNELS[type(descriptor)](descriptor))
+        tensors = (descriptor.inputs | descriptor.outputs).items()
+        self._layouts = {name: tensor.layout for name, tensor in tensors if name in _TENSORS}
+        self._program = cached(descriptor, lambda: _plan(descriptor, self._layouts))
 
     @property
     def descriptor(self) -> Descriptor:
@@ -54,17 +65,42 @@ class Primitive(Stored):
         for name, value in arguments.items():
             if descriptor.usage(name) is Usage.UNUSED and value is not None:
                 raise ArgumentError(f"{name} must be left out, as this primitive does not use it")
-        operands = Operands(overwritable=self._kernels.overwritable)
-        for name, tensor in descriptor.inputs.items():
-            if arguments.get(name) is None:
-                raise ArgumentTypeError(f"{name} must be given, as this primitive reads it")
-            _read(operands, name, arguments[name], tensor)
-        outputs = {
-            name: _write(operands, name, arguments.get(name), tensor)
-            for name, tensor in descriptor.outputs.items()
+        inputs = {
+            name: _input(name, arguments.get(name), t) for name, t in descriptor.inputs.items()
         }
-        self._kernels.run(operands)
-        return outputs
+        results, outputs = {}, {}
+        for name, tensor in descriptor.outputs.items():
+            value = arguments.get(name)
+            results[name] = _new_output(name, tensor) if value is None else value
+            outputs[name] = _output(name, results[name], tensor)
+        passed = {name: out for name, out in outputs.items() if arguments.get(name) is not None}
+        for (other, first), (name, second) in combinations(passed.items(), 2):
+            if np.shares_memory(memory_of(first), memory_of(second)):
+                raise ArgumentError(f"{name} must not overlap {other}, which is an output too")
+        for out in passed.values():
+            protect_inputs(inputs, out, _OVERWRITABLE[type(descriptor)])
+        self._run(inputs | outputs)
+        return results
+
+    def _run(self, values: Mapping[str, Any]) -> None:
+        descriptor, operands, program = self._descriptor, Operands(), self._program
+        tensors, arrays = descriptor.inputs | descriptor.outputs, dict[str, Array]()
+        for name, value in values.items():
+            if name in _TENSORS:
+                arrays[name] = operands.read(name, value, tensors[name].shape).array
+            else:
+                arrays.update(
+                    zip(_PAIRS[name], value, strict=True) if name in _PAIRS else {name: value}
+                )
+        if (placements := operands.placements) != self._layouts:
+            key = descriptor, *placements.values()
+            program = cached(key, lambda: _plan(descriptor, placements))
+        if isinstance(program, ConvProgram):
+            program.run(arrays, values["weight"])
+        elif isinstance(program, NormProgram):
+            program.run(arrays)
+        else:
+            program.run(*arrays.values())
 
     def _state(self) -> State:
         return {"descriptor": self._descriptor}
@@ -73,35 +109,53 @@ class Primitive(Stored):
         return f"Primitive({self._descriptor})"
 
 
-def _read(operands: Operands, name: str, value: object, tensor: TensorDescriptor) -> None:
-    if name in _TENSORS:
-        operands.read(name, value, tensor.shape)
-    elif tensor.dtype == "float32":
-        operands.read_plain(name, value, tensor.shape)
-    else:
-        operands.arrays[name] = _exactly(name, value, tensor)
+def _plan(
+    descriptor: Descriptor, placements: Mapping[str, Placement]
+) -> ConvProgram | NormProgram | Program:
+    tensors = descriptor.inputs | descriptor.outputs
+    if isinstance(descriptor, BatchNormDescriptor):
+        names = [part for name in tensors for part in _PAIRS.get(name, [name])]
+        return NormProgram(descriptor._problem, placements, names)
+    if isinstance(descriptor, ConvDescriptor):
+        check_algorithm(descriptor.algorithm)
+        problem = descriptor._problem
+        op = Conv(problem.window, problem.groups, problem.activation, descriptor.algorithm)
+        placed = {name: (t.shape, placements.get(name, t.layout)) for name, t in tensors.items()}
+        return ConvProgram(op, placed, keeps_weight=False)
+    return plan_conversion(descriptor.data.shape, placements["x"], placements["y"])
 
 
-def _write(operands: Operands, name: str, value: object, tensor: TensorDescriptor) -> object:
-    if name in _TENSORS:
-        if value is None:
-            return operands.new(name, tensor.shape, tensor.layout, as_tensor=True)
-        operands.write(name, value, tensor.shape)
-        return value
+def _input(name: str, value: object, tensor: TensorDescriptor) -> Array | Tensor:
     if value is None:
-        is_vector = tensor.dtype == "float32"  # an empty batch leaves its statistics unwritten
-        value = (
-            np.full(tensor.shape, np.nan, np.float32)
-            if is_vector
-            else empty(tensor.shape, np.uint8)
-        )
-    elif not (hasattr(value, "__dlpack__") or isinstance(value, Tensor)):
+        raise ArgumentTypeError(f"{name} must be given, as this primitive reads it")
+    if name in _TENSORS:
+        return value if isinstance(value, Tensor) else as_float32(name, value)
+    is_vector = tensor.dtype == "float32"
+    return _exactly(
+        name, np.require(as_float32(name, value), None, "C") if is_vector else value, tensor
+    )
+
+
+def _new_output(name: str, tensor: TensorDescriptor) -> Array | Tensor:
+    if name in _TENSORS:
+        return Tensor.wrap(empty(tensor.storage_shape), tensor)
+    is_vector = tensor.dtype == "float32"  # an empty batch leaves its statistics unwritten
+    return np.full(tensor.shape, np.nan, np.float32) if is_vector else empty(tensor.shape, np.uint8)
+
+
+def _output(name: str, value: object, tensor: TensorDescriptor) -> Array | Tensor:
+    """`value` as memory that can be written in place."""
+    if name in _TENSORS:
+        if not isinstance(value, Tensor):
+            return check_output(name, value)
+        check_output(name, value.storage)
+        return value
+    if not (hasattr(value, "__dlpack__") or isinstance(value, Tensor)):
         raise ArgumentTypeError(f"{name} must be an array, got {type(value).__name__}")
     array = _exactly(name, value, tensor)
     if not array.flags.writeable:
         raise ArgumentError(f"{name} must be writeable, got an array that is not")
-    operands.write_plain(name, array)
-    return value
+    return array
 
 
 def _exactly(name: str, value: object, tensor: TensorDescriptor) -> Array:
@@ -115,79 +169,3 @@ def _exactly(name: str, value: object, tensor: TensorDescriptor) -> Array:
             f" got {array.dtype} with strides {array.strides}"
         )
     return array
-
-
-class _Kernels(Protocol):
-    nbytes: int
-    overwritable: Collection[str]
-    """The inputs that an output may be."""
-
-    def __init__(self, descriptor: Any) -> None: ...
-    def run(self, operands: Operands) -> None: ...
-
-
-class _NormKernels:
-    overwritable: Collection[str] = ("x", "add", "dy")
-
-    def __init__(self, descriptor: BatchNormDescriptor) -> None:
-        tensors = descriptor.inputs | descriptor.outputs
-        names = [part for name in tensors for part in _PAIRS.get(name, [name])]
-        self._primitive = NormPrimitive(descriptor._problem, _layouts(descriptor), names)
-        self.nbytes = self._primitive.nbytes
-
-    def run(self, operands: Operands) -> None:
-        arrays = dict(operands.arrays)
-        for pair in _PAIRS.keys() & arrays.keys():
-            arrays.update(zip(_PAIRS[pair], arrays.pop(pair), strict=True))
-        if operands.placements == self._primitive.placements:
-            self._primitive.run(arrays)
-        else:
-            run_norm(self._primitive.problem, operands.placements, arrays)
-
-
-class _ConvKernels:
-    overwritable: Collection[str] = ("add",)
-
-    def __init__(self, descriptor: ConvDescriptor) -> None:
-        check_algorithm(descriptor.algorithm)
-        problem, self._layouts = descriptor._problem, _layouts(descriptor)
-        op = Conv(problem.window, problem.groups, problem.activation, descriptor.algorithm)
-        tensors = (descriptor.inputs | descriptor.outputs).items()
-        self._conv = ConvProgram(
-            op, {n: (t.shape, t.layout) for n, t in tensors}, keeps_weight=False
-        )
-        self.nbytes = self._conv.nbytes
-
-    def run(self, operands: Operands) -> None:
-        conv, arrays = self._conv, operands.arrays
-        if operands.placements != self._layouts:
-            moved = {name: (conv.tensors[name][0], p) for name, p in operands.placements.items()}
-            conv = conv_program(conv.op, {**conv.tensors, **moved})
-        conv.execute(arrays, operands.tensors.get("weight", arrays["weight"]))
-
-
-class _ReorderKernels:
-    overwritable: Collection[str] = ()
-
-    def __init__(self, descriptor: ReorderDescriptor) -> None:
-        self._shape = descriptor.data.shape
-        self._layouts = descriptor.data.layout, descriptor.result.layout
-        self._program = plan_conversion(self._shape, *self._layouts)
-        self.nbytes = self._program.nbytes
-
-    def run(self, operands: Operands) -> None:
-        found = operands.placements["x"], operands.placements["y"]
-        program = self._program if found == self._layouts else conversion(self._shape, *found)
-        program.run(operands.arrays["x"], operands.arrays["y"])
-
-
-def _layouts(descriptor: Descriptor) -> dict[str, Layout]:
-    tensors = descriptor.inputs | descriptor.outputs
-    return {name: tensor.layout for name, tensor in tensors.items() if name in _TENSORS}
-
-
-_KERNELS: Mapping[type, type[_Kernels]] = {
-    BatchNormDescriptor: _NormKernels,
-    ConvDescriptor: _ConvKernels,
-    ReorderDescriptor: _ReorderKernels,
-}

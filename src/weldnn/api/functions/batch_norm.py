@@ -1,18 +1,23 @@
 """Batch normalization as functions."""
 
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from weldnn.api.norm_program import run_norm
+from weldnn.api.calls import Arrays, Call, Given, add_output, prepare_call, required
+from weldnn.api.norm_program import norm_program
 from weldnn.api.operands import Operands
 from weldnn.api.tensor import Tensor
 from weldnn.core.activation import Activation, as_activation
-from weldnn.core.arrays import Array
+from weldnn.core.arrays import Array, check_shape
 from weldnn.core.errors import ArgumentError, ArgumentTypeError
 from weldnn.core.norm import MASKED_ACTIVATIONS, NormProblem, check_epsilon, check_rank
 from weldnn.runtime import empty
+
+_TENSORS = ("x", "add", "y", "dy", "dx")
+_NO_BITS = np.empty(0, np.uint8)
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,42 +68,59 @@ def batch_norm(
     The mean and variance are the batch's own unless both are given; those of an empty batch are
     NaN. `y` is laid out like `x`, or is `out`, which may be `x` or `add` itself.
     """
-    if (mean is None) != (variance is None):
-        given, missing = ("variance", "mean") if mean is None else ("mean", "variance")
-        raise ArgumentError(f"{missing} must be given along with {given}, got None")
+    given = {"x": x, "add": add, "scale": scale, "shift": shift, "mean": mean, "variance": variance}
+    if out is not None:
+        add_output(given, "y", out, ("x", "add"), _TENSORS)
+    return run_forward(plan_forward, given, (epsilon, channel_axis, activation), out=out)
+
+
+def run_forward(
+    plan: Callable[..., Call],
+    given: Given,
+    options: tuple[object, ...],
+    *checked: Hashable,
+    out: object = None,
+) -> BatchNormResult:
+    """`plan` is `plan_forward`, or makes checks of its own and then calls that."""
+    program, arrays = prepare_call(plan, given, options, *checked, tensors=_TENSORS)
+    problem, mean, variance = program.problem, arrays["mean"], arrays["variance"]
+    if problem.global_statistics:
+        mean, variance = mean.copy(), variance.copy()
+    elif 0 in problem.shape:
+        mean[:] = variance[:] = np.nan
+    program.run(arrays)
+    workspace = problem.activation and Workspace(problem, arrays.get("workspace", _NO_BITS))
+    y = _like_x(arrays["y"], given) if out is None else out
+    return BatchNormResult(y, mean, variance, workspace)
+
+
+def plan_forward(given: Given, epsilon: object, channel_axis: object, activation: object) -> Call:
+    """`given` has x, and any of add, scale, shift, mean, variance and y."""
+    present = [name for name, value in given.items() if value is not None]
+    if ("mean" in present) != ("variance" in present):
+        found, missing = ("mean", "variance") if "mean" in present else ("variance", "mean")
+        raise ArgumentError(f"{missing} must be given along with {found}, got None")
     activation = as_activation(activation)
-    operands = Operands(channel_axis, overwritable=("x", "add"))
-    data = operands.read("x", x)
+    operands = Operands(channel_axis)
+    data = operands.read("x", given["x"])
     check_rank("x", data.shape)
-    channels = data.shape[1]
     problem = NormProblem(
         data.shape,
         data.nearest_layout,
         check_epsilon(epsilon),
-        global_statistics=mean is not None,
-        scale=scale is not None,
-        shift=shift is not None,
-        add=add is not None,
+        global_statistics="mean" in present,
+        scale="scale" in present,
+        shift="shift" in present,
+        add="add" in present,
         activation=activation,
         workspace=activation is not None and activation.name in MASKED_ACTIVATIONS,
     )
-    if add is not None:
-        operands.read("add", add, data.shape, broadcasts=True)
-    operands.read_plain("scale", scale, (channels,))
-    operands.read_plain("shift", shift, (channels,))
-    statistics = []
-    for name, vector in ("mean", mean), ("variance", variance):
-        operands.read_plain(name, vector, (channels,))
-        own = np.full(channels, operands.arrays.get(name, np.nan), np.float32)
-        operands.arrays[name] = own
-        statistics.append(own)
-    if out is None:
-        out = operands.new("y", data.shape, problem.layout, as_tensor=isinstance(x, Tensor))
-    else:
-        operands.write("y", out, data.shape, called="out")
-    workspace = _new_workspace(problem, operands) if activation else None
-    run_norm(problem, operands.placements, operands.arrays)
-    return BatchNormResult(out, statistics[0], statistics[1], workspace)
+    results = {} if "y" in present else {"y": _new_tensor("y", problem, given, operands)}
+    if not problem.global_statistics:
+        results |= dict.fromkeys(("mean", "variance"), empty(data.shape[1:2]))
+    if problem.workspace:
+        results["workspace"] = empty((problem.workspace_bytes,), np.uint8)
+    return _plan(problem, given, results, operands)
 
 
 def batch_norm_backward(
@@ -120,53 +142,83 @@ def batch_norm_backward(
     the workspace tells that, and without one they are the batch's.
     `scale` may be None. `dx` is laid out like `x`, or is `out`, which may be `dy` or `x` itself.
     """
-    operands = Operands(channel_axis, overwritable=("x", "dy"))
-    data = operands.read("x", x)
-    check_rank("x", data.shape)
-    channels, layout = data.shape[1], data.nearest_layout
-    operands.read("dy", dy, data.shape)
-    operands.read_plain("scale", scale, (channels,))
-    for name, vector in ("mean", mean), ("variance", variance):
-        if vector is None:
-            raise ArgumentTypeError(f"{name} must be an array of {channels} numbers, got None")
-        operands.read_plain(name, vector, (channels,))
-    problem = NormProblem(
-        data.shape,
-        layout,
-        check_epsilon(epsilon),
-        backward=True,
-        global_statistics=bool(use_global_stats),
-        scale=scale is not None,
-    )
-    if workspace is not None:
-        problem = _read_workspace(problem, workspace, operands)
-        if use_global_stats is None:
-            problem = problem._replace(global_statistics=workspace._problem.global_statistics)
-    as_tensor = isinstance(x, Tensor)
-    if out is None:
-        out = operands.new("dx", data.shape, layout, as_tensor=as_tensor)
-    else:
-        operands.write("dx", out, data.shape, called="out")
-    dadd = operands.new("dadd", data.shape, layout, as_tensor=as_tensor) if problem.add else None
-    dscale, dshift = (operands.new_vector(name, channels) for name in ("dscale", "dshift"))
-    run_norm(problem, operands.placements, operands.arrays)
-    return BatchNormGradients(out, dscale, dshift, dadd)
-
-
-def _new_workspace(problem: NormProblem, operands: Operands) -> Workspace:
-    bits = empty((problem.workspace_bytes,), np.uint8)
-    if problem.workspace:
-        operands.arrays["workspace"] = bits
-    return Workspace(problem, bits)
-
-
-def _read_workspace(problem: NormProblem, workspace: object, operands: Operands) -> NormProblem:
-    """`problem` with the fusions of the forward pass, and its layout, which ordered the bits."""
-    if not isinstance(workspace, Workspace):
+    given = {"x": x, "dy": dy, "scale": scale, "mean": mean, "variance": variance}
+    if out is not None:
+        add_output(given, "dx", out, ("x", "dy"), _TENSORS)
+    if workspace is not None and not isinstance(workspace, Workspace):
         raise ArgumentTypeError(
             f"workspace must be the one that the forward pass gave, got {type(workspace).__name__}"
         )
-    forward = workspace._problem
+    options, forward = (epsilon, channel_axis, use_global_stats), workspace and workspace._problem
+    program, arrays = prepare_call(plan_backward, given, options, forward, tensors=_TENSORS)
+    if workspace:
+        arrays["workspace"] = workspace._bits
+    program.run(arrays)
+    dx = _like_x(arrays["dx"], given) if out is None else out
+    dadd = _like_x(arrays["dadd"], given) if "dadd" in arrays else None
+    return BatchNormGradients(dx, arrays["dscale"], arrays["dshift"], dadd)
+
+
+def plan_backward(
+    given: Given,
+    epsilon: object,
+    channel_axis: object,
+    use_global_stats: bool | None,
+    forward: NormProblem | None = None,
+) -> Call:
+    """`given` has x, dy, scale, mean, variance and perhaps dx. A workspace names `forward`."""
+    operands = Operands(channel_axis)
+    data = operands.read("x", given["x"])
+    check_rank("x", data.shape)
+    required(given, "dy")
+    for name in "mean", "variance":
+        if given[name] is None:
+            raise ArgumentTypeError(f"{name} must be an array of {data.shape[1]} numbers, got None")
+    problem = NormProblem(
+        data.shape,
+        data.nearest_layout,
+        check_epsilon(epsilon),
+        backward=True,
+        global_statistics=bool(use_global_stats),
+        scale=given["scale"] is not None,
+    )
+    wanted = ["dx"] * ("dx" not in given) + ["dadd"] * bool(forward and forward.add)
+    results = {name: _new_tensor(name, problem, given, operands) for name in wanted}
+    results |= dict.fromkeys(("dscale", "dshift"), empty(data.shape[1:2]))
+    if forward:
+        problem = _with_fusions(problem, forward)
+        if use_global_stats is None:
+            problem = problem._replace(global_statistics=forward.global_statistics)
+    return _plan(problem, given, results, operands)
+
+
+def _plan(problem: NormProblem, given: Given, results: Arrays, operands: Operands) -> Call:
+    """Checks the given arrays besides x. A backward pass gets its workspace last."""
+    present = {name: value for name, value in given.items() if value is not None}
+    for name, value in present.items():
+        if name in {"y", "dx"}:
+            operands.read(name, value, problem.shape, called="out")
+        elif name in _TENSORS:
+            operands.read(name, value, problem.shape, broadcasts=name == "add")
+        else:
+            check_shape(name, value, problem.shape[1:2])
+    names = [*present, *results, *["workspace"] * (problem.backward and problem.workspace)]
+    return Call(norm_program(problem, operands.placements, names), results)
+
+
+def _new_tensor(name: str, problem: NormProblem, given: Given, operands: Operands) -> Array:
+    """A result in the layout of x: an array with the caller's axes, or a `Tensor`'s storage."""
+    array = operands.new(name, problem.shape, problem.layout)
+    return operands.arrays[name] if isinstance(given["x"], Tensor) else array
+
+
+def _like_x(result: Array, given: Given) -> Any:
+    x = given["x"]
+    return Tensor.wrap(result, x.descriptor) if isinstance(x, Tensor) else result
+
+
+def _with_fusions(problem: NormProblem, forward: NormProblem) -> NormProblem:
+    """`problem` with the fusions of the forward pass, and its layout, which ordered the bits."""
     if forward.shape != problem.shape:
         raise ArgumentError(
             f"workspace must come from a tensor of (batch, channels, ...) = {problem.shape},"
@@ -181,7 +233,6 @@ def _read_workspace(problem: NormProblem, workspace: object, operands: Operands)
             f"workspace must come from an activation among {', '.join(MASKED_ACTIVATIONS)};"
             f" the gradient of {forward.activation} is not fused"
         )
-    operands.arrays["workspace"] = workspace._bits
     return problem._replace(
         layout=forward.layout, add=forward.add, activation=forward.activation, workspace=True
     )

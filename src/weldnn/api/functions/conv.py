@@ -1,13 +1,14 @@
 """Convolution and transposed convolution as functions."""
 
+from collections.abc import Callable
 from typing import Any
 
 from numpy.typing import ArrayLike
 
-from weldnn.api.functions.conv_call import run_conv
-from weldnn.api.functions.conv_settings import as_arrays, make_settings
+from weldnn.api.calls import Call, Given, add_output, prepare_call, required
+from weldnn.api.functions.conv_settings import make_settings
 from weldnn.core.activation import Activation
-from weldnn.core.arrays import Array, as_float32
+from weldnn.core.arrays import Array
 from weldnn.core.window import Padding, PerAxis
 
 
@@ -36,19 +37,8 @@ def conv(
 
     The weight is packed anew in each call. `Conv` does that once.
     """
-    weights = as_float32("weight", weight)
-    settings = make_settings(
-        weights.shape,
-        stride,
-        padding,
-        dilation,
-        groups,
-        activation,
-        channel_axis,
-        algorithm,
-        precision,
-    )
-    return run_conv(settings, as_arrays(x=x, weight=weights, bias=bias, add=add), out, None)
+    options = stride, padding, dilation, groups, activation, channel_axis, algorithm, precision
+    return _run(_plan, {"x": x, "weight": weight, "bias": bias, "add": add}, options, out)
 
 
 def conv_transpose(
@@ -73,16 +63,25 @@ def conv_transpose(
     `padding` crops the result, and `output_padding` extends its end. With "same", each axis grows
     by the factor `stride`.
     """
-    weights = as_float32("weight", weight)
-    settings = make_settings(
-        weights.shape,
-        stride,
-        padding,
-        dilation,
-        groups,
-        activation,
-        channel_axis,
-        algorithm,
-        precision,
-    ).transposed(output_padding)
-    return run_conv(settings, as_arrays(x=x, weight=weights, bias=bias, add=add), out, None)
+    options = stride, padding, dilation, groups, activation, channel_axis, algorithm, precision
+    given = {"x": x, "weight": weight, "bias": bias, "add": add}
+    return _run(_plan_transposed, given, (output_padding, *options), out)
+
+
+def _run(plan: Callable[..., Call], given: Given, options: tuple[object, ...], out: Any) -> Array:
+    if out is not None:
+        add_output(given, "y", out, ("add",))
+    program, arrays = prepare_call(plan, given, options)
+    program.run(arrays, arrays["weight"])
+    return arrays["y"]
+
+
+def _plan(given: Given, *options: Any) -> Call:
+    required(given, "x", "weight")
+    return make_settings(given["weight"].shape, *options).plan(given, ["y"])
+
+
+def _plan_transposed(given: Given, output_padding: PerAxis, *options: Any) -> Call:
+    required(given, "x", "weight")
+    settings = make_settings(given["weight"].shape, *options)
+    return settings.transposed(output_padding).plan(given, ["y"])

@@ -5,10 +5,8 @@ from typing import Any, NamedTuple
 
 from numpy.typing import ArrayLike
 
-from weldnn.api.conv_program import KeptWeight
-from weldnn.api.functions.conv_call import find_call
-from weldnn.api.functions.conv_settings import Arrays, Settings, as_arrays, make_settings
-from weldnn.core.arrays import as_float32
+from weldnn.api.calls import Arrays, Call, Given, prepare_call, required
+from weldnn.api.functions.conv_settings import make_settings
 from weldnn.core.errors import ArgumentTypeError, check_choice
 from weldnn.core.public import public
 from weldnn.core.window import Padding, PerAxis
@@ -48,24 +46,26 @@ def conv_backward(
 
     `only` names those to compute, one or several of "dx", "dweight" and "dbias".
     """
-    weights = as_float32("weight", weight)
-    settings = make_settings(
-        weights.shape, stride, padding, dilation, groups, None, channel_axis, algorithm, precision
-    )
-    return run_backward(settings, as_arrays(dy=dy, x=x, weight=weights), only, None)
+    options = only, stride, padding, dilation, groups, None, channel_axis, algorithm, precision
+    program, arrays = prepare_call(_plan, {"dy": dy, "x": x, "weight": weight}, options)
+    program.run(arrays, arrays["weight"])
+    return gradients_among(arrays)
 
 
-def run_backward(
-    settings: Settings, arrays: Arrays, only: Wanted, kept: KeptWeight | None
-) -> ConvGradients:
-    names = _chosen(only, _Three._fields + ("dadd",) * ("add" in arrays))
-    results = find_call(settings, arrays, names, kept).run(arrays, kept)
-    gradients = ConvGradients(*map(results.get, _Three._fields))
-    gradients.dadd = results.get("dadd")
+def _plan(given: Given, only: Wanted, *options: Any) -> Call:
+    required(given, "dy", "x", "weight")
+    settings = make_settings(given["weight"].shape, *options)
+    return settings.plan(given, wanted_gradients(only, has_add=False))
+
+
+def gradients_among(arrays: Arrays) -> ConvGradients:
+    gradients = ConvGradients(*map(arrays.get, _Three._fields))
+    gradients.dadd = arrays.get("dadd")
     return gradients
 
 
-def _chosen(only: Wanted, possible: tuple[str, ...]) -> tuple[str, ...]:
+def wanted_gradients(only: Wanted, *, has_add: bool) -> tuple[str, ...]:
+    possible = _Three._fields + ("dadd",) * has_add
     if only is None:
         return possible
     if not isinstance(only, Iterable):

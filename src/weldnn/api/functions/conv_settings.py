@@ -1,12 +1,13 @@
 """The arguments that all convolution calls share, checked, and the problem that they pose."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from weldnn.api.conv_program import ConvProgram
+from weldnn.api.calls import Call, Given
+from weldnn.api.conv_program import conv_program
 from weldnn.core.activation import Activation, as_activation
-from weldnn.core.arrays import Array, Shape, as_float32
+from weldnn.core.arrays import Shape, check_shape
 from weldnn.core.conv import ConvProblem, describe_conv
 from weldnn.core.dtype import DType
 from weldnn.core.errors import ArgumentError
@@ -26,13 +27,9 @@ from weldnn.core.window import (
 from weldnn.graph.ops.conv import Conv, Convolution, ConvTranspose
 from weldnn.graph.options import precision_type
 from weldnn.kernels.candidates import check_algorithm
-from weldnn.runtime.regions import dense_strides
+from weldnn.runtime import empty
 
 _MOST_SPATIAL_AXES = 3
-
-
-Arrays = dict[str, Array]
-"""By the names of `Tensors`, with their axes in the caller's order."""
 
 
 class Settings(NamedTuple):
@@ -57,10 +54,10 @@ class Settings(NamedTuple):
         x = (0, weight[1] * self.groups, *window.size)
         describe_conv(x, weight, bias, None, window, self.groups, None)
 
-    def op(self, arrays: Arrays) -> tuple[Convolution, ConvProblem]:
+    def op(self, arrays: Given) -> tuple[Convolution, ConvProblem]:
         """Checks that the arrays fit each other."""
         x, weight = arrays["x"].shape, arrays["weight"].shape
-        bias, add = (arrays[name].shape if name in arrays else None for name in ("bias", "add"))
+        bias, add = (getattr(arrays.get(name), "shape", None) for name in ("bias", "add"))
         if len(x) != len(weight):
             raise ArgumentError(f"x must have {len(weight)} axes, as weight has, got shape {x}")
         if add is not None and len(add) <= len(x):
@@ -74,25 +71,24 @@ class Settings(NamedTuple):
             op = ConvTranspose(make_transposed_window(*geometry, self.output_padding), *options)
         return replace(op, precision=self.precision), op.problem(x, weight, bias, add)
 
-    def result_shape(self, arrays: Arrays) -> Shape:
-        """With its axes in the caller's order."""
+    def plan(self, given: Given, wanted: Sequence[str], *, keeps_weight: bool = False) -> Call:
+        """For these arrays as they lie, and for C-contiguous results with the `wanted` names."""
+        arrays = {name: array for name, array in given.items() if array is not None}
         op, problem = self.op(arrays)
-        shape = problem.input_shape if op.flows_backward else problem.output_shape
-        return (shape[0], *shape[2:], shape[1]) if self.channels_last else shape
-
-    def program(
-        self, arrays: Arrays, results: Mapping[str, Shape], *, keeps_weight: bool
-    ) -> ConvProgram:
-        """For these arrays as they lie, and for C-contiguous `results`."""
-        op, rank, tensors = self.op(arrays)[0], arrays["x"].ndim, {}
-        given = {n: (a.shape, tuple(s // a.itemsize for s in a.strides)) for n, a in arrays.items()}
-        new = {name: (shape, dense_strides(shape)) for name, shape in results.items()}
-        for name, (shape, strides) in (given | new).items():
+        y = problem.input_shape if op.flows_backward else problem.output_shape
+        y = (y[0], *y[2:], y[1]) if self.channels_last else y
+        for name in arrays.keys() & {"y", "dy"}:
+            check_shape("out" if name == "y" else name, arrays[name], y)
+        weight, tensors = arrays["weight"].shape, {}
+        shapes = {"dx": arrays["x"].shape, "dweight": weight, "dbias": weight[:1]}
+        results = {name: empty(shapes.get(name, y)) for name in wanted if name not in arrays}
+        for name, array in (arrays | results).items():
+            shape, strides = array.shape, tuple(s // array.itemsize for s in array.strides)
             if name.removeprefix("d") not in {"weight", "bias"}:
-                shape = self._channels_first((1,) * (rank - len(shape)) + shape)
-                strides = self._channels_first((0,) * (rank - len(strides)) + strides)
+                shape = self._channels_first((1,) * (len(y) - len(shape)) + shape)
+                strides = self._channels_first((0,) * (len(y) - len(strides)) + strides)
             tensors[name] = shape, strides
-        return ConvProgram(op, tensors, keeps_weight=keeps_weight)
+        return Call(conv_program(op, tensors, keeps_weight=keeps_weight), results)
 
     def _channels_first(self, shape: Shape) -> Shape:
         return (shape[0], shape[-1], *shape[1:-1]) if self.channels_last else shape
@@ -128,9 +124,3 @@ def make_settings(
         algorithm,
         precision_type(precision),
     )
-
-
-def as_arrays(**given: object) -> Arrays:
-    """Only bias and add may be None, and are then left out."""
-    present = {n: v for n, v in given.items() if v is not None or n not in {"bias", "add"}}
-    return {name: as_float32(name, value) for name, value in present.items()}

@@ -6,12 +6,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from weldnn.api.functions.batch_norm import Workspace, batch_norm, batch_norm_backward
+from weldnn.api.calls import Call, Given
+from weldnn.api.functions.batch_norm import (
+    Workspace,
+    batch_norm_backward,
+    plan_forward,
+    run_forward,
+)
 from weldnn.api.functions.digest import digest_of
 from weldnn.api.functions.norm_state import SETTINGS, VECTORS, read_state, write_settings
 from weldnn.api.norm_program import moving_average, unbiased
 from weldnn.api.operands import Operands
-from weldnn.api.tensor import Tensor
+from weldnn.api.tensor import Tensor, memory_of
 from weldnn.core.activation import Activation, as_activation
 from weldnn.core.arrays import Array, as_float32, check_shape
 from weldnn.core.concurrency.locks import awaited_by_forks
@@ -56,8 +62,14 @@ class _Pass(NamedTuple):
     channel_axis: int
 
 
-def _digest(x: Array | Tensor) -> bytes:
-    return digest_of(x.storage if isinstance(x, Tensor) else x)
+def _plan(given: Given, epsilon: float, channel_axis: int, activation: Activation | None) -> Call:
+    shape, channels = Operands(channel_axis).read("x", given["x"]).shape, len(given["scale"])
+    check_rank("x", shape)
+    if shape[1] != channels:
+        raise ArgumentError(
+            f"x must have {channels} channels on axis {channel_axis}, got {shape[1]}"
+        )
+    return plan_forward(given, epsilon, channel_axis, activation)
 
 
 @public
@@ -110,28 +122,22 @@ class BatchNorm(Stored):
     def forward(self, x: object, training: bool = True) -> Any:
         """The layer keeps a reference to `x`, and `backward` raises if that has changed."""
         x = x if isinstance(x, Tensor) else as_float32("x", x).view()
-        shape = Operands(self.channel_axis).read("x", x).shape
-        check_rank("x", shape)
-        if shape[1] != self.channels:
-            raise ArgumentError(
-                f"x must have {self.channels} channels on axis {self.channel_axis}, got {shape[1]}"
-            )
         is_global = not training if self.use_global_stats is None else bool(self.use_global_stats)
+        vectors = self._vectors
         with _state_lock:
-            scale, shift, *moving = (self._vectors[name].copy() for name in VECTORS)
-        r = batch_norm(
-            x,
-            scale,
-            shift,
-            *(moving if is_global else ()),
-            epsilon=self.epsilon,
-            activation=self.activation,
-            channel_axis=self.channel_axis,
-        )
+            given: Given = {
+                "x": x,
+                "scale": vectors["scale"].copy(),
+                "shift": vectors["shift"].copy(),
+            }
+            if is_global:
+                given["mean"] = vectors["moving_mean"].copy()
+                given["variance"] = vectors["moving_variance"].copy()
+        r = run_forward(_plan, given, (self.epsilon, self.channel_axis), self.activation)
         self._last = _Pass(
             x,
-            _digest(x),
-            scale,
+            digest_of(memory_of(x)),
+            given["scale"],
             r.mean,
             r.variance,
             is_global,
@@ -139,12 +145,15 @@ class BatchNorm(Stored):
             self.epsilon,
             self.channel_axis,
         )
-        if training and not is_global and 0 not in shape:
-            variance = unbiased(r.variance, shape) if self.unbiased_moving_variance else r.variance
-            fraction = self.moving_average_fraction
+        if training and not is_global and 0 not in x.shape:
+            variance = (
+                unbiased(r.variance, x.shape) if self.unbiased_moving_variance else r.variance
+            )
+            moving = vectors["moving_mean"], vectors["moving_variance"]
             with _state_lock:
-                self.moving_mean = moving_average(self.moving_mean, r.mean, fraction)
-                self.moving_variance = moving_average(self.moving_variance, variance, fraction)
+                moving[0][:], moving[1][:] = moving_average(
+                    moving, (r.mean, variance), self.moving_average_fraction
+                )
         return r.y
 
     __call__ = forward
@@ -154,7 +163,7 @@ class BatchNorm(Stored):
         last = self._last
         if last is None:
             raise ArgumentError("backward needs a forward pass first, and this layer has had none")
-        if _digest(last.x) != last.digest:
+        if digest_of(memory_of(last.x)) != last.digest:
             raise ArgumentError(
                 "x has changed since forward, and backward needs its old values: "
                 "write x = x + y for x += y, or give forward a copy"

@@ -52,15 +52,21 @@ class LruCache:
     def nbytes(self) -> int:
         return self._measure(map(attrgetter("entry"), [*self._slots.values()]))
 
+    def hit(self, key: Hashable) -> Any:
+        """The entry for `key`, which counts as used, or None."""
+        if (slot := self._slots.get(key)) is None:
+            return None
+        self.hits += 1
+        slot.last_use = next(_ticks)
+        return slot.entry
+
     def get(self, key: Hashable, make: Callable[[], _Entry], *, evicts: bool = True) -> _Entry:
         """The entry for `key`. If it is missing one thread calls `make`, while others for it wait.
 
         `evict` measures all entries, so a caller that adds many may call it once, after them.
         """
         entry: _Entry
-        if slot := self._slots.get(key):
-            self.hits += 1
-            slot.last_use, entry = next(_ticks), slot.entry
+        if (entry := self.hit(key)) is not None:
             return entry
         try:
             with self._makers.setdefault(key, ForkSafeLock()):
