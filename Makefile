@@ -109,14 +109,14 @@ clean:
 	touch $@
 
 .venv-arm/installed: scripts/make-arm-python scripts/unpack-debian-packages
-	PYTHON=$(PYTHON) $< $(@D) llvmlite "ml_dtypes!=0.7.0" numpy onnx platformdirs tqdm \
+	PYTHON=$(PYTHON) $< $(@D) llvmlite "ml_dtypes!=0.7.0" numpy onnx tqdm \
 		hypothesis pytest pytest-xdist
 	touch $@
 
 # pip judges markers by the system that it runs on, so it would leave out colorama.
 .venv-windows/installed: scripts/make-windows-python scripts/unpack-debian-packages
 	PYTHON=$(PYTHON) $< $(@D) click colorama huggingface_hub llvmlite "ml_dtypes!=0.7.0" numpy onnx \
-		pillow platformdirs safetensors tqdm hypothesis matplotlib onnxruntime pytest pytest-xdist
+		pillow safetensors tqdm hypothesis matplotlib onnxruntime pytest pytest-xdist
 	echo 'Z:$(CURDIR)/src' > $(@D)/conda/Lib/site-packages/weldnn.pth
 	touch $@
 

@@ -84,6 +84,18 @@ def test_a_kernel_that_comes_after_an_upgrade_neither_takes_nor_replaces_the_old
     assert run() == "1 cached"
 
 
+def test_the_digest_of_settled_files_is_kept_until_one_changes():
+    settled = """from weldnn.core.system import installation as module
+module._SETTLING_TIME, digest = 0, module.installation.digest
+module.installation.digest = lambda packages: print("read") or digest(packages)"""
+    assert [run(second=settled), run(second=settled)] == ["read\n1 compiled", "1 cached"]
+    before = Path(LATE).stat()
+    install(2)
+    if sys.platform != "win32":  # which has no time of last change that a program cannot set
+        os.utime(LATE, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert run(second=settled) == "read\n2 compiled"
+
+
 def as_zip():
     shutil.make_archive("bundle", "zip", base_dir="weldnn")
     return "sys.path.insert(0, 'bundle.zip')"

@@ -38,16 +38,16 @@ def load(source: Source, target: Target) -> Code:
 
 
 @cache
-def load_routine(module: str, name: str, target: Target | None = None) -> Code:
+def load_routine(module: str, name: str) -> Code:
     """The code that a function of weldnn's writes, whose module is imported only to compile it.
 
-    It stays loaded. Without a `target` it is for any processor of the host's architecture.
+    It stays loaded, and is for any processor of the host's architecture.
     """
     assert disk_cache.covers(module)
     return _load_object(
         (module, name),
         lambda: Source(getattr(import_whole(module), name)),
-        target or GENERIC._replace(triple=host_triple()),
+        GENERIC._replace(triple=host_triple()),
     )
 
 

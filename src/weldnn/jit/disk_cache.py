@@ -4,16 +4,15 @@ The cache only ever saves time. It is bypassed if an entry is damaged, if the fo
 written or another user could write to it, and if weldnn's files differ from the running code.
 """
 
-import hashlib
 import os
 import re
 import sys
+from _blake2 import blake2b
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 import numpy as np
-import platformdirs
 
 from weldnn.core.concurrency.imports import import_whole
 from weldnn.core.system import system
@@ -22,8 +21,8 @@ from weldnn.core.system.installation import installation, installed_version
 
 BYTES_LIMIT = 256 * 2**20
 UNUSABLE = (OSError, RuntimeError)  # RuntimeError: no home folder, or weldnn's files have changed
-_CHECKSUM_BYTES = hashlib.sha256().digest_size
-_KEY_DIGITS = 48
+_CHECKSUM_BYTES = 32
+_KEY_BYTES = 24
 _ENTRY = re.compile("[0-9a-f]+")
 _OBSOLETE = re.compile(r"[0-9a-f]{64}|tmp\w{8}")
 """Entries and temporary files of older versions, whose saved plans held weights."""
@@ -33,15 +32,14 @@ _BYTES_BETWEEN_PRUNINGS = 2**19
 
 
 def folder() -> Path:
-    root = os.environ.get("WELDNN_CACHE_DIR") or platformdirs.user_cache_dir("weldnn")
+    root = os.environ.get("WELDNN_CACHE_DIR") or system.cache_folder()
     return Path(root).expanduser() / f"kernels-{system.user()}"
 
 
 def key_for(description: str) -> str:
     """The key of an entry that depends only on `description` and on the kernel generator's code."""
     libraries = _llvmlite_version(), np.__version__
-    text = f"{_generator_digest()}{libraries}{description}"
-    return hashlib.sha256(text.encode()).hexdigest()[:_KEY_DIGITS]
+    return _key(f"{_generator_digest()}{libraries}{description}")
 
 
 def covers(module: str) -> bool:
@@ -99,13 +97,28 @@ def _installed_llvmlite() -> str:
 
 @cache
 def _generator_digest() -> str:
-    return installation.digest(_GENERATOR_PACKAGES)
+    return _digest(_GENERATOR_PACKAGES)
 
 
 @cache
 def planner_digest() -> str:
     """A digest of the code that can change a model's plan, apart from the kernel generator."""
-    return installation.digest(_PLANNER_PACKAGES)
+    return _digest(_PLANNER_PACKAGES)
+
+
+def _digest(packages: tuple[str, ...]) -> str:
+    """Their code's digest, which is kept for as long as the status of their files is the same."""
+    status = installation.settled_status(packages)
+    if status and (known := read(_key(status))):
+        return known.decode()
+    digest = installation.digest(packages)
+    if status:
+        write(_key(status), digest.encode())
+    return digest
+
+
+def _key(text: str) -> str:
+    return blake2b(text.encode(), digest_size=_KEY_BYTES).hexdigest()
 
 
 def _entries() -> list[tuple[os.stat_result, Path]]:
@@ -122,7 +135,7 @@ def _delete_leftovers(home: Path) -> None:
 
 
 def _checksum(key: str, image: bytes) -> bytes:
-    return hashlib.sha256(key.encode() + image).digest()
+    return blake2b(key.encode() + image, digest_size=_CHECKSUM_BYTES).digest()
 
 
 def _usable_folder() -> Path:

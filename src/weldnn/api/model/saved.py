@@ -32,6 +32,7 @@ from weldnn.core.stored.derivations import (
 )
 from weldnn.core.system.installation import installed_version
 from weldnn.jit import disk_cache
+from weldnn.jit.file_digest import file_digest
 from weldnn.runtime import Program
 from weldnn.runtime.assembly import Assembly
 from weldnn.runtime.memory import Slabs
@@ -57,7 +58,7 @@ class SavedPlans:
         self._journal: Journal | None = Journal()
         """Until the first plan is found or made."""
         self._onnx = _onnx_versions()
-        identity = hashlib.sha256(file).hexdigest(), disk_cache.planner_digest(), self._onnx
+        identity = file_digest(file), disk_cache.planner_digest(), self._onnx
         self._name = repr((identity, settings))
 
     def source(self) -> ModelSource:

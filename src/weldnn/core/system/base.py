@@ -107,6 +107,10 @@ class System(ABC):
         """Private, zeroed memory. With `huge`, it is on huge pages if those are available."""
 
     @abstractmethod
+    def cache_folder(self) -> str:
+        """The usual place for this user's disk cache. It may start with a tilde."""
+
+    @abstractmethod
     def user(self) -> str:
         """A name or number that identifies the current user, for folder names."""
 

@@ -7,10 +7,10 @@ all modules imported so far, still had that status.
 
 # ruff: noqa: PTH116, PTH123  (a Path for each of some hundred files would slow every start)
 
-import hashlib
 import os
 import sys
 import time
+from _blake2 import blake2b  # as hashlib does, which also takes milliseconds to load OpenSSL
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib.machinery import ModuleSpec, all_suffixes
@@ -21,6 +21,8 @@ from weldnn.core.concurrency.imports import import_whole
 
 _ROOT = str(Path(__file__).parents[2])
 _UNCHECKED_HASH = 1  # the flags of bytecode that Python runs whatever its source says
+
+_SETTLING_TIME = 3 * 10**9  # nanoseconds. File systems count time in steps of up to 2 seconds.
 
 _Status = tuple[int, ...]
 
@@ -45,12 +47,22 @@ class Installation:
     def digest(self, packages: tuple[str, ...]) -> str:
         """A digest of these subpackages' code. It is valid only if `verify` then passes."""
         digests = (self._read_unchanged(file) for file in self.files(packages))
-        return hashlib.sha256(b"".join(digests)).hexdigest()
+        return blake2b(b"".join(digests)).hexdigest()
+
+    def settled_status(self, packages: tuple[str, ...]) -> str | None:
+        """A text that stays the same only as long as these subpackages' files do.
+
+        None if one is so new that it could change again without getting a later time.
+        """
+        statuses = {file: self._statuses[file] for file in self.files(packages)}
+        before = self._time - _SETTLING_TIME
+        is_settled = all(status and max(status[1:3]) < before for status in statuses.values())
+        return repr(statuses) if is_settled else None
 
     def digest_of_external(self, file: str) -> str | None:
         """A digest of a source file outside weldnn, or None if it changed after the snapshot."""
         with suppress(OSError):
-            digest, status = hashlib.sha256(Path(file).read_bytes()), Path(file).stat()
+            digest, status = blake2b(Path(file).read_bytes()), Path(file).stat()
             if max(status.st_mtime_ns, status.st_ctime_ns) < self._time:
                 return digest.hexdigest()
         return None
@@ -73,7 +85,7 @@ class Installation:
         digest = b""
         try:
             with open(file, "rb", buffering=0) as stream:
-                digest = hashlib.sha256(stream.readall()).digest()
+                digest = blake2b(stream.readall()).digest()
         except OSError as error:
             self._mismatch = str(error)
         self._check(file)

@@ -8,6 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path, PurePath
 
 from weldnn.core.system.base import Thread
@@ -27,7 +28,7 @@ class Linux(Posix):
 
     def cpus_by_core(self) -> list[int]:
         cpus = _cpus_before_openmp() or os.sched_getaffinity(0)
-        cores = [_read(_CPUS / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus]
+        cores = [_read_once(_CPUS / f"cpu{n}/topology/thread_siblings_list") or n for n in cpus]
         return [*Counter(cores).values()]
 
     def cpu_quota(self) -> float:
@@ -35,11 +36,11 @@ class Linux(Posix):
 
     def cache_sizes(self) -> dict[int, int]:
         sizes = {}
-        for cache in (_CPUS / "cpu0/cache").glob("index*"):
+        for folder in (_CPUS / "cpu0/cache").glob("index*"):
             with suppress(OSError):
-                if (cache / "type").read_text().strip() != "Instruction":
-                    size = (cache / "size").read_text().strip().removesuffix("K")
-                    sizes[int((cache / "level").read_text())] = int(size) * KIB
+                if (folder / "type").read_text().strip() != "Instruction":
+                    size = (folder / "size").read_text().strip().removesuffix("K")
+                    sizes[int((folder / "level").read_text())] = int(size) * KIB
         return sizes
 
     def processor_name(self) -> str:
@@ -49,6 +50,9 @@ class Linux(Posix):
     def arm_features(self) -> set[str]:
         read = self.libc.getauxval
         return {name for name, (word, bit) in _ARM_FEATURES.items() if read(word) >> bit & 1}
+
+    def cache_folder(self) -> str:
+        return f"{os.environ.get('XDG_CACHE_HOME', '').strip() or '~/.cache'}/weldnn"
 
     def triple(self) -> str:
         return f"{os.uname().machine}-unknown-linux-gnu"
@@ -125,9 +129,10 @@ def cgroup_quota(root: Path = Path("/")) -> float:
 def _cgroup_mounts(root: Path, wanted: str) -> Iterator[tuple[str, Path]]:
     """The group at the top of each mount that may hold CPU quotas, and the mount point."""
     for line in _read(root / "proc/self/mountinfo").splitlines():
+        if f" - {wanted} " not in line:
+            continue
         fields = [re.sub(r"\\(\d{3})", lambda m: chr(int(m[1], 8)), f) for f in line.split(" ")]
-        kind, _, options = fields[-3:]
-        if kind == wanted and (kind == "cgroup2" or "cpu" in options.split(",")):
+        if wanted == "cgroup2" or "cpu" in fields[-1].split(","):
             yield fields[3], root / fields[4].lstrip("/")
 
 
@@ -136,6 +141,9 @@ def _read(path: Path) -> str:
     with suppress(OSError):
         return os.fsdecode(path.read_bytes())
     return ""
+
+
+_read_once = cache(_read)
 
 
 def _quota_of(group: Path) -> float:

@@ -25,6 +25,9 @@ class MacOS(Posix):
     def processor_name(self) -> str:
         return self._sysctl("machdep.cpu.brand_string").rstrip(b"\0").decode()
 
+    def cache_folder(self) -> str:
+        return "~/Library/Caches/weldnn"
+
     def arm_features(self) -> set[str]:
         since_the_m1 = {"dotprod"}
         return since_the_m1 | ({"bf16"} if self._number("hw.optional.arm.FEAT_BF16") else set())

@@ -86,6 +86,9 @@ class Windows(System):
     def map_pages(self, nbytes: int, *, huge: bool) -> mmap.mmap:
         return mmap.mmap(-1, nbytes)  # huge pages take a privilege that users lack
 
+    def cache_folder(self) -> str:
+        return os.environ.get("LOCALAPPDATA", r"~\AppData\Local") + r"\weldnn\weldnn\Cache"
+
     def user(self) -> str:
         return os.getlogin()
 
