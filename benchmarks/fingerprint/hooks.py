@@ -41,8 +41,7 @@ def intercepting(on_run: Callable, on_trace: Callable) -> Iterator[None]:
         on_run(every if steps is None else every[steps.start : steps.stop])
 
     def close_trace(self):
-        if not self.is_exact:
-            on_trace(self, [*self.rows])
+        on_trace(self, [*self.rows])
         close(self)
 
     code = mock.Mock(address=0)

@@ -156,7 +156,8 @@ def allocations(model):
 
 
 def test_sizes_share_packed_weights_and_plans_are_bounded(monkeypatch):
-    monkeypatch.setattr(model_module, "PLAN_BYTES_KEPT", 60_000)
+    monkeypatch.setattr(model_module, "PLAN_BYTES_KEPT", 130_000)
+    monkeypatch.setattr("weldnn.runtime.cache.size_class", int)  # a plan for each size
     body = """c = Conv(x, w) channels = Shape<start=1, end=2>(c)
         divisor = Cast<to=1>(channels) y = Div(c, divisor)"""
     model = weldnn.load(parse("(float[] x) => (float[] y)", body, w=W), disable="winograd")
@@ -167,7 +168,7 @@ def test_sizes_share_packed_weights_and_plans_are_bounded(monkeypatch):
         assert_close(model(x[..., :width]), weldnn.conv(x[..., :width], W, algorithm="direct") / 16)
     assert allocations(model) == packed != {}
     assert 1 < len(model._plans) < 30
-    assert model._plans.nbytes <= 60_000
+    assert model._plans.nbytes <= 130_000
 
 
 def test_weights_that_are_packed_for_each_size_count_towards_the_limit(monkeypatch):

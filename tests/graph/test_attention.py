@@ -128,7 +128,7 @@ def test_masked_rows_and_nan_behave_as_when_spelled_out(build):
 
 def test_memory_is_linear_in_the_sequence():
     arrays = heads(2000, 2000)
-    assert plan_for(graph_of(plain, *arrays), *arrays).plan.arena_bytes < 4 * 2000**2 / 10
+    assert plan_for(graph_of(plain, *arrays), *arrays).arena_bytes < 4 * 2000**2 / 10
 
 
 def test_bits_do_not_depend_on_threads(set_threads):

@@ -54,7 +54,7 @@ def test_a_network_keeps_16_bits_between_layers_where_it_multiplies_them(bfloat1
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(model))(x), model(x))
 
 
-def test_open_sizes_give_the_bits_of_their_exact_plans(amx_target):
+def test_open_sizes_give_the_same_bits_whichever_came_first(amx_target):
     rng = np.random.default_rng(0)
     file = parse(
         "(float[n, 3, h, w] x) => (float[n, 48, h2, w2] y)",
@@ -159,7 +159,7 @@ def test_a_sum_overwrites_its_addend_only_when_nothing_reads_that_later(target):
         graph = graph_of(lambda *a, is_kept=is_kept: residual(*a, is_kept=is_kept), x, w)
         program = plan_for(graph, x, w)
         assert_close(program.run(x, w)[0], graph.evaluate(x, w)[graph.outputs[0]])
-        sizes.append(program.plan.arena_bytes)
+        sizes.append(program.arena_bytes)
     assert sizes[0] - sizes[1] > x.nbytes / 2
 
 

@@ -183,11 +183,11 @@ def test_open_sizes_keep_their_general_plan(both_ways):
     def run():
         model = weldnn.load(proto)
         results = [model(**feed) for feed in feeds]
-        assert model._plans.misses <= 3
+        assert model._plans.misses == 1
         return results
 
     _, shared = both_ways(run)
-    assert len(items(shared, "transform_outputs")) > 1  # the first is of an exact plan
+    assert items((leaf for step in shared for leaf in step.leaves()), "transform_outputs")
 
 
 def training_graph(shape, *layers):

@@ -18,10 +18,11 @@ from weldnn.graph.ops.indexing.addressed import Addressing, Gather
 from weldnn.graph.plan.planner import PlanOptions, plan_graph
 from weldnn.runtime import Program, empty
 from weldnn.runtime.assembly import Assembly
-from weldnn.runtime.entry import CALL, DONE, HEADER, WRONG_SIZES
+from weldnn.runtime.entry import CALL, DONE, WRONG_SIZES
 from weldnn.runtime.loading import native_entry
 from weldnn.runtime.memory import address_of
 from weldnn.runtime.plan import BACKWARD, FORWARD, PREPARE, Role
+from weldnn.runtime.sizing import HEADER
 
 rng = np.random.default_rng(0)
 IMAGES = Gather(Addressing((0,), (None, 1, 2, 3)))
@@ -30,8 +31,8 @@ WEIGHT = (24, 16, 3, 3)
 
 def planned(images=6, picks=10):
     """Squares of some of a convolution's images. Their number and the batch are open."""
-    trace = SizeTrace(exact=False)
-    x = Value((trace.symbol(images), 16, 9, 9), FLOAT32, "x")
+    trace = SizeTrace()
+    x = Value((trace.symbol(images, axis=0), 16, 9, 9), FLOAT32, "x")
     weight = Value(WEIGHT, FLOAT32, "weight")
     indices = Value((trace.symbol(picks), 1), INT64, "indices")
     graph = Graph([x, weight, indices])
@@ -56,12 +57,12 @@ def run(program, phase, arrays, prepared, **arena):
     return outputs
 
 
-@pytest.mark.parametrize(("images", "picks"), [(6, 10), (5, 16), (8, 9)])
+@pytest.mark.parametrize(("images", "picks"), [(6, 10), (5, 16), (21, 3)])
 def test_a_saved_plan_trains_at_open_sizes_with_changing_weights(restored, images, picks):
     assert type(restored.plan.kernels[0]) is bytes  # a linked block, or the first object
-    program, backward = restored.at([images, picks]), restored.plan.phases[BACKWARD]
+    program, backward = restored.at((images, picks)), restored.plan.phases[BACKWARD]
     x, indices = signed(rng, images, 16, 9, 9), rng.integers(0, images, (picks, 1))
-    arena, weight = empty([max(program.plan.arena_bytes, 2**16)], np.uint8), signed(rng, *WEIGHT)
+    arena, weight = empty([max(program.arena_bytes, 2**16)], np.uint8), signed(rng, *WEIGHT)
     for _ in range(2):
         weight[:] = signed(rng, *WEIGHT)
         prepared, inputs = program.prepare([address_of(weight)]), (x, weight, indices)
@@ -91,7 +92,7 @@ def test_slots_have_names_and_roles(restored):
 
 
 def test_planning_twice_gives_equal_plans():
-    assert planned().plan == planned().plan != planned(picks=20).plan
+    assert planned().plan == planned().plan != planned(images=1).plan
 
 
 def test_one_native_call_goes_from_sizes_and_slots_to_a_status(restored):
@@ -101,8 +102,8 @@ def test_one_native_call_goes_from_sizes_and_slots_to_a_status(restored):
     memory = {
         "sizes": np.array([7, 12]),
         "sized_words": np.empty(words[HEADER.words] + words[HEADER.rows], INT64),
-        "arena": empty([phase.arena_bytes + 2**16], np.uint8),
-        "scratch": empty([phase.scratch_bytes + 2**16], np.uint8),
+        "arena": empty([2**22], np.uint8),
+        "scratch": empty([2**22], np.uint8),
         "faults": np.empty((len(restored.plan.faults), 2), INT64),
     }
     fields = dict(zip(("words", "code", "constants"), restored._addresses, strict=True))
@@ -113,6 +114,6 @@ def test_one_native_call_goes_from_sizes_and_slots_to_a_status(restored):
     call = np.array([*(fields.get(name, 0) for name in CALL._fields), *slots]).tobytes()
 
     assert native_entry()(call) == DONE
-    assert np.array_equal(y, run(restored.at([7, 12]), FORWARD, (x, weight, indices), prepared)[0])
-    memory["sizes"][1] = 10**6
+    assert np.array_equal(y, run(restored.at((7, 12)), FORWARD, (x, weight, indices), prepared)[0])
+    memory["sizes"][1] = 2**60
     assert native_entry()(call) == WRONG_SIZES

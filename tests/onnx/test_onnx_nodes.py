@@ -87,8 +87,7 @@ def prepare(case, model):
 
 
 def check_general_plan(case, prepared):
-    """Returns whether a general plan ran, as it does when other sizes have come first."""
-    prepared.model._plans._start.history.first = "others"
+    """Returns whether a plan with open sizes ran."""
     with mock.patch.object(Program, "at", autospec=True, side_effect=Program.at) as resized:
         check(case, prepared)
     return resized.called

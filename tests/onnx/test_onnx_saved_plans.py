@@ -184,7 +184,7 @@ def test_a_plan_serves_only_what_it_was_made_for(readings, tmp_path, monkeypatch
     model = network("1,32,h,w")
     weldnn.load(path := write(model, tmp_path))(X)
     options = {"disable": {"disable": "winograd"}, "precision": {"precision": "bfloat16"}}
-    x = {"layout": np.asfortranarray(X), "size": X[:, :, :9].copy()}.get(change, X)
+    x = {"layout": np.asfortranarray(X), "size": X[:, :, :1].copy()}.get(change, X)
     if change == "source":
         monkeypatch.setattr(disk_cache, "planner_digest", lambda: f"edited {tmp_path}")
     if change == "onnx":

@@ -1,4 +1,4 @@
-"""One plan serves a class of sizes, with the bits that a plan for one size gives."""
+"""One plan serves nearly all sizes, with the same bits whichever came first."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,7 @@ import pytest
 import weldnn
 from tests.onnx_models import agree, kernels, parse
 from tests.support import guarded, signed
-from weldnn.runtime import cache
+from weldnn.jit.host import active_target, using_target
 
 RNG = np.random.default_rng(0)
 
@@ -39,7 +39,7 @@ def detector():
         twice=[1.0, 1.0, 2.0, 2.0],
         flat=[0, 8, -1],
     )
-    return model, lambda i: {"x": signed(RNG, 3 + i % 2, 3, 68 + 4 * i, 128 - 4 * (i * 7 % 13))}
+    return model, lambda i: {"x": signed(RNG, 2 + i % 5, 3, 8 + 20 * i, 160 - 12 * (i * 7 % 13))}
 
 
 def encoder():
@@ -64,7 +64,7 @@ def encoder():
     model = parse(
         "(float[1, n, 24] x) => (float[1, n, 24] y)", body, table=weight(512, 24), **numbers
     )
-    return model, lambda i: {"x": signed(RNG, 1, 300 + 17 * i, 24)}
+    return model, lambda i: {"x": signed(RNG, 1, 2 + 4 * i * i, 24)}
 
 
 def stretcher():
@@ -86,22 +86,11 @@ def test_new_sizes_need_no_new_plans(make, set_threads):
     feeds = [feed(i) for i in range(12)]
     model = agree(proto, *feeds)
     partitions = len(model._parts(feeds[0]))
-    assert model._plans.misses <= 3 * partitions
+    assert model._plans.misses == partitions
     set_threads(1)
     for given in feeds[3], feeds[10]:
         tight = {name: guarded(array) for name, array in given.items()}
         np.testing.assert_array_equal(model(**tight), weldnn.load(proto)(**given))
-
-
-def test_sizes_that_keep_coming_get_a_plan_of_their_own():
-    proto, feed = stretcher()
-    model, other = weldnn.load(proto), feed(1)
-    model(**feed(0))
-    general = model(**other)
-    misses = model._plans.misses
-    for _ in range(cache._REPEATS_WORTH_TUNING + 2):
-        np.testing.assert_array_equal(model(**other), general)
-    assert model._plans.misses == misses + 2
 
 
 def test_sizes_that_do_not_fit_each_other_still_raise():
@@ -149,12 +138,12 @@ def test_an_input_of_unknown_rank_has_open_sizes():
     model = weldnn.load(parse("(float[] x) => (float[] y)", "y = Neg(x)"))
     for size in range(40, 50):
         assert model(np.ones((size, 2))).tolist() == [[-1, -1]] * size
-    assert model._plans.misses == 2
+    assert model._plans.misses == 1
 
 
-@pytest.mark.parametrize(("channels", "tile"), [(64, "F(4,3)"), (192, "F(2,3)")])
-def test_heavy_layers_keep_to_small_tiles_at_open_sizes(channels, tile):
-    """So that all classes of sizes share one packed copy of their weights."""
+@pytest.mark.parametrize(("channels", "tile"), [(64, "F(4,3)"), (192, "F(2,3)|on the fly")])
+def test_heavy_layers_keep_their_weights_compact_at_open_sizes(channels, tile):
+    """Their maps may be so small that reading the weights takes all the time."""
     signature, w = (
         f"(float[1, {channels}, h, w] x) => (float[] y)",
         weight(channels, channels, 3, 3),
@@ -162,7 +151,7 @@ def test_heavy_layers_keep_to_small_tiles_at_open_sizes(channels, tile):
     model = weldnn.load(parse(signature, "y = Conv<pads = [1, 1, 1, 1]>(x, square)", square=w))
     for size in 70, 71, 72:
         chosen = kernels(model, x=signed(RNG, 1, channels, size, size))
-    assert any(tile in kernel for kernel in chosen), chosen
+    assert any(part in kernel for kernel in chosen for part in tile.split("|")), chosen
 
 
 def test_a_selection_from_sizes_that_met_a_weight():
@@ -171,3 +160,61 @@ def test_a_selection_from_sizes_that_met_a_weight():
         "(float[n, m] x) => (float[] y)", body, w=weight(2, 3), wanted=[True, False, True]
     )
     agree(model, *({"x": signed(RNG, 5, size)} for size in (5, 6, 7)))
+
+
+def inverted_residual(shape, stride, padding):
+    body = f"""
+        wide = Conv(x, widen)
+        active = Relu(wide)
+        deep = Conv<group = 96, strides = [{stride}, {stride}], {padding}>(active, depthwise)
+        y = Conv(deep, narrow)
+    """
+    weights = {
+        "widen": weight(96, 16, 1, 1),
+        "depthwise": weight(96, 1, 5, 5),
+        "narrow": weight(24, 96, 1, 1),
+    }
+    return parse(f"(float[{shape}] x) => (float[] y)", body, **weights)
+
+
+def stem(shape, stride, padding):
+    body = f"""
+        first = Conv<strides = [2, 2], pads = [3, 3, 3, 3]>(x, large)
+        y = MaxPool<kernel_shape = [3, 3], strides = [{stride}, {stride}], {padding}>(first)
+    """
+    return parse(
+        f"(float[{shape.replace('16', '3')}] x) => (float[] y)", body, large=weight(64, 3, 7, 7)
+    )
+
+
+@pytest.mark.parametrize("padding", ["pads = [1, 2, 2, 0]", 'auto_pad = "SAME_UPPER"'])
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("make", [inverted_residual, stem])
+def test_one_chain_serves_every_height_and_width(make, stride, padding, set_threads):
+    proto, channels = make("n, 16, h, w", stride, padding), 3 if make is stem else 16
+    sizes = [(2, 40, 50), (3, 5, 900), (2, 301, 6), (5, 33, 130), (2, 90, 701)]
+    feeds = [{"x": guarded(signed(RNG, n, channels, h, w))} for n, h, w in sizes]
+    with using_target(active_target()._replace(l2=2**18)):
+        model = agree(proto, *feeds)
+        assert model._plans.misses == 1
+        assert any(" → " in kernel for kernel in kernels(model, **feeds[0]))
+        results = [model(**feed) for feed in feeds]
+    set_threads(1)
+    unchained = weldnn.load(proto, disable="chains")
+    for feed, result in zip(feeds, results, strict=True):
+        np.testing.assert_array_equal(result, unchained(**feed))
+
+
+def test_a_plan_does_not_grow_with_the_image():
+    def words(side):
+        model = weldnn.load(inverted_residual(f"1, 16, {side}, {side}", 1, "pads = [2, 2, 2, 2]"))
+        assert " → " in model.explain()
+        return len(next(iter(model._plans._slots.values())).entry.program.plan.words)
+
+    assert words(1000) == words(4000) < 2**16
+
+
+def test_explain_names_what_pinned_a_size():
+    proto = parse("(float[1, n, 1] x) => (float[] y)", "[spectrum] y = DFT(x)", 17)
+    explanation = weldnn.load(proto).explain(np.ones((1, 8, 1)))
+    assert "other sizes need other plans, for node 'spectrum'" in explanation

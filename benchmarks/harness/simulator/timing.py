@@ -20,9 +20,10 @@ from weldnn.jit.compiler import load
 from weldnn.jit.host import host_targets
 from weldnn.jit.system import standard_float_state
 from weldnn.runtime import Program
-from weldnn.runtime.entry import HEADER, PHASE
+from weldnn.runtime.entry import PHASE
 from weldnn.runtime.memory import Pages, address_of
 from weldnn.runtime.plan import PREPARE, Slot
+from weldnn.runtime.sizing import HEADER
 from weldnn.runtime.steps import RECORD
 
 _CODE, _ARGUMENTS, _TABLES, _BEGIN, _END, _NANOSECONDS = range(_FIELDS := 6)
@@ -37,7 +38,7 @@ class Memory:
     def __init__(self, programs: Sequence[Program]) -> None:
         phases = [phase for program in programs for phase in program.plan.phases.values()]
         self._arrays = {
-            "arena": _noise(max(phase.arena_bytes for phase in phases)),
+            "arena": _noise(max(program.arena_bytes for program in programs)),
             "scratch": _noise(max(phase.scratch_bytes for phase in phases)),
             **{_identity(slot): _noise(_span(slot)) for phase in phases for slot in phase.slots},
         }

@@ -1,10 +1,12 @@
 """Rounding and splitting of whole numbers."""
 
 from weldnn.core.sizes.symbolic import at_least
+from weldnn.core.sizes.trace import Size
 
 
 def ceil_div(count: int, size: int) -> int:
-    return (count + size - 1) // size
+    # The first form shows a trace of sizes that the result is positive.
+    return (count - 1) // size + 1 if isinstance(size, Size) else (count + size - 1) // size
 
 
 def round_up(count: int, size: int) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 from weldnn.core.arrays import Array, Shape
 from weldnn.core.errors import ArgumentError, ArgumentTypeError
 from weldnn.core.integers import ceil_div
-from weldnn.core.sizes.symbolic import at_least
+from weldnn.core.sizes.symbolic import Span, always_equal, at_least, known
 
 PerAxis = int | Sequence[int]
 Padding = str | int | Sequence[int | Sequence[int]]
@@ -57,7 +57,8 @@ class Window(NamedTuple):
     @property
     def is_pointwise(self) -> bool:
         """Whether each output cell reads just the input cell in its own place."""
-        return self.taps == 1 and not self.is_padded and self.output == self.size
+        is_plain = self.taps == 1 and not self.is_padded
+        return is_plain and all(map(always_equal, self.output, self.size))
 
     def with_leading_axis(self, size: int) -> "Window":
         """The same window with a new first axis of this size, along which it is pointwise."""
@@ -69,15 +70,18 @@ class Window(NamedTuple):
         last = (size, 1, 1, 1, 0, 0)
         return Window(*((*rest[:-1], own) for own, rest in zip(last, self, strict=True)))
 
-    def band(self, rows: range) -> tuple[range, "Window"]:
+    def band(self, rows: Span) -> tuple[Span, "Window"]:
         """The input rows that some output rows read, and the window over just those."""
         first = rows.start * self.stride[0] - self.before[0]
-        last = (rows.stop - 1) * self.stride[0] - self.before[0] + self.reach[0]
-        start, stop = (min(max(row, 0), self.size[0]) for row in (first, last))
-        return range(start, stop), self._replace(
-            size=(stop - start, *self.size[1:]),
-            before=(start - first, *self.before[1:]),
-            after=(last - stop, *self.after[1:]),
+        extent = (rows.length - 1) * self.stride[0] + self.reach[0]
+        may_overhang = self.reach[0] > 1 or known(self.after[0]) != 0
+        above = at_least(-first, 0)
+        below = at_least(first + extent - self.size[0], 0) if may_overhang else 0
+        read = Span(at_least(first, 0), at_least(extent - above - below, 1))
+        return read, self._replace(
+            size=(read.length, *self.size[1:]),
+            before=(above, *self.before[1:]),
+            after=(below, *self.after[1:]),
         )
 
 

@@ -17,7 +17,7 @@ from weldnn.core.target import CACHE_LINE
 from weldnn.kernels.movement.reorder import reorder_steps
 from weldnn.runtime import Program, Region, Step, empty, external, planning_target
 from weldnn.runtime.memory import address_of
-from weldnn.runtime.plan import BACKWARD, FORWARD, PREPARE, Plan, Role
+from weldnn.runtime.plan import BACKWARD, FORWARD, PREPARE, Role
 from weldnn.runtime.regions import order_of, strides_in_order
 
 _LARGE_WEIGHT_BYTES = 2**16
@@ -39,7 +39,8 @@ class BlockLayout:
     repeats the forward pass.
     """
 
-    def __init__(self, plan: Plan, changeable: Collection[int]) -> None:
+    def __init__(self, program: Program, changeable: Collection[int]) -> None:
+        plan = program.plan
         slots: Any = plan.phases[FORWARD].slots
         saved = plan.phases[BACKWARD].positions(Role.ACTIVATION, Role.WEIGHT)
         only_packed = {*plan.phases[PREPARE].positions(Role.WEIGHT)}.difference(saved)
@@ -52,7 +53,7 @@ class BlockLayout:
         would add much to every step of fine-tuning."""
         self.copies: dict[int, Copy] = {}
         steps, regions = list[Step](), list[Region]()
-        offset = round_up(plan.arena_bytes, CACHE_LINE)
+        offset = round_up(program.arena_bytes, CACHE_LINE)
         for i in sorted(set(changeable) - self.checked):
             source, copy = _source_and_copy(slots[i])
             self.copies[i] = Copy(offset, tuple(copy.strides))

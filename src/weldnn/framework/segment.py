@@ -64,7 +64,7 @@ class Compiled:
             """The outputs whose gradients it takes."""
             self.reached = backward.positions(Role.GRADIENT, is_output=True)
             """The inputs whose gradients it gives."""
-            self.layout = BlockLayout(program.plan, changeable)
+            self.layout = BlockLayout(program, changeable)
 
 
 class Call(NamedTuple):

@@ -15,6 +15,7 @@ import numpy as np
 
 from weldnn.core.arrays import Array, Shape
 from weldnn.core.dtype import FLOAT32, INT64, DType
+from weldnn.core.sizes.symbolic import always_equal, known
 from weldnn.core.sizes.trace import value_of
 from weldnn.core.stored.derivations import derived
 from weldnn.core.target import Target
@@ -100,8 +101,8 @@ class Lowering:
         The fastest axis is adjacent, and the others merge into rows at one pitch. With `dense`,
         there is no gap between rows either.
         """
-        order, known = tuple(order), self._regions.get(value, [])
-        for region in known:
+        order, copies = tuple(order), self._regions.get(value, [])
+        for region in copies:
             if _lies_in(region, order, dense):
                 return region
         if value.data is not None:
@@ -109,7 +110,7 @@ class Lowering:
         else:
             region = _new_region(value, order)
             self.copy(value, self.read(value), region)
-        self._regions[value] = [*known, region]
+        self._regions[value] = [*copies, region]
         return region
 
     def read_rows(self, value: Value) -> Region:
@@ -193,6 +194,10 @@ class Lowering:
         self._record(name, kernel, steps, result, moved, flops, source)
         self.entries[-1] = self.entries[-1]._replace(fused=node.fused, notes=node.notes)
 
+    def add_note(self, note: str) -> None:
+        """To the latest entry of the plan's explanation."""
+        self.entries[-1] = self.entries[-1]._replace(notes=(*self.entries[-1].notes, note))
+
     def copy(self, value: Value, src: Region, dst: Region) -> None:
         """Bring `value` from `src` to `dst`, unless these are the same."""
         if not _coincide(src, dst):
@@ -233,20 +238,21 @@ def _new_region(value: Value, order: Shape) -> Region:
 
 
 def _lies_in(region: Region, order: Shape, dense: bool) -> bool:
-    if region.size <= 1:
+    if known(region.size) in {0, 1}:
         return True
     ordered = region.transpose(*order)
     if dense:
-        return merge_axes(ordered)[0].strides == (1,)
+        return [*map(known, merge_axes(ordered)[0].strides)] == [1]
     (rows,) = merge_axes(ordered.restrided(ordered.shape[:-1], ordered.strides[:-1]))
     return ordered.has_adjacent_last_axis and rows.rank == 1
 
 
 def _coincide(a: Region, b: Region) -> bool:
     same_steps = all(
-        n == 1 or s == t for n, s, t in zip(a.shape, a.strides, b.strides, strict=True)
+        known(n) == 1 or always_equal(s, t)
+        for n, s, t in zip(a.shape, a.strides, b.strides, strict=True)
     )
-    return a.buffer is b.buffer and a.offset == b.offset and same_steps
+    return a.buffer is b.buffer and always_equal(a.offset, b.offset) and same_steps
 
 
 @cache

@@ -39,12 +39,8 @@ ALGORITHMS = {
     "winograd_f2": Algorithm((2,), is_forced=True),
 }
 _RESTRICTED = {"auto_f2": Algorithm((2,))}  # chosen only by core/filters.py, never by a user
-_MOST_WEIGHTS_TO_REPACK = 2**18
-"""With open sizes, layers with more weights than this use only the smallest Winograd tiles.
-
-Otherwise each class of sizes could choose other tiles, and need its own, larger copy of the
-weights. Such layers are the deep ones, whose maps are small anyway.
-"""
+_MOST_WEIGHTS_TO_EXPAND = 2**18
+"""At open sizes, larger layers keep their weights compact, since their maps may be tiny."""
 
 
 class Direction(Enum):
@@ -107,9 +103,9 @@ def _choose_for_types(
 ) -> Any:
     """Choose a schedule for the problem's own types, on vectors or on AMX."""
     if direction is Direction.FORWARD and is_open(problem):
-        is_heavy = math.prod(problem.weight_shape) > _MOST_WEIGHTS_TO_REPACK
+        is_heavy = math.prod(problem.weight_shape) > _MOST_WEIGHTS_TO_EXPAND
         if is_heavy and is_open(problem.window.size) and not algorithm.is_forced:
-            algorithm = Algorithm(algorithm.tiles[-1:])
+            algorithm = algorithm._replace(is_compact=True)
         chosen = _choose_for_types(direction, problem.of_class(), target, algorithm)
         return chosen if isinstance(chosen, Declined) else replace(chosen, problem=problem)
     on_vectors = _first_to_accept(direction, problem, target, algorithm)

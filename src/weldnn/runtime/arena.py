@@ -2,8 +2,10 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
+from functools import reduce
 
 from weldnn.core.integers import round_up
+from weldnn.core.sizes.symbolic import at_least, is_open, typical
 from weldnn.core.target import CACHE_LINE
 from weldnn.runtime.regions import Buffer
 
@@ -16,21 +18,41 @@ _Period = tuple[int, int]
 
 
 def plan_arena(uses: Iterable[tuple[int, Buffer]]) -> tuple[dict[Buffer, int], int]:
-    """The offset of each buffer and the arena's size, given (time, buffer) pairs in time order.
-
-    The largest goes first, each into the lowest gap that is free for its whole life. A segment
-    tree over time holds what is taken, so that no buffer is compared with every other.
-    """
+    """The offset of each buffer and the arena's size, given (time, buffer) pairs in time order."""
     lives: dict[Buffer, tuple[int, int]] = {}
     for time, buffer in uses:
         lives[buffer] = (lives.get(buffer, (time, time))[0], time)
+    sizes = {buffer: round_up(buffer.nbytes, CACHE_LINE) for buffer in lives}
+    offsets, total = _packed({buffer: typical(size) for buffer, size in sizes.items()}, lives)
+    if not is_open([*sizes.values()]):
+        return offsets, total
+    # At any sizes, each buffer lies just above those that it lies above at the typical ones.
+    tops = [0] * (max(last for _, last in lives.values()) + 1)
+    for buffer in sorted(lives, key=offsets.__getitem__):
+        first, last = lives[buffer]
+        offsets[buffer] = _highest(tops[first : last + 1])
+        tops[first : last + 1] = [offsets[buffer] + sizes[buffer]] * (last + 1 - first)
+    return offsets, _highest(tops)
+
+
+def _highest(tops: Iterable[int]) -> int:
+    return reduce(at_least, {id(top): top for top in tops}.values())
+
+
+def _packed(
+    sizes: dict[Buffer, int], lives: dict[Buffer, tuple[int, int]]
+) -> tuple[dict[Buffer, int], int]:
+    """The largest goes first, each into the lowest gap that is free for its whole life.
+
+    A segment tree over time holds what is taken, so that no buffer is compared with every other.
+    """
     periods = {life: _periods_within(*life) for life in set(lives.values())}
     throughout: dict[_Period, _Taken] = {p: [] for whole in periods.values() for p in whole}
     sometime: dict[_Period, _Taken] = {period: [] for period in throughout}
     levels = {level for level, _ in throughout if level}
     offsets, total = dict.fromkeys(lives, 0), 0
-    for buffer in sorted((b for b in lives if b.nbytes), key=lambda buffer: -buffer.nbytes):
-        size, life = round_up(buffer.nbytes, CACHE_LINE), lives[buffer]
+    for buffer in sorted(filter(sizes.get, lives), key=lambda buffer: -sizes[buffer]):
+        size, life = sizes[buffer], lives[buffer]
         whole = periods[life]
         partly = throughout.keys() & [(level, time >> level) for time in life for level in levels]
         rivals = [*map(sometime.get, whole), *map(throughout.get, partly)]

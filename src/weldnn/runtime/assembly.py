@@ -1,17 +1,18 @@
 """Makes a plan from steps: gives each buffer a place, and encodes the steps as words."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from weldnn.core.arrays import Array
 from weldnn.core.integers import round_up
-from weldnn.core.sizes.symbolic import may_vary, typical
+from weldnn.core.sizes.symbolic import is_open, pinned
 from weldnn.core.sizes.trace import Size, SizeTrace, value_of
 from weldnn.jit.code import Source
 from weldnn.runtime.arena import plan_arena
-from weldnn.runtime.entry import HEADER, PHASE
+from weldnn.runtime.entry import PHASE
 from weldnn.runtime.plan import (
     FORWARD,
     PREPARE,
@@ -25,6 +26,7 @@ from weldnn.runtime.plan import (
     Slot,
 )
 from weldnn.runtime.regions import Buffer, Region, Storage
+from weldnn.runtime.sizing import HEADER
 from weldnn.runtime.steps import ARENA, FAULTS, FIRST_SLOT, RECORD, SCRATCH, Step, Table, base
 from weldnn.runtime.store import Derived
 
@@ -96,7 +98,7 @@ def assemble(
         phases,
         tuple(_described(preparations, constants, [w.region.buffer for w in weights], prepared)),
         sum(buffer in lasting for buffer in constants),
-        trace.symbols if trace and not trace.is_exact else 0,
+        trace.symbols if trace else 0,
         tuple(faults),
         tuple(entries),
         has_state,
@@ -165,26 +167,41 @@ class _Encoder:
             if step.interlude:
                 function, tensor = step.interlude
                 offset = places[tensor.buffer][1]
-                pauses[done] = Pause(len(self.interludes), offset, tensor.shape, tensor.dtype)
+                pauses[done] = Pause(
+                    len(self.interludes), _number(offset), pinned(tensor.shape), tensor.dtype
+                )
                 self.interludes.append(function)
-        is_parallel = any(typical(step.items) > step.grain for step in steps)
-        return Phase(
-            number, len(steps), tuple(map(_slot, ports)), arena, scratch, is_parallel, pauses
-        )
+        is_parallel = any(is_open(step.items) or step.items > step.grain for step in steps)
+        memory = _number(arena), _number(scratch)
+        return Phase(number, len(steps), tuple(map(_slot, ports)), *memory, is_parallel, pauses)
 
     def finish(self, trace: SizeTrace | None, faults: int) -> bytes:
         """Call it last, since all that computes with a size may add a guard to the trace."""
-        words, rows, patches = self._words, list[Any](), list[Any]()
-        if trace and not trace.is_exact:
-            rows = [*trace.rows]
-            patches = [(i, w.row) for i, w in enumerate(words) if type(w) is Size and may_vary(w)]
-        words[: len(HEADER)] = len(words), len(rows), len(patches), faults
-        parts = (
-            [*map(value_of, words)] if trace or Size in map(type, words) else words,
-            rows,
-            patches,
+        self._close(0, trace, faults)
+        return np.array([*map(value_of, self._words)], np.int64).tobytes()
+
+    def _close(self, first: int, trace: SizeTrace | None, faults: int = 0) -> None:
+        """End the words from `first` on with the arithmetic of `trace`, and fill their header."""
+        words, patches = self._words, list[int]()
+        for position, word in enumerate(words[first:] if trace else ()):
+            if type(word) is Size and word.trace is trace and not word.is_pinned:
+                patches += position, word.row
+                words[first + position] = word.value
+        rows = trace.rows if trace else []
+        words[first : first + len(HEADER)] = (
+            len(words) - first,
+            len(rows),
+            len(patches) // 2,
+            faults,
         )
-        return b"".join(np.array(part, np.int64).tobytes() for part in parts)
+        words += (*chain.from_iterable(rows), *patches)
+
+    def _add_loop(self, body: Step, trace: SizeTrace, turns: int) -> int:
+        first = len(self._words)
+        self._words += (*[0] * len(HEADER), turns)
+        self._add_records([body], rounds=1)
+        self._close(first, trace)
+        return first
 
     def _add_records(self, steps: Sequence[Step], rounds: int) -> int:
         first = len(self._words)
@@ -204,7 +221,12 @@ class _Encoder:
             self._words[first + position], offset = self._places[buffer]
             self._words[first + position + 1] += offset
         for position, subroutine in step.subroutines:
-            self._words[first + position] = self._add_records([subroutine], rounds=1) - first
+            if subroutine.loop:
+                start = self._add_loop(subroutine, *subroutine.loop)
+                assert 8 * sum(self._words[start : start + 2]) <= step.buffers[0][1].nbytes
+            else:
+                start = self._add_records([subroutine], rounds=1)
+            self._words[first + position] = start - first
         return first
 
     def _add_bands(self, step: Step) -> int:
@@ -217,9 +239,10 @@ class _Encoder:
 
 
 def _slot(port: Port) -> Slot:
-    region, *identity = port
-    shape, strides = (
-        tuple(OpenSize(n.row) if may_vary(n) else int(value_of(n)) for n in sizes)  # type: ignore[attr-defined]
-        for sizes in (region.shape, region.strides)
-    )
-    return Slot(*identity, region.dtype, shape, strides)  # type: ignore[arg-type, call-arg]
+    region, name, role, is_output, position = port
+    shape, strides = (tuple(map(_number, sizes)) for sizes in (region.shape, region.strides))
+    return Slot(name, role, is_output, position, region.dtype, shape, strides)
+
+
+def _number(size: Any) -> int | OpenSize:
+    return OpenSize(size.row) if is_open(size) else int(size)

@@ -1,12 +1,10 @@
 """The cache of loaded plans, which finds the one for a request's sizes.
 
-A general plan serves all sizes of one class that pass its guards. The first sizes of a request,
-and any that keep coming, get an exact plan that is tuned to them. Both kinds take the same
-choices wherever those change bits.
+A plan with open sizes serves all that are in its classes and pass its guards. Plans of the same
+classes differ in a guard, so the plan that a request gets does not depend on what ran before.
 """
 
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
@@ -16,7 +14,6 @@ from weldnn.runtime.openmp import planning_target
 from weldnn.runtime.program import Program
 
 _MOST_PLANS_OF_A_CLASS = 12
-_REPEATS_WORTH_TUNING = 16
 
 
 class Planned(Sized, Protocol):
@@ -30,21 +27,6 @@ _Entry = TypeVar("_Entry", bound=Sized)
 _Planned = TypeVar("_Planned", bound=Planned)
 
 
-@dataclass
-class SizeHistory:
-    """The sizes that one kind of request has come in."""
-
-    first: Hashable = None
-    last: Hashable = None
-    repeats: int = 0
-
-    def is_usual(self, sizes: Hashable) -> bool:
-        """Notes these sizes, and tells whether they deserve an exact plan."""
-        self.first = self.first or sizes
-        self.last, self.repeats = sizes, (self.repeats + 1) * (self.last == sizes)
-        return sizes == self.first or self.repeats >= _REPEATS_WORTH_TUNING
-
-
 class PlanCache(LruCache):
     """Each owner of plans has one, so that they go when it does: a model, a segment, the calls."""
 
@@ -56,28 +38,20 @@ class PlanCache(LruCache):
         return self.get((key, planning_target()), make, evicts=evicts)
 
     def find_sized(
-        self,
-        key: Hashable,
-        sizes: tuple[int, ...],
-        history: SizeHistory,
-        make: Callable[[bool], _Planned],
+        self, key: Hashable, sizes: tuple[int, ...], make: Callable[[Hashable], _Planned]
     ) -> tuple[_Planned, Program]:
         """An entry, and its program at these open sizes. The caller has to `evict`.
 
-        `make(exact)` plans for the sizes. It may give an exact plan when asked for a general one.
+        `make` plans for the sizes. It gets a name that tells this plan from the key's others.
         """
-        target = planning_target()
-        exact = (key, sizes), target
-        if sizes and not (history.is_usual(sizes) or exact in self):
-            for number in range(_MOST_PLANS_OF_A_CLASS):
-                general = key, number, target, *map(size_class, sizes)
-                entry = self.get(general, partial(make, False), evicts=False)
-                if not entry.program.plan.symbols:
-                    break
-                if program := entry.program.at(sizes):
-                    return entry, program
-        entry = self.get(exact, partial(make, True), evicts=False)
-        return entry, entry.program
+        target, classes = planning_target(), tuple(map(size_class, sizes))
+        # Where sizes are pinned, each needs its own plan, and trying them all would take long.
+        for choice in *range(_MOST_PLANS_OF_A_CLASS), sizes:
+            name = target, classes, choice
+            entry = self.get((key, name), partial(make, name), evicts=False)
+            if program := entry.program.at(sizes) if sizes else entry.program:
+                return entry, program
+        raise AssertionError("a plan does not serve the sizes that it was made for")
 
 
 def footprint(entries: Iterable[Any]) -> int:

@@ -53,7 +53,7 @@ class Pause(NamedTuple):
 
     interlude: int
     """The number of the function to call."""
-    offset: int
+    offset: int | OpenSize
     shape: Shape
     dtype: DType
 
@@ -65,8 +65,9 @@ class Phase(NamedTuple):
     steps: int
     slots: tuple[Slot, ...]
     """In the order of the call."""
-    arena_bytes: int
-    scratch_bytes: int
+    arena_bytes: int | OpenSize
+    """The forward and the backward phase share one arena."""
+    scratch_bytes: int | OpenSize
     """For each thread."""
     is_parallel: bool
     pauses: Mapping[int, Pause]
@@ -127,11 +128,6 @@ class Plan:
     has_state: bool
     """Whether a run changes one of its constants, as drawing random numbers does."""
 
-    @property
-    def arena_bytes(self) -> int:
-        """The forward and the backward phase share one arena."""
-        return self.phases[FORWARD].arena_bytes
-
     def explain(self) -> str:
         rows = [("#", "node", "kernel", "shape", "layout", "types", "fused")]
         notes: dict[str, list[str]] = {}
@@ -144,4 +140,4 @@ class Plan:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         lines += [f"{', '.join(numbers)}: {note}" for note, numbers in notes.items()]
-        return "\n".join([*lines, f"arena: {self.arena_bytes / 2**20:.1f} MiB"])
+        return "\n".join(lines)

@@ -16,13 +16,14 @@ from weldnn.core.dtype import UINT8, DType
 from weldnn.core.errors import ArgumentError
 from weldnn.jit.compiler import stored_form
 from weldnn.runtime.assembly import Assembly, Draft, Port, assemble
-from weldnn.runtime.entry import BAD_DATA, CALL, DONE, HEADER
+from weldnn.runtime.entry import BAD_DATA, CALL, DONE
 from weldnn.runtime.loading import load_kernels, native_entry
 from weldnn.runtime.memory import Recycler, Slabs, address_of, array_at, shared_recycler
 from weldnn.runtime.openmp import borrowed_team
 from weldnn.runtime.plan import FORWARD, PREPARE, OpenSize, Phase, Plan, Preparation
 from weldnn.runtime.pool import Team, pool
 from weldnn.runtime.regions import Region
+from weldnn.runtime.sizing import HEADER
 from weldnn.runtime.steps import Step
 from weldnn.runtime.stopping import stop_if_requested, stop_request
 from weldnn.runtime.store import Derived, Store, allocations
@@ -80,6 +81,8 @@ class Program:
         self._tables = code, np.array([*map(address_of, constants)], np.int64)
         self._addresses = tuple(map(address_of, (self._words, *self._tables)))
         self._outputs: dict[str, list[tuple[Shape, DType, Shape]]] = {}
+        self._memory: dict[int, Shape] = {}
+        self._latest: tuple[tuple[int, ...], Program] | None = None
         lasting, self._prepared = constants[: plan.lasting_constants], None
         if not plan.phases[PREPARE].slots:
             self._prepared = self.prepare()
@@ -122,8 +125,10 @@ class Program:
             table[[*part.results]] = [*map(address_of, entries[-1].arrays)]
         return prepared
 
-    def at(self, sizes: Sequence[int]) -> Program | None:
+    def at(self, sizes: tuple[int, ...]) -> Program | None:
         """A copy for these open sizes, or None if they fail one of the plan's guards."""
+        if (latest := self._latest) and latest[0] == sizes:
+            return latest[1]
         words = np.empty(self._words[HEADER.words] + self._words[HEADER.rows], np.int64)
         given, call = np.array(sizes, np.int64), [0] * len(CALL)
         call[CALL.words], call[CALL.sizes] = self._addresses[0], address_of(given)
@@ -131,9 +136,17 @@ class Program:
         if self._entry(_packer(0)(*call)) != DONE:
             return None
         program = object.__new__(Program)
-        program.__dict__.update(self.__dict__, _words=words, _outputs={})
+        program.__dict__.update(self.__dict__, _words=words, _outputs={}, _memory={}, _latest=None)
         program._addresses = address, *self._addresses[1:]
+        self._latest = sizes, program
         return program
+
+    @property
+    def arena_bytes(self) -> int:
+        return self._sized([self.plan.phases[FORWARD].arena_bytes])[0]
+
+    def explain(self) -> str:
+        return f"{self.plan.explain()}\narena: {self.arena_bytes / 2**20:.1f} MiB"
 
     def new_outputs(self, phase: str = FORWARD) -> list[Array]:
         """An array for each of the phase's output slots."""
@@ -200,11 +213,15 @@ class Program:
         timestamps: int,
     ) -> None:
         workers, threads = (team.address, team.threads) if team else (0, 1)
-        own_arena, scratch = 0 if arena else phase.arena_bytes, threads * phase.scratch_bytes
+        if (needs := self._memory.get(phase.number)) is None:
+            needs = self._memory[phase.number] = self._sized(
+                [phase.arena_bytes, phase.scratch_bytes]
+            )
+        own_arena, scratch = 0 if arena else needs[0], threads * needs[1]
         nbytes = own_arena + scratch + 16 * len(self.plan.faults)
         workspace, start = self._recycler.lend(nbytes) if nbytes else _NO_WORKSPACE
         arena, faults = arena or start, own_arena + scratch
-        memory = phase.scratch_bytes, start + own_arena, arena, start + faults
+        memory = needs[1], start + own_arena, arena, start + faults
         limit = _STOPPABLE_TIME_SLICE if stop_request.get() else _TIME_SLICE
         before = *self._addresses, prepared, 0, 0, phase.number
         after = steps.stop, workers, timestamps, limit, saved_arena, saved_arena and own_arena
@@ -222,7 +239,8 @@ class Program:
                 break
             stop_if_requested()
             if pause := phase.pauses.get(status):
-                self._interludes[pause.interlude](array_at(arena + pause.offset, *pause[2:]))
+                address = arena + self._sized([pause.offset])[0]
+                self._interludes[pause.interlude](array_at(address, pause.shape, pause.dtype))
         if status == BAD_DATA:
             found = workspace[faults:nbytes].view(np.int64).reshape(-1, 2)
             kind = int(found[:, 0].argmax())

@@ -13,7 +13,8 @@ from numpy.typing import DTypeLike
 
 from weldnn.core.arrays import Array, Shape
 from weldnn.core.dtype import FLOAT32, DType
-from weldnn.core.sizes.symbolic import Span, is_open, upper_bound
+from weldnn.core.sizes.symbolic import Span, always_equal, ceiling, known
+from weldnn.core.sizes.trace import in_loop, probes_of
 
 
 class Storage(Enum):
@@ -34,6 +35,7 @@ class Storage(Enum):
 class Buffer:
     storage: Storage
     nbytes: int = 0
+    """It may be open."""
     array: Array | None = None
 
 
@@ -63,7 +65,7 @@ class Region:
     @property
     def has_adjacent_last_axis(self) -> bool:
         """Whether a vector can be loaded along the last axis."""
-        return self.shape[-1] == 1 or self.strides[-1] == 1
+        return known(self.shape[-1]) == 1 or known(self.strides[-1]) == 1
 
     @property
     def axis_order(self) -> Shape:
@@ -89,9 +91,13 @@ class Region:
         return self.restrided((*shape, *self.shape[rest]), (*strides, *self.strides[rest]), shift)
 
     def narrow(self, axis: int, start: int, stop: int) -> Region:
-        shape, kept = list(self.shape), Span.of(self.shape[axis], slice(start, stop))
-        shape[axis] = kept.length
-        return self.restrided(shape, self.strides, kept.start * self.strides[axis])
+        return self.spanned(axis, Span.of(self.shape[axis], slice(start, stop)))
+
+    def spanned(self, axis: int, span: Span) -> Region:
+        """As `narrow`, for cells that are known to exist."""
+        shape = list(self.shape)
+        shape[axis] = span.length
+        return self.restrided(shape, self.strides, span.start * self.strides[axis])
 
     def transpose(self, *axes: int) -> Region:
         return self.restrided([self.shape[a] for a in axes], [self.strides[a] for a in axes])
@@ -119,7 +125,7 @@ class Region:
 
     def broadcast_to(self, shape: Sequence[int]) -> Region:
         axes = zip(self.shape, shape[len(shape) - self.rank :], self.strides, strict=True)
-        strides = [s if (n is m and is_open(n)) or n != 1 else 0 for n, m, s in axes]
+        strides = [s if (n is m and known(n) is None) or n != 1 else 0 for n, m, s in axes]
         return self.restrided(shape, (*(0,) * (len(shape) - self.rank), *strides))
 
     def reshape(self, *shape: int) -> Region | None:
@@ -130,12 +136,18 @@ class Region:
         left = list(zip(runs.shape, runs.strides, strict=True))
         size, stride, strides = 1, 1, []
         for extent in reversed(shape):
-            if size == 1 and extent > 1:
+            if known(size) == 1 and known(extent) != 1 and left:
                 size, stride = left.pop()
-            if size % extent:
+            if known(size % extent) == 0:
+                size //= extent
+            elif in_loop(size) or in_loop(extent):
+                return None
+            elif size == extent or not size % extent:
+                size = 1 if size == extent else size // extent
+            else:
                 return None
             strides.append(stride)
-            size, stride = size // extent, stride * extent
+            stride *= extent
         return self.restrided(shape, strides[::-1])
 
 
@@ -145,9 +157,9 @@ def merge_axes(*regions: Region) -> list[Region]:
     strides: list[list[int]] = []
     for axis, size in enumerate(regions[0].shape):
         steps = [region.strides[axis] for region in regions]
-        if size == 1:
+        if known(size) == 1:
             continue
-        if shape and strides[-1] == [step * size for step in steps]:
+        if shape and all(map(always_equal, strides[-1], [step * size for step in steps])):
             shape[-1], strides[-1] = shape[-1] * size, steps
         else:
             shape.append(size)
@@ -168,7 +180,7 @@ def dense_strides(shape: Sequence[int]) -> Shape:
 
 def order_of(strides: Sequence[int]) -> Shape:
     """The axes from the slowest in memory to the fastest."""
-    return tuple(sorted(range(len(strides)), key=lambda axis: -abs(strides[axis])))
+    return tuple(sorted(range(len(strides)), key=lambda axis: -abs(probes_of(strides[axis])[-1])))
 
 
 def strides_in_order(shape: Sequence[int], order: Sequence[int]) -> Shape:
@@ -177,12 +189,9 @@ def strides_in_order(shape: Sequence[int], order: Sequence[int]) -> Shape:
     return tuple(strides[axis] for axis in range(len(shape)))
 
 
-_SLACK = {Storage.SCRATCH: 2, Storage.TEMPORARY: 1.125}  # blocks shrink as their count grows
-
-
 def _dense(storage: Storage, shape: Sequence[int], dtype: DTypeLike) -> Region:
     dtype = np.dtype(dtype)
-    nbytes = upper_bound(math.prod(shape) * dtype.itemsize, _SLACK.get(storage, 1))
+    nbytes = math.prod(map(ceiling, shape)) * dtype.itemsize
     buffer = Buffer(storage, nbytes)
     return Region(buffer, 0, tuple(shape), dense_strides(shape), dtype)
 

@@ -14,8 +14,8 @@ from weldnn.core.activation import Activation
 from weldnn.core.arrays import Array
 from weldnn.core.dtype import DType
 from weldnn.core.integers import ceil_div
-from weldnn.core.sizes.symbolic import pinned, typical, upper_bound
-from weldnn.core.sizes.trace import Estimate, Size
+from weldnn.core.sizes.symbolic import known, pinned, typical
+from weldnn.core.sizes.trace import Estimate, Size, SizeTrace
 from weldnn.jit import F32, F64, I64, Index, Kernel, Type, Value, View, select
 from weldnn.jit.code import Source
 from weldnn.jit.system import flushing_denormals
@@ -61,12 +61,14 @@ class Step:
     """The words that wait for the position of another step's record."""
     flushes: bool = False
     interlude: tuple[Callable[[Array], None], Region] | None = None
+    loop: tuple[SizeTrace, int] | None = None
+    """Of a loop's body: the arithmetic that gives its arguments, and the count of turns."""
 
     def over(self, items: int, *, cycles: float = _SHARING_COST) -> Step:
         """Set the number of work items, and about how long each takes."""
         self.items = items
         worth_sharing = int(_SHARING_COST / max(typical(cycles), 1))
-        self.grain = max(worth_sharing, ceil_div(upper_bound(items, 4), _MAX_CLAIMS), 1)
+        self.grain = max(worth_sharing, ceil_div(typical(items), _MAX_CLAIMS), 1)
         return self
 
     def flushing_denormals(self) -> Step:
@@ -111,8 +113,8 @@ def kernel(emit: Callable[..., None]) -> Callable[..., Step]:
     def make_step(*arguments: Any, **constants: Hashable) -> Step:
         step = Step(Source(_entry))
         form = _encode(arguments, step)
-        known = (("emit", emit), ("form", form), ("constants", pinned(tuple(constants.items()))))
-        step.source = Source(_entry, known)
+        compiled = (("emit", emit), ("form", form), ("constants", pinned(tuple(constants.items()))))
+        step.source = Source(_entry, compiled)
         return step
 
     return make_step
@@ -156,7 +158,7 @@ def _encode(values: Sequence[Any], step: Step) -> Hashable:
             shape, strides, dtype = value.shape, value.strides, value.dtype
             buffers.append((len(words), value.buffer))
             words += (0, value.offset * dtype.itemsize, *shape, *strides)
-            forms.append(_region_form(len(shape), dtype, strides[-1:] == (1,)))
+            forms.append(_region_form(len(shape), dtype, bool(shape) and known(strides[-1]) == 1))
         elif value is None or type(value) is Activation:
             forms.append(value)
         elif isinstance(value, (tuple, list)):
@@ -200,9 +202,9 @@ def _entry(
             address = _look_up(tables, named % len(Table), named // len(Table))
             address = select(named.equals(SCRATCH), scratch, address)  # each thread has its own
             shape, strides = ([word() for _ in range(form.rank)] for _ in range(2))
-            known: tuple[Index, ...] = (*strides[:-1], 1) if form.adjacent else tuple(strides)
+            steps: tuple[Index, ...] = (*strides[:-1], 1) if form.adjacent else tuple(strides)
             start = View.at(address + offset, Type.of(form.dtype))
-            return replace(start, shape=tuple(shape), strides=known)
+            return replace(start, shape=tuple(shape), strides=steps)
         if isinstance(form, tuple):
             kind, entries = form[0], [decode(entry) for entry in form[1]]
             return kind(*entries) if kind else tuple(entries)

@@ -46,7 +46,7 @@ class Explanation:
             f"  {len(modules)} × {operator}{_listed(modules)}: {reason}"
             for (operator, reason), modules in groups.items()
         ]
-        parts = [f"On weldnn:\n{program.plan.explain()}" for program in self._programs]
+        parts = [f"On weldnn:\n{program.explain()}" for program in self._programs]
         parts += ["\n".join(["In PyTorch:", *lines])] if lines else []
         return "\n\n".join(parts) or "Nothing that the weldnn backend compiled was called."
 

@@ -28,9 +28,9 @@ from weldnn.core.errors import WeldnnError, printable
 from weldnn.core.sizes.symbolic import pinned
 from weldnn.core.sizes.trace import SizeTrace
 from weldnn.core.verbose import log_primitive
-from weldnn.runtime import Program, planning_target
+from weldnn.runtime import Program
 from weldnn.runtime.assembly import Assembly
-from weldnn.runtime.cache import PlanCache, SizeHistory, footprint
+from weldnn.runtime.cache import PlanCache, footprint
 from weldnn.runtime.memory import Recycler
 from weldnn.runtime.regions import dense_strides, strides_in_order
 from weldnn.runtime.stopping import stop_if_requested
@@ -55,7 +55,6 @@ class Progress:
     plans: int = 0
     nbytes: int = 0
     """What a run needs of the cache up to here."""
-    history: SizeHistory = field(default_factory=SizeHistory)
     fixed_by: dict[str, None] = field(default_factory=dict)
     """What has kept the next partition's plans from serving other sizes."""
 
@@ -93,7 +92,7 @@ class Part(NamedTuple):
         """A table of its steps, what needs a plan for each size, and a line for each fallback."""
         plan = self.program.plan
         table = [plan.explain()] if plan.entries or not self.fallbacks else []
-        reasons = [f"each size needs its own plan, for {printable(r)}" for r in self.fixed_by]
+        reasons = [f"other sizes need other plans, for {printable(r)}" for r in self.fixed_by]
         return "\n".join([*table, *reasons[:_REASONS_SHOWN], *self.fallbacks])
 
 
@@ -150,10 +149,10 @@ class Plans(PlanCache):
                     visit(part)
                     if not planned.progress:
                         return tensors
-                    program = planned.program
+                    program = part.program
                 else:
                     key, make = (progress, request.form), partial(self._make, progress, request)
-                    planned, program = self.find_sized(key, request.symbols, progress.history, make)
+                    planned, program = self.find_sized(key, request.symbols, make)
                 partition = planned.partition
                 if partition.outputs:
                     inputs = _inputs(partition, tensors)
@@ -177,28 +176,30 @@ class Plans(PlanCache):
         return parts
 
     def _inspect(self, progress: Progress, request: _Request) -> tuple[Planned, Part]:
-        """A new exact plan with its graph. The plan also serves later runs."""
-        planned = self._plan(progress, request, exact=True, keeps_graph=True)
+        """A new plan with its graph. Unless there is one already, it also serves later runs."""
+        planned = self._plan(progress, request, keeps_graph=True)
         if saved := self._saved:
             saved.close()  # later plans share arrays with this one, whose making was not recorded
-        key = (progress, request.form), request.symbols
-        self.find(key, partial(replace, planned, graph=None), evicts=False)
+        key, sizes = (progress, request.form), request.symbols
+        self.find_sized(key, sizes, lambda _: replace(planned, graph=None))
+        program = planned.program.at(sizes) if sizes else planned.program
         assert planned.graph
+        assert program
         partition, tensors = planned.partition, {**request.tensors}
         details = _inputs(partition, tensors), partition, tensors, [*progress.fixed_by]
-        return planned, Part(planned.graph, planned.program, *details)
+        return planned, Part(planned.graph, program, *details)
 
-    def _make(self, before: Progress, request: _Request, exact: bool) -> Planned:
+    def _make(self, before: Progress, request: _Request, name: Hashable) -> Planned:
         """A model's first plan may come from an earlier process, or be saved for a later one."""
         saved, self._saved = self._saved, None
-        if not (saved and exact and before is self._start):
-            return self._plan(before, request, exact=exact)
-        description = request.form, request.symbols, planning_target()
+        if not (saved and before is self._start):
+            return self._plan(before, request)
+        description = request.form, name
         if found := saved.find(description):
-            self._restored = ((before, request.form), request.symbols), planning_target()
+            self._restored = (before, request.form), name
             return Planned(None, found[0], Program.load(found[1], recycler=self._recycler))
         with saved.recording():
-            return self._plan(before, request, exact=True, save=partial(saved.save, description))
+            return self._plan(before, request, save=partial(saved.save, description))
 
     def _request(self, rest: Continuation, tensors: Tensors) -> _Request:
         form: list[Hashable] = []
@@ -236,7 +237,7 @@ class Plans(PlanCache):
         )
 
     def _stand_ins(
-        self, rest: Continuation, tensors: Tensors, symbol: Callable[[int], int]
+        self, rest: Continuation, tensors: Tensors, symbol: Callable[..., int]
     ) -> Tensors:
         """Symbols are made in the order of `_request`."""
         given = dict(tensors)
@@ -248,7 +249,7 @@ class Plans(PlanCache):
                 given[name] = OpenTensor(array.shape, array.dtype, elements.reshape(array.shape))
             elif not determines_shapes(self._determining, name, array):
                 axes, sizes = rest.open_axes.get(name, ()), enumerate(array.shape)
-                shape = tuple(symbol(size) if a in axes else size for a, size in sizes)
+                shape = tuple(symbol(size, a) if a in axes else size for a, size in sizes)
                 given[name] = OpenTensor(shape, array.dtype) if axes else array
         return given
 
@@ -257,22 +258,25 @@ class Plans(PlanCache):
         before: Progress,
         request: _Request,
         *,
-        exact: bool,
         keeps_graph: bool = False,
         save: Callable[[Partition, Program, Sequence[Array]], None] | None = None,
     ) -> Planned:
         with self._planning:
             self.discard(self._restored)  # it shares no weights with the plans that are made here
             self._restored = None
-            trace = SizeTrace(exact=exact)
+            trace = SizeTrace()
             try:
                 graph, partition, assembly = self._build(before.rest, request.tensors, trace)
-                before.fixed_by |= {} if exact else trace.pinned_by
+                before.fixed_by |= trace.pinned_by
             except WeldnnError as error:
                 if not trace.rows:
                     raise
                 # Plain numbers either give the error that the user should see, or a plan for them.
-                graph, partition, assembly = self._build(before.rest, request.tensors, None)
+                trace.close()
+                trace = SizeTrace()
+                graph, partition, assembly = self._build(
+                    before.rest, request.tensors, trace, pins=True
+                )
                 before.fixed_by[f"this reason: {error}"] = None
                 log_primitive("# sizes are fixed", f"as symbols they gave {error!r}")
             finally:
@@ -293,7 +297,7 @@ class Plans(PlanCache):
             return planned
 
     def _build(
-        self, rest: Continuation, tensors: Tensors, trace: SizeTrace | None
+        self, rest: Continuation, tensors: Tensors, trace: SizeTrace, *, pins: bool = False
     ) -> tuple[Graph, Partition, Assembly]:
         # A saved plan needs no compiler, whose import would take longer than all the rest.
         import_whole("weldnn.graph.passes.bfloat16")
@@ -301,12 +305,13 @@ class Plans(PlanCache):
         from weldnn.graph.passes.bfloat16 import permit_bfloat16
         from weldnn.graph.plan.planner import PlanOptions, plan_graph
 
-        given = self._stand_ins(rest, tensors, trace.symbol if trace else int)
+        given = self._stand_ins(
+            rest, tensors, (lambda *size: int(trace.symbol(*size))) if pins else trace.symbol
+        )
         graph, partition = rest.build(given)
         if self._precision == BFLOAT16:
             graph = permit_bfloat16(graph)
-        if trace:
-            trace.finds_constants = False
+        trace.finds_constants = False
         inputs = partition.inputs.items()
         options = PlanOptions(
             input_strides=[_strides(tensors[name], given[name].shape, t) for name, t in inputs],

@@ -31,7 +31,7 @@ def explain(job: Job) -> Report:
         for part in parts
         for entry in part.program.plan.entries
     ]
-    arena = max(part.program.plan.arena_bytes for part in parts)
+    arena = max(part.program.arena_bytes for part in parts)
     data = {"steps": steps, "fallbacks": _fallbacks(parts), "arena bytes": arena}
     return Report("\n".join(map(Part.explain, parts)), data)
 

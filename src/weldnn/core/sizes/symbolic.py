@@ -1,9 +1,20 @@
 """Operations on symbolic sizes that keep a plan valid for many sizes. All also take plain ints."""
 
+from collections.abc import Sequence
 from dataclasses import fields, is_dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from weldnn.core.sizes.trace import Estimate, Opcode, Size, probes_of, settled, value_of
+from weldnn.core.sizes.trace import (
+    Estimate,
+    GuardInLoop,
+    Opcode,
+    Size,
+    bounds_of,
+    computed,
+    in_loop,
+    probes_of,
+    settled,
+)
 
 _Number = TypeVar("_Number", int, float)
 
@@ -28,31 +39,56 @@ def pinned(thing: Any) -> Any:
 
 def of_class(size: Any) -> int:
     """The representative of a size's class, for choices that change a result's bits."""
-    return size.probes.middle if is_open(size) and size > 1 else int(size)
+    return size.probes.middle if is_open(size) else int(size)
 
 
 def typical(number: _Number) -> _Number:
-    """For choices that change no bits: the middle of a size's class, or an exact plan's value."""
+    """For a choice that changes no bits, such as how to cut work."""
     size: Any = settled(number)
     if type(size) is Estimate:
-        return size.value if size.sources[0].trace.is_exact else size.middle  # type: ignore[return-value]
-    if type(size) is Size:
-        return size.value if size.trace.is_exact else max(size.probes.middle, 1)
-    return number
+        return size.middle  # type: ignore[return-value]
+    return max(size.probes.middle, 1) if type(size) is Size else size
 
 
-def may_vary(size: Any) -> bool:
-    """Whether the plan is meant to serve other values of `size`. If not, `value_of` is safe."""
-    return is_open(size) and not size.trace.is_exact
+def known(size: Any) -> int | None:
+    """None if it is open. Use it to take a shortcut, such as for a size of 1, without a guard."""
+    return None if type(size := settled(size)) is Size else size
 
 
-def upper_bound(size: Any, slack: float = 1.0) -> int:
-    """A guarded bound on `size` in its class. Add `slack` if it may shrink as symbols grow."""
-    if not may_vary(size):
-        return value_of(size)
-    bound = int(max(size.value, *size.probes) * slack)
-    size.trace.guard(Opcode.IS_NO_LESS, bound, size)
-    return bound
+def always_equal(a: Any, b: Any) -> bool:
+    """`==` for a shortcut, which is not worth a guard where the two are equal only by chance."""
+    a, b = settled(a), settled(b)
+    if a is b or type(a) is type(b) is int:
+        return bool(a is b or a == b)
+    return not (in_loop(a) or in_loop(b)) and probes_of(a) == probes_of(b) and bool(a == b)
+
+
+def same_shape(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    """`==`, with guards only if all else is equal. Tuples compare sizes before their lengths."""
+    pairs = [*zip(a, b, strict=False)]
+    differs = any(type(x) is type(y) is int and x != y for x, y in pairs)
+    return len(a) == len(b) and not differs and all(x == y for x, y in pairs)
+
+
+def ceiling(size: Any) -> Any:
+    """A bound on a count in every turn of a loop. It may depend on the plan's own sizes."""
+    if not in_loop(size):
+        return size
+    match size.origin:
+        case Opcode.MINIMUM, a, b:
+            fixed = [part for part in (a, b) if not in_loop(part)]
+            return fixed[0] if fixed else at_most(ceiling(a), ceiling(b))
+        case Opcode.MAXIMUM, a, b:
+            return at_least(ceiling(a), ceiling(b))
+        case Opcode.ADD, a, b:
+            return ceiling(a) + ceiling(b)
+        case Opcode.SUBTRACT, a, b if bounds_of(b)[0] >= 0:
+            return ceiling(a)
+        case Opcode.MULTIPLY, a, b if min(bounds_of(a)[0], bounds_of(b)[0]) >= 0:
+            return ceiling(a) * ceiling(b)
+        case Opcode.DIVIDE, a, b if not in_loop(b):
+            return ceiling(a) // b
+    raise GuardInLoop("a buffer's size has no bound")
 
 
 def at_most(a: int, b: int) -> int:
@@ -64,13 +100,20 @@ def at_least(a: int, b: int) -> int:
     return max(a, b) if type(a) is type(b) is int else _extreme(Opcode.MAXIMUM, max, a, b)
 
 
+def is_positive(size: int) -> int:
+    """1 or 0, without a guard. A step whose items are multiplied by 0 does nothing."""
+    return at_least(at_most(size, 1), 0)
+
+
 def _extreme(code: Opcode, choose: Any, a: Any, b: Any) -> Any:
     a, b = settled(a), settled(b)
-    if a is b or not is_open([a, b]):
-        return choose(a, b)
+    (least, most), (other_least, other_most) = bounds_of(a), bounds_of(b)
+    if a is b or most <= other_least or other_most <= least:
+        is_first_less = a is b or most <= other_least
+        return a if is_first_less == (code is Opcode.MINIMUM) else b
     trace, pairs = (a if is_open(a) else b).trace, [*zip(probes_of(a), probes_of(b), strict=True)]
     is_clear = all(p < q for p, q in pairs) or all(p > q for p, q in pairs)
-    return choose(a, b) if is_clear and trace.finds_constants else trace.compute(code, a, b)
+    return choose(a, b) if is_clear and trace.finds_constants else computed(code, a, b)
 
 
 class Span(NamedTuple):
@@ -100,6 +143,10 @@ class Span(NamedTuple):
         start, stop = clamped(start, ends[0]), clamped(stop, ends[1])
         distance = stop - start if step > 0 else start - stop
         return Span(start, at_least((distance + abs(step) - 1) // abs(step), 0), step)
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.length * self.step
 
     @property
     def as_slice(self) -> slice:

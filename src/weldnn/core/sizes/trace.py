@@ -15,7 +15,10 @@ from enum import IntEnum
 from numbers import Real
 from typing import Any, NamedTuple
 
-_LARGEST_FACTOR = 2**40  # beyond it, 64 bits might not hold a result
+LARGEST_PRODUCT = 2**56
+"""Native code refuses sizes that would pass it, so that no sum of products can overflow."""
+_UNBOUNDED = 2**62
+_LONG = 4096
 
 
 class Opcode(IntEnum):
@@ -48,17 +51,25 @@ _FUNCTIONS: dict[Opcode, Callable[[int, int], int]] = {
 
 
 class Probes(NamedTuple):
-    """What a size comes to at three fixed points of the symbols' classes."""
+    """What a size comes to at three fixed values of the symbols."""
 
     low: int
     middle: int
-    """It leans to the larger sizes, which take most of the time."""
+    """Plans are tuned to it, whatever sizes they are made for."""
     high: int
 
 
+_BATCH, _SIDE, _LENGTH = Probes(3, 8, 61), Probes(65, 320, 1535), Probes(8193, 48000, 393215)
+"""However often a side is halved, rounding up or down, it is odd at one and even at another."""
+
+
 def size_class(size: int) -> int:
-    """The power of two that it does not exceed. Numbers below 3 are classes of their own."""
-    return size if size < 3 else 1 << (size - 1).bit_length()
+    """Sizes from 2 to 4,095 are one class, and larger ones another. Others are their own."""
+    return min(size, 2) if size < _LONG else _LONG
+
+
+class GuardInLoop(Exception):
+    """Code has branched on a size that changes from one turn of a native loop to the next."""
 
 
 _subject = ContextVar[object]("subject", default="an optimization")
@@ -75,113 +86,249 @@ def attributing(subject: object) -> Iterator[None]:
 
 
 class SizeTrace:
-    """An `exact` one is for the sizes at hand alone, so its plan is tuned to them."""
+    """That of a native loop has no guards, and reads the plan's own sizes as numbers."""
 
-    def __init__(self, *, exact: bool) -> None:
-        self.is_exact, self.is_open, self.symbols = exact, True, 0
-        self.finds_constants = True
+    def __init__(self, *, is_loop: bool = False) -> None:
+        self.is_loop, self.is_open, self.symbols = is_loop, True, 0
+        self.finds_constants = not is_loop
         """Whether a result that is the same at all probes becomes an int, under a guard.
 
-        That keeps channels out of shapes' symbols, but would split classes over blocks and cuts.
+        That keeps channels out of shapes' symbols, but would add guards on blocks and cuts.
         """
-        self.rows: dict[tuple[Opcode, int, int], int] = {}
-        self._sizes: dict[tuple[Opcode, int, int], Any] = {}
+        self.rows: list[tuple[Opcode, Any, int]] = []
         self.pinned_by: dict[str, None] = {}
         """What has needed the very number of a size that varies within its class."""
+        self._numbers: dict[tuple[Opcode, Any, int], int] = {}
+        self._sizes: dict[int, Size] = {}
 
-    def symbol(self, value: int) -> Any:
+    def symbol(self, value: int, axis: int | None = None) -> Any:
         """The next of the numbers that each run brings. The caller vouches for its class."""
-        high, self.symbols = size_class(value), self.symbols + 1
-        if value < 3:
+        if value < 2:
+            self.symbols += 1
             return value
-        row = self.row(Opcode.SYMBOL, self.symbols - 1)
-        return Size(self, row, value, Probes(high // 2 + 1, high * 7 // 8, high))
+        low, middle, high = _LENGTH if value >= _LONG else _BATCH if axis == 0 else _SIDE
+        probes = Probes(low + 64 * (axis or 0), middle, high)  # a height is not taken for a width
+        bounds = (2, _LONG - 1) if value < _LONG else (_LONG, _UNBOUNDED)
+        return self.counter(value, probes, *bounds)
 
-    def row(self, code: Opcode, a: int, b: int = 0) -> int:
-        return self.rows.setdefault((code, a, b), len(self.rows))
+    def counter(self, value: int, probes: Probes, least: int, most: int = _UNBOUNDED) -> Any:
+        """The next symbol, which stays within these bounds."""
+        self.symbols += 1
+        return Size(self, self.row(Opcode.SYMBOL, self.symbols - 1), value, probes, least, most)
 
-    def row_of(self, number: Size | int) -> int:
-        return number.row if type(number) is Size else self.row(Opcode.NUMBER, number)  # type: ignore[arg-type]
+    def row(self, code: Opcode, a: Any, b: int = 0) -> int:
+        key = code, a if type(a) is int else (id(a),), b
+        if (number := self._numbers.setdefault(key, len(self.rows))) == len(self.rows):
+            self.rows.append((code, a, b))
+        return number
 
-    def guard(self, code: Opcode, a: Size | int, b: Size | int) -> None:
+    def row_of(self, number: Any) -> int:
+        is_own = type(number) is Size and number.trace is self
+        return number.row if is_own else self.row(Opcode.NUMBER, number)
+
+    def guard(self, code: Opcode, a: Any, b: Any) -> None:
+        if self.is_loop:
+            raise GuardInLoop(f"{code.name} of {a} and {b}")
         self.row(code, self.row_of(a), self.row_of(b))
-
-    def compute(self, code: Opcode, a: Size | int, b: Size | int) -> Any:
-        key = code, self.row_of(a), self.row_of(b)
-        if (size := self._sizes.get(key)) is None:
-            function = _FUNCTIONS[code]
-            probes = Probes(*map(function, probes_of(a), probes_of(b)))
-            size = Size(self, self.row(*key), function(value_of(a), value_of(b)), probes)
-            self._sizes[key] = size
-            if self.finds_constants and probes.low == probes.middle == probes.high:
-                _ = size == probes.low
-        return settled(size)
 
     def close(self) -> None:
         """Its sizes become plain numbers, in whatever cache they may linger."""
-        self.is_open, self.rows, self._sizes = False, {}, {}
+        self.is_open, self.rows, self._numbers, self._sizes = False, [], {}, {}
 
 
-def _arithmetic(code: Opcode, *, reflected: bool = False) -> Callable[[Any, Any], Any]:
-    on_numbers = {Opcode.DIVIDE: operator.floordiv, Opcode.MODULO: operator.mod}.get(code)
-    function = on_numbers or _FUNCTIONS[code]
-    neutral = {Opcode.ADD: 0, Opcode.SUBTRACT: 0, Opcode.MULTIPLY: 1, Opcode.DIVIDE: 1}.get(code)
-    commutes = code in {Opcode.ADD, Opcode.MULTIPLY}
+def computed(code: Opcode, a: Any, b: Any, **form: Any) -> Any:
+    """The result of one row. `form` has attributes of it that later arithmetic simplifies by."""
+    trace = _trace_of(a, b)
+    row = trace.row(code, trace.row_of(a), trace.row_of(b))
+    if (size := trace._sizes.get(row)) is None:
+        function = _FUNCTIONS[code]
+        probes = Probes(*map(function, probes_of(a), probes_of(b)))
+        bounds = _bounds_of_result(code, bounds_of(a), bounds_of(b))
+        size = Size(trace, row, function(value_of(a), value_of(b)), probes, *bounds)
+        trace._sizes[row], size.origin = size, (code, a, b) if trace.is_loop else None
+        for name, part in form.items():
+            setattr(size, name, part)
+        size.is_pinned = size.least == size.most
+        if trace.finds_constants and probes.low == probes.middle == probes.high:
+            _ = size == probes.low
+    return settled(size)
+
+
+def _trace_of(a: Any, b: Any) -> SizeTrace:
+    is_first = type(b) is not Size or (type(a) is Size and not b.trace.is_loop)
+    return (a if is_first else b).trace  # type: ignore[no-any-return]
+
+
+def _bounds_of_result(code: Opcode, a: tuple[int, int], b: tuple[int, int]) -> tuple[int, int]:
+    """All but the remainder take their extremes at the corners, since divisors are positive."""
+    if code is Opcode.MODULO:
+        return 0, b[1] - 1
+    corners = [_FUNCTIONS[code](x, y) for x in a for y in b]
+    return max(min(corners), -_UNBOUNDED), min(max(corners), _UNBOUNDED)
+
+
+def _add(a: Any, b: Any) -> Any:
+    if type(a) is int or type(b) is int:
+        size, number = (b, a) if type(a) is int else (a, b)
+        base, offset = size.stem, size.offset + number
+        return computed(Opcode.ADD, base, offset, base=base, offset=offset) if offset else base
+    first, second = sorted([a.stem, b.stem], key=_position)
+    return computed(Opcode.ADD, first, second, terms=(first, second)) + (a.offset + b.offset)
+
+
+def _subtract(a: Any, b: Any) -> Any:
+    if type(b) is int:
+        return _add(a, -b)
+    if type(a) is int:
+        return computed(Opcode.SUBTRACT, a, b)
+    first, second, offset = a.stem, b.stem, a.offset - b.offset
+    if first is second:
+        return offset
+    for term, other in zip(first.terms, first.terms[::-1], strict=True):
+        if term is second:
+            return other + offset
+    return computed(Opcode.SUBTRACT, a, b)
+
+
+def _multiply(a: Any, b: Any) -> Any:
+    (scale, factors), (other_scale, others) = _as_product(a), _as_product(b)
+    return _product(scale * other_scale, (*factors, *others))
+
+
+def _divide(a: Any, b: Any) -> Any:
+    if (quotient := _exact_quotient(a, b)) is not None:
+        return quotient
+    if type(b) is int and a.base is not None and a.base.scale % b == 0:
+        return a.base // b + a.offset // b
+    return computed(Opcode.DIVIDE, a, b)
+
+
+def _modulo(a: Any, b: Any) -> Any:
+    return 0 if _exact_quotient(a, b) is not None else computed(Opcode.MODULO, a, b)
+
+
+def _exact_quotient(a: Any, b: Any) -> Any:
+    """None unless it follows from their factors."""
+    (scale, factors), (divisor, others) = _as_product(a), _as_product(b)
+    rest = dict(enumerate(factors))
+    for other in others:
+        if rest.pop(next((n for n, f in rest.items() if f is other), -1), None) is None:
+            return None
+    return None if scale % divisor else _product(scale // divisor, (*rest.values(),))
+
+
+def _as_product(number: Any) -> tuple[int, tuple[Size, ...]]:
+    return (number, ()) if type(number) is int else (number.scale, number.factors or (number,))
+
+
+def _product(scale: int, factors: tuple[Size, ...]) -> Any:
+    """Always built in the same order, so that equal products are one row."""
+    if not (scale and factors):
+        return scale
+    result: Any
+    result, *rest = factors = tuple(sorted(factors, key=_position))
+    for count, factor in enumerate(rest, 2):
+        result = computed(Opcode.MULTIPLY, result, factor, factors=factors[:count])
+    if scale == 1 or type(result) is int:
+        return settled(result) if scale == 1 else result * scale
+    return computed(Opcode.MULTIPLY, result, scale, scale=scale, factors=factors)
+
+
+def _position(size: Size) -> tuple[bool, int]:
+    return size.trace.is_loop, size.row
+
+
+def _arithmetic(
+    on_numbers: Callable[[Any, Any], Any], on_sizes: Callable[[Any, Any], Any]
+) -> tuple[Any, Any]:
+    """An operator's method, and its reflected one."""
+    divides = on_sizes in {_divide, _modulo}
 
     def apply(a: Any, b: Any) -> Any:
         a, b = settled(a), settled(b)
-        a, b = (b, a) if (type(a) is not Size if commutes else reflected) else (a, b)
         if type(a) is not Size and type(b) is not Size:
-            return function(a, b)
+            return on_numbers(a, b)
         if type(a) not in _WHOLE or type(b) not in _WHOLE:
             is_real = all(isinstance(x, Real | Size | Estimate) for x in (a, b))
-            return Estimate.of(function, a, b) if is_real else NotImplemented
-        if type(b) is int and b == neutral:
-            return a
-        if code is Opcode.MULTIPLY and type(b) is int and b == 0:
-            return 0
-        if max(abs(value_of(a)), abs(value_of(b))) > _LARGEST_FACTOR or (on_numbers and not b > 0):
-            return function(int(a), int(b))
-        return (a if type(a) is Size else b).trace.compute(code, a, b)
+            return Estimate.of(on_numbers, a, b) if is_real else NotImplemented
+        x, y = value_of(a), value_of(b)
+        if (divides and not b > 0) or max(abs(x), abs(y), abs(on_numbers(x, y))) > LARGEST_PRODUCT:
+            return on_numbers(int(a), int(b))
+        return settled(on_sizes(a, b))
 
-    return apply
+    return apply, lambda a, b: apply(b, a)
 
 
-def _ordering(*, reflected: bool, negated: bool) -> Callable[[Any, Any], bool]:
-    def compare(a: Any, b: Any) -> bool:
-        a, b = (settled(b), settled(a)) if reflected else (settled(a), settled(b))
-        if type(a) not in _WHOLE or type(b) not in _WHOLE:
-            return bool(float(a) >= float(b) if negated else float(a) < float(b))
-        is_less = value_of(a) < value_of(b)
-        if (
-            a is not b
-            and (size := a if type(a) is Size else b if type(b) is Size else None) is not None
-        ):
-            size.trace.guard(Opcode.IS_LESS if is_less else Opcode.IS_NO_LESS, a, b)
-        return is_less != negated
+def _is_less(a: Any, b: Any) -> bool:
+    a, b = settled(a), settled(b)
+    if type(a) not in _WHOLE or type(b) not in _WHOLE:
+        return bool(float(a) < float(b))
+    (least, most), (other_least, other_most) = bounds_of(a), bounds_of(b)
+    is_less = value_of(a) < value_of(b)
+    if not (most < other_least or least >= other_most or _differ_by_a_number(a, b)):
+        _trace_of(a, b).guard(Opcode.IS_LESS if is_less else Opcode.IS_NO_LESS, a, b)
+        smaller, larger = (a, b) if is_less else (b, a)
+        _narrow(smaller, -_UNBOUNDED, bounds_of(larger)[1] - is_less)
+        _narrow(larger, bounds_of(smaller)[0] + is_less, _UNBOUNDED)
+    return is_less
 
-    return compare
+
+def _differ_by_a_number(a: Any, b: Any) -> bool:
+    return type(a) is type(b) is Size and a.stem is b.stem
+
+
+def _narrow(size: Any, least: int, most: int) -> None:
+    """Note what a guard has shown, which spares later guards."""
+    if type(size) is Size:
+        size.least, size.most = max(size.least, least), min(size.most, most)
+        if size.base is not None:
+            _narrow(size.base, size.least - size.offset, size.most - size.offset)
 
 
 class Size:
-    """Stands for an int. Sets and dicts tell it from an equal one, so compare sizes with `==`."""
+    """Stands for an int. Sets and dicts tell it from an equal one, so compare sizes with `==`.
 
-    __slots__ = ("is_pinned", "probes", "row", "trace", "value")
+    It knows its bounds, and its form as a sum or a product, so that most comparisons need no guard.
+    """
 
-    def __init__(self, trace: SizeTrace, row: int, value: int, probes: Probes) -> None:
+    base: Size | None = None
+    offset = 0
+    """It is `base + offset`, if it has a base."""
+    terms: tuple[Size, ...] = ()
+    """It is their sum, if there are two."""
+    scale = 1
+    factors: tuple[Size, ...] = ()
+    """It is `scale` times their product, if there are any."""
+    origin: tuple[Opcode, Any, Any] | None = None
+    """In a loop, how it is computed."""
+    is_pinned = False
+
+    def __init__(
+        self, trace: SizeTrace, row: int, value: int, probes: Probes, least: int, most: int
+    ) -> None:
         self.trace, self.row, self.value, self.probes = trace, row, value, probes
-        self.is_pinned = False
+        self.least, self.most = least, most
 
-    __add__ = __radd__ = _arithmetic(Opcode.ADD)
-    __mul__ = __rmul__ = _arithmetic(Opcode.MULTIPLY)
-    __sub__, __rsub__ = _arithmetic(Opcode.SUBTRACT), _arithmetic(Opcode.SUBTRACT, reflected=True)
-    __floordiv__, __rfloordiv__ = (
-        _arithmetic(Opcode.DIVIDE),
-        _arithmetic(Opcode.DIVIDE, reflected=True),
-    )
-    __mod__, __rmod__ = _arithmetic(Opcode.MODULO), _arithmetic(Opcode.MODULO, reflected=True)
-    __lt__, __ge__ = (_ordering(reflected=False, negated=negated) for negated in (False, True))
-    __gt__, __le__ = (_ordering(reflected=True, negated=negated) for negated in (False, True))
+    @property
+    def stem(self) -> Size:
+        """Itself without its offset."""
+        return self if self.base is None else self.base
+
+    __add__, __radd__ = _arithmetic(operator.add, _add)
+    __sub__, __rsub__ = _arithmetic(operator.sub, _subtract)
+    __mul__, __rmul__ = _arithmetic(operator.mul, _multiply)
+    __floordiv__, __rfloordiv__ = _arithmetic(operator.floordiv, _divide)
+    __mod__, __rmod__ = _arithmetic(operator.mod, _modulo)
+    __lt__ = _is_less
+
+    def __gt__(self, other: Any) -> bool:
+        return _is_less(other, self)
+
+    def __le__(self, other: Any) -> bool:
+        return not _is_less(other, self)
+
+    def __ge__(self, other: Any) -> bool:
+        return not _is_less(self, other)
 
     def __eq__(self, other: Any) -> bool:
         a, b = settled(self), settled(other)
@@ -189,16 +336,20 @@ class Size:
             return isinstance(b, float | Estimate) and float(self) == float(b)
         is_equal = value_of(a) == value_of(b)
         a, b = (a, b) if type(a) is Size else (b, a)
-        if type(a) is Size and a is not b:
-            a.trace.guard(Opcode.IS_EQUAL if is_equal else Opcode.IS_UNEQUAL, a, b)
-            a.is_pinned = is_equal and type(b) is int
-            if a.is_pinned and a.probes.low != a.probes.high:
+        least, most = bounds_of(b)
+        if type(a) is not Size or a.most < least or most < a.least or _differ_by_a_number(a, b):
+            return is_equal
+        _trace_of(a, b).guard(Opcode.IS_EQUAL if is_equal else Opcode.IS_UNEQUAL, a, b)
+        if type(b) is int and is_equal:
+            a.is_pinned = True
+            if a.probes.low != a.probes.high:
                 a.trace.pinned_by[str(_subject.get())] = None
+        elif type(b) is int:
+            _narrow(a, a.least + (a.least == b), a.most - (a.most == b))
         return is_equal
 
     def __hash__(self) -> int:
-        """No cache may take it for the int, but `in {0, 1}` has to work."""
-        return self.value if self in (0, 1) else id(self)
+        return id(self)
 
     def __index__(self) -> int:
         _ = self == self.value
@@ -303,3 +454,12 @@ def value_of(number: Any) -> int:
 
 def probes_of(number: Any) -> tuple[int, ...]:
     return number.probes if type(number) is Size else (number,) * 3
+
+
+def bounds_of(number: Any) -> tuple[int, int]:
+    return (number.least, number.most) if type(number) is Size else (number, number)
+
+
+def in_loop(number: Any) -> bool:
+    """Whether it changes from one turn of a native loop to the next."""
+    return type(number) is Size and number.trace.is_loop and not number.is_pinned

@@ -12,7 +12,7 @@ from weldnn.core.concurrency.lru import WeakCache
 from weldnn.core.dtype import FLOAT32, DType
 from weldnn.core.errors import ArgumentError
 from weldnn.core.expression import Expression, Operand, call, cast, multiply
-from weldnn.core.sizes.symbolic import is_open
+from weldnn.core.sizes.symbolic import is_open, same_shape
 from weldnn.graph.ir import Graph, Op, Value, constant_value
 from weldnn.graph.ops.elementwise import Elementwise
 from weldnn.graph.ops.movement import Concat, Expand, Pad, Reshape, Transpose, slice_along
@@ -94,7 +94,7 @@ class Basics:
 
     def reshape(self, x: Value, shape: Iterable[int]) -> Value:
         shape = tuple(shape)
-        return x if x.shape == shape else self.add(Reshape(shape), x)
+        return x if same_shape(x.shape, shape) else self.add(Reshape(shape), x)
 
     def flatten(self, x: Value, first_axis: int = 1) -> Value:
         """Merge the axes from this one on."""
@@ -134,7 +134,7 @@ class Basics:
 
     def expand(self, x: Value, shape: Iterable[int]) -> Value:
         shape = tuple(shape)
-        return x if x.shape == shape else self.add(Expand(shape), x)
+        return x if same_shape(x.shape, shape) else self.add(Expand(shape), x)
 
     def repeat(self, x: Value, axis: int, count: int) -> Value:
         """Each cell `count` times in a row, as in NumPy."""

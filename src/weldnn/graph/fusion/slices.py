@@ -9,6 +9,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from weldnn.core.integers import ceil_div, round_up
+from weldnn.core.sizes.symbolic import Span
 from weldnn.core.window import Window
 
 
@@ -31,7 +32,8 @@ def can_slice(window: Window) -> bool:
 def slices_of_outputs(window: Window, rows: int) -> list[RowSlice]:
     """Slices that divide the output rows, about `rows` to each."""
     bands = _even_ranges(window.output[0], rows, 1)
-    return [RowSlice(window.band(band)[0], band, window.band(band)[1]) for band in bands]
+    parts = [(band, *window.band(Span(band.start, len(band)))) for band in bands]
+    return [RowSlice(range(read.start, read.stop), band, part) for band, read, part in parts]
 
 
 def slices_of_inputs(window: Window, rows: int) -> list[RowSlice]:

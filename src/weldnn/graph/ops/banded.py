@@ -8,10 +8,13 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import ClassVar, NamedTuple
 
+from weldnn.core.sizes.symbolic import Span
 from weldnn.core.window import Window
 from weldnn.graph.ir import Node, Value
 from weldnn.graph.lowering import KernelOp, Lowering
 from weldnn.runtime import Region, Step
+
+Rows = range | Span
 
 
 class Banding(NamedTuple):
@@ -25,12 +28,12 @@ class Banding(NamedTuple):
 class Band(NamedTuple):
     """The rows that an operation is to work on, in every image. By default, all rows."""
 
-    find: Callable[[Value, range | None], Region]
+    find: Callable[[Value, Rows | None], Region]
     """Returns the given rows of a value, or all for None, as a channels-last region."""
     window: Window | None = None
     """The operation's window, cut to these rows."""
-    reads: range | None = None
-    writes: range | None = None
+    reads: Rows | None = None
+    writes: Rows | None = None
     rounds: int = 1
     """If more than 1, the batch size: the steps' items must then go through the images in order."""
     number: int = 0
@@ -88,7 +91,7 @@ class BandOp(KernelOp):
         work = self.work(plan, node)
 
         @cache
-        def find(value: Value, _: range | None) -> Region:
+        def find(value: Value, _: Rows | None) -> Region:
             return plan.write_image(value) if value in node.outputs else work.read(plan, value)
 
         steps = [*work.before, *work.steps(Band(find)), *work.after]
@@ -100,5 +103,9 @@ def band_op(node: Node) -> BandOp:
     return node.op
 
 
-def rows_of(image: Region, rows: range | None) -> Region:
-    return image if rows is None else image[:, rows.start : rows.stop]
+def rows_of(image: Region, rows: Rows | None) -> Region:
+    return image if rows is None else image.spanned(1, as_span(rows))
+
+
+def as_span(rows: Rows) -> Span:
+    return Span(rows.start, len(rows)) if isinstance(rows, range) else rows

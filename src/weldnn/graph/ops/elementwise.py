@@ -21,6 +21,7 @@ from weldnn.core.expression import (
     multiply_add,
     subtract,
 )
+from weldnn.core.sizes.symbolic import known, same_shape, typical
 from weldnn.core.window import Window, make_window
 from weldnn.graph.ir import Graph, Node, Op, Value
 from weldnn.graph.lowering import Lowering
@@ -77,11 +78,15 @@ class Elementwise(BandOp):
         plan.emit(node, f"elementwise {self.label}", steps, flops=dst.size)
 
     def main_input(self, node: Node) -> Value:
-        return max(node.operands, key=lambda value: (value.data is None, math.prod(value.shape)))
+        return max(
+            node.operands, key=lambda value: (value.data is None, typical(math.prod(value.shape)))
+        )
 
     def band_window(self, node: Node) -> Window | None:
         shape = node.output.shape
-        is_image = len(shape) > 2 and 0 not in shape and self.main_input(node).shape == shape
+        is_image = (
+            len(shape) > 2 and 0 not in shape and same_shape(self.main_input(node).shape, shape)
+        )
         return make_window(shape[2:], 1) if is_image else None
 
     def work(self, plan: Lowering, node: Node, banding: Banding | None = None) -> Work:
@@ -107,17 +112,18 @@ def leading_order(plan: Lowering, operands: Sequence[Value], shape: Shape) -> Sh
     if not regions:
         return tuple(range(len(shape)))
     lead = max(
-        regions, key=lambda region: (region.size, region.buffer.storage is Storage.TEMPORARY)
+        regions,
+        key=lambda region: (typical(region.size), region.buffer.storage is Storage.TEMPORARY),
     )
     order = order_like(lead.broadcast_to(shape))
-    return tuple(sorted(order, key=lambda axis: shape[axis] > 1))
+    return tuple(sorted(order, key=lambda axis: known(shape[axis]) != 1))
 
 
 def aligned(plan: Lowering, value: Value, shape: Shape, order: Shape) -> Region:
     """The operand's region, transposed to `order` if vector loads would otherwise gather."""
     skipped = len(shape) - len(value.shape)
     if value.data is None and (
-        not shape or plan.read(value).broadcast_to(shape).strides[order[-1]] in {0, 1}
+        not shape or known(plan.read(value).broadcast_to(shape).strides[order[-1]]) in {0, 1}
     ):
         return plan.read(value)
     return plan.read_as(value, [axis - skipped for axis in order if axis >= skipped])

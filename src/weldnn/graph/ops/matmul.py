@@ -34,5 +34,5 @@ class MatMul(KernelOp):
             plan.emit(node, self.label, elementwise_steps(0.0, [], dst))
             return
         packing = ColumnPacking.of(b.shape, target)
-        steps = matmul_steps(plan.read_rows(a), packing, plan.pack(packing, b), dst, target)
+        steps = matmul_steps(plan.read_rows(a), plan.pack(packing, b), dst, target)
         plan.emit(node, self.label, steps, flops=2 * dst.size * a.shape[-1])

@@ -11,7 +11,7 @@ import numpy as np
 from weldnn.core.arrays import Array, Shape
 from weldnn.core.dtype import DType
 from weldnn.core.errors import ArgumentError, ArgumentTypeError
-from weldnn.core.sizes.symbolic import Span
+from weldnn.core.sizes.symbolic import Span, known, typical
 from weldnn.graph.ir import Node, Value
 from weldnn.graph.lowering import KernelOp, Lowering, channels_last
 from weldnn.kernels.movement.reorder import reorder_steps
@@ -49,7 +49,7 @@ class Reshape(Movement):
             return
         # A copy is needed, as after a pixel shuffle. Convolutions want images channels-last.
         rank, dst = len(y.shape), None
-        if rank > 3 and y.shape[1] >= plan.target.lanes // 2:
+        if rank > 3 and typical(y.shape[1]) >= plan.target.lanes // 2:
             order = channels_last(rank)
             order = order_like(plan.placements[y](order)) if y in plan.placements else order
             dst = plan.write(y, order).reshape(*x.shape)
@@ -187,7 +187,7 @@ class Concat(Movement):
         return [np.concatenate(parts, self.axis)]
 
     def lower(self, plan: Lowering, node: Node) -> None:
-        largest = max(node.operands, key=lambda part: part.shape[self.axis])
+        largest = max(node.operands, key=lambda part: typical(part.shape[self.axis]))
         whole = plan.shared_place(node.output, order_like(plan.read(largest)))
         for part, (start, stop) in self.spans(node):
             plan.copy(part, plan.read(part), whole.narrow(self.axis, start, stop))
@@ -200,18 +200,25 @@ class Concat(Movement):
 
 def order_like(region: Region) -> Shape:
     """This region's axis order, slowest first, but with size-1 and broadcast axes in front."""
-    moving = [a for a in region.axis_order if region.shape[a] > 1 and region.strides[a]]
+    axes = zip(map(known, region.shape), map(known, region.strides), strict=True)
+    moves = [size not in {0, 1} and stride != 0 for size, stride in axes]
+    moving = [a for a in region.axis_order if moves[a]]
     return (*(axis for axis in range(region.rank) if axis not in moving), *moving)
 
 
 def broadcast_shape(*shapes: Shape) -> Shape:
     whole = shapes[0] if shapes else ()
-    for shape in shapes:
-        if shape != whole:
-            pairs = [*zip_longest(whole[::-1], shape[::-1], fillvalue=1)][::-1]
-            if not all(1 in pair or pair[0] == pair[1] for pair in pairs):
+    for shape in shapes[1:]:
+        sizes = []
+        for a, b in zip_longest(whole[::-1], shape[::-1], fillvalue=1):
+            # In this order, an open size meets as few guards as can be.
+            if known(b) == 1 or known(a) == 1:
+                sizes.append(a if known(b) == 1 else b)
+            elif a == b or b == 1 or a == 1:
+                sizes.append(a if a == b or b == 1 else b)
+            else:
                 raise ArgumentError(f"operands must broadcast together, got shapes {shapes}")
-            whole = tuple(b if a == 1 else a for a, b in pairs)
+        whole = tuple(sizes[::-1])
     return whole
 
 

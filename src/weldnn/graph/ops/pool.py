@@ -8,10 +8,11 @@ from operator import attrgetter
 from weldnn.core.arrays import Array, Shape
 from weldnn.core.dtype import BYTES, FLOAT64, INT16, DType
 from weldnn.core.errors import ArgumentError
+from weldnn.core.sizes.symbolic import at_most, is_positive
 from weldnn.core.window import Window, check_fit
 from weldnn.graph.ir import Node
 from weldnn.graph.lowering import Lowering
-from weldnn.graph.ops.banded import Band, Banding, BandOp, Work
+from weldnn.graph.ops.banded import Band, Banding, BandOp, Work, as_span
 from weldnn.kernels.common.pooling import typical_cells
 from weldnn.kernels.pool.forward import pool_steps
 from weldnn.reference.pool import average_pool, max_pool
@@ -51,7 +52,7 @@ class Pool(BandOp):
         def steps(band: Band) -> list[Step]:
             src, dst = band.source(node.operands[0]), band.result(node.output)
             counted = self.counted
-            counted = counted.band(band.writes)[1] if counted and band.writes else counted
+            counted = counted.band(as_span(band.writes))[1] if counted and band.writes else counted
             return pool_steps(src, dst, band.window or self.window, counted, plan.target)
 
         flops = math.prod(node.output.shape) * typical_cells(self.window)
@@ -71,8 +72,9 @@ def make_pool(
     for axis, count in enumerate(window.output if ceil_mode else ()):
         size, stride, reach = window.size[axis], window.stride[axis], window.reach[axis]
         start = count * stride - window.before[axis]
-        if start < size and start - stride + reach < size + after[axis]:
-            after[axis] = start + reach - size
+        overhang = start + reach - size
+        is_added = is_positive(at_most(size - start, after[axis] + stride - overhang))
+        after[axis] += is_added * (overhang - after[axis])
     whole = window._replace(after=tuple(after))
     if not may_be_empty or any(count < 0 for count in whole.output):
         check_fit(whole)

@@ -7,6 +7,7 @@ import numpy as np
 
 from weldnn.core.arrays import Array, Shape
 from weldnn.core.errors import ArgumentError
+from weldnn.core.sizes.symbolic import known, typical
 from weldnn.graph.ir import Node
 from weldnn.graph.lowering import KernelOp, Lowering
 from weldnn.graph.ops.movement import order_like
@@ -42,9 +43,9 @@ class Softmax(KernelOp):
     def lower(self, plan: Lowering, node: Node) -> None:
         (x,) = node.operands
         order = order_like(plan.read(x))
-        if order[-1] == self.axis and x.shape[self.axis] <= plan.target.lanes // 2:
+        if order[-1] == self.axis and typical(x.shape[self.axis]) <= plan.target.lanes // 2:
             # Rows this short would leave most lanes idle. Turning them into columns costs less.
-            order = tuple(sorted(order, key=lambda a: a != self.axis and x.shape[a] > 1))
+            order = tuple(sorted(order, key=lambda a: a != self.axis and known(x.shape[a]) != 1))
         src, dst = plan.read_as(x, order), plan.write(node.output, order)
         step = softmax_step(
             src.transpose(*order),

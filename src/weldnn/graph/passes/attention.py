@@ -5,6 +5,7 @@ from itertools import dropwhile, pairwise
 
 from weldnn.core.arrays import Shape
 from weldnn.core.expression import Expression, Operand, substitute
+from weldnn.core.sizes.symbolic import same_shape
 from weldnn.graph.compose import reshape
 from weldnn.graph.ir import Graph, Node, Value
 from weldnn.graph.ops.elementwise import Elementwise, function_of
@@ -76,7 +77,7 @@ def _path_from_product(flow: Dataflow, scores: Value, most: int = _MOST_NODES) -
         return None if 0 in (*scores.shape, *node.operands[0].shape) else [node]
     if isinstance(node.op, Elementwise) or _reshapes_only_batch(node):
         for x in node.operands:
-            fits = isinstance(node.op, Reshape) or x.shape == scores.shape
+            fits = isinstance(node.op, Reshape) or same_shape(x.shape, scores.shape)
             if fits and (path := _path_from_product(flow, x, most - 1)):
                 return [*path, node]
     return None
@@ -126,9 +127,9 @@ def _reshapes_only_batch(node: Node) -> bool:
 def _rebatched(graph: Graph, x: Value, old: Shape, new: Shape) -> Value:
     """`x`, which broadcasts to the `old` batch axes, reshaped to broadcast to the `new` ones."""
     own, matrix = tuple(dropwhile(lambda size: size == 1, x.shape[:-2])), x.shape[-2:]
-    if old == new:
+    if same_shape(old, new):
         return x
-    if not own or old[-len(own) :] == new[-len(own) :]:
+    if not own or same_shape(old[-len(own) :], new[-len(own) :]):
         return reshape(graph, x, *own, *matrix)
     return reshape(graph, graph.add(Expand((*old, *matrix)), x), *new, *matrix)
 

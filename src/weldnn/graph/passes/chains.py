@@ -3,7 +3,7 @@
 import math
 
 from weldnn.core.integers import ceil_div, round_up
-from weldnn.core.sizes.symbolic import may_vary, typical
+from weldnn.core.sizes.symbolic import at_least, typical
 from weldnn.core.target import Target
 from weldnn.core.window import Window
 from weldnn.graph.fusion.chain import Chain
@@ -60,12 +60,14 @@ def _band_window(plan: Lowering, node: Node) -> Window | None:
     if not isinstance(node.op, BandOp) or node.op.flows_backward or len(node.outputs) > 1:
         return None
     window = None if 0 in node.output.shape else node.op.band_window(node)
-    if window and may_vary(window.size[0]):
-        return None  # bands are laid out when planning
     # A band must read at least one real row, and vectors need channels to fill them.
-    if not window or max(window.before[0], window.after[0]) >= window.reach[0] or 0 in window.size:
+    if (
+        not window
+        or at_least(window.before[0], window.after[0]) >= window.reach[0]
+        or 0 in window.size
+    ):
         return None
-    is_thin = isinstance(node.op, Elementwise) and node.output.shape[1] < plan.target.lanes
+    is_thin = isinstance(node.op, Elementwise) and typical(node.output.shape[1]) < plan.target.lanes
     return None if is_thin else window
 
 
@@ -105,4 +107,4 @@ def _cycles(node: Node, target: Target) -> float:
 def _has_few_halos(readers: list[Window]) -> bool:
     """Whether at most one window overlaps, on a tall image. Its halos are computed twice."""
     overlapping = [*filter(_overlaps, readers)]
-    return len(overlapping) <= 1 and all(w.size[0] >= 4 * w.reach[0] for w in overlapping)
+    return len(overlapping) <= 1 and all(typical(w.size[0]) >= 4 * w.reach[0] for w in overlapping)

@@ -12,6 +12,7 @@ from weldnn.core.expression import (
     multiply,
     substitute,
 )
+from weldnn.core.sizes.symbolic import same_shape
 from weldnn.graph.ir import Graph, Node, Value
 from weldnn.graph.ops.elementwise import NORMALIZE, BatchNorm, Elementwise, function_of, per_channel
 from weldnn.graph.ops.movement import broadcast_shape
@@ -95,7 +96,7 @@ def _reads_without_broadcast(reader: Node, value: Value) -> bool:
     """Whether `reader` has a formula that reads each element of `value` just once."""
     if not isinstance(reader.op, Elementwise | Reduce):
         return False
-    return value.shape == broadcast_shape(*(operand.shape for operand in reader.operands))
+    return same_shape(value.shape, broadcast_shape(*(x.shape for x in reader.operands)))
 
 
 def _is_cheap(node: Node) -> bool:
@@ -107,7 +108,7 @@ def _is_cheap(node: Node) -> bool:
     assert isinstance(node.op, Elementwise)
     if node.op.expression in _DEQUANTIZING:
         return True
-    large = [value for value in node.operands if value.shape == node.output.shape]
+    large = [value for value in node.operands if same_shape(value.shape, node.output.shape)]
     return node.op.function in {"add", "subtract", "multiply"} and len(large) == 1
 
 

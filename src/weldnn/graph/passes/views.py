@@ -8,6 +8,7 @@ import math
 from dataclasses import replace
 
 from weldnn.core.arrays import Shape
+from weldnn.core.sizes.symbolic import same_shape
 from weldnn.graph.ir import Graph, Node, Op, Value, make_node
 from weldnn.graph.ops.conv import Convolution
 from weldnn.graph.ops.elementwise import Elementwise
@@ -47,7 +48,8 @@ class _ViewMover:
 
     def _rewritten(self, graph: Rewriter, node: Node) -> Value | None:
         if isinstance(node.op, Elementwise):
-            places = [self._conv_place(v) * (v.shape == node.output.shape) for v in node.operands]
+            shape = node.output.shape
+            places = [self._conv_place(v) * same_shape(v.shape, shape) for v in node.operands]
             return _before_view(graph, node, places.index(max(places))) if any(places) else None
         return _merged_view(graph, node) if isinstance(node.op, Reshape | Transpose) else None
 

@@ -12,8 +12,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from weldnn.core.arrays import Shape
-from weldnn.core.integers import ceil_div, round_up
-from weldnn.core.sizes.symbolic import at_most, typical
+from weldnn.core.integers import ceil_div, even_share, round_up
+from weldnn.core.sizes.symbolic import at_least, at_most, is_open, typical
 from weldnn.core.target import Target
 from weldnn.core.window import Window
 from weldnn.jit.amx import ROW_BYTES, ROWS
@@ -72,7 +72,9 @@ class Product(NamedTuple):
     def axes(self, cut: Cut) -> list[Axis]:
         window, pitch, axes = self.window, 1, list[Axis]()
         for a in reversed(range(window.rank)):
-            block, shared = ceil_div(window.output[a], cut.blocks[a]), 0
+            size, shared = window.output[a], 0
+            block = ceil_div(typical(size), cut.blocks[a])
+            block = at_most(even_share(at_least(size, 1), block), block) if is_open(size) else block
             taps, stride, dilation = window.kernel[a], window.stride[a], window.dilation[a]
             common = math.gcd(stride, dilation)
             phases, jump = (
@@ -80,7 +82,8 @@ class Product(NamedTuple):
                 dilation // common,
             )
             halo = (taps - 1) // phases * jump
-            if cut.blocks[a] == stride == 1:  # one row's padding is also the next one's
+            # One row's padding is also the next one's.
+            if cut.blocks[a] == stride == 1 and not is_open(size):
                 shared = at_most(at_most(window.before[a], window.after[a]), halo)
             axes.append(Axis(block, halo, pitch, taps, phases, jump))
             pitch *= block + halo - shared

@@ -11,7 +11,8 @@ from weldnn.core.arrays import Shape
 from weldnn.core.conv import ConvProblem
 from weldnn.core.dtype import FLOAT32, DType
 from weldnn.core.integers import ceil_div, round_up
-from weldnn.core.sizes.symbolic import typical
+from weldnn.core.sizes.symbolic import known, typical
+from weldnn.core.sizes.trace import in_loop
 from weldnn.core.target import CACHE_LINE, Target
 from weldnn.core.window import Window, make_window
 from weldnn.jit.amx import ROWS
@@ -102,7 +103,8 @@ class OnMatrixUnit(ImageSchedule):
         window, images = as_blocks(
             problem, [*(s.image for s in sources), *epilogue.images(dst)], rounds
         )
-        is_rows = window.rank == 2 and window.is_pointwise and window.size[1] >= SIDE
+        is_rows = window.rank == 2 and window.is_pointwise and not in_loop(window.size[1])
+        is_rows = is_rows and window.size[1] >= SIDE
         is_whole = images[0].dtype == self.dot.inputs and not self._depth % self._chunk
         product = self._product(window)._replace(is_in_place=is_rows and is_whole)
         _, cut = choose_cut(product, self.target, by_image=rounds > 1)
@@ -111,7 +113,7 @@ class OnMatrixUnit(ImageSchedule):
             ceil_div(size, axis.block) for size, axis in zip(window.output, axes, strict=True)
         ]
         items, steps = (*blocks, problem.groups, cut.shares), list[Step]()
-        if product.is_in_place and axes[0].block == 1 and axes[1].block >= SIDE:
+        if product.is_in_place and known(axes[0].block) == 1 and axes[1].block >= SIDE:
             inputs = self._in_place(images[0], axes[1].block, blocks)
         else:
             inputs = chunks = staging_area(product.chunks, axes, self.dot)

@@ -28,9 +28,9 @@ class Destination(NamedTuple):
                 part = shuffle(results, lanes) if len(pixels) > 1 else results
                 self.pixels[-1][p][c].store(part, count)
 
-    def store_microtile(self, k: Kernel, acc: Accumulators, channels: int) -> None:
+    def store_microtile(self, k: Kernel, acc: Accumulators, channels: Index) -> None:
         """Store a microtile pixel by pixel, so that stores to a cache line are consecutive."""
-        starts = range(0, channels, k.lanes)
+        starts = range(0, acc.vectors * k.lanes, k.lanes)
         loaded = [self._with_vectors_loaded(c, channels - c) for c in starts]
         in_pairs = bool(self._requantization.bounds) or self.pixels[-1][0].element.is_half
         for p, vectors in product(range(acc.pixels), _batches(range(acc.vectors), in_pairs)):

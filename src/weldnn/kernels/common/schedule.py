@@ -21,6 +21,8 @@ class Algorithm(NamedTuple):
     tiles: tuple[int, ...] = (4, 3, 2)
     """The allowed tile sizes, in outputs along one axis. If empty, Winograd is off."""
     is_forced: bool = False
+    is_compact: bool = False
+    """Whether to take the form with the smallest packed weights, and not the quickest."""
 
     def prefers(self, winograd_cycles: float, direct_cycles: float, costs: Costs) -> bool:
         return self.is_forced or winograd_cycles < costs.winograd_margin * direct_cycles

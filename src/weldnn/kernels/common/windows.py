@@ -12,10 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from weldnn.core.dtype import FLOAT32, DType
-from weldnn.core.sizes.symbolic import upper_bound
+from weldnn.core.sizes.symbolic import ceiling, is_open, typical
 from weldnn.core.window import Window
 from weldnn.jit import Index, Kernel, Value, View, maximum, minimum, select
 from weldnn.runtime import Region, constant
+
+_MOST_GROWTH = 16  # of an open size over its typical value, before that takes another plan
 
 
 class Sliding(NamedTuple):
@@ -80,7 +82,11 @@ def select_view(condition: Value, view: View, other: View) -> View:
 
 def padding_run(length: int, value: float = 0.0, dtype: DType = FLOAT32) -> Region:
     """At least `length` copies of a value, for a kernel to read in place of padding."""
-    return _run(1 << max(upper_bound(length), 1024).bit_length(), value, dtype)
+    length = ceiling(length)
+    enough = 1 << max(typical(length) * (_MOST_GROWTH if is_open(length) else 1), 1024).bit_length()
+    while length > enough:
+        enough *= _MOST_GROWTH
+    return _run(enough, value, dtype)
 
 
 @lru_cache(maxsize=32)

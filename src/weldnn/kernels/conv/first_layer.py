@@ -13,6 +13,7 @@ from weldnn.core.conv import ConvProblem
 from weldnn.core.dtype import DType
 from weldnn.core.epilogue import Epilogue
 from weldnn.core.integers import round_up
+from weldnn.core.sizes.symbolic import known
 from weldnn.core.target import Target
 from weldnn.core.window import Window
 from weldnn.jit import F32, I64, Kernel, Value, View, maximum, minimum, select
@@ -170,12 +171,17 @@ class FirstLayer(ImageSchedule):
     def reads(self, src: Region) -> bool:
         """It reads planar and channels-last images, and any others whose pixels are as close."""
         widest = MOST_CHANNELS if self.microtile.terms == 1 else 1
-        return not src.size or src.shape[-2] == 1 or 0 < src.strides[-2] <= widest
+        return (
+            not src.size or known(src.shape[-2]) == 1 or 0 < (known(src.strides[-2]) or 0) <= widest
+        )
 
     def steps(self, operands: ConvOperands, rounds: int = 1) -> list[Step]:
         problem, (src, (packed,), epilogue, dst) = self.problem, operands
         window, panels, width = problem.window, packed.shape[1], packed.shape[-1]
-        pitch, taps = src.strides[-2] if src.shape[-2] > 1 and src.size else 1, window.kernel[-1]
+        pitch, taps = (
+            src.strides[-2] if known(src.shape[-2]) != 1 and src.size else 1,
+            window.kernel[-1],
+        )
         step = convolve_image(
             src,
             viewed(packed, panels, packed.size // (panels * taps * width), taps, width),

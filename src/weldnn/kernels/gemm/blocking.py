@@ -9,8 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from weldnn.core.integers import ceil_div, even_share, round_up
-from weldnn.core.sizes.symbolic import may_vary, typical
-from weldnn.core.sizes.trace import probes_of
+from weldnn.core.sizes.symbolic import at_least, at_most, is_open, is_positive, known, typical
 from weldnn.core.target import CACHE_LINE, Target
 from weldnn.core.window import Window
 from weldnn.kernels.common.schedule import ConvOperands
@@ -43,28 +42,25 @@ def product_step(
     src, (weights,), epilogue, dst = operands
     *batch, groups, panels, taps, depth, width = weights.shape
     pixels = math.prod(dst.shape[len(batch) : -2])
-    if may_vary(pixels) and not one_block:  # tall and short microtiles must add up to any count
-        tile = tile._replace(
-            pixels=min(tile.pixels, math.isqrt(max(min(probes_of(pixels)), 1) - 1) + 1)
-        )
     tiles = ceil_div(pixels, tile.pixels)
-    is_tall = pixels > tiles * (tile.pixels - 1)
-    height = tile.pixels if is_tall else int(ceil_div(pixels, tiles))
-    rows = 1 if may_vary(depth) else next(n for n in unrollings if depth // tile.terms % n == 0)
+    is_tall = is_open(pixels) or pixels > tiles * (tile.pixels - 1)
+    height = tile.pixels if is_tall else ceil_div(pixels, tiles)
+    rows = 1 if is_open(depth) else next(n for n in unrollings if depth // tile.terms % n == 0)
     unroll = tile.terms * rows
     grain = unroll if unrollings is _UNROLLINGS else tile.terms * math.lcm(*unrollings)
     chunk_depth = round_up(even_share(depth, _CHUNK_DEPTH * tile.terms), grain)
     chunk_taps = even_share(taps, _CHUNK_DEPTH * tile.terms // depth) if taps > 1 else 1
-    has_chunks = chunk_taps * chunk_depth < taps * depth
+    has_chunks = is_open(depth) or chunk_taps * chunk_depth < taps * depth
     block_tiles = tiles if one_block else _block_tiles(operands, tiles, height, target)
 
     iteration_bytes = unroll * width * weights.dtype.itemsize
     prefetches = ceil_div(iteration_bytes, CACHE_LINE * min(typical(block_tiles), 2))
     prefetch_step = min(ceil_div(iteration_bytes, prefetches * typical(block_tiles)), CACHE_LINE)
-    tall_tiles = pixels - tiles * (height - 1)
+    tall_tiles = at_least(pixels - tiles * (height - 1), 0)
     blocks = ceil_div(tiles, block_tiles)
     # Short microtiles are compiled in even if unused, so that other sizes can share the kernel.
-    has_short_tiles = height == tile.pixels > 1 or tall_tiles < tiles
+    has_short_tiles = height > 1 and (height == tile.pixels or tall_tiles < tiles)
+    heights = height, has_short_tiles, is_open(pixels) and not one_block
     block_pixels, cut = block_tiles * height, tile.panels(dst.shape[-1], target.lanes)
     step = convolve(
         src,
@@ -76,10 +72,12 @@ def product_step(
         if has_chunks
         else None,
         window
-        and Sliding.of(window, padding_run(groups * max(src.strides[-2], depth), fill, src.dtype)),
+        and Sliding.of(
+            window, padding_run(groups * at_least(src.strides[-2], depth), fill, src.dtype)
+        ),
         window and scratch((block_pixels, FIRST_TAP + taps), np.int64),
         kernel_size=window.kernel if window else (),
-        tiling=Tiling(height, has_short_tiles, cut, tile.dot, tile.split, unroll, prefetches),
+        tiling=Tiling(*heights, cut, tile.dot, tile.split, unroll, prefetches),
     )
     cycles = block_pixels * tile.vectors * (taps * depth / tile.terms + 4) / 2
     return step.over(math.prod(batch) * blocks * groups * panels, cycles=cycles)
@@ -91,15 +89,22 @@ def _block_tiles(operands: ConvOperands, tiles: int, height: int, target: Target
     Weights that fit L2 are cheap to read again, so blocks are small and outputs are written
     almost in order. Otherwise blocks are as large as L2 allows.
     """
-    *batch, groups, panels, taps, depth, width = map(typical, operands.packed[0].shape)
+    groups, panels, taps, depth, width = map(typical, operands.packed[0].shape[-5:])
     weight_bytes = groups * panels * taps * depth * width * operands.packed[0].dtype.itemsize
     tile_bytes = height * groups * depth * min(taps, 4) * operands.src.dtype.itemsize
     budget = target.l1 // 2 if weight_bytes <= target.l2 // 4 else target.l2 // 2
     most = min(max(budget // tile_bytes, 4), _MOST_BLOCK_TILES)
     blocks, count = ceil_div(tiles, most), typical(tiles)
     product = _Product(count, typical(blocks), groups * panels, count * tile_bytes, weight_bytes)
-    threads = target.threads // math.gcd(target.threads, math.prod(batch))  # for each product
-    return ceil_div(tiles, round_up(blocks, product.pixel_parts(threads)))
+    threads = target.threads // math.gcd(
+        target.threads, math.prod(filter(None, map(known, operands.packed[0].shape[:-5])))
+    )  # for each product
+    parts = product.pixel_parts(threads)
+    if is_open(tiles) and threads > 1:  # few pixels are not worth fetching the weights again
+        few = _Product(min(count, threads), 1, product.panels, 0, weight_bytes).pixel_parts(threads)
+        is_many = is_positive(at_least(2 * tiles * tile_bytes - weight_bytes, blocks - threads))
+        parts = at_least(is_many * parts, min(few, parts))
+    return at_most(ceil_div(tiles, round_up(blocks, parts)), most)
 
 
 class _Product(NamedTuple):

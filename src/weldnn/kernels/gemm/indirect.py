@@ -16,7 +16,7 @@ from weldnn.core.integers import round_up
 from weldnn.jit import I64, Accumulators, Index, Kernel, Value, View, constant, maximum, minimum
 from weldnn.kernels.common.epilogue import Destination
 from weldnn.kernels.common.prefetch import Prefetcher
-from weldnn.kernels.common.windows import Sliding, window_cells
+from weldnn.kernels.common.windows import Sliding, select_view, window_cells
 from weldnn.kernels.gemm.dot import Dot
 from weldnn.kernels.gemm.microkernel import Panels, microkernel, new_accumulators, sum_lanes
 from weldnn.runtime import kernel
@@ -28,8 +28,10 @@ class Tiling(NamedTuple):
     """The part of a schedule that is compiled into the kernel."""
 
     height: int
-    """The pixels in a tall microtile. Short ones have one fewer, so that together they fit."""
+    """The pixels in a tall microtile. Short ones have one fewer, so that they add up exactly."""
     has_short_tiles: bool
+    may_overhang: bool
+    """Whether the last short one may pass the end, since the count may be too small for that."""
     panels: Panels
     dot: Dot
     split: int
@@ -90,7 +92,8 @@ def convolve(
                 has_table.value = 1
         filters, column = weights[*batch, group, panel], panel * width
         panel_epilogue = epilogue.with_vectors(itemgetter((*batch, group, slice(column, None))))
-        for channels in tiling.panels.widths(k, panel.equals(panels - 1)):
+        is_last, left = panel.equals(panels - 1), dst.shape[-1] - column
+        for channels, stored in _widths(k, tiling.panels, is_last, left):
             for chunk in _chunks(k, taps, depth, blocking, several=partial is not None):
                 following = filters[chunk.end_tap - 1, chunk.channel + chunk.depth]
                 ahead = Prefetcher(
@@ -108,7 +111,15 @@ def convolve(
                     sums = partial and partial[tile.pixel - block.first :]
                     for _ in _when_complete(k, acc, sums, chunk):
                         pixels = [block.rows(t, e, tile, group, column) for e, t in outputs.items()]
-                        Destination(panel_epilogue, pixels).store_microtile(k, acc, channels)
+                        Destination(panel_epilogue, pixels).store_microtile(k, acc, stored)
+
+
+def _widths(k: Kernel, panels: Panels, is_last: Value, left: Index) -> Iterator[tuple[int, Index]]:
+    """The channels to compute and to store. With an open count, whole panels are computed."""
+    if panels.last_width:
+        yield from ((width, width) for width in panels.widths(k, is_last))
+    else:
+        yield from ((panels.width, left if last else panels.width) for last in k.branch(is_last))
 
 
 class _TilePosition(NamedTuple):
@@ -182,6 +193,8 @@ class _Block:
             tile * (self.tiling.height - 1) + minimum(tile, self.blocking.tall_tiles)
             for tile in (first_tile, end_tile)
         )
+        if self.tiling.may_overhang:
+            self.end = minimum(self.end, math.prod(self.outputs[DST].shape[:-2]))
 
     def tiles(self) -> Iterator[_TilePosition]:
         tall = self.tiling.height
@@ -219,8 +232,22 @@ class _Block:
         self, tensor: View, entry: Index, tile: _TilePosition, group: Value, channel: Index
     ) -> list[View]:
         """For each pixel of a microtile, a view of `tensor` that starts at `channel`."""
-        if not self.table:
-            return tensor[:, group, channel:][tile.pixel :].rows(tile.height)
-        offset = group * tensor.strides[-2] + channel
-        addresses = self.table[tile.pixel - self.first :, entry].rows(tile.height)
-        return [address.follow(tensor.element)[offset:] for address in addresses]
+        if self.table:
+            rows = self.table[tile.pixel - self.first :, entry].rows(tile.height)
+        else:
+            rows = tensor[:, group, channel:][tile.pixel :].rows(tile.height)
+        overhangs = self.tiling.may_overhang and tile.height < self.tiling.height
+        rows = self._within_block(tile, rows, rows[0]) if overhangs else rows
+        if self.table:
+            offset = group * tensor.strides[-2] + channel
+            rows = [address.follow(tensor.element)[offset:] for address in rows]
+        if overhangs and entry is DST:
+            spare = self.k.local(
+                round_up(self.tiling.panels.width, self.k.lanes), element=tensor.element
+            )
+            return self._within_block(tile, rows, spare)
+        return rows
+
+    def _within_block(self, tile: _TilePosition, rows: list[View], other: View) -> list[View]:
+        """With `other` for the pixels past the end. They read the first, and write to a spare."""
+        return [select_view(tile.pixel + p < self.end, row, other) for p, row in enumerate(rows)]

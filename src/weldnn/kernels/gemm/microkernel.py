@@ -17,6 +17,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from weldnn.core.integers import ceil_div, round_up
+from weldnn.core.sizes.symbolic import known
 from weldnn.core.target import Target
 from weldnn.jit import Accumulators, Index, Kernel, Type, Value, View, shuffle
 from weldnn.kernels.common.prefetch import Prefetcher
@@ -28,10 +29,11 @@ class Panels(NamedTuple):
 
     width: int
     last_width: int
-    """The channels in the last panel."""
+    """The channels in the last panel, or 0 if only a run knows them."""
 
     def widths(self, k: Kernel, is_last: Value) -> Iterator[int]:
         """Yield this panel's width. The body is written twice if the last panel is narrower."""
+        assert self.last_width
         for last in k.branch(is_last if self.last_width != self.width else False):
             yield self.last_width if last else self.width
 
@@ -115,7 +117,7 @@ class Microtile(NamedTuple):
         return self.vectors * lanes // self.split
 
     def panels(self, channels: int, lanes: int) -> Panels:
-        return Panels(self.width(lanes), (channels - 1) % self.width(lanes) + 1)
+        return Panels(self.width(lanes), known((channels - 1) % self.width(lanes) + 1) or 0)
 
     def cycles(self, channels: int, terms: int, target: Target) -> float:
         """The estimated time for one pixel's `channels` sums, each of `terms` products."""

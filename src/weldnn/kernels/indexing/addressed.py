@@ -13,6 +13,7 @@ import numpy as np
 
 from weldnn.core.expression import Expression, Operand
 from weldnn.core.integers import ceil_div
+from weldnn.core.sizes.symbolic import at_most, known
 from weldnn.jit import I64, Index, Kernel, Value, View, maximum, minimum, reduce_lanes, select
 from weldnn.jit.vectors import any_lane
 from weldnn.kernels.common.formula import compute
@@ -133,11 +134,11 @@ def gather_step(src: Region, lookup: Lookup, dst: Region) -> Step:
         regions = [region.new_axis(0) for region in regions]
     src, dst, *indices = regions
     *outer, height, width = dst.shape
-    run = min(width, _BLOCK)
+    run = at_most(width, _BLOCK)
     rows, spacings = _BLOCK // run, _spacings(indices, src)
     step = gather(src, lookup._replace(indices=tuple(indices)), dst, (rows, run), spacings=spacings)
     items = math.prod(outer) * ceil_div(height, rows) * ceil_div(width, run)
-    return step.over(items, cycles=min(rows, height) * (10 + run * (2 if spacings else 0.25)))
+    return step.over(items, cycles=at_most(rows, height) * (10 + run * (2 if spacings else 0.25)))
 
 
 def scatter_step(
@@ -147,7 +148,7 @@ def scatter_step(
     if isinstance(combine, Operand):
         updates, dst = _as_bits(updates), _as_bits(dst)
     regions = [updates, dst, *lookup.indices]
-    axes = [axis for axis, size in enumerate(dst.shape) if size > 1]
+    axes = [axis for axis, size in enumerate(dst.shape) if known(size) != 1]
     independent = _merged(regions, [axis for axis in axes if axis not in colliding])
     ordered = _merged(regions, [axis for axis in axes if axis in colliding])
     regions = [
@@ -158,7 +159,7 @@ def scatter_step(
     if axes and axes[-1] not in colliding:
         count -= 1
         regions = [region.move_axis(count, -1) for region in regions]
-        run = min(regions[0].shape[-1], _BLOCK // 8)
+        run = at_most(regions[0].shape[-1], _BLOCK // 8)
     updates, dst, *indices = regions
     lookup, spacings = lookup._replace(indices=tuple(indices)), _spacings(indices, updates, dst)
     step = scatter(updates, lookup, dst, run, independent=count, combine=combine, spacings=spacings)

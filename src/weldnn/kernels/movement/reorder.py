@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from weldnn.core.expression import Operand
 from weldnn.core.integers import ceil_div
+from weldnn.core.sizes.symbolic import at_most, is_positive, known, typical
 from weldnn.core.target import Target
 from weldnn.jit import I64, Index, Kernel, Value, View, minimum, transpose
 from weldnn.kernels.common.windows import padding_run
@@ -96,30 +97,37 @@ def reorder_steps(src: Region, dst: Region, target: Target) -> list[Step]:
     if not dst.size:
         return []
     dst, src = in_memory_order(dst, src)
-    if dst.strides[-1] != 1:
+    if known(dst.strides[-1]) != 1:
         return [copy_elements(src, dst).over(dst.size, cycles=3)]
-    if src.strides[-1] not in {0, 1} and 1 in src.strides:
-        axis = src.strides.index(1)
-        return [_transposing(src.move_axis(axis, -2), dst.move_axis(axis, -2), target)]
+    strides = [*map(known, src.strides)]
+    if strides[-1] not in {0, 1} and 1 in strides:
+        axis = strides.index(1)
+        return _transposing(src.move_axis(axis, -2), dst.move_axis(axis, -2), target)
     return elementwise_steps(Operand(0), [src], dst)
 
 
-def _transposing(src: Region, dst: Region, target: Target) -> Step:
+def _transposing(src: Region, dst: Region, target: Target) -> list[Step]:
     *outer, height, width = dst.shape
-    if width <= WIDEST_SPACING < height and dst.strides[-2] == width:
+    planes, few = math.prod(outer), range(WIDEST_SPACING + 1)
+    if known(width) in few and known(height) not in few and known(dst.strides[-2]) == width:
         step = interleave(src.move_axis(-1, -2), dst.move_axis(-1, -2), _RUN, ways=width)
-        return _over_runs(step, math.prod(outer), width, height)
-    if height <= (spacing := src.strides[-1]) <= WIDEST_SPACING < width:
+        return [_over_runs(step, planes, width, height)]
+    spacing = known(src.strides[-1])
+    if spacing in few and known(height) in few[: (spacing or 0) + 1] and known(width) not in few:
         step = deinterleave(src, dst, _RUN, ways=height, spacing=spacing)
-        return _over_runs(step, math.prod(outer), height, width)
-    rows, columns = min(height, target.lanes), min(width, target.lanes)
+        return [_over_runs(step, planes, height, width)]
+    rows, columns = (min(known(size) or target.lanes, target.lanes) for size in (height, width))
     squares = ((height + _SQUARE - rows) // _SQUARE) * ((width + _SQUARE - columns) // _SQUARE)
     step = copy_transposed(src, dst, _SQUARE, rows=rows, columns=columns)
-    return step.over(math.prod(outer) * squares, cycles=height * width / squares)
+    cycles = typical(height * width) / max(typical(squares), 1)
+    # An open side may be shorter than a block, and then the other step does the work.
+    fits = is_positive(at_most(height - rows, width - columns) + 1)
+    short = [] if known(fits) else [copy_elements(src, dst).over((1 - fits) * dst.size, cycles=3)]
+    return [step.over(fits * planes * squares, cycles=cycles), *short]
 
 
 def _over_runs(step: Step, planes: int, ways: int, cells: int) -> Step:
-    return step.over(planes * ceil_div(cells, _RUN), cycles=10 + ways * min(cells, _RUN) / 4)
+    return step.over(planes * ceil_div(cells, _RUN), cycles=10 + ways * at_most(cells, _RUN) / 4)
 
 
 def zero_steps(dst: Region, target: Target) -> list[Step]:

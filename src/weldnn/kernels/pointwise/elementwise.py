@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from weldnn.core.expression import Expression
 from weldnn.core.integers import ceil_div
-from weldnn.core.sizes.symbolic import at_most
+from weldnn.core.sizes.symbolic import at_most, known
 from weldnn.jit import I64, Index, Kernel, Value, View, constant, minimum, shuffle
 from weldnn.kernels.common.formula import compute
 from weldnn.runtime import Region, Step, kernel
@@ -50,7 +50,7 @@ def runs_of_blocks(
 
 
 def spacing_of(region: Region) -> Spacing:
-    return region.strides[-1] if 0 <= region.strides[-1] <= WIDEST_SPACING else None
+    return stride if (stride := known(region.strides[-1])) in range(WIDEST_SPACING + 1) else None
 
 
 def load_operands(

@@ -2,7 +2,7 @@
 
 import math
 
-from weldnn.core.sizes.symbolic import may_vary
+from weldnn.core.sizes.symbolic import is_open
 from weldnn.core.target import Target
 from weldnn.jit import U8, Kernel, Value, View
 from weldnn.jit.integers import look_up
@@ -34,6 +34,6 @@ def table_steps(
 ) -> list[Step]:
     """The steps of a table look-up. Both tensors have stride 1 along the same axis."""
     (dst, src), block, items = cut_into_blocks(dst, [src], rounds)
-    rest = None if may_vary(dst.shape[-1]) else dst.shape[-1] % (4 * target.lanes)
+    rest = None if is_open(dst.shape[-1]) else dst.shape[-1] % (4 * target.lanes)
     step = map_codes(src, dst, table, low, block, rest=rest)
     return [step.over(items, cycles=10 + math.prod(block) / 2)]

@@ -11,9 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from weldnn.core.arrays import MAX_ELEMENTS
 from weldnn.core.dtype import DType
 from weldnn.core.expression import Expression, Operand
 from weldnn.core.integers import ceil_div, even_share
+from weldnn.core.sizes.symbolic import at_most, is_open, known, typical
 from weldnn.jit import Index, Kernel, Type, Value, View, constant, minimum, reduce_lanes
 from weldnn.jit.functions import larger, smaller
 from weldnn.jit.kernel import Variable
@@ -193,7 +195,7 @@ def reduce_steps(
         return elementwise_steps(
             math.nan if is_mean and dst.dtype.kind == "f" else identity, [], dst
         )
-    if count == 1:
+    if known(count) == 1:
         return elementwise_steps(expression, operands, dst)
     return _steps(
         "sum" if is_mean else function, expression, operands, dst, count if is_mean else None
@@ -206,37 +208,42 @@ def _steps(
     operands: Sequence[Region],
     dst: Region,
     divisor: int | None,
+    most: int = _PART,
 ) -> list[Step]:
+    """An item takes `most` elements. A further step reduces the items' results."""
     total = reducer_for(reducer, dst.dtype).dtype
     *operands, spread = merge_axes(*operands, dst.broadcast_to(operands[0].shape))
-    shape, last = spread.shape, spread.rank - 1
-    reduced = [axis for axis in range(last) if not spread.strides[axis]]
-    kept = [axis for axis in range(last) if spread.strides[axis]]
-    dst = spread[tuple(slice(None if stride else 1) for stride in spread.strides)]
-    by_rows, width = not spread.strides[-1], shape[-1]
+    shape, strides, last = spread.shape, [*map(known, spread.strides)], spread.rank - 1
+    reduced = [axis for axis in range(last) if strides[axis] == 0]
+    kept = [axis for axis in range(last) if strides[axis] != 0]
+    dst = spread[tuple(slice(1 if stride == 0 else None) for stride in strides)]
+    by_rows, width = strides[-1] == 0, shape[-1]
 
-    if by_rows and reduced and width < _SHORT_ROW:
+    if by_rows and reduced and typical(width) < _SHORT_ROW:
         # Short rows would leave lanes idle, so they are first summed side by side.
         sums = temporary((*dst.shape[:-1], width), total)
         first = _steps(reducer, expression, operands, sums, None)
         return first + _steps(reducer, Operand(0), [sums], dst, divisor)
 
     sources = [region.transpose(*kept, *reduced, last) for region in operands]
-    outer, columns = [shape[axis] for axis in kept], 1 if by_rows else min(width, STRIP)
+    outer, columns = [shape[axis] for axis in kept], 1 if by_rows else at_most(width, STRIP)
     *others, size = (shape[axis] for axis in ([*reduced, last] if by_rows else reduced))
-    length = min(size, _PART // columns)
+    length = at_most(size, most // columns)
     pieces = math.prod(others) * ceil_div(size, length)
-    share = even_share(pieces, _PART // (length * columns))
-    parts = ceil_div(pieces, share)
+    share = even_share(pieces, most // (length * columns))
+    parts = ceil_div(pieces, share) if most == _PART else 1
     dst = dst.restrided((*outer, 1, dst.shape[-1]), [*(dst.strides[a] for a in kept), 0, 1])
-    sums = dst if parts == 1 else temporary((*outer, parts, dst.shape[-1]), total)
+    sums = dst if known(parts) == 1 else temporary((*outer, parts, dst.shape[-1]), total)
     step = (reduce_rows if by_rows else reduce_columns)(
         sources,
         sums.move_axis(-1, 0)[0] if by_rows else sums,
         Parts(length, share),
-        divisor if parts == 1 else None,
+        divisor if known(parts) == 1 else None,
         reduction=Reduction(reducer, total, expression, tuple(map(spacing_of, sources))),
     )
     items = math.prod(outer) * parts * ceil_div(dst.shape[-1], STRIP)
     step = step.over(items, cycles=20 + share * (10 + length * columns / 8))
-    return [step] if parts == 1 else [step, *_steps(reducer, Operand(0), [sums], dst, divisor)]
+    if known(parts) == 1:
+        return [step]
+    most = MAX_ELEMENTS if is_open(parts) else _PART  # an open count might never come to 1
+    return [step, *_steps(reducer, Operand(0), [sums], dst, divisor, most)]

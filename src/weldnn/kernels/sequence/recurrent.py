@@ -8,6 +8,7 @@ from weldnn.core.cell import Cell
 from weldnn.core.dtype import FLOAT32, INT64
 from weldnn.core.expression import Expression
 from weldnn.core.integers import ceil_div, round_up
+from weldnn.core.sizes.symbolic import known, typical
 from weldnn.core.target import Target
 from weldnn.jit import F32, I64, Index, Kernel, Value, View, fma, maximum, minimum, select
 from weldnn.kernels.common.formula import compute
@@ -206,10 +207,12 @@ def recurrent_step(
     steps, batch, directions, gates, hidden = layer.x.shape
     groups = round_up(ceil_div(batch, _MOST_ROWS), ceil_div(target.threads, directions))
     group, full = ceil_div(batch, groups), full_microtile(target)
-    if group == 1:
+    if known(group) == 1:
         tile = Microtile(1, _PANEL_VECTORS)
     else:
-        tile = full._replace(pixels=full.pixels // 2) if group <= full.pixels // 2 else full
+        tile = (
+            full._replace(pixels=full.pixels // 2) if typical(group) <= full.pixels // 2 else full
+        )
     rows, pitch = round_up(group, tile.pixels), round_up(hidden, target.lanes)
     tmp = _Scratch(
         scratch((rows, pitch), FLOAT32),

@@ -12,7 +12,7 @@ from operator import attrgetter, itemgetter
 from weldnn.core.conv import ConvProblem
 from weldnn.core.dtype import BFLOAT16, FLOAT32, INT16, DType
 from weldnn.core.integers import ceil_div, round_up, trailing_zeros
-from weldnn.core.sizes.symbolic import typical
+from weldnn.core.sizes.symbolic import known, typical
 from weldnn.core.target import CACHE_LINE, LINE_FLOATS, Target
 from weldnn.core.window import Window
 from weldnn.kernels.common.schedule import (
@@ -37,6 +37,7 @@ from weldnn.kernels.winograd.transforms import transform_inputs, transform_outpu
 from weldnn.runtime import Region, Step, fuse, scratch, temporary
 from weldnn.runtime.regions import viewed
 
+_CYCLES = attrgetter("cycles")
 _MOST_REPEATS = 4  # threads that may each repeat the input transform
 _LEAST_SHARE = 64  # output channels for each of those
 _TRANSFORM_CYCLES = 12  # roughly, for one channel of a tile
@@ -63,6 +64,10 @@ class Winograd(ImageSchedule):
     @property
     def packings(self) -> list[Packing]:
         return [self.product.packing]
+
+    @property
+    def packed_size(self) -> int:
+        return math.prod(self.product.packing.shape)
 
     @property
     def packed_dtype(self) -> DType:
@@ -103,7 +108,7 @@ class Winograd(ImageSchedule):
         block_tiles = self.product.block_tiles(count, parts)
         blocks = ceil_div(count, block_tiles)
         depth = problem.in_channels * _planes(problem.window)
-        repeats = by is SplitBy.SLICE and blocks == 1 and self._repeats_transform()
+        repeats = by is SplitBy.SLICE and known(blocks) == 1 and self._repeats_transform()
         dtype, private = self.product.dot.inputs, by is SplitBy.BLOCK or repeats
         inputs = transformed_tiles(blocks, self.axes, block_tiles, depth, dtype, private=private)
         readers, extremes, input_steps, first = [], [], [], 0
@@ -217,16 +222,19 @@ class Winograd(ImageSchedule):
 def schedule_winograd(
     problem: ConvProblem, target: Target, algorithm: Algorithm
 ) -> Winograd | Declined:
-    tilings = [with_tiles_of(outputs, problem, target) for outputs in algorithm.tiles]
+    cost = attrgetter("packed_size") if algorithm.is_compact else _CYCLES
+    tilings = [with_tiles_of(outputs, problem, target, cost) for outputs in algorithm.tiles]
     if not (accepted := [tiling for tiling in tilings if isinstance(tiling, Winograd)]):
         return tilings[0] if tilings else Declined("it is switched off")
-    best, direct = min(accepted, key=attrgetter("cycles")), direct_cycles(problem, target)
+    best, direct = min(accepted, key=cost), direct_cycles(problem, target)
     is_large = algorithm.is_forced or direct > target.costs.least_winograd
     wins = is_large and algorithm.prefers(best.cycles, direct, target.costs)
     return best if wins else Declined("the direct kernel is about as quick")
 
 
-def with_tiles_of(outputs: int, problem: ConvProblem, target: Target) -> Winograd | Declined:
+def with_tiles_of(
+    outputs: int, problem: ConvProblem, target: Target, cost: Callable[[Winograd], float] = _CYCLES
+) -> Winograd | Declined:
     """The quickest schedule whose tiles have this many `outputs` along each axis."""
     if problem.window.rank not in range(1, 4 if problem.groups == 1 else 3):
         return Declined("it takes up to three spatial axes, or two with groups")
@@ -274,7 +282,7 @@ def with_tiles_of(outputs: int, problem: ConvProblem, target: Target) -> Winogra
     ]
     if not any(products):
         return Declined(f"groups of {problem.group_outputs} outputs do not fill its panels")
-    return min(map(estimated, filter(None, products)), key=attrgetter("cycles"))
+    return min(map(estimated, filter(None, products)), key=cost)
 
 
 def _is_exact(axes: Axes, sum_bits: int) -> bool:

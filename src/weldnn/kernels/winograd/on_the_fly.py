@@ -7,7 +7,7 @@ to use. So each is transformed in registers, one row at a time, just before it m
 from typing import NamedTuple
 
 from weldnn.core.arrays import Shape
-from weldnn.core.integers import ceil_div, round_up
+from weldnn.core.integers import ceil_div, even_share, round_up
 from weldnn.core.target import CACHE_LINE, Target
 from weldnn.jit import F32, Accumulators, Kernel, View, fma, minimum
 from weldnn.kernels.common.prefetch import Prefetcher
@@ -19,6 +19,7 @@ from weldnn.kernels.winograd.recompute import StoredFilters
 from weldnn.runtime import Region, Step, kernel
 
 TILES_AT_ONCE = 4
+_MOST_BLOCK_TILES = 8  # their transforms stay in L2 while all the filters pass
 _CHUNK_DEPTH = 32  # these filters stay in L1 while every row of the transform reads them
 
 
@@ -26,9 +27,9 @@ _CHUNK_DEPTH = 32  # these filters stay in L1 while every row of the transform r
 def multiply_on_the_fly(
     k: Kernel, inputs: View, weights: View, products: View, *, axes: Axes, pitch: int
 ) -> None:
-    """An item is one vector of output channels. The count of tiles is a multiple of four.
+    """An item is a block's vector of output channels. The count of tiles is a multiple of four.
 
-    inputs:   [row, column, tile, channel], with `pitch` from tile to tile
+    inputs:   [block, row, column, tile, channel], with `pitch` from tile to tile
     weights:  [vector, channel, y, x, lane]
     products: [row, column, tile, lane]
     """
@@ -40,19 +41,19 @@ def multiply_on_the_fly(
     # The pass for each row prefetches its share of the next chunk.
     share = 4 * k.lanes * tall.taps * wide.taps // tall.size
     fetches = ceil_div(share, CACHE_LINE)
-    for (vector,) in k.work(vectors):
+    for block, vector in k.work(inputs.shape[0], vectors):
         for cell in k.grid(products.shape[:3], 0, tall.size * wide.size * products.shape[2]):
             products[cell].store(k.zeros(F32))
         for first in k.loop(0, depth, _CHUNK_DEPTH, never_empty=True):
             end = minimum(first + _CHUNK_DEPTH, depth)
-            for tile in k.loop(0, inputs.shape[2], TILES_AT_ONCE, never_empty=True):
+            for tile in k.loop(0, inputs.shape[3], TILES_AT_ONCE, never_empty=True):
                 following = weights[vector, first + _CHUNK_DEPTH]
                 ahead = Prefetcher(k, following, share // fetches, per_iteration=fetches)
                 for i, (row, scale) in enumerate(zip(rows, row_scales, strict=True)):
                     acc = k.accumulators(TILES_AT_ONCE, wide.size, F32)
                     for c in k.loop(first, end, never_empty=True):
                         ahead.advance()
-                        x = inputs[i, :, tile:, c]
+                        x = inputs[block, i, :, tile:, c]
                         _multiply_row(k, x, weights[vector, c], (row,), columns, acc)
                     for t, j in acc:
                         total = products[i, j, tile:][t]
@@ -111,9 +112,9 @@ class OnTheFlyProduct(NamedTuple):
         return ceil_div(tiles, TILES_AT_ONCE) * filters * _OPERATIONS
 
     def block_tiles(self, count: int, parts: int | None) -> int:
-        return round_up(count, TILES_AT_ONCE)
+        return round_up(even_share(count, _MOST_BLOCK_TILES), TILES_AT_ONCE)
 
     def step(self, inputs: Region, packed: Region, products: Region) -> Step:
         pitch = inputs.strides[-2]
-        step = multiply_on_the_fly(inputs[0], packed[0], products[0, 0], axes=_AXES, pitch=pitch)
-        return step.over(self.slices[0])
+        step = multiply_on_the_fly(inputs, packed[0], products[0, 0], axes=_AXES, pitch=pitch)
+        return step.over(inputs.shape[0] * self.slices[0])

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from weldnn.core.arrays import Shape
 from weldnn.core.epilogue import Epilogue
 from weldnn.core.integers import ceil_div, round_up
-from weldnn.core.sizes.symbolic import at_least, may_vary, typical
+from weldnn.core.sizes.symbolic import at_least, is_open
 from weldnn.core.target import Target
 from weldnn.kernels.common.schedule import ConvOperands, Packing
 from weldnn.kernels.gemm.blocking import product_step
@@ -70,16 +70,16 @@ class PrepackedProduct(NamedTuple):
     def block_tiles(self, count: int, parts: int | None) -> int:
         """A block's tiles: as many as fit L2, but enough to pay for streaming the weights.
 
-        The block count is a multiple of `parts`, or without that the same for all sizes of a class.
+        The block count is a multiple of `parts`.
         """
         _, tall, wide, panels, depth, width = self.packing.shape
         inputs = depth * self.filters.groups * self.dot.inputs.itemsize
         sums = panels * width * self.dot.sums.itemsize
         fitting = self.target.l2 * 3 // 4 // (tall * wide * (inputs + sums))
         most = min(max(fitting, 5 * self.microtile.pixels), 8 * self.microtile.pixels)
-        blocks = round_up(ceil_div(count, most), parts) if parts else ceil_div(typical(count), most)
+        blocks = round_up(ceil_div(count, most), parts or 1)
         tiles, height = ceil_div(count, blocks), self.microtile.pixels
-        if may_vary(tiles):  # a few spare tiles let one height of microtile serve every size
+        if is_open(tiles):  # a few spare tiles let one height of microtile serve every size
             return at_least(tiles, ceil_div(tiles, height) * (height - 1) + 1)
         return tiles
 

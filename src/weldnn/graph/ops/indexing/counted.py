@@ -13,6 +13,7 @@ import numpy as np
 from weldnn.core.arrays import Array, Shape
 from weldnn.core.dtype import BOOL, INT64, DType
 from weldnn.core.errors import ArgumentError, ArgumentTypeError
+from weldnn.core.sizes.symbolic import at_most
 from weldnn.graph.ir import Node
 from weldnn.graph.lowering import KernelOp, Lowering
 from weldnn.kernels.indexing.running import nonzero_steps
@@ -85,7 +86,7 @@ class NonMaxSuppression(KernelOp):
                 "iou_threshold must be from 0 to 1 and score_threshold a number, "
                 f"got {self.most_overlap} and {self.least_score}"
             )
-        return [(scores[0] * scores[1] * min(self.most, scores[2]), 3), (1,)]
+        return [(scores[0] * scores[1] * at_most(self.most, scores[2]), 3), (1,)]
 
     def dtypes(self, boxes: DType, scores: DType) -> Sequence[DType]:
         super().dtypes(boxes, scores)
