@@ -165,7 +165,8 @@ def _arrays(case: Case) -> list[np.ndarray]:
     normal = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
     x, y = normal(case.x), case.x
     if case.weight:
-        outputs = case.weight[case.call == "conv_transpose"]
+        groups = case.geometry.get("groups", 1)
+        outputs = case.weight[1] * groups if case.call == "conv_transpose" else case.weight[0]
         parameters = [normal(case.weight), normal(outputs)]
         y = (y[0], outputs, *y[2:])  # the gradients' cases keep the size
     else:

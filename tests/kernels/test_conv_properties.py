@@ -90,6 +90,67 @@ def test_every_epilogue_on_signed_data(target, name):
     assert_close(*run_both(rng, make, *problem, Activation(name), "auto"))
 
 
+@pytest.fixture
+def ran(monkeypatch, capsys):
+    """A function that tells whether a kernel of this name was planned since its last call."""
+    monkeypatch.setenv("WELDNN_VERBOSE", "1")
+    weldnn.primitive_cache.clear()  # only a new plan is logged
+    return lambda name: name in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("x_shape", "weight_shape", "options"),
+    [
+        ((2, 2, 37, 67), (2, 1, 3, 3), {"groups": 2, "padding": 1}),
+        ((1, 2, 150, 97), (2, 1, 5, 7), {"groups": 2, "stride": 2, "padding": [(0, 9), (20, 3)]}),
+        ((2, 1, 19, 16), (2, 1, 7, 7), {"padding": "same"}),
+        ((1, 1, 41, 190), (1, 1, 4, 3), {"stride": (1, 3), "dilation": (3, 2)}),
+        ((2, 1, 2500), (2, 1, 33), {"padding": 40}),
+        ((1, 1, 9000), (1, 1, 16), {"stride": 5, "padding": 3}),
+    ],
+)
+def test_planar_depthwise(target, x_shape, weight_shape, options, ran):
+    rng = np.random.default_rng([target.lanes, *x_shape])
+    problem = x_shape, weight_shape, {"dilation": 1, **options}
+    for activation in None, Activation("clip", -7, 9), None:
+        np.testing.assert_array_equal(*run_both(rng, small_integers, *problem, activation, "auto"))
+    assert ran("planar depthwise")
+
+
+def test_planar_and_channels_last_depthwise_give_the_same_bits(target, ran):
+    rng = np.random.default_rng(0)
+    x, weight, bias, add = (signed(rng, *s) for s in [(1, 2, 40, 64), (2, 1, 5, 5), (2,), (40, 1)])
+    x[0, 1, 7, 0] = np.nan
+    options = {"groups": 2, "padding": 2, "add": add, "activation": "silu"}
+    planar = weldnn.conv(x[:, :, ::-1], weight, bias, **options)
+    assert ran("planar depthwise")
+    usual = weldnn.conv(x[:, :, ::-1], weight, bias, algorithm="direct", **options)
+    assert not ran("planar depthwise")
+    np.testing.assert_array_equal(planar, usual)
+
+
+@pytest.mark.parametrize("order", ["OIHW", "OHWI", "HWIO"])
+@pytest.mark.parametrize(
+    ("x_shape", "outputs", "geometry"),
+    [
+        ((1, 301, 1, 1), 77, (1,)),
+        ((7, 64, 1, 1), 3, (1,)),
+        ((2, 70, 2, 4), 700, (1,)),
+        ((1, 19, 1, 1), 9, (3, 1, 1)),
+        ((2, 9, 4, 6), 70, ((2, 3), 3, [(0, 1), (2, 0)], (1, 2))),
+    ],
+)
+def test_few_pixels_take_the_weight_unpacked(target, x_shape, outputs, geometry, order, ran):
+    rng, window = np.random.default_rng(x_shape), make_window(x_shape[2:], *geometry)
+    shapes = x_shape, (outputs, x_shape[1], *window.kernel), (outputs,), window.output[1:]
+    x, weight, bias, add = (small_integers(rng, *shape) for shape in shapes)
+    placed = np.einsum(f"{order}->OIHW", guarded(np.einsum(f"OIHW->{order}", weight)))
+    options = dict(zip(("stride", "padding", "dilation"), geometry[1:], strict=False))
+    y = weldnn.conv(guarded(x), placed, guarded(bias), add=add, activation="relu", **options)
+    assert ran("unpacked")
+    np.testing.assert_array_equal(y, reference(x, weight, bias, window, 1, add, Activation("relu")))
+
+
 WINOGRAD_FILTERS = [
     ((3, 3), 1),
     ((3, 3), 1),

@@ -19,12 +19,16 @@ from weldnn.graph.ir import Graph, Value
 from weldnn.graph.lowering import Lowering, channels_last
 from weldnn.graph.ops.conv import Convolution, ConvTranspose
 from weldnn.graph.ops.conv_backward import BiasGradient, WeightGradient
+from weldnn.graph.ops.conv_unpacked import UnpackedConv
 from weldnn.graph.ops.elementwise import Elementwise
 from weldnn.graph.ops.movement import Pad, Transpose, slice_along
 from weldnn.graph.passes.bfloat16 import store_in_bfloat16
 from weldnn.graph.passes.dead_code import drop_unused
 from weldnn.graph.passes.schedules import choose_schedules
 from weldnn.graph.plan.planner import load_graph
+from weldnn.kernels.common.schedule import Declined, UnpackedSchedule
+from weldnn.kernels.conv.few_pixels import schedule_few_pixels
+from weldnn.kernels.conv.planar import schedule_planar
 from weldnn.kernels.movement.layouts import Placement
 from weldnn.runtime import planning_target
 from weldnn.runtime.memory import address_of
@@ -39,6 +43,7 @@ Tensors = Mapping[str, tuple[Shape, Placement]]
 Forward they are x, weight, y, and perhaps bias and add. With dy, they are any of dx, dweight, dbias
 and dadd, and the inputs that these need.
 """
+_INPUTS = ("x", "weight", "bias", "add")
 _RESULTS = ("y", "dx", "dweight", "dbias", "dadd")
 
 
@@ -51,7 +56,10 @@ class ConvProgram:
         results = [name for name in tensors if name in _RESULTS]
         graph = Graph()
         given = {name: _read(graph, name, *tensors[name]) for name in inputs}
-        made = _gradients(graph, op, given) if "dy" in given else {"y": _forward(graph, op, given)}
+        if "dy" in given:
+            made = _gradients(graph, op, given)
+        else:
+            made = {"y": _forward(graph, _unpacked(op, tensors, keeps_weight) or op, given)}
         graph.outputs = [_written(graph, made[name], tensors[name][1]) for name in results]
         graph = choose_schedules(drop_unused(graph), Lowering(planning_target(), shared_store))
         self.program = load_graph(
@@ -65,7 +73,7 @@ class ConvProgram:
         parts = self.program.plan.preparations
         self.packing = tuple((part.recipe or object(), *part.results) for part in parts)
         """Programs in which this is equal can take the same prepared weight."""
-        schedules = [node.schedule for node in graph.nodes if node.schedule]
+        self.schedules = schedules = [node.schedule for node in graph.nodes if node.schedule]
         is_inexact = any(s.is_winograd or s.problem.dtypes[0] != FLOAT32 for s in schedules)
         self._may_be_restricted = is_inexact and op.algorithm == "auto" and not op.restriction
 
@@ -118,8 +126,26 @@ def conv_program(op: Convolution, tensors: Tensors, *, keeps_weight: bool = Fals
     return cached(key, lambda: ConvProgram(op, tensors, keeps_weight=keeps_weight))
 
 
+def _unpacked(op: Convolution, tensors: Tensors, keeps_weight: bool) -> UnpackedConv | None:
+    """`op` on a kernel that suits these strides better than the usual ones do, if there is one."""
+    is_blocked = any(isinstance(p, Layout) and p.block for _, p in tensors.values())
+    if op.flows_backward or op.algorithm != "auto" or op.precision != FLOAT32 or is_blocked:
+        return None
+    shapes = [tensors[name][0] if name in tensors else None for name in _INPUTS]
+    problem, target = op.problem(*shapes), planning_target()  # type: ignore[arg-type]
+    x, weight, y = (_strides(*tensors[name]) for name in ("x", "weight", "y"))
+    schedule: UnpackedSchedule | Declined = schedule_planar(
+        problem, target, (x[-1] == 1, y[-1] == 1)
+    )
+    if isinstance(schedule, Declined) and not keeps_weight:
+        schedule = schedule_few_pixels(problem, target, weight)
+    if isinstance(schedule, Declined):
+        return None
+    return UnpackedConv(op.window, op.groups, op.activation, schedule=schedule)
+
+
 def _forward(graph: Graph, op: Convolution, given: Mapping[str, Value]) -> Value:
-    return graph.add(op, *map(given.get, ("x", "weight", "bias", "add")))
+    return graph.add(op, *map(given.get, _INPUTS))
 
 
 def _gradients(graph: Graph, op: Convolution, given: Mapping[str, Value]) -> dict[str, Value]:

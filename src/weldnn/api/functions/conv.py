@@ -35,7 +35,7 @@ def conv(
     (before, after) pair for each axis, "same" or "valid". `add` broadcasts to the result.
     `precision="bfloat16"` permits products of that type, where they are quicker.
 
-    The weight is packed anew in each call. `Conv` does that once.
+    The weight is read anew in each call, and most kernels pack it. `Conv` does that once.
     """
     options = stride, padding, dilation, groups, activation, channel_axis, algorithm, precision
     return _run(_plan, {"x": x, "weight": weight, "bias": bias, "add": add}, options, out)

@@ -21,8 +21,6 @@ from weldnn.core.public import public
 from weldnn.core.stored.state import State, Stored
 from weldnn.core.window import Padding, PerAxis
 from weldnn.graph.ops.conv import explained
-from weldnn.kernels.candidates import choose_schedule
-from weldnn.runtime import planning_target
 
 
 @public
@@ -81,11 +79,10 @@ class Conv(Stored):
 
     def explain(self, x: ArrayLike) -> str:
         """The problem that this input poses, and the kernel that runs it."""
-        op, problem = self._settings.op(self._given(as_float32("x", x), None))
-        restriction = self._weight.restriction if op.algorithm == "auto" else None
-        dtype = FLOAT32 if restriction else op.precision
-        typed = problem._replace(dtypes=(dtype, dtype))
-        schedule = choose_schedule(typed, planning_target(), (restriction or op).algorithm)
+        program, _ = prepare_call(_plan, self._given(x, None), (), self._settings)
+        restriction = self._weight.restriction if program.op.algorithm == "auto" else None
+        (schedule,) = program.restricted_for(self._weight).schedules
+        problem = schedule.problem._replace(dtypes=(FLOAT32, FLOAT32))
         return f"{problem}  # {explained(schedule, restriction)}"
 
     def _state(self) -> State:

@@ -143,6 +143,19 @@ class ImageSchedule(Schedule):
         return replace(self, problem=problem, target=target)
 
 
+class UnpackedSchedule(Schedule):
+    """A forward convolution in float32 that reads its weight as it lies."""
+
+    is_planar = False
+    """Whether its images are (batch, channels, *spatial), of which only `dst` needs adjacent
+    columns. Otherwise they are channels-last."""
+
+    @abstractmethod
+    def steps(
+        self, src: Region, weight: Region, epilogue: Epilogue[Region], dst: Region
+    ) -> list[Step]: ...
+
+
 class GradientSchedule(Schedule):
     """A schedule that computes the weight's gradient from `dy` and `x`."""
 
