@@ -19,7 +19,7 @@ class Listing:
         self.declarations: dict[str, None] = {}
         self.stack_slots: list[str] = []
         self.lines: list[str] = []
-        self._serial = count()
+        self._serial = count(1)  # 0 is the first block
 
     def fresh(self, prefix: str) -> str:
         """A name that no other value or label of the function has."""
@@ -30,7 +30,7 @@ class Listing:
 
     def compute(self, instruction: str) -> str:
         """Append an instruction that has a result, and return the result's name."""
-        name = self.fresh("%v")
+        name = f"%{next(self._serial)}"  # LLVM keeps no table of names that are numbers
         self.lines.append(f"{name} = {instruction}")
         return name
 

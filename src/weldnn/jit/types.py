@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import NamedTuple
 
 from weldnn.core.dtype import DType
@@ -47,6 +48,7 @@ class Type(NamedTuple):
     def element(self) -> Type:
         return self.times(1)
 
+    @cache  # noqa: B019  (there are few types, and a kernel asks for each many times)
     def times(self, lanes: int) -> Type:
         return Type(self.kind, self.bits, lanes)
 
@@ -56,6 +58,7 @@ class Type(NamedTuple):
         element = f"f{self.bits}" if self.is_float else str(self.element)
         return element if self.lanes == 1 else f"v{self.lanes}{element}"
 
+    @cache  # noqa: B019
     def __str__(self) -> str:
         """LLVM's spelling. 16-bit floats are i16, since LLVM's own half types call a library."""
         element = _SPELLINGS.get(self[:2]) or f"i{self.bits}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from typing import overload
 
 import numpy as np
@@ -18,11 +19,11 @@ def _operator(
     floats: str, signed: str, unsigned: str = "", *, reflected: bool = False
 ) -> _Operator:
     """A binary operator, from LLVM's instruction for each kind. `unsigned` defaults to `signed`."""
+    on_integers = {"int": signed, "uint": unsigned or signed}
 
     def apply(self: Value, other: Value | float) -> Value:
         a, b = _unify(other, self) if reflected else _unify(self, other)
-        on_integers = {"int": signed, "uint": unsigned or signed}.get(a.type.kind)
-        if not (operation := floats if a.type.is_float else on_integers):
+        if not (operation := floats if a.type.is_float else on_integers.get(a.type.kind)):
             raise TypeError(f"{floats or signed} is not defined on {a.type.kind}{a.type.bits}")
         result = BOOL.times(a.type.lanes) if "cmp" in operation else a.type
         return compute(result, f"{operation} {a}, {b.name}")
@@ -48,7 +49,7 @@ class Value:
         self.name = name
 
     def __str__(self) -> str:
-        return f"{self.type} {self.name}"
+        return f"{self.type!s} {self.name}"
 
     def __bool__(self) -> bool:
         raise TypeError("a run-time value has no truth yet: use k.when, k.branch or select")
@@ -162,6 +163,12 @@ def intrinsic(name: str, result: Type | None, *arguments: Value) -> Value:
 
 def constant(number: float | Sequence[float], type_: Type | None = None) -> Value:
     """A number, or a vector of numbers. The type defaults to int64 or float32."""
+    if type(number) in {int, range} and not (type_ and type_.is_half):  # those take instructions
+        return _whole_constant(number, type_)
+    return _new_constant(number, type_)
+
+
+def _new_constant(number: float | Sequence[float], type_: Type | None) -> Value:
     if isinstance(number, Sequence):
         lanes = [constant(entry, type_ and type_.element) for entry in number]
         if len(lanes) == 1:
@@ -179,15 +186,21 @@ def constant(number: float | Sequence[float], type_: Type | None = None) -> Valu
     return Value(type_, f"0x{struct.pack('>d', rounded).hex()}")
 
 
+_whole_constant: Callable[..., Value] = lru_cache(4096)(_new_constant)
+"""Offsets and numbers of lanes come again and again."""
+
+
 def as_value(number: Value | float) -> Value:
     return number if isinstance(number, Value) else constant(number)
 
 
 def _unify(*operands: Value | float) -> list[Value]:
     types = [operand.type for operand in operands if isinstance(operand, Value)]
-    widest = max(types, key=lambda t: t.lanes) if types else as_value(operands[0]).type
-    if any(t.element != widest.element for t in types):
-        raise TypeError(f"operands differ in type: {types}")
+    widest = types[0] if types else as_value(operands[0]).type
+    if types.count(widest) < len(types):
+        widest = max(types, key=lambda t: t.lanes)
+        if any(t.element != widest.element for t in types):
+            raise TypeError(f"operands differ in type: {types}")
     return [
         operand.splat(widest.lanes) if isinstance(operand, Value) else constant(operand, widest)
         for operand in operands

@@ -13,7 +13,7 @@ from weldnn.jit.vectors import first_lanes, shuffle
 
 
 @final
-@dataclass(frozen=True)
+@dataclass(eq=False, slots=True)
 class View:
     """An address with a shape, and strides counted in elements.
 
