@@ -4,6 +4,7 @@ A first start finds nothing on disk. A warm one finds what its engine can keep o
 """
 
 import os
+import pickle
 import statistics
 import subprocess
 import sys
@@ -11,37 +12,61 @@ import tempfile
 import time
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.harness import Options, checked_error
-from benchmarks.harness.exports import Export, export
+from benchmarks.harness import NETWORK_TOLERANCE, Options, checked_error
+from benchmarks.harness.exports import export
 from benchmarks.harness.memory import megabytes
+from benchmarks.harness.real_models import REAL_MODELS
 from benchmarks.networks import NETWORKS
-from weldnn.cli.engines import openvino_settings
+from benchmarks.real_models import TOLERANCE
+from weldnn.cli.engines import LOADERS, Feeds, openvino_settings
 from weldnn.cli.table import Row
 
 Start = tuple[str, str]
 """Its kind, first or warm, and the engine."""
 
+
+class Case(NamedTuple):
+    path: Path | str
+    feeds: Feeds
+    expected: np.ndarray | None = None
+    """The first output, if it is known."""
+    tolerance: float = NETWORK_TOLERANCE
+
+
+class Figures(NamedTuple):
+    seconds: float
+    peak: float
+    resident: float
+    """In megabytes, like `peak`, after the answer and with the model still loaded."""
+
+
 # Each engine runs as its own users would write it, so that none pays for another's imports.
 SCRIPT = """
-import sys, numpy
-model, x = sys.argv[1], numpy.load(sys.argv[2])
+import pickle, sys, numpy
+model, feeds = sys.argv[1], pickle.load(open(sys.argv[2], "rb"))
 {answer}
 print(flush=True)
 sys.stdin.read()
 numpy.save(sys.argv[3], y)
 """
 MOST_ROUNDS = 5
-WELDNN = "import weldnn; y = weldnn.load(model)(x)"
-OPENVINO = "import openvino; y = openvino.Core().compile_model(model, 'CPU', {settings})(x)[0]"
+WELDNN = "import weldnn; engine = weldnn.load(model); y = engine.run(None, feeds)[0]"
+OPENVINO = """
+import openvino
+engine = openvino.Core().compile_model(model, "CPU", {settings})
+y = engine(feeds)[0]
+"""
 ONNXRUNTIME = """
 import onnxruntime as ort
 options = ort.SessionOptions()
 options.intra_op_num_threads, options.log_severity_level = {threads}, 3
 {prepare}
-y = ort.InferenceSession(model, options, ["CPUExecutionProvider"]).run(None, {{"x": x}})[0]
+engine = ort.InferenceSession(model, options, ["CPUExecutionProvider"])
+y = engine.run(None, feeds)[0]
 """
 # ONNX Runtime has no cache, but it can save the optimized graph, and load that as it is.
 OPTIMIZED_ONCE = """
@@ -56,8 +81,8 @@ else:
 def run(options: Options) -> Iterator[Row]:
     for name in options.networks or ["resnet50"]:
         with tempfile.TemporaryDirectory() as folder:
-            figures = _measure(options, export(name, options.batch or 1), Path(folder))
-        for (start, engine), (seconds, memory) in figures.items():
+            figures = _measure(options, _case(name, options.batch or 1), Path(folder))
+        for (start, engine), (seconds, memory, _) in figures.items():
             # Whoever has started before may also go without the cache, if that is better.
             peers = [f for (s, e), f in figures.items() if e != "weldnn" and s in {start, "first"}]
             yield {
@@ -72,17 +97,44 @@ def run(options: Options) -> Iterator[Row]:
 
 
 def first_answer(options: Options) -> Iterator[Row]:
-    """Seconds to the first answer: `time` is weldnn's warm start over ONNX Runtime's plain one."""
-    rows = []
-    starts = {"first s": ("first", "weldnn"), "warm s": ("warm", "weldnn")}
-    starts["onnxruntime s"] = "first", "onnxruntime"
-    for name in options.networks or NETWORKS:
+    """weldnn's first answer over ONNX Runtime's plain one: in time, and when warm in memory.
+
+    `--networks` may also name ONNX files, each with its inputs in an .npz file of the same name.
+    """
+    ratios = []
+    starts = ("first", "onnxruntime"), ("first", "weldnn"), ("warm", "weldnn")
+    for name in options.networks or [*NETWORKS, *REAL_MODELS]:
         with tempfile.TemporaryDirectory() as folder:
-            figures = _measure(options, export(name), Path(folder), starts.values())
-        cells = {heading: figures[start][0] for heading, start in starts.items()}
-        rows.append(cells | {"time": cells["warm s"] / cells["onnxruntime s"]})
-        yield {"network": name, **rows[-1]}
-    yield {"network": "median"} | {key: statistics.median(r[key] for r in rows) for key in rows[0]}
+            figures = _measure(options, _case(name), Path(folder), starts)
+        peer, first, warm = map(figures.get, starts)
+        ratios.append(
+            {
+                "first time": first.seconds / peer.seconds,
+                "warm time": warm.seconds / peer.seconds,
+                "peak memory": warm.peak / peer.peak,
+                "resident memory": warm.resident / peer.resident,
+            }
+        )
+        yield {
+            "model": Path(name).stem,
+            "onnxruntime s": peer.seconds,
+            "onnxruntime peak MB": peer.peak,
+            **ratios[-1],
+        }
+    for name, summary in {"geometric mean": statistics.geometric_mean, "worst": max}.items():
+        yield {"model": name} | {key: summary(row[key] for row in ratios) for key in ratios[0]}
+
+
+def _case(name: str, batch: int = 1) -> Case:
+    if name in NETWORKS:
+        network = export(name, batch)
+        return Case(network.path, {"x": network.x}, network.expected)
+    if name in REAL_MODELS:
+        model = REAL_MODELS[name]
+        path, feeds = model.path(), model.feeds(np.random.default_rng(0), model.size)
+        expected = LOADERS["onnxruntime"](path, 1)(feeds)[0]
+        return Case(path, feeds, expected, TOLERANCE)
+    return Case(name, dict(np.load(Path(name).with_suffix(".npz"))))
 
 
 def _answers(options: Options, folder: Path) -> dict[Start, str]:
@@ -101,8 +153,8 @@ def _answers(options: Options, folder: Path) -> dict[Start, str]:
 
 
 def _measure(
-    options: Options, case: Export, folder: Path, only: Collection[Start] = ()
-) -> dict[Start, list[float]]:
+    options: Options, case: Case, folder: Path, only: Collection[Start] = ()
+) -> dict[Start, Figures]:
     answers = {key: a for key, a in _answers(options, folder).items() if key in only or not only}
     samples = {key: [] for key in answers}
     for round_ in range(min(options.rounds, MOST_ROUNDS) + 1):  # round 0 fills the caches
@@ -114,16 +166,14 @@ def _measure(
                 sample = _first_answer(answer, case, folder, environment)
                 samples[start, engine].extend([sample] if round_ else [])
     return {
-        key: [statistics.median(column) for column in zip(*found, strict=True)]
+        key: Figures(*map(statistics.median, zip(*found, strict=True)))
         for key, found in samples.items()
     }
 
 
-def _first_answer(
-    answer: str, case: Export, folder: Path, environment: dict[str, str]
-) -> tuple[float, float]:
-    x, y = folder / "x.npy", folder / "y.npy"
-    np.save(x, case.x)
+def _first_answer(answer: str, case: Case, folder: Path, environment: dict[str, str]) -> Figures:
+    x, y = folder / "feeds.pickle", folder / "y.npy"
+    x.write_bytes(pickle.dumps(case.feeds))
     command = [sys.executable, "-c", SCRIPT.format(answer=answer), case.path, x, y]
     start = time.perf_counter()
     with subprocess.Popen(
@@ -131,6 +181,8 @@ def _first_answer(
     ) as process:
         if not process.stdout.readline():
             raise subprocess.CalledProcessError(process.wait(), answer)
-        sample = time.perf_counter() - start, megabytes("VmHWM", process.pid)
-    checked_error(answer, np.load(y), case.expected)
-    return sample
+        seconds = time.perf_counter() - start
+        figures = Figures(seconds, *(megabytes(field, process.pid) for field in ("VmHWM", "VmRSS")))
+    if case.expected is not None:
+        checked_error(answer, np.load(y), case.expected, case.tolerance)
+    return figures

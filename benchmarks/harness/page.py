@@ -15,6 +15,7 @@ from weldnn.cli.table import Row, format_cell
 
 TABLE = re.compile(r"^<!-- (\w+) -->\n(?:\|.*\n)*", re.MULTILINE)
 RATIOS = {"speed", "frozen speed", "share", "time", "memory", "cost", "median cost", "over float32"}
+RATIOS |= {"first time", "warm time", "peak memory", "resident memory"}
 
 
 @click.command(help=__doc__)

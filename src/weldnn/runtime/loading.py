@@ -21,8 +21,11 @@ def load_kernels(kernels: Any) -> list[Code]:
     """From sources or `StoredCode`. What has to be compiled is, on as many threads as may run."""
     if kernels and not isinstance(kernels[0], Source):
         return load_stored(kernels)
-    target = active_target()
-    with loading_ahead(kernels, target, min(pool.allowed_threads(), system.allowed_cpus()) - 1):
+    target, helpers = active_target(), min(pool.allowed_threads(), system.allowed_cpus()) - 1
+    with loading_ahead(kernels, target, helpers):
+        native_entry()  # a first run needs this and a team's code: compile them beside the kernels
+        if helpers:
+            pool.team()
         return [load(source, target) for source in _with_progress(kernels)]
 
 
