@@ -6,6 +6,7 @@ import pytest
 import weldnn
 from tests.onnx_models import agree, kernels, parse
 from tests.support import guarded, signed
+from weldnn.core.sampling import OPEN_COORDINATES, ROUNDINGS
 from weldnn.jit.host import active_target, using_target
 
 RNG = np.random.default_rng(0)
@@ -218,3 +219,74 @@ def test_explain_names_what_pinned_a_size():
     proto = parse("(float[1, n, 1] x) => (float[] y)", "[spectrum] y = DFT(x)", 17)
     explanation = weldnn.load(proto).explain(np.ones((1, 8, 1)))
     assert "other sizes need other plans, for node 'spectrum'" in explanation
+
+
+@pytest.mark.parametrize("target", ['"", scales', '"", "", sizes'])
+@pytest.mark.parametrize("coordinates", OPEN_COORDINATES)
+@pytest.mark.parametrize("mode", ["linear", *ROUNDINGS])
+def test_one_plan_resizes_at_any_size_as_fixed_ones_do(mode, coordinates, target):
+    how = 'mode = "linear"' if mode == "linear" else f'nearest_mode = "{mode}"'
+    body = f"""sizes = Shape(like)
+        y = Resize<{how}, coordinate_transformation_mode = "{coordinates}">(x, {target})"""
+
+    def load(x, like):
+        signature = f"(float[1, 3, {x}] x, float[1, 3, {like}] like) => (float[] y)"
+        return weldnn.load(parse(signature, body, scales=[1.0, 1.0, 2.5, 0.75]))
+
+    model = load("h, w", "H, W")
+    for h, w, *new in (9, 12, 20, 7), (6, 30, 4, 45), (14, 8, 21, 2):
+        feed = signed(RNG, 1, 3, h, w), np.zeros((1, 3, *new), np.float32)
+        fixed = load(f"{h}, {w}", "{}, {}".format(*new))(*feed)
+        np.testing.assert_allclose(model(*feed), fixed, atol=1e-6 * (mode == "linear"), rtol=0)
+    assert model._plans.misses == 1
+
+
+def boxes(i):
+    corners = RNG.random((1, 50, 4), np.float32)
+    return {"x": corners, "s": RNG.random((1, 1, 50), np.float32), "t": np.float32([i / 10])}
+
+
+@pytest.mark.filterwarnings("ignore:weldnn runs some nodes")
+@pytest.mark.parametrize(
+    ("signature", "body", "feed", "partitions"),
+    [
+        *(
+            (
+                "(float[h, w] x) => (float[] y)",
+                f'y = Pad<mode = "{mode}">(x, pads)',
+                lambda i: {"x": signed(RNG, 4 + i, 30 - 3 * i)},
+                1,
+            )
+            for mode in ("reflect", "edge", "wrap")
+        ),
+        (
+            "(float[4, 5] x, float v) => (float[] y)",
+            "y = Pad(x, pads, v)",
+            lambda i: {"x": signed(RNG, 4, 5), "v": np.array(i / 3, np.float32)},
+            1,
+        ),
+        (
+            "(float[n, m] x) => (float[] y)",
+            "s = Shape(x) n = Gather(s, zero) m = Gather(s, one) k = Sub(m, n) y = Trilu(x, k)",
+            lambda i: {"x": signed(RNG, 3 + i, 9 - i)},
+            1,
+        ),
+        (
+            "(float[1, 50, 4] x, float[1, 1, 50] s, float[1] t) => (int64[] y)",
+            "y = NonMaxSuppression(x, s, most, overlap, t)",
+            boxes,
+            1,
+        ),
+        (
+            "(float[20] x) => (float[] y)",
+            "u = Unique(x) y = Neg(u)",
+            lambda i: {"x": np.arange(20, dtype=np.float32) % (i + 2)},
+            2,
+        ),
+    ],
+)
+def test_numbers_that_change_need_no_new_plans(signature, body, feed, partitions):
+    numbers = {"pads": [1, 3, 2, 0], "zero": 0, "one": 1, "most": [30], "overlap": [0.5]}
+    used = {name: number for name, number in numbers.items() if name in body}
+    model = agree(parse(signature, body, 19, **used), *map(feed, range(6)), strict=False)
+    assert model._plans.misses == partitions

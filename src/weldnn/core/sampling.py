@@ -19,6 +19,21 @@ class Taps(NamedTuple):
     weights: Array | None = None
 
 
+class TapRule(NamedTuple):
+    """Stands for the `Taps` of an axis whose size is open."""
+
+    mode: str
+    """Either "linear", one of `ROUNDINGS` for the nearest cell, or a mode of NumPy's `pad`."""
+    coordinates: str = ""
+    """One of `OPEN_COORDINATES`. Padding has none."""
+    scale: float | None = None
+    first: int = 0
+    """For padding, where the first output lies in the input."""
+
+
+OPEN_COORDINATES = "align_corners", "asymmetric", "half_pixel", "pytorch_half_pixel"
+
+
 class AxisResize(NamedTuple):
     """An axis that goes from `size` cells to `new_size`."""
 

@@ -14,13 +14,15 @@ from weldnn.core.dtype import DType
 from weldnn.core.errors import ArgumentError, check_choice
 from weldnn.core.sampling import (
     COORDINATES,
+    OPEN_COORDINATES,
     ROUNDINGS,
     AxisResize,
+    TapRule,
     Taps,
     blended_taps,
     nearest_taps,
 )
-from weldnn.core.sizes.symbolic import is_open, pinned
+from weldnn.core.sizes.symbolic import always_equal, is_open, known, pinned, typical
 from weldnn.graph.ir import Node
 from weldnn.graph.lowering import KernelOp, Lowering
 from weldnn.graph.ops.movement import PadOp, check_fillable, order_like
@@ -35,11 +37,15 @@ MAX_RESAMPLED = 2**24
 
 
 class Resampling(KernelOp):
-    """An operation that blends or picks cells along each axis, by a table made when planning."""
+    """An operation that blends or picks cells along each axis, by a table for each."""
 
     @abstractmethod
     def taps(self, x: Shape) -> list[Taps | None]:
         """Each axis's table, or None if it is unchanged. Never called for an empty result."""
+
+    def rules(self, x: Shape) -> Sequence[TapRule | None] | None:
+        """What stands for `taps` at open sizes, or None if the sizes have to be pinned."""
+        return None
 
     def evaluate(self, x: Array) -> Sequence[Array]:
         (shape,) = self.shapes(x.shape)
@@ -47,12 +53,12 @@ class Resampling(KernelOp):
 
     def lower(self, plan: Lowering, node: Node) -> None:
         (x,), y = node.operands, node.output
-        taps = self.taps(x.shape)
+        taps = (is_open([x.shape, y.shape]) and self.rules(x.shape)) or self.taps(x.shape)
         if not any(taps):
             plan.bind(y, plan.read(x))
             return
         order = order_like(plan.read(x))
-        if y in plan.placements and math.prod(y.shape) > math.prod(x.shape):
+        if y in plan.placements and typical(math.prod(y.shape)) > typical(math.prod(x.shape)):
             order = order_like(plan.placements[y](order))  # so that the smaller side is reordered
         src, dst = plan.read_as(x, order).transpose(*order), plan.write(y, order).transpose(*order)
         steps = resample_steps(src, dst, [taps[axis] for axis in order])
@@ -101,6 +107,20 @@ class Resize(Resampling):
     def taps(self, x: Shape) -> list[Taps | None]:
         return [*map(self._taps, self.axes(x))]
 
+    def rules(self, x: Shape) -> Sequence[TapRule | None] | None:
+        is_plain = not (self.antialias or self.exclude_outside or self.mode == "cubic")
+        if not is_plain or self.coordinates not in OPEN_COORDINATES:
+            return None
+        mode = self.rounding if self.mode == "nearest" else self.mode
+        return [
+            None
+            if scale in {None, 1} and always_equal(size, new_size)
+            else TapRule(mode, self.coordinates, scale)
+            for size, new_size, scale in zip(
+                x, self.shape, self.scales or [None] * len(x), strict=True
+            )
+        ]
+
     def axes(self, x: Shape) -> list[AxisResize]:
         scales, crops = self.scales or [None] * len(x), self.crops or [(0.0, 1.0)] * len(x)
         return [*map(AxisResize, pinned(x), pinned(self.shape), scales, crops)]
@@ -112,10 +132,14 @@ class Resize(Resampling):
         """How many times each axis repeats each of its cells, if that is all that this does."""
         if self.mode != "nearest" or 0 in self.shape:
             return None
-        factors = tuple(int(count // size) for count, size in zip(self.shape, x, strict=True))
-        if is_open(x) and self.coordinates in _SAME_AT_EVERY_SIZE:
-            scales = self.scales or factors
-            if self.shape != tuple(map(operator.mul, x, factors)) or scales != factors:
+        factors = tuple(map(operator.floordiv, map(typical, self.shape), map(typical, x)))
+        if is_open([x, self.shape]):
+            is_whole = all(map(always_equal, self.shape, map(operator.mul, x, factors)))
+            if (
+                not is_whole
+                or (self.scales or factors) != factors
+                or self.coordinates not in _SAME_AT_EVERY_SIZE
+            ):
                 return None
             small = tuple(3 if is_open(size) else size for size in x)
             example = replace(self, shape=tuple(map(operator.mul, small, factors)))
@@ -131,7 +155,7 @@ class Resize(Resampling):
         if not (is_open(x.shape) and (factors := self.whole_factors(x.shape))):
             super().lower(plan, node)
             return
-        # A table would fix the sizes, where a copy with repeating axes serves all.
+        # A copy with repeating axes needs no table.
         src = plan.read(x)
         dst = plan.write(node.output, order_like(src))
         for axis, factor in reversed([*enumerate(factors)]):
@@ -177,9 +201,12 @@ class Extend(PadOp, Resampling):
     def border_steps(
         self, plan: Lowering, src: Region, dst: Region, border: tuple[slice, ...]
     ) -> list[Step]:
-        order, every = order_like(dst), self.taps(src.shape)
-        parts = [
-            taps and Taps(taps.indices[cells]) for taps, cells in zip(every, border, strict=True)
+        order, axes = order_like(dst), zip(self.before, self.after, border, strict=True)
+        parts: list[Taps | TapRule | None] = [
+            None
+            if known(before) == known(after) == 0
+            else TapRule(self.mode, first=cells.start - before)
+            for before, after, cells in axes
         ]
         src, dst = src.transpose(*order), dst[border].transpose(*order)
         return resample_steps(src, dst, [parts[axis] for axis in order])

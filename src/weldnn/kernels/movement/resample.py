@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from weldnn.core.integers import ceil_div
-from weldnn.core.sampling import Taps
+from weldnn.core.sampling import TapRule, Taps
+from weldnn.core.sizes.symbolic import at_most, typical
 from weldnn.core.stored.derivations import from_sizes
 from weldnn.jit import Index, Kernel, Value, View, fma, minimum
 from weldnn.jit.values import sum_of_products
+from weldnn.kernels.movement.taps import fill_taps
 from weldnn.runtime import Region, Step, constant, kernel, temporary
 
 
@@ -113,7 +115,7 @@ _BLOCK = 4096  # elements in an item
 _MOST_TERMS = 16  # each takes a register for its weight
 
 
-def resample_steps(src: Region, dst: Region, axes: Sequence[Taps | None]) -> list[Step]:
+def resample_steps(src: Region, dst: Region, axes: Sequence[Taps | TapRule | None]) -> list[Step]:
     """Resample along each axis that has taps. Both regions have an adjacent last axis."""
     axes = list(axes)
     if src.rank == 1:
@@ -123,16 +125,16 @@ def resample_steps(src: Region, dst: Region, axes: Sequence[Taps | None]) -> lis
         between = temporary(
             [(dst if a in first else src).shape[a] for a in range(src.rank)], dst.dtype
         )
-        steps.append(_step(src, between, [t if a in first else None for a, t in enumerate(axes)]))
+        steps += _steps(src, between, [t if a in first else None for a, t in enumerate(axes)])
         src, axes = between, [None if a in first else t for a, t in enumerate(axes)]
-    return [*steps, _step(src, dst, axes)]
+    return steps + _steps(src, dst, axes)
 
 
-def _first_pass(src: Region, dst: Region, axes: Sequence[Taps | None]) -> list[int]:
+def _first_pass(src: Region, dst: Region, axes: Sequence[Taps | TapRule | None]) -> list[int]:
     """The axes to resample first. The last needs slow gathers, so it goes when rows are fewest."""
     moving = [axis for axis, taps in enumerate(axes) if taps]
     if axes[-1] and len(moving) > 1:
-        rows, new_rows = (math.prod(region.shape[:-1]) for region in (src, dst))
+        rows, new_rows = (typical(math.prod(region.shape[:-1])) for region in (src, dst))
         if 1.5 * rows <= new_rows:
             return moving[-1:]
         if any(_count(taps) > 1 for taps in axes):
@@ -142,19 +144,29 @@ def _first_pass(src: Region, dst: Region, axes: Sequence[Taps | None]) -> list[i
     return moving
 
 
-def _step(src: Region, dst: Region, axes: Sequence[Taps | None]) -> Step:
+def _steps(src: Region, dst: Region, axes: Sequence[Taps | TapRule | None]) -> list[Step]:
     *outer, height, width = dst.shape
-    rows, counts = min(height, ceil_div(_BLOCK, width)), tuple(map(_count, axes))
-    tables = [taps and _table(taps, step) for taps, step in zip(axes, src.strides, strict=True)]
+    rows, counts = at_most(height, ceil_div(_BLOCK, width)), tuple(map(_count, axes))
+    steps, tables = list[Step](), list[Any]()
+    for taps, size, stride, new_size in zip(axes, src.shape, src.strides, dst.shape, strict=True):
+        if isinstance(taps, TapRule):
+            shape = _count(taps), new_size
+            table = (
+                temporary(shape, np.int64),
+                temporary(shape, np.float32) if shape[0] > 1 else None,
+            )
+            filling = fill_taps(*table, size, stride, taps.first, rule=taps._replace(first=0))
+            steps.append(filling.over(new_size, cycles=20))
+        tables.append(table if isinstance(taps, TapRule) else taps and _table(taps, int(stride)))
     if max(counts) > _MOST_TERMS:
         axis = counts.index(max(counts))
         if not (is_last := axis == src.rank - 1):
             src, dst = src.move_axis(axis, -2), dst.move_axis(axis, -2)
         step = resample_long(src, dst, tables[axis], is_last=is_last)
-        return step.over(math.prod(dst.shape[:-1]), cycles=width * max(counts) / 4)
+        return [step.over(math.prod(dst.shape[:-1]), cycles=width * max(counts) / 4)]
     step = resample_rows(src, dst, tables, rows, taps=counts)
     cycles = rows * width * math.prod(counts) * (2 if axes[-1] else 0.25)
-    return step.over(math.prod(outer) * ceil_div(height, rows), cycles=cycles)
+    return [*steps, step.over(math.prod(outer) * ceil_div(height, rows), cycles=cycles)]
 
 
 def _table(taps: Taps, stride: int) -> tuple[Region, Region | None]:
@@ -164,5 +176,7 @@ def _table(taps: Taps, stride: int) -> tuple[Region, Region | None]:
     return offsets, constant(from_sizes(np.array(taps.weights.T, np.float32, order="C")))
 
 
-def _count(taps: Taps | None) -> int:
+def _count(taps: Taps | TapRule | None) -> int:
+    if isinstance(taps, TapRule):
+        return 1 + (taps.mode == "linear")
     return taps.indices.shape[1] if taps else 1

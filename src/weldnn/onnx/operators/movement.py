@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from itertools import accumulate
 
+from weldnn.core.dtype import BOOL
 from weldnn.core.errors import ModelError
 from weldnn.core.integers import ceil_div
-from weldnn.core.sizes.symbolic import Span, at_least, at_most
+from weldnn.core.sizes.symbolic import Span, at_least, at_most, known
 from weldnn.graph.compose import axes_of, axis_of
 from weldnn.graph.ir import Value
 from weldnn.graph.ops.movement import Expand, Slice, broadcast_shape
 from weldnn.onnx.operators.registry import (
-    Floats,
     Ints,
     Scope,
     Sizes,
@@ -116,7 +116,7 @@ def pad(
     g: Scope,
     x: Typed,
     pads: Sizes,
-    constant_value: Floats = None,
+    constant_value: Typed | None = None,
     axes: Ints = None,
     *,
     mode: str = "constant",
@@ -134,8 +134,15 @@ def pad(
         # A crop may reach on into the other side's padding.
         before[axis], after[axis] = (at_most(at_least(n, 0), size) for n in (first, last))
         kept[axis] = Span(at_least(-first, 0), size - before[axis] - after[axis])
-    x, fill = _narrow(g, x, kept), constant_value[0] if constant_value else value
-    return g.pad(x, tuple(before), tuple(after), mode, fill) if any(before + after) else x
+    x, sides = _narrow(g, x, kept), (tuple(before), tuple(after))
+    if all(known(side) == 0 for side in before + after):
+        return x
+    if constant_value and 0 not in constant_value.shape and mode == "constant":
+        if constant_value.data is None:
+            is_inside = g.pad(g.full(x.shape, True, BOOL), *sides)
+            return g.apply("where", is_inside, g.pad(x, *sides), g.reshape(constant_value, ()))
+        value = constant_value.data.item(0)
+    return g.pad(x, *sides, mode, value)
 
 
 @translates("DepthToSpace", "SpaceToDepth")

@@ -16,6 +16,7 @@ from weldnn.onnx.operators.registry import Declined, Floats, Ints, Scope, Sizes,
 
 _FIRST_OPSET_WITH_COORDINATES = 11
 _EXACT_IN_FLOAT32 = 2**24
+_FINEST_OPEN_SCALE = 64  # multiples of its reciprocal are exact
 _ASPECT_POLICIES = {"not_larger": min, "not_smaller": max}
 
 
@@ -113,10 +114,12 @@ def _extrapolated(g: Scope, op: Resize, x: Value, y: Value, filler: float) -> Va
 
 def _scaled(shape: Shape, scales: tuple[float, ...]) -> Shape:
     """The scaled shape. As in ONNX Runtime, products round to float32 first: 10 × 0.7 is 7."""
-    if is_open(shape) and len(scales) == len(shape) and all(s in range(1, 64) for s in scales):
-        whole = tuple(size * int(scale) for size, scale in zip(shape, scales, strict=True))
-        if all(size <= _EXACT_IN_FLOAT32 for size in whole):
-            return whole
+    is_dyadic = all(0 < s < 64 and s * _FINEST_OPEN_SCALE % 1 == 0 for s in scales)
+    if is_open(shape) and len(scales) == len(shape) and is_dyadic:
+        ratios = [*map(float.as_integer_ratio, map(float, scales))]
+        products = [size * above for size, (above, _) in zip(shape, ratios, strict=True)]
+        if all(product <= _EXACT_IN_FLOAT32 for product in products):
+            return tuple(n // below for n, (_, below) in zip(products, ratios, strict=True))
     with np.errstate(over="ignore"):
         sizes = [np.float32(int(size) * scale) for size, scale in zip(shape, scales, strict=False)]
     if len(scales) != len(shape) or not all(0 < s < math.inf for s in scales) or np.inf in sizes:

@@ -1,5 +1,7 @@
 """Operators that find indices, or that choose elements by their position."""
 
+import math
+
 from weldnn.core.dtype import BOOL, INT64
 from weldnn.core.errors import ModelError
 from weldnn.graph.compose import axis_of
@@ -65,14 +67,20 @@ def non_max_suppression(
     scores: Value,
     most: Ints = None,
     iou_threshold: Floats = None,
-    score_threshold: Floats = None,
+    score_threshold: Value | None = None,
     *,
     center_point_box: int = 0,
 ) -> Trimmed:
+    least = None
+    if score_threshold and 0 not in score_threshold.shape:
+        threshold = _scalar(g, "score_threshold", score_threshold)
+        least = -math.inf if score_threshold.data is None else score_threshold.data.item()
+        if score_threshold.data is None:
+            scores = g.apply("where", g.apply("less", threshold, scores), scores, -math.inf)
     op = NonMaxSuppression(
         max(one_number("max_output_boxes_per_class", most, 0), 0),
         one_number("iou_threshold", iou_threshold, 0.0),
-        one_number("score_threshold", score_threshold, 0.0) if score_threshold else None,
+        least,
         bool(center_point_box),
     )
     padded, length = g.outputs_of(op, boxes, scores)
@@ -87,10 +95,10 @@ def cum_sum(g: Scope, x: Typed, axis: Ints, *, exclusive: int = 0, reverse: int 
 
 
 @translates("Trilu")
-def trilu(g: Scope, x: Typed, k: Ints = None, *, upper: int = 1) -> Value:
+def trilu(g: Scope, x: Typed, k: Typed | None = None, *, upper: int = 1) -> Value:
     if len(x.shape) < 2:
         raise ModelError(f"the input must have at least 2 axes, got shape {x.shape}")
-    diagonal, edge = diagonals(g, *x.shape[-2:]), one_number("k", k, 0)
+    diagonal, edge = diagonals(g, *x.shape[-2:]), _scalar(g, "k", k) if k else 0
     is_kept = g.apply("less_equal", *((edge, diagonal) if upper else (diagonal, edge)))
     return g.apply("where", is_kept, x, 0)
 
@@ -124,3 +132,9 @@ def hardmax(g: Scope, x: Typed, *, axis: int | None = None) -> Value:
 def diagonals(g: Scope, rows: int, columns: int) -> Value:
     """Each cell's column minus its row: 0 on the main diagonal, and positive above it."""
     return g.apply("subtract", g.positions(columns), g.positions(rows, 1))
+
+
+def _scalar(g: Scope, name: str, x: Value) -> Value:
+    if (count := math.prod(x.shape)) != 1:
+        raise ModelError(f"{name} must be one number, got {count}")
+    return g.reshape(x, ())

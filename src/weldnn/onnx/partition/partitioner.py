@@ -34,7 +34,12 @@ from weldnn.onnx.fallback.runner import ALWAYS_IN_PYTHON, FallbackRunner
 from weldnn.onnx.network import Network, Operation, blaming, with_branches
 from weldnn.onnx.operators.registry import MAX_AXES, Trimmed, trimmed
 from weldnn.onnx.partition.assignment import Assignment, assign_partitions
-from weldnn.onnx.partition.support import find_fallbacks, find_shape_determining, find_unsupported
+from weldnn.onnx.partition.support import (
+    SHAPED_BY_DATA,
+    find_fallbacks,
+    find_shape_determining,
+    find_unsupported,
+)
 from weldnn.onnx.partition.translator import Context, Translator
 from weldnn.onnx.read.dtypes import infer_dtypes
 from weldnn.onnx.read.stored import network_state
@@ -208,7 +213,7 @@ class Partitioner:
             tensors = {**given, **translator.computed}
             found = {n: _open_axes(tensors[n], to_trim.get(n)) for n in read if n in tensors}
             for operation in fallbacks:  # any axis of its results may depend on an open size
-                if any(map(found.get, operation.reads)):
+                if operation.type in SHAPED_BY_DATA or any(map(found.get, operation.reads)):
                     found |= dict.fromkeys(operation.outputs, tuple(range(MAX_AXES)))
             open_axes = {name: found[name] for name in kept if found.get(name)}
             build = partial(self._partition, assignment, number + 1, deferred, constants)

@@ -12,6 +12,13 @@ NEVER_FOLDED = frozenset(
         *("Loop", "Scan", "SequenceMap"),  # their bodies may be random, or endless
     }
 )
+SHAPED_BY_DATA = frozenset(
+    {
+        *("Compress", "ImageDecoder", "NonZero", "StringNormalizer", "StringSplit", "Unique"),
+        *("ConcatFromSequence", "Loop", "SequenceAt"),
+    }
+)
+"""The fallbacks whose results may have other sizes in each run, though their inputs do not."""
 
 
 def find_unsupported(operations: Iterable[Operation], dtypes: Dtypes) -> dict[Operation, str]:
