@@ -12,7 +12,7 @@ from weldnn.core.system import system
 from weldnn.jit.code import Code, Source
 from weldnn.jit.compiler import load, load_routine, load_stored, loading_ahead
 from weldnn.jit.host import active_target
-from weldnn.runtime.pool import Execute, pool
+from weldnn.runtime.pool import Execute, pool, worker_code
 
 _PROGRESS_DELAY = 0.5  # seconds
 
@@ -23,9 +23,9 @@ def load_kernels(kernels: Any) -> list[Code]:
         return load_stored(kernels)
     target, helpers = active_target(), min(pool.allowed_threads(), system.allowed_cpus()) - 1
     with loading_ahead(kernels, target, helpers):
-        native_entry()  # a first run needs this and a team's code: compile them beside the kernels
+        native_entry()  # a first run needs these too, so they compile beside the kernels
         if helpers:
-            pool.team()
+            worker_code()
         return [load(source, target) for source in _with_progress(kernels)]
 
 

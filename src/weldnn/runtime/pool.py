@@ -14,6 +14,7 @@ import numpy as np
 from weldnn.core.system import system
 from weldnn.core.system.base import Thread
 from weldnn.core.window import whole_number
+from weldnn.jit.code import Code
 from weldnn.jit.compiler import load_routine
 from weldnn.runtime import team_words
 from weldnn.runtime.memory import Pages
@@ -27,6 +28,10 @@ _limit = ContextVar("limit", default=MAX_THREADS)
 Execute = Callable[[bytes], int]
 
 
+def worker_code() -> Code:
+    return load_routine(_EXECUTOR, "serve")
+
+
 class Team:
     """The words that some threads share in order to serve runs. The caller counts as the first.
 
@@ -34,7 +39,7 @@ class Team:
     """
 
     def __init__(self, threads: int) -> None:
-        self.serve = load_routine(_EXECUTOR, "serve")
+        self.serve = worker_code()
         length = team_words.MAILBOXES + threads * team_words.MAILBOX
         self._block = Pages(8 * length)
         self.address, self.threads, self.lock = self._block.address, threads, threading.RLock()
