@@ -1,5 +1,6 @@
-"""A file's first plan serves a later load, gives the same bits, and is never stale."""
+"""A file's plans serve a later load, give the same bits, and are never stale."""
 
+import mmap
 import os
 import pickle
 import subprocess
@@ -12,7 +13,8 @@ from onnx_models import parse
 
 import weldnn
 from weldnn.api.model import saved
-from weldnn.core.system import system
+from weldnn.api.model.plans import Plans
+from weldnn.core.system import snapshot, system
 from weldnn.graph.passes import constants
 from weldnn.jit import disk_cache
 from weldnn.jit.host import active_target, using_target
@@ -28,6 +30,13 @@ def readings(monkeypatch, tmp_path):
     found, read = [], reader.read_network
     monkeypatch.setattr(reader, "read_network", lambda file: found.append(None) or read(file))
     monkeypatch.setattr(disk_cache, "planner_digest", lambda: str(tmp_path))
+    return found
+
+
+@pytest.fixture
+def plannings(monkeypatch):
+    found, build = [], Plans._build
+    monkeypatch.setattr(Plans, "_build", lambda *a, **k: found.append(None) or build(*a, **k))
     return found
 
 
@@ -111,7 +120,24 @@ def quantized():
     return weldnn.quantize(network(), [X], tolerance=1, progress=False)
 
 
-@pytest.mark.parametrize("make", [network, halves, small_vectors, quantized])
+def tabulated():
+    """Its activation becomes a table."""
+    return parse(
+        "(float[1,32,12,12] x) => (float[?,?,?,?] y)",
+        """q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)  t = Tanh(d)
+        r = QuantizeLinear(t, u, z)  e = DequantizeLinear(r, u, z)  a = Conv(e, w, b)
+        y = Conv(a, v, c)""",
+        s=np.float32(0.02),
+        u=np.float32(0.008),
+        z=np.uint8(128),
+        w=weights(8, 32, 1, 1),
+        b=weights(8),
+        v=weights(8, 8, 1, 1),
+        c=weights(8),
+    )
+
+
+@pytest.mark.parametrize("make", [network, halves, small_vectors, quantized, tabulated])
 def test_no_weights_reach_the_cache_as_given_or_derived(readings, tmp_path, monkeypatch, make):
     model = weldnn.load(path := write(make(), tmp_path))
     written, write_entry = [], disk_cache.write
@@ -170,11 +196,34 @@ def test_a_changed_weight_is_seen_whatever_the_files_dates(readings, tmp_path):
     assert not np.array_equal(after, before)
 
 
-def test_external_data_is_read_each_time(readings, tmp_path):
+def test_external_data_is_part_of_the_key(readings, tmp_path):
     path = write(network(), tmp_path, save_as_external_data=True, location="data")
-    before = weldnn.load(path)(X)
+    before, model = weldnn.load(path)(X), weldnn.load(path)
     (2 * np.fromfile(tmp_path / "data", np.float32)).tofile(tmp_path / "data")
+    assert np.array_equal(model(X), before)
+    assert len(readings) == 1
+    assert np.array_equal(weldnn.load(path)(X), weldnn.load(onnx.load(path))(X))
     assert not np.array_equal(weldnn.load(path)(X), before)
+    (tmp_path / "data").unlink()
+    assert np.array_equal(pickle.loads(pickle.dumps(model))(X), before)
+    with pytest.raises(weldnn.ModelError, match="missing"):
+        weldnn.load(path)
+
+
+def test_plans_for_other_sizes_are_saved_and_share_their_weights(readings, plannings, tmp_path):
+    path = write(network("n,32,h,w"), tmp_path)
+    inputs = [X, X[:, :, :11].copy(), np.asfortranarray(X), X[:, :, :10].copy()]
+    expected = [*map(weldnn.load(path), inputs)]
+    plannings.clear()
+    model = weldnn.load(path)
+    assert all(map(np.array_equal, map(model, inputs), expected))
+    assert (len(readings), len(plannings)) == (1, 0)
+    model(np.concatenate([X, X], 2)[:, :, :, ::-1].transpose(0, 1, 3, 2))
+    assert plannings
+    programs = [slot.entry.program for slot in model._plans._slots.values()]
+    largest = {id(max(p._prepared.entries, key=lambda e: e.arrays[0].size)) for p in programs}
+    assert len(programs) > 2
+    assert len(largest) == 1
 
 
 @pytest.mark.parametrize(
@@ -227,13 +276,83 @@ def test_a_bad_index_is_still_an_error(readings, tmp_path):
 def test_each_load_draws_its_own_numbers(readings, tmp_path):
     path = write(parse("(float[64] x) => (float[64] y)", "y = RandomUniformLike(x)"), tmp_path)
     draws = {weldnn.load(path)(np.zeros(64, np.float32)).tobytes() for _ in range(3)}
-    assert len(draws) == 3
+    assert (len(draws), len(readings)) == (3, 1)
 
 
-def test_what_python_finishes_is_planned_each_time(readings, tmp_path):
-    path = write(parse("(float[4] x) => (int64[1,?] y)", "y = NonZero(x)"), tmp_path)
-    assert weldnn.load(path)([0, 1, 0, 1]).tolist() == [[1, 3]]
-    assert weldnn.load(path)([1, 0, 0, 0]).tolist() == [[0]]
+def test_restored_and_new_plans_draw_from_one_seeded_stream(readings, tmp_path):
+    model = parse("(float[a,b] x) => (float[?,?] y)", "y = RandomUniformLike<seed=3.0>(x)")
+    inputs = [np.zeros(shape, np.float32) for shape in [(2, 9), (2, 9), (700, 1), (2, 9)]]
+    weldnn.load(path := write(model, tmp_path))(inputs[0])
+    draws, expected = (map(weldnn.load(source), inputs) for source in (path, model))
+    assert all(map(np.array_equal, draws, expected))
+
+
+def test_partitions_after_a_size_from_the_data_are_saved(readings, plannings, tmp_path):
+    model = parse(
+        "(float[n] x) => (float16[?,?] y, float[3] c)",
+        """i = NonZero(x)  r = Squeeze(i, zero)  g = Gather(t, r)  p = MatMul(g, w)
+        y = Cast<to=10>(p)  c = Neg(k)""",
+        zero=np.zeros(1, np.int64),
+        t=weights(300, 64),
+        w=weights(64, 48),
+        k=weights(3),
+    )
+    path, plain = write(model, tmp_path), weldnn.load(model)
+    x, many = np.float32([0, 1, 0, 1] * 70), np.ones(280, np.float32)
+    expected = [plain(x), plain(many), plain(x * (np.arange(280) < 2))]
+    weldnn.load(path)(x)
+    readings.clear(), plannings.clear()
+    later = weldnn.load(path)
+    results = [later(x)]
+    assert (readings, plannings) == ([], [])
+    results += later(many), later(x * (np.arange(280) < 2))  # the last partition is planned anew
+    assert len(readings) == 1
+    for result, wanted in zip(results, expected, strict=True):
+        assert all(map(np.array_equal, result, wanted))
+        assert result[0].dtype == np.float16
+
+
+def test_a_loops_body_is_saved(readings, plannings, tmp_path):
+    model = parse(
+        "(float[2,64] x, int64 n) => (float[2,64] y)",
+        """y = Loop(n, "", x) <body = g(int64 i, bool c, float[2,64] s) => (bool d, float[2,64] t) {
+            d = Identity(c)  p = MatMul(s, w)  t = Tanh(p) }>""",
+        w=weights(64, 64),
+    )
+    path, x = write(model, tmp_path), weights(2, 64)
+    expected = weldnn.load(path)(x, 3)
+    plannings.clear()
+    assert np.array_equal(weldnn.load(path)(x, 3), expected)
+    assert not plannings
+
+
+def test_a_fallback_warns_at_each_load_and_its_plans_are_saved(readings, plannings, tmp_path):
+    model = parse("(float[3,3] x) => (float y)", "a = Relu(x)  d = Det(a)  y = Neg(d)")
+    path = write(model, tmp_path)
+    for _ in range(2):
+        plannings.clear()
+        with pytest.warns(UserWarning, match="Det"):
+            loaded = weldnn.load(path)
+        assert loaded(2 * np.eye(3, dtype=np.float32)) == -8
+    assert not plannings
+
+
+@pytest.mark.parametrize("is_mapped", [False, True])
+def test_overwriting_the_file_in_place_changes_nothing(readings, tmp_path, monkeypatch, is_mapped):
+    monkeypatch.setattr(snapshot, "LEAST_MAPPED_BYTES", 1 if is_mapped else 2**30)
+    monkeypatch.setattr(snapshot, "_is_on_disk", lambda _: True)
+    path = write(proto := network("n,32,h,w"), tmp_path)
+    (planned := weldnn.load(path))(X)
+    restored, plain = weldnn.load(path), weldnn.load(proto)
+    assert [*tmp_path.iterdir()] == [path]
+    with path.open("r+b") as file:
+        file.write(bytes(path.stat().st_size))
+    for model in planned, restored:
+        contents = model._plans._saved._journal.files[""].contents
+        assert isinstance(contents, mmap.mmap) == (is_mapped and sys.platform == "linux")
+        for x in X, np.tile(X, (1, 1, 4, 4)):
+            assert np.array_equal(model(x), plain(x))
+        assert np.array_equal(pickle.loads(pickle.dumps(model))(X), plain(X))
 
 
 @pytest.mark.parametrize("reason", ["switch", "size", "bytes"])
@@ -253,7 +372,7 @@ def test_a_damaged_entry_is_made_again(readings, tmp_path, monkeypatch):
         disk_cache, "write", lambda *entry: write_entry(*entry) or keys.append(entry[0])
     )
     expected = weldnn.load(path)(X)
-    plan = disk_cache.folder() / keys[-2]
+    plan = disk_cache.folder() / keys[-1]
     plan.write_bytes(plan.read_bytes()[:-1])
     readings.clear()
     for _ in range(2):

@@ -17,7 +17,7 @@ from weldnn.core.arrays import Array, Shape
 from weldnn.core.dtype import FLOAT32, INT64, DType
 from weldnn.core.sizes.symbolic import always_equal, known
 from weldnn.core.sizes.trace import value_of
-from weldnn.core.stored.derivations import derived
+from weldnn.core.stored.derivations import copied
 from weldnn.core.target import Target
 from weldnn.graph.ir import Node, Op, Value
 from weldnn.kernels.common.schedule import Packing, Schedule
@@ -60,8 +60,6 @@ class Lowering:
         self.placements: dict[Value, Callable[[Shape], Region]] = {}
         """Where a value had best be written, given the axis order that its producer wants."""
         self.faults: dict[str, Region] = {}
-        self.has_state = False
-        """Whether a run changes a constant."""
         self._store, self._is_preparing = store, False
         self._regions: dict[Value, list[Region]] = {}
         self._prepared: set[Buffer] = set()
@@ -226,8 +224,9 @@ class Lowering:
     def _copy_of_constant(self, value: Value, order: Shape) -> Region:
         data = value.data
         assert data is not None, f"{value} is read before it is written"
+        ordered = data.transpose(order)
         (copy,) = self.derive(
-            order, [data], lambda: [derived(np.require, data.transpose(order), None, ["C", "A"])]
+            order, [data], lambda: [copied(np.require(ordered, None, ["C", "A"]), ordered)]
         )
         return constant(copy).restrided(value.shape, strides_in_order(value.shape, order))
 

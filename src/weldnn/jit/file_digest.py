@@ -10,6 +10,7 @@ from __future__ import annotations
 import ctypes
 import os
 from _blake2 import blake2b
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,18 +22,25 @@ if TYPE_CHECKING:
     from weldnn.jit import Kernel, Value
 
 _BLOCK_BYTES = 8192
+_BLOCKS_AT_ONCE = 512
 _PASSES = 2
 _LANES = 8
 
 
-def file_digest(contents: Any) -> str:
-    """The digest of a buffer of bytes. It is the same in all processes that share a disk cache."""
+def file_digest(contents: Any, release: Callable[[], None] = lambda: None) -> str:
+    """The digest of a buffer of bytes. It is the same in all processes that share a disk cache.
+
+    `release` is called after each few megabytes, so that a mapped file is never resident at once.
+    """
     data, keys = np.frombuffer(contents, np.uint8), _keys()
     blocks = data.size // _BLOCK_BYTES
     sums = np.empty((blocks, _PASSES), np.uint64)
     if blocks:
         native = load_routine(__name__, "hash_blocks").function(None, *[ctypes.c_void_p] * 4)
-        native(data.ctypes.data, blocks, keys, sums.ctypes.data)
+        for first in range(0, blocks, _BLOCKS_AT_ONCE):
+            part = sums[first : first + _BLOCKS_AT_ONCE]
+            native(data.ctypes.data + first * _BLOCK_BYTES, len(part), keys, part.ctypes.data)
+            release()
     rest = data[blocks * _BLOCK_BYTES :].tobytes()
     return f"{data.size}:{blake2b(keys + sums.tobytes() + rest).hexdigest()}"
 

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 from weldnn.api.model.model import Model
 from weldnn.api.model.run_options import is_onnx_runtimes
-from weldnn.api.model.saved import Reading, SavedPlans
+from weldnn.api.model.saved import InnerPlans, SavedPlans
 from weldnn.api.model.source import ModelSource
 from weldnn.core.concurrency.imports import import_whole
+from weldnn.core.stored.derivations import Journal
 from weldnn.core.window import whole_number
 from weldnn.graph.options import disabled_set, precision_type
 from weldnn.onnx.file import ModelFile, read_file
@@ -48,7 +49,7 @@ def load(
     threads = None if threads is None else whole_number("threads", threads, least=1)
     given: object = model
     if isinstance(model, str | PathLike):
-        given = read_file(model)
+        given = read_file(model, takes_snapshots="saved_plans" not in disabled)
     elif hasattr(model, "read"):
         given = model.read()
     overrides, folder, output_path = _read_options(sess_options, given)
@@ -78,16 +79,17 @@ def _load(
     file: object, strict: bool, disabled: frozenset[str], threads: int | None, precision: str
 ) -> Model:
     """Make the `Model`. It gets saved plans only if it is a file that no option has changed."""
-    may_save = "saved_plans" not in disabled
-    if not (may_save and isinstance(file, ModelFile) and isinstance(file.contents, bytes)):
+    if not (isinstance(file, ModelFile) and file.snapshots):
         return Model(_read(file, strict, disabled)[0], disabled, threads, precision)
-    read = partial(_read_contents, file.path, strict, disabled)
     settings = strict, sorted(disabled), precision
-    saved = SavedPlans(file.contents, settings, read)
+    saved = SavedPlans(Journal(file.snapshots), settings, partial(_read, file, strict, disabled))
     return Model(saved.source(), disabled, threads, precision, saved)
 
 
-def _read(model: object, strict: bool, disabled: frozenset[str]) -> Reading:
+def _read(
+    model: object, strict: bool, disabled: frozenset[str], inner_plans: InnerPlans | None = None
+) -> tuple[ModelSource, bool]:
+    """The model's source, and whether reading it has warned."""
     import_whole("weldnn.onnx.partition.partitioner")
     import_whole("weldnn.onnx.read.reader")
     import_whole("weldnn.onnx.read.shapes")
@@ -96,16 +98,10 @@ def _read(model: object, strict: bool, disabled: frozenset[str]) -> Reading:
     from weldnn.onnx.read.shapes import inferred_outputs
 
     network = read_network(model)
-    partitioner = Partitioner(network, strict, disabled)
+    partitioner = Partitioner(network, strict, disabled, inner_plans=inner_plans)
     # In place, since the partitioner's network shares this list.
     network.outputs[:] = inferred_outputs(network, partitioner.known_shapes)
-    return partitioner.model_source(), network.constants.values()
-
-
-def _read_contents(path: Path, strict: bool, disabled: frozenset[str], contents: bytes) -> Reading:
-    """Read a file for `SavedPlans`. With external data it gives no constants, so none is saved."""
-    source, constants = _read(file := ModelFile(path, contents), strict, disabled)
-    return source, None if file.has_external_data else constants
+    return partitioner.model_source(), partitioner.has_warned
 
 
 def restore_source(strict: bool, disable: Collection[str] = (), **network: Any) -> ModelSource:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from weldnn.core.arrays import Array
-from weldnn.core.dtype import FLOAT32
+from weldnn.core.dtype import FLOAT32, INT8, INT16, INT32, UINT8
 from weldnn.core.epilogue import Epilogue, Requantization
 from weldnn.core.functions import nearest_within, prelu
 from weldnn.reference.elementwise import activate
@@ -30,6 +30,35 @@ def requantize(sums: Array, epilogue: Epilogue[Array]) -> Array:
     y = activate(y, activation) if slope is None else prelu(y, slope)
     y = _scaled(y, numbers.scale)
     return nearest_within(y, *numbers.bounds) + (numbers.zero or 0) if numbers.bounds else y
+
+
+def centred(codes: Array, zero: Array) -> Array:
+    """The codes less their zero point: in int8 if they fit, or else in int16."""
+    if codes.dtype == INT8 and not zero.any():
+        return codes
+    centred: Array = codes.astype(INT16) - zero.astype(INT16)
+    narrow = centred.astype(INT8)
+    return narrow if (narrow == centred).all() else centred
+
+
+def filter_sums(weight: Array) -> Array:
+    return np.asarray(weight.sum(tuple(range(1, weight.ndim)), INT32))
+
+
+def bias_in_steps(bias: Array, gain: Array) -> Array:
+    """`bias / gain` as whole numbers. NaN where it is not whole, up to float32's rounding."""
+    with np.errstate(all="ignore"):
+        steps = bias.astype(np.float64) / gain
+        return np.where(abs(np.rint(steps) - steps) <= abs(steps) * 2**-22, np.rint(steps), np.nan)
+
+
+def joined_offset(steps: Array, offset: Array | int = 0) -> Array:
+    return np.asarray(steps.astype(INT32) + offset)
+
+
+def table_entries(results: Array, low: int) -> Array:
+    """A function's codes as the bytes of a table, counted from the lowest code."""
+    return np.asarray(results.astype(int) - low).astype(UINT8)
 
 
 def _scaled(x: Array, factor: float | None) -> Array:

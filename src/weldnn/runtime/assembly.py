@@ -28,7 +28,7 @@ from weldnn.runtime.plan import (
 from weldnn.runtime.regions import Buffer, Region, Storage
 from weldnn.runtime.sizing import HEADER
 from weldnn.runtime.steps import ARENA, FAULTS, FIRST_SLOT, RECORD, SCRATCH, Step, Table, base
-from weldnn.runtime.store import Derived
+from weldnn.runtime.store import Derived, Named
 
 _PAGE = 4096
 _Places = dict[Buffer, tuple[int, int]]
@@ -56,7 +56,7 @@ class Assembly(NamedTuple):
     """A plan, with what it refers to by number and cannot hold."""
 
     plan: Plan
-    constants: Sequence[Array]
+    constants: Sequence[Array | Named]
     interludes: Sequence[Callable[[Array], None]] = ()
     derived: Sequence[Derived] = ()
     """Entries of a store that later plans can share for as long as this one lives."""
@@ -69,7 +69,6 @@ def assemble(
     faults: Mapping[str, Region] | None = None,
     entries: Sequence[Entry] = (),
     trace: SizeTrace | None = None,
-    has_state: bool = False,
 ) -> Assembly:
     """`preparations` are the parts of the prepare phase, each with its recipe.
 
@@ -101,7 +100,6 @@ def assemble(
         trace.symbols if trace else 0,
         tuple(faults),
         tuple(entries),
-        has_state,
     )
     arrays: list[Any] = [buffer.array for buffer in constants]
     return Assembly(plan, arrays, encoder.interludes)

@@ -125,8 +125,6 @@ class Plan:
     """The message for each kind of bad data that its kernels can meet."""
     entries: tuple[Entry, ...]
     """Of the forward and the backward phase."""
-    has_state: bool
-    """Whether a run changes one of its constants, as drawing random numbers does."""
 
     def explain(self) -> str:
         rows = [("#", "node", "kernel", "shape", "layout", "types", "fused")]

@@ -26,7 +26,7 @@ from weldnn.runtime.regions import Region
 from weldnn.runtime.sizing import HEADER
 from weldnn.runtime.steps import Step
 from weldnn.runtime.stopping import stop_if_requested, stop_request
-from weldnn.runtime.store import Derived, Store, allocations
+from weldnn.runtime.store import Derived, Named, Store, allocations
 
 # Nanoseconds after which Python gets a turn between two steps, to notice Ctrl-C or a request to
 # stop. Each turn may have to wait for the GIL, so only runs that can be stopped take many.
@@ -78,12 +78,14 @@ class Program:
         self._code, self._entry = load_kernels(plan.kernels), native_entry()
         self._words = np.frombuffer(plan.words, np.int64)
         code = np.array([kernel.address for kernel in self._code], np.int64)
-        self._tables = code, np.array([*map(address_of, constants)], np.int64)
+        places = [0 if isinstance(array, Named) else address_of(array) for array in constants]
+        self._tables = code, np.array(places, np.int64)
         self._addresses = tuple(map(address_of, (self._words, *self._tables)))
         self._outputs: dict[str, list[tuple[Shape, DType, Shape]]] = {}
         self._memory: dict[int, Shape] = {}
         self._latest: tuple[tuple[int, ...], Program] | None = None
-        lasting, self._prepared = constants[: plan.lasting_constants], None
+        lasting: Any = constants[: plan.lasting_constants]
+        self._prepared = None
         if not plan.phases[PREPARE].slots:
             self._prepared = self.prepare()
             self._constants, derived = lasting, [*derived, *self._prepared.entries]
@@ -112,6 +114,9 @@ class Program:
         def make(part: Preparation) -> list[Array]:
             arrays = [slabs.empty([nbytes], UINT8) for nbytes in part.results.values()]
             table[[*part.results]] = [*map(address_of, arrays)]
+            sources = {n: self._constants[n] for n in part.constants}
+            made = {n: source.make() for n, source in sources.items() if isinstance(source, Named)}
+            self._tables[1][[*made]] = [*map(address_of, made.values())]
             self.run_at(weights, PREPARE, prepared, steps=part.steps)
             return arrays
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,14 @@ class Derived:
     """Held so that no other array can take on their identities."""
 
 
+class Named(NamedTuple):
+    """A constant that only a prepare phase reads. It is made only if its results have to be."""
+
+    name: Hashable
+    """Equal names stand for equal contents."""
+    make: Callable[[], Array]
+
+
 class Store:
     """An entry lasts as long as a program or a layer holds it, so their bounds are the store's."""
 
@@ -23,9 +32,14 @@ class Store:
         self._entries = WeakCache()
 
     def derive(
-        self, key: Hashable, sources: Sequence[Array | None], make: Callable[[], Sequence[Array]]
+        self,
+        key: Hashable,
+        sources: Sequence[Array | Named | None],
+        make: Callable[[], Sequence[Array]],
     ) -> Derived:
-        return self._entries.get((key, *map(id, sources)), lambda: Derived(make(), sources))
+        names = (source.name if isinstance(source, Named) else id(source) for source in sources)
+        held = [source for source in sources if not isinstance(source, Named)]
+        return self._entries.get((key, *names), lambda: Derived(make(), held))
 
 
 shared_store = Store()

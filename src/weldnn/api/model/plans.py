@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import partial
 from operator import is_
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from weldnn.api.model.saved import SavedPlans
+from weldnn.api.model.saved import Save, SavedPlans, save_nothing
 from weldnn.api.model.source import (
     Continuation,
     ModelSource,
@@ -124,7 +125,6 @@ class Plans(PlanCache):
         super().__init__(PLANS_KEPT, PLAN_BYTES_KEPT)
         self._determining, self._disabled = source.shape_determining, disabled
         self._precision, self._saved = precision, saved
-        self._restored: Hashable = None
         self._latest_run: list[tuple[Progress, dict[str, _Sketch | None]]] = []
         self._store, self._recycler, self._planning = Store(), Recycler(), ForkSafeLock()
         open_axes = {
@@ -177,11 +177,14 @@ class Plans(PlanCache):
 
     def _inspect(self, progress: Progress, request: _Request) -> tuple[Planned, Part]:
         """A new plan with its graph. Unless there is one already, it also serves later runs."""
-        planned = self._plan(progress, request, keeps_graph=True)
-        if saved := self._saved:
-            saved.close()  # later plans share arrays with this one, whose making was not recorded
+        planned, save = self._plan(progress, request, keeps_graph=True)
         key, sizes = (progress, request.form), request.symbols
-        self.find_sized(key, sizes, lambda _: replace(planned, graph=None))
+
+        def make(name: Hashable) -> Planned:
+            save((progress.rest.key, request.form, name))
+            return replace(planned, graph=None)
+
+        self.find_sized(key, sizes, make)
         program = planned.program.at(sizes) if sizes else planned.program
         assert planned.graph
         assert program
@@ -190,16 +193,15 @@ class Plans(PlanCache):
         return planned, Part(planned.graph, program, *details)
 
     def _make(self, before: Progress, request: _Request, name: Hashable) -> Planned:
-        """A model's first plan may come from an earlier process, or be saved for a later one."""
-        saved, self._saved = self._saved, None
-        if not (saved and before is self._start):
-            return self._plan(before, request)
-        description = request.form, name
-        if found := saved.find(description):
-            self._restored = (before, request.form), name
-            return Planned(None, found[0], Program.load(found[1], recycler=self._recycler))
-        with saved.recording():
-            return self._plan(before, request, save=partial(saved.save, description))
+        """A plan may come from an earlier process, or else is saved for a later one."""
+        saved_as = before.rest.key, request.form, name
+        if self._saved and (found := self._saved.restore(saved_as, self._store, self._recycler)):
+            partition, program, fixed_by = found
+            before.fixed_by |= dict.fromkeys(fixed_by)
+            return self._linked(before, Planned(None, partition, program))
+        planned, save = self._plan(before, request)
+        save(saved_as)
+        return planned
 
     def _request(self, rest: Continuation, tensors: Tensors) -> _Request:
         form: list[Hashable] = []
@@ -254,16 +256,10 @@ class Plans(PlanCache):
         return given
 
     def _plan(
-        self,
-        before: Progress,
-        request: _Request,
-        *,
-        keeps_graph: bool = False,
-        save: Callable[[Partition, Program, Sequence[Array]], None] | None = None,
-    ) -> Planned:
-        with self._planning:
-            self.discard(self._restored)  # it shares no weights with the plans that are made here
-            self._restored = None
+        self, before: Progress, request: _Request, *, keeps_graph: bool = False
+    ) -> tuple[Planned, Save]:
+        """A new plan, and a function that saves it under a name."""
+        with self._planning, self._saved.recording() if self._saved else nullcontext():
             trace = SizeTrace()
             try:
                 graph, partition, assembly = self._build(before.rest, request.tensors, trace)
@@ -281,20 +277,24 @@ class Plans(PlanCache):
                 log_primitive("# sizes are fixed", f"as symbols they gave {error!r}")
             finally:
                 trace.close()
-            program = Program.load(assembly, self._store, self._recycler)
-            planned = Planned(graph if keeps_graph else None, partition, program)
-            if save:
-                save(partition, program, assembly.constants)
+            load = partial(Program.load, store=self._store, recycler=self._recycler)
+            if self._saved:
+                program, save = self._saved.load_new(partition, assembly, [*before.fixed_by], load)
+            else:
+                program, save = load(assembly), save_nothing
             if keeps_graph:
                 _pin_sizes(graph)
-            plans, nbytes = before.plans + 1, before.nbytes + footprint([planned])
-            self.capacity = max(self.capacity, _SHAPES_KEPT_AT_LEAST * plans)
-            self.byte_limit = max(self.byte_limit, _SHAPES_KEPT_AT_LEAST * nbytes)
-            if rest := planned.partition.following:
-                planned.progress = self._progresses.get(
-                    rest.key, lambda: Progress(rest, plans, nbytes)
-                )
-            return planned
+            planned = Planned(graph if keeps_graph else None, partition, program)
+            return self._linked(before, planned), save
+
+    def _linked(self, before: Progress, planned: Planned) -> Planned:
+        """Give a new plan the progress that follows it, and the cache room for a whole run."""
+        plans, nbytes = before.plans + 1, before.nbytes + footprint([planned])
+        self.capacity = max(self.capacity, _SHAPES_KEPT_AT_LEAST * plans)
+        self.byte_limit = max(self.byte_limit, _SHAPES_KEPT_AT_LEAST * nbytes)
+        if rest := planned.partition.following:
+            planned.progress = self._progresses.get(rest.key, lambda: Progress(rest, plans, nbytes))
+        return planned
 
     def _build(
         self, rest: Continuation, tensors: Tensors, trace: SizeTrace, *, pins: bool = False

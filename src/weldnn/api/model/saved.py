@@ -1,19 +1,19 @@
-"""Keeps the first plan of a model's file on disk, so that a later process need not read or plan.
+"""Keeps the plans of a model's file on disk, so that a later process need not read or plan.
 
-An entry has the plan's code and words, but no weights. It says where in the file they lie, and how
+An entry has a plan's code and words, but no weights. It says where in the files they lie, and how
 planning derived others from them. They are derived and packed again from there. A plan with an
 array that cannot be accounted for in that way is not saved.
 """
 
 from __future__ import annotations
 
-import hashlib
 import io
 import pickle
 import sys
-import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from types import MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,231 +21,210 @@ import numpy as np
 from weldnn.api.model.source import ModelSource, Partition
 from weldnn.core.arrays import Array
 from weldnn.core.concurrency.locks import ForkSafeLock
-from weldnn.core.stored.derivations import (
-    Block,
-    Call,
-    InFile,
-    Journal,
-    Repeated,
-    bytes_of,
-    owner_of,
-)
+from weldnn.core.errors import WeldnnError
+from weldnn.core.stored.derivations import UNPICKLABLE, Counter, Files, InFile, Journal, View
 from weldnn.core.system.installation import installed_version
+from weldnn.core.system.snapshot import LEAST_MAPPED_BYTES
 from weldnn.jit import disk_cache
 from weldnn.jit.file_digest import file_digest
 from weldnn.runtime import Program
 from weldnn.runtime.assembly import Assembly
-from weldnn.runtime.memory import Slabs
+from weldnn.runtime.memory import Recycler, Slabs
 from weldnn.runtime.plan import Plan
+from weldnn.runtime.store import Named, Store
 
 MOST_ENTRY_BYTES = disk_cache.BYTES_LIMIT // 8
-_SMALL = 2**15  # bytes. Planning may swap an array up to this size for an equal one.
-_PREFIX = 64
-_MOST_MISSES = 8  # each takes a search of the whole file
 
-Reading = tuple[ModelSource, Collection[Any] | None]
-"""With the constants as the file has them, or None if the model depends on other files too."""
+InnerPlans = Callable[[int, ModelSource], "SavedPlans"]
+"""Gives the saved plans of a model within the model, such as a loop's body, by its number."""
+Read = Callable[[InnerPlans], tuple[ModelSource, bool]]
+"""Reads the model, and also tells whether that has warned."""
+Save = Callable[[object], None]
+
+
+def save_nothing(request: object) -> None:
+    """The `Save` of a plan that cannot be saved."""
 
 
 class SavedPlans:
-    """`settings` are all that the plans depend on, besides the file, the code and the request."""
+    """The plans of one model in the disk cache.
 
-    def __init__(self, file: bytes, settings: object, read: Callable[[bytes], Reading]) -> None:
-        self._file: bytes | None = file
-        self._read, self._lock = read, ForkSafeLock()
+    A partition is saved by pickling. If it holds methods of the object that builds the model's
+    graphs, they are saved by name, and the model is read when one of them is called.
+    """
+
+    def __init__(self, journal: Journal, settings: object, read: Read) -> None:
+        """`settings` are all that plans depend on, besides the files, the code and the request."""
+        self._journal, self._read, self._lock = journal, read, ForkSafeLock()
         self._source: ModelSource | None = None
-        self._originals: _Originals | None = None
-        self._journal: Journal | None = Journal()
-        """Until the first plan is found or made."""
-        self._onnx = _onnx_versions()
-        identity = file_digest(file), disk_cache.planner_digest(), self._onnx
-        self._name = repr((identity, settings))
+        self._onnx, self._settings = _onnx_versions(), settings
+        self._name = repr((disk_cache.planner_digest(), self._onnx, settings))
+        self._digests: dict[str, str] = {}
 
     def source(self) -> ModelSource:
-        """That of a file with a saved plan reads the model only when it has to."""
-        if (entry := disk_cache.read(self._key("signature"))) is None:
-            return self._real_source()
-        return ModelSource(
-            build=lambda tensors: self._real_source().build(tensors),
-            state=lambda: self._real_source().state(),
-            **pickle.loads(entry),
-        )
+        """That of files which have been read before reads them only when it has to."""
+        files = self._journal.files
+        if locations := disk_cache.read(files_key := self._key("files")):
+            with suppress(WeldnnError, OSError):  # reading gives the better message
+                for location in pickle.loads(locations):
+                    files[location]  # which takes its snapshot
+                if entry := disk_cache.read(self._key("signature")):
+                    return ModelSource(
+                        build=lambda tensors: self._real_source().build(tensors),
+                        state=lambda: self._real_source().state(),
+                        **pickle.loads(entry),
+                    )
+        source = self._real_source()
+        if not self._has_warned:  # or else each load has to read, in order to warn
+            plain = {name: value for name, value in vars(source).items() if not callable(value)}
+            self._write(self._key("signature"), pickle.dumps(plain))
+            self._write(files_key, pickle.dumps([*files]))
+        return source
 
-    def find(self, request: object) -> tuple[Partition, Assembly] | None:
-        file = self._file
-        if file is None or (found := disk_cache.read(self._key(request))) is None:
+    def restore(
+        self, request: object, store: Store, recycler: Recycler
+    ) -> tuple[Partition, Program, Sequence[str]] | None:
+        """The partition, program and notes that were saved for this request."""
+        if (found := disk_cache.read(self._key(request))) is None:
             return None
-        partition, plan, pickled, places = _Entry(*pickle.loads(found))
-        blocks: list[Block] = pickle.loads(pickled)
-        lasting = {number for number, _ in places[: plan.lasting_constants]}
-        known, slabs = dict[Block, Array](), Slabs()
-        for number, block in enumerate(blocks):
-            # What is only packed is read where it lies, aligned or not.
-            known[block] = contents = block.memory(file, dict(known))
-            if number in lasting:
-                known[block] = slabs.empty([block.nbytes], np.uint8)
-                known[block][:] = contents
-        self.close()
-        return partition, Assembly(plan, [known[blocks[n]][offset:] for n, offset in places])
+        files, unpickler = self._journal.files, pickle.Unpickler(io.BytesIO(found))
+        unpickler.persistent_load = self._restored_part  # type: ignore[method-assign]
+        partition, plan, views, notes = _Entry(*unpickler.load())
+        slabs, count = Slabs(), plan.lasting_constants
+        lasting = [
+            store.derive(view.block.name, (), partial(_lasting_memory, self._journal, view, slabs))
+            for view in views[:count]
+        ]
+        constants: list[Array | Named] = [
+            *(e.arrays[0][v.placement.offset :] for e, v in zip(lasting, views, strict=False)),
+            *(_named(view, partial(_array, files, view)) for view in views[count:]),
+        ]
+        program = Program.load(Assembly(plan, constants, derived=lasting), store, recycler)
+        _release(files)
+        return partition, program, notes
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        """The first plan is made and saved within this."""
+        """Every plan is made within this, since later ones share arrays with it."""
         try:
-            with self._recording():
+            with self._journal.recording():
                 yield
         finally:
-            self.close()
+            _release(self._journal.files)
 
-    def close(self) -> None:
-        """No plan will be saved from now on, so free what that would take."""
-        self._journal = self._originals = None
+    def load_new(
+        self,
+        partition: Partition,
+        assembly: Assembly,
+        notes: Sequence[str],
+        load: Callable[[Assembly], Program],
+    ) -> tuple[Program, Save]:
+        """Load a new plan, so that it shares packed weights with restored ones.
 
-    def save(
-        self, request: object, partition: Partition, program: Program, constants: Sequence[Array]
-    ) -> None:
-        """Unless Python has a part in its runs, or they change it, or it would take weights."""
-        source, journal, originals = self._source, self._journal, self._originals
-        if not (source and journal and originals) or partition.finish or program.plan.has_state:
-            return
-        blocks = _Blocks(journal)
-        places = [*map(blocks.place, constants)]
-        if (recipes := blocks.pickled(originals)) is None:
-            return
-        entry = pickle.dumps((partition, program.stored_plan(), recipes, places))
-        if len(entry) > MOST_ENTRY_BYTES or _onnx_versions() != self._onnx:
-            return
-        disk_cache.write(self._key(request), entry)
-        signature = vars(source).items()
-        plain = {name: value for name, value in signature if not callable(value)}
-        disk_cache.write(self._key("signature"), pickle.dumps(plain))
+        The function saves it for a request, unless that would take weights.
+        """
+        arrays: Any = assembly.constants
+        views, count = [*map(self._journal.recipe, arrays)], assembly.plan.lasting_constants
+        constants = [
+            _named(view, partial(np.asarray, array)) if view and number >= count else array
+            for number, (view, array) in enumerate(zip(views, arrays, strict=True))
+        ]
+        program, stream = load(assembly._replace(constants=constants)), io.BytesIO()
+        if all(views):
+            pickler = pickle.Pickler(stream)
+            pickler.persistent_id = self._saved_part  # type: ignore[method-assign]
+            with suppress(*UNPICKLABLE):
+                pickler.dump((partition, program.stored_plan(), views, notes))
+                return program, lambda request: self._write(self._key(request), stream.getvalue())
+        return program, save_nothing
 
-    def _recording(self) -> AbstractContextManager[None]:
-        journal = self._journal  # which another thread may drop
-        return journal.recording() if journal else nullcontext()
+    def _saved_part(self, thing: Any) -> View | str | None:
+        """Every array passes through here, and none comes out with its elements."""
+        if isinstance(thing, np.ndarray):
+            if view := self._journal.recipe(thing):
+                return view
+            raise pickle.PicklingError("an array is neither in the file nor derived from it")
+        is_method = isinstance(thing, MethodType) and thing.__self__ is self._builder()
+        return thing.__name__ if is_method else None
+
+    def _restored_part(self, part: View | str) -> Any:
+        if isinstance(part, str):
+            return partial(self._call_builder, part)
+        array = _array(self._journal.files, part).copy()
+        self._journal.enter_copy(array, part)  # the next partition may be planned with it
+        return array
+
+    def _call_builder(self, method: str, *arguments: Any) -> Any:
+        return getattr(self._builder(), method)(*arguments)
+
+    def _builder(self) -> object:
+        return self._real_source().build.__self__  # type: ignore[attr-defined]
 
     def _key(self, request: object) -> str:
-        return disk_cache.key_for(f"{self._name}{request!r}")
+        for location, file in self._journal.files.items():
+            if location not in self._digests:
+                self._digests[location] = file_digest(file.contents, file.release)
+        return disk_cache.key_for(f"{self._name}{sorted(self._digests.items())}{request!r}")
+
+    def _write(self, key: str, entry: bytes) -> None:
+        if len(entry) <= MOST_ENTRY_BYTES and _onnx_versions() == self._onnx:
+            disk_cache.write(key, entry)
 
     def _real_source(self) -> ModelSource:
         with self._lock:
             if self._source is None:
-                assert self._file is not None
-                with self._recording():
-                    source, constants = self._read(self._file)
-                if constants is None:
-                    self.close()
-                elif self._journal:
-                    self._originals = _Originals(self._file, constants)
-                self._source = source
-            self._file = None
+                with self.recording():
+                    inner = partial(_inner_plans, self._journal, self._settings, self._digests)
+                    self._source, self._has_warned = self._read(inner)
             return self._source
 
 
 class _Entry(NamedTuple):
     partition: Partition
     plan: Plan
-    blocks: bytes
-    """A pickle of their list."""
-    places: list[tuple[int, int]]
-    """The block of each of the plan's constants, and how far into that its first element lies."""
+    constants: list[View]
+    notes: Sequence[str]
 
 
-class _Originals:
-    """Where the constants lie whose very bytes are in the file. It keeps none of them alive."""
-
-    def __init__(self, file: bytes, constants: Iterable[Any]) -> None:
-        self._large: dict[int, tuple[weakref.ref[Array], int]] = {}
-        self._small: dict[bytes, int] = {}
-        end, misses = 0, 0  # each is looked for after the one before
-        for array in (owner_of(c) for c in constants if isinstance(c, np.ndarray)):
-            if not _is_plain(array) or misses > _MOST_MISSES:
-                continue
-            contents = bytes_of(array).data
-            if array.dtype.kind in "biu" and array.nbytes < _PREFIX:
-                offset = file.find(contents, end, end + _SMALL)  # sizes are often encoded otherwise
-            elif (offset := _find(file, contents, end)) < 0:
-                offset, misses = _find(file, contents, 0), misses + 1
-            if offset < 0:
-                continue
-            end = offset + array.nbytes if array.nbytes >= _PREFIX or offset < end else end
-            if array.nbytes <= _SMALL:
-                self._small[hashlib.sha256(contents).digest()] = offset
-            else:
-                self._large[id(array)] = weakref.ref(array), offset
-
-    def origin(self, array: Array) -> InFile | Repeated | None:
-        """How to fill an array without holding more of it than one number, if there is a way."""
-        if not _is_plain(array):
-            return None
-        if (found := self._large.get(id(array))) and found[0]() is array:
-            return InFile(found[1])
-        contents = bytes_of(array)
-        if (
-            array.nbytes <= _SMALL
-            and (key := hashlib.sha256(contents.data).digest()) in self._small
-        ):
-            return InFile(self._small[key])
-        elements = contents.reshape(-1, array.itemsize)
-        return Repeated(elements[0].tobytes()) if (elements == elements[0]).all() else None
+def _inner_plans(
+    journal: Journal, outer: object, digests: dict[str, str], number: int, source: ModelSource
+) -> SavedPlans:
+    inner = SavedPlans(journal.for_inner_model(), (outer, number), lambda _: (source, False))
+    inner._digests = digests
+    return inner
 
 
-class _Blocks:
-    """Numbers the allocations that hold a plan's constants."""
-
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
-        self._numbers: dict[Block, int] = {}
-        self._derived: dict[Block, Array] = {}
-
-    def place(self, array: Array) -> tuple[int, int]:
-        block, placement = self._journal.view(array)
-        if isinstance(block.origin, Call):
-            self._derived[block] = owner_of(array)
-        return self._numbers.setdefault(block, len(self._numbers)), placement.offset
-
-    def pickled(self, originals: _Originals) -> bytes | None:
-        """None unless each block can be made again, to the bit, from the file."""
-        try:
-            _WeightlessPickler(stream := io.BytesIO(), originals).dump([*self._numbers])
-        except (pickle.PicklingError, AttributeError, RecursionError):  # as for a local function
-            return None
-        known: dict[Block, Array] = {}
-        for block, array in self._derived.items():
-            if not np.array_equal(block.memory(b"", dict(known)), bytes_of(array)):
-                return None
-            known[block] = bytes_of(array)
-        return stream.getvalue()
+def _named(view: View, make: Callable[[], Array]) -> Named:
+    return Named((view.block.name, view.placement.offset), make)
 
 
-class _WeightlessPickler(pickle.Pickler):
-    """Every array passes through here, and none comes out with its elements."""
+def _array(files: Files, view: View) -> Array:
+    """What is only packed is read where it lies, aligned or not, and one weight at a time."""
+    if view.block.nbytes >= LEAST_MAPPED_BYTES // 16:
+        _release(files)
+    return view.placement.within(view.block.memory(files, {}))
 
-    def __init__(self, stream: io.BytesIO, originals: _Originals) -> None:
-        super().__init__(stream)
-        self._originals = originals
 
-    def reducer_override(self, thing: Any) -> Any:
-        if isinstance(thing, np.ndarray):
-            raise pickle.PicklingError("an array is neither in the file nor derived from it")
-        if isinstance(thing, Block) and isinstance(thing.origin, np.ndarray):
-            return Block, (thing.nbytes, self._originals.origin(thing.origin) or thing.origin)
-        return NotImplemented
+def _lasting_memory(journal: Journal, view: View, slabs: Slabs) -> list[Array]:
+    """An aligned copy of the block. A large table stays in the file, since runs read few rows."""
+    block, files = view.block, journal.files
+    if isinstance(block.origin, Counter):
+        return [journal.stream(block.origin).counter]
+    memory = block.memory(files, {})
+    if isinstance(block.origin, InFile) and block.nbytes >= LEAST_MAPPED_BYTES:
+        return [memory]
+    copy = slabs.empty([block.nbytes], np.uint8)
+    copy[:] = memory
+    _release(files)
+    return [copy]
+
+
+def _release(files: Files) -> None:
+    for file in [*files.values()]:
+        file.release()
 
 
 def _onnx_versions() -> tuple[str | None, str | None]:
     """The one that runs, or would, and the installed one. onnx infers types and folds constants."""
     installed = installed_version("onnx")
     return getattr(sys.modules.get("onnx"), "__version__", installed), installed
-
-
-def _is_plain(array: Array) -> bool:
-    return bool(array.size) and array.flags.c_contiguous and not array.dtype.hasobject
-
-
-def _find(file: bytes, contents: memoryview, start: int) -> int:
-    """As `file.find`, which is slow to prepare for long contents."""
-    offset = file.find(contents[:_PREFIX], start)
-    return (
-        offset if offset < 0 or file.startswith(contents, offset) else file.find(contents, offset)
-    )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -47,8 +47,8 @@ class Continuation:
     """For each tensor, the axes whose sizes may differ from run to run."""
     sizes: frozenset[str] = frozenset()
     """The tensors that hold sizes, besides the model's shape-determining ones."""
-    key: Hashable = None
-    """Those with equal keys are alike, and share their plans."""
+    key: str = ""
+    """Those with equal keys are alike, and share their plans, also between processes."""
 
 
 @dataclass(frozen=True)

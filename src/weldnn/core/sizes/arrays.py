@@ -7,6 +7,7 @@ import numpy as np
 from weldnn.core.arrays import Array, Shape
 from weldnn.core.dtype import DType
 from weldnn.core.sizes.symbolic import is_open
+from weldnn.core.stored.derivations import from_sizes
 
 
 class OpenArray(NamedTuple):
@@ -20,7 +21,7 @@ class OpenArray(NamedTuple):
         return self.elements.shape
 
     def pinned(self) -> Array:
-        return np.array([*map(int, self.elements.flat)], self.dtype).reshape(self.shape)
+        return from_sizes(np.array([*map(int, self.elements.flat)], self.dtype).reshape(self.shape))
 
 
 def size_array(elements: Any, dtype: DType) -> Array | OpenArray:

@@ -13,6 +13,7 @@ from weldnn.core.dtype import FLOAT32, DType
 from weldnn.core.errors import ArgumentError
 from weldnn.core.expression import Expression, Operand, call, cast, multiply
 from weldnn.core.sizes.symbolic import is_open, same_shape
+from weldnn.core.stored.derivations import copied
 from weldnn.graph.ir import Graph, Op, Value, constant_value
 from weldnn.graph.ops.elementwise import Elementwise
 from weldnn.graph.ops.movement import Concat, Expand, Pad, Reshape, Transpose, slice_along
@@ -157,7 +158,8 @@ class Basics:
 def shared_constant(data: Array, name: str = "") -> Value:
     """Equal small constants become one array, so that plans share the weights packed with them."""
     if data.size <= _MOST_SHARED_ELEMENTS:
-        data = _small_constants.get((data.shape, data.dtype, data.tobytes()), lambda: data)
+        key = data.shape, data.dtype, data.tobytes()
+        data = copied(_small_constants.get(key, data.copy), data)
     return constant_value(data, name)
 
 

@@ -4,6 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, pairwise, zip_longest
 
 import numpy as np
@@ -12,6 +13,7 @@ from weldnn.core.arrays import Array, Shape
 from weldnn.core.dtype import DType
 from weldnn.core.errors import ArgumentError, ArgumentTypeError
 from weldnn.core.sizes.symbolic import Span, known, typical
+from weldnn.core.stored.derivations import derived
 from weldnn.graph.ir import Node, Value
 from weldnn.graph.lowering import KernelOp, Lowering, channels_last
 from weldnn.kernels.movement.reorder import reorder_steps
@@ -39,7 +41,7 @@ class Reshape(Movement):
         return [self.shape]
 
     def evaluate(self, x: Array) -> Sequence[Array]:
-        return [x.reshape(self.shape)]
+        return [derived(np.reshape, x, self.shape)]
 
     def lower(self, plan: Lowering, node: Node) -> None:
         (x,) = node.operands
@@ -164,7 +166,7 @@ class Pad(PadOp):
 
     def evaluate(self, x: Array) -> Sequence[Array]:
         sides = list(zip(self.before, self.after, strict=True))
-        return [np.pad(x, sides, constant_values=self.fill)]
+        return [derived(partial(np.pad, constant_values=self.fill), x, sides)]
 
     def border_steps(
         self, plan: Lowering, src: Region, dst: Region, border: tuple[slice, ...]
@@ -184,7 +186,7 @@ class Concat(Movement):
         return [(*lead, sum(part[self.axis] for part in parts), *tail)]
 
     def evaluate(self, *parts: Array) -> Sequence[Array]:
-        return [np.concatenate(parts, self.axis)]
+        return [derived(np.concatenate, parts, self.axis)]
 
     def lower(self, plan: Lowering, node: Node) -> None:
         largest = max(node.operands, key=lambda part: typical(part.shape[self.axis]))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from weldnn.core.arrays import Array, Shape
 from weldnn.core.dtype import BOOL, DType
 from weldnn.core.errors import ArgumentError, ArgumentTypeError, check_choice
 from weldnn.core.expression import Expression, Operand, call
+from weldnn.core.stored.derivations import derived
 from weldnn.graph.ir import Node
 from weldnn.graph.lowering import KernelOp, Lowering
 from weldnn.graph.ops.elementwise import aligned, leading_order
@@ -57,14 +59,13 @@ class Reduce(KernelOp):
         """Integers wrap, and their mean rounds toward zero."""
         terms = evaluate(self.expression, operands)
         _, identity, dtype = reducer_for(self.function, terms.dtype)
+        reduce = partial(_FUNCTIONS[self.function].reduce, keepdims=True, initial=identity)
         with np.errstate(all="ignore"):
-            result = _FUNCTIONS[self.function].reduce(
-                terms, self.axes, dtype, keepdims=True, initial=identity
-            )
+            result = derived(reduce, terms, self.axes, dtype)
         if self.function == "mean":
             count = np.array(math.prod(terms.shape[axis] for axis in self.axes), dtype)
             result = evaluate(call("divide", 2), [result, count])
-        return [np.asarray(result, terms.dtype)]
+        return [derived(np.asarray, result, terms.dtype)]
 
     def lower(self, plan: Lowering, node: Node) -> None:
         shape = broadcast_shape(*(value.shape for value in node.operands))

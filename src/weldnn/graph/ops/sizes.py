@@ -7,6 +7,7 @@ import numpy as np
 
 from weldnn.core.arrays import Array, Shape
 from weldnn.core.dtype import INT64, DType
+from weldnn.core.stored.derivations import derived
 from weldnn.graph.ir import Node
 from weldnn.graph.lowering import KernelOp, Lowering
 from weldnn.kernels.movement.generate import iota_step, store_numbers
@@ -25,7 +26,7 @@ class Numbers(KernelOp):
         return [INT64]
 
     def evaluate(self) -> Sequence[Array]:
-        return [np.array(self.numbers, np.int64)]
+        return [derived(np.array, self.numbers, np.int64)]
 
     def lower(self, plan: Lowering, node: Node) -> None:
         plan.emit(node, self.label, [store_numbers(plan.write(node.output, [0]), self.numbers)])
@@ -44,7 +45,7 @@ class Iota(KernelOp):
         return [INT64]
 
     def evaluate(self) -> Sequence[Array]:
-        return [np.arange(self.length, dtype=np.int64)]
+        return [derived(np.arange, 0, self.length, 1, np.int64)]
 
     def lower(self, plan: Lowering, node: Node) -> None:
         plan.emit(node, self.label, [iota_step(plan.write(node.output, [0]))])

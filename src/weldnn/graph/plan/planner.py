@@ -107,7 +107,6 @@ def plan_graph(graph: Graph, options: PlanOptions) -> Assembly:
         faults=lowering.faults,
         entries=lowering.entries,
         trace=options.trace,
-        has_state=lowering.has_state,
     )
     return assembly._replace(derived=lowering.held)
 

@@ -13,6 +13,7 @@ from weldnn.graph.ir import Value
 from weldnn.graph.ops.conv import Conv
 from weldnn.graph.ops.random import Uniform
 from weldnn.onnx.fallback.stand_ins import blends, reduces
+from weldnn.onnx.finish import trimmed
 from weldnn.onnx.network import Operation
 from weldnn.onnx.operators.registry import (
     ELEMENTS,
@@ -21,7 +22,6 @@ from weldnn.onnx.operators.registry import (
     Scope,
     Trimmed,
     check_shape_limits,
-    trimmed,
 )
 from weldnn.onnx.size_guard import guard_size
 from weldnn.reference.elementwise import evaluate

@@ -10,9 +10,11 @@ from weldnn.core.arrays import Shape
 from weldnn.core.dtype import COMPUTED, FLOAT32, FLOAT64, HALVES, DType
 from weldnn.core.errors import ModelError
 from weldnn.core.expression import Operand, applied, call, cast, multiply, multiply_add, subtract
+from weldnn.core.random_stream import Stream
+from weldnn.core.stored.derivations import recorded_stream
 from weldnn.graph.ir import Value
 from weldnn.graph.ops.indexing.along_axis import CumSum
-from weldnn.graph.ops.random import Stream, Uniform
+from weldnn.graph.ops.random import Uniform
 from weldnn.onnx.network import Operation
 from weldnn.onnx.operators.registry import Converted, Declined, Scope, Shaped, Typed, translates
 from weldnn.onnx.operators.selection import diagonals
@@ -99,7 +101,8 @@ def eye_like(g: Scope, like: Shaped, *, dtype: int | None = None, k: int = 0) ->
 def _uniform(g: Scope, shape: Shape, dtype: DType, seed: float | None) -> Value:
     if dtype not in {FLOAT32, FLOAT64}:
         raise ModelError(f"it draws floats, and not {dtype}")
-    return g.add(Uniform(tuple(shape), dtype, _streams.setdefault(g.operation, Stream(seed))))
+    stream = recorded_stream(g.operation.outputs[0], seed) or Stream(seed)
+    return g.add(Uniform(tuple(shape), dtype, _streams.setdefault(g.operation, stream)))
 
 
 def _dtype(code: int | None, like: Value | None) -> DType:

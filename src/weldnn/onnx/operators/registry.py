@@ -14,7 +14,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar, get_args, get_origin
 
 import numpy as np
 
-from weldnn.core.arrays import Array, Shape, check_size
+from weldnn.core.arrays import Shape, check_size
 from weldnn.core.dtype import COMPUTED, HALVES
 from weldnn.core.errors import ModelError
 from weldnn.graph.compose import Composer
@@ -75,10 +75,6 @@ class Trimmed(NamedTuple):
     @property
     def shape(self) -> Shape:
         return self.padded.shape
-
-
-def trimmed(padded: Array, axis: int, length: Array) -> Array:
-    return padded[*(slice(None),) * axis, : length.item()].copy()
 
 
 class Scope(Composer):

@@ -17,6 +17,9 @@ class Assignment:
     """Those that each partition's operations read."""
     last_read: dict[str, int]
     """For each tensor, the last partition that reads it."""
+    numbered: list[Operation]
+    """Every operation, also those in branches, in an order that is the same in any process."""
+    numbers: dict[Operation, int]
 
 
 def assign_partitions(
@@ -41,8 +44,11 @@ def assign_partitions(
         partitions[number].append(operation)
     reads = [[name for op in with_branches(ops) for name in op.reads] for ops in partitions]
     reads[-1] += outputs
+    numbered = [*with_branches(operations)]
     return Assignment(
         partitions,
         [{name: constants[name] for name in names if name in constants} for names in reads],
         {name: number for number, names in enumerate(reads) for name in names},
+        numbered,
+        {operation: number for number, operation in enumerate(numbered)},
     )

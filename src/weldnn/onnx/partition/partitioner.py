@@ -1,19 +1,20 @@
 """Runs a network as partitions: each is a graph of kernels and the fallbacks that follow it."""
 
 import hashlib
+import pickle
 import warnings
 from collections.abc import Collection, Hashable, Mapping
-from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from inspect import currentframe
-from itertools import takewhile
+from itertools import count, takewhile
 from traceback import walk_stack
 from typing import Any
 
 import numpy as np
 
 from weldnn.api.model.model import Model
+from weldnn.api.model.saved import InnerPlans
 from weldnn.api.model.source import (
     Continuation,
     ModelSource,
@@ -23,16 +24,18 @@ from weldnn.api.model.source import (
     determines_shapes,
 )
 from weldnn.core.arrays import Shape, check_size
-from weldnn.core.dtype import HALVES, DType
+from weldnn.core.dtype import HALVES
 from weldnn.core.errors import ModelError
 from weldnn.core.sizes.arrays import OpenArray, size_array
 from weldnn.core.sizes.symbolic import is_open
+from weldnn.core.stored.derivations import from_sizes
 from weldnn.core.stored.state import State
 from weldnn.graph.ir import Graph
 from weldnn.onnx.fallback.loops import LOOP_OPERATORS
 from weldnn.onnx.fallback.runner import ALWAYS_IN_PYTHON, FallbackRunner
+from weldnn.onnx.finish import Finish, length_of
 from weldnn.onnx.network import Network, Operation, blaming, with_branches
-from weldnn.onnx.operators.registry import MAX_AXES, Trimmed, trimmed
+from weldnn.onnx.operators.registry import MAX_AXES, Trimmed
 from weldnn.onnx.partition.assignment import Assignment, assign_partitions
 from weldnn.onnx.partition.support import (
     SHAPED_BY_DATA,
@@ -45,10 +48,18 @@ from weldnn.onnx.read.dtypes import infer_dtypes
 from weldnn.onnx.read.stored import network_state
 
 _BYTES_PER_NAME = 100  # about what a partition's lists and dicts take
+_MOST_ASSIGNMENTS = 16
+
+_Overridden = tuple[str, ...]
+"""The inputs with a default that a run gives. Each such choice has an `Assignment` of its own."""
 
 
 class Partitioner:
-    """Analyses a network once at load, and builds its partitions for each new plan."""
+    """Analyses a network once at load, and builds its partitions for each new plan.
+
+    A partition calls back only with plain data, such as the numbers of operations, so that it can
+    be saved.
+    """
 
     def __init__(
         self,
@@ -58,14 +69,16 @@ class Partitioner:
         *,
         has_warned: bool = False,
         outermost: "Partitioner | None" = None,
+        inner_plans: InnerPlans | None = None,
     ) -> None:
         """For a loop's body, `outermost` is the model's partitioner, which warns only once."""
         self._disable, self._outermost = sorted(disable), outermost
+        self._inner_plans, self._body_numbers = inner_plans, count()
         dtypes = infer_dtypes(network)
         unsupported = find_unsupported(network.operations, dtypes)
         runner = FallbackRunner(network.opsets, dtypes)
         self._context = Context(dtypes, runner, unsupported)
-        self._strict, self._has_warned = strict, has_warned
+        self._strict, self.has_warned = strict, has_warned
         self._outputs = [info.name for info in network.outputs]
         self._defaults = frozenset(info.name for info in network.overridable)
         operations, self._constants = self._fold(network)
@@ -82,6 +95,7 @@ class Partitioner:
                 runner.prepare(operation, self._constants, self._load_body)
         self._fallback_lines = runner.describe(fallbacks)
         self._assignment = assign_partitions(operations, self._constants, self._outputs, fallbacks)
+        self._other_assignments: dict[_Overridden, Assignment] = {}
         self.known_shapes = self._translate_fixed_shapes(network)
 
     def model_source(self) -> ModelSource:
@@ -101,8 +115,11 @@ class Partitioner:
         return "onnx", network_state(self._network) | settings
 
     def _load_body(self, network: Network) -> tuple[Model, list[str]]:
-        body = Partitioner(network, self._strict, self._disable, outermost=self._outermost or self)
-        return Model(body.model_source(), self._disable), body._fallback_lines
+        outermost = self._outermost or self
+        body = Partitioner(network, self._strict, self._disable, outermost=outermost)
+        source, inner_plans = body.model_source(), outermost._inner_plans
+        saved = inner_plans(next(outermost._body_numbers), source) if inner_plans else None
+        return Model(source, self._disable, saved=saved), body._fallback_lines
 
     def _translate_fixed_shapes(self, network: Network) -> dict[str, Shape]:
         """If the file fixes every input's shape, translate now, so that errors come at load.
@@ -144,8 +161,8 @@ class Partitioner:
         if fallbacks and self._strict:
             operation, reason = next(iter(fallbacks.items()))
             raise ModelError(f"{operation}: {reason}, and strict=True refuses the fallback")
-        if fallbacks and not self._has_warned:
-            self._has_warned = True
+        if fallbacks and not self.has_warned:
+            self.has_warned = True
             types = ", ".join(sorted({operation.type for operation in fallbacks}))
             warnings.warn(
                 f"weldnn runs some nodes in NumPy, which is slow: {types}. "
@@ -154,32 +171,55 @@ class Partitioner:
             )
 
     def first_partition(self, given: Mapping[str, Any]) -> tuple[Graph, Partition]:
-        assignment = self._assignment
-        if not self._defaults.isdisjoint(given):
+        return self._partition(tuple(sorted(self._defaults.intersection(given))), 0, [], {}, given)
+
+    def _assignment_for(self, overridden: _Overridden) -> Assignment:
+        assignment = self._other_assignments.get(overridden) if overridden else self._assignment
+        if not assignment:
             operations, unsupported = self._network.operations, self._context.unsupported
-            constants = {n: x for n, x in self._network.constants.items() if n not in given}
+            constants = {n: x for n, x in self._network.constants.items() if n not in overridden}
             fallbacks = find_fallbacks(operations, unsupported, constants, self.shape_determining)
             assignment = assign_partitions(operations, constants, self._outputs, fallbacks)
-        return self._partition(assignment, 0, [], {}, given)
+            if len(self._other_assignments) >= _MOST_ASSIGNMENTS:
+                self._other_assignments.clear()
+            self._other_assignments[overridden] = assignment
+        return assignment
+
+    def _with_own_constants(self, constants: Tensors) -> Tensors:
+        """Put the model's constant in place of each `...`."""
+        return {n: self._constants[n] if x is ... else x for n, x in constants.items()}
+
+    def _run_fallbacks(
+        self, overridden: _Overridden, reasons: dict[int, str], constants: Tensors, tensors: Tensors
+    ) -> Tensors:
+        operations = self._assignment_for(overridden).numbered
+        fallbacks = {operations[number]: reason for number, reason in reasons.items()}
+        self._report(fallbacks)  # a saved plan's have not been reported yet
+        scope = self._with_own_constants(constants) | tensors
+        for operation in fallbacks:
+            scope |= self._context.runner.run(operation, scope)
+        return scope
 
     def _partition(
         self,
-        assignment: Assignment,
+        overridden: _Overridden,
         number: int,
-        operations: list[Operation],
+        left: list[int],
         known: Tensors,
         given: Mapping[str, Any],
     ) -> tuple[Graph, Partition]:
         """Build partition `number` for the `given` tensors.
 
-        `operations` are those that the one before deferred, and `known` the constants they read.
+        `left` are the operations that the one before deferred, and `known` the constants they read.
         """
+        assignment, known = self._assignment_for(overridden), self._with_own_constants(known)
+        operations = [assignment.numbered[n] for n in left]
         shape_determining: Tensors = {}
         for name, tensor in given.items():
             if isinstance(tensor, OpenTensor) and tensor.elements is not None:
                 shape_determining[name] = size_array(tensor.elements, tensor.dtype)
             elif determines_shapes(self.shape_determining, name, tensor):
-                shape_determining[name] = tensor.copy()
+                shape_determining[name] = from_sizes(tensor.copy())
         if number < len(assignment.operations):
             operations = operations + assignment.operations[number]
             known = known | assignment.constants[number]
@@ -208,6 +248,7 @@ class Partitioner:
         graph.outputs += [result.length for result in to_trim.values()]
         constants = {name: translator.known[name] for name in read if name in translator.known}
         folded = {name: x for name, x in constants.items() if x is not self._constants.get(name)}
+        passed = {name: folded.get(name, ...) for name in constants}
         following = None
         if not is_last:
             tensors = {**given, **translator.computed}
@@ -216,59 +257,32 @@ class Partitioner:
                 if operation.type in SHAPED_BY_DATA or any(map(found.get, operation.reads)):
                     found |= dict.fromkeys(operation.outputs, tuple(range(MAX_AXES)))
             open_axes = {name: found[name] for name in kept if found.get(name)}
-            build = partial(self._partition, assignment, number + 1, deferred, constants)
-            contents = [(n, _key_of(x) if n in folded else None) for n, x in constants.items()]
-            key = assignment, number, *deferred, *open_axes.items(), *sizes, *contents
+            left = [assignment.numbers[operation] for operation in deferred]
+            build = partial(self._partition, overridden, number + 1, left, passed)
+            contents = [(n, _digest_of(x) if n in folded else None) for n, x in constants.items()]
+            identity = repr((overridden, number, left, open_axes, sizes, contents))
+            key = hashlib.sha256(identity.encode()).hexdigest()
             following = Continuation(build, open_axes, frozenset(sizes), key)
         dtypes = self._context.dtypes
-        finish = _Finish(
-            self._context.runner,
+        reasons = {assignment.numbers[operation]: why for operation, why in fallbacks.items()}
+        finish = Finish(
             {name: result.axis for name, result in to_trim.items()},
             {name: dtypes[name] for name in outputs if dtypes.get(name) in HALVES},
-            list(fallbacks),
-            constants,
-            list(kept),
+            partial(self._run_fallbacks, overridden, reasons, passed) if fallbacks else None,
+            {name: constants[name] for name in kept if is_last and name in constants},
+            [name for name in kept if is_last or name not in constants],
             frozenset(outputs) if is_last else None,
         )
         is_plain = not (to_trim or finish.narrowed or fallbacks) and kept.keys() <= {*outputs}
         return graph, Partition(
             {value.name: value.dtype for value in graph.inputs},
-            [*outputs, *map(_length_of, to_trim)],
+            [*outputs, *map(length_of, to_trim)],
             None if is_last and is_plain else finish,
             self._context.runner.describe(fallbacks),
             following,
             _BYTES_PER_NAME * len(read)
             + sum(getattr(array, "nbytes", 0) for array in folded.values()),
         )
-
-
-@dataclass(frozen=True)
-class _Finish:
-    """What follows a partition's graph: trimming, rounding to 16 bits, and the fallbacks."""
-
-    runner: FallbackRunner
-    to_trim: dict[str, int]
-    """The graph's outputs that are to be trimmed, with the axis."""
-    narrowed: dict[str, DType]
-    """The graph's outputs that are to be 16-bit floats."""
-    fallbacks: list[Operation]
-    constants: Tensors
-    kept: list[str]
-    fresh: frozenset[str] | None
-    """In the last partition, the results that need no copy. Others may be views of inputs."""
-
-    def __call__(self, tensors: Tensors) -> Tensors:
-        for name, axis in self.to_trim.items():
-            tensors[name] = trimmed(tensors[name], axis, tensors[_length_of(name)])
-        for name, dtype in self.narrowed.items():
-            with np.errstate(over="ignore"):
-                tensors[name] = tensors[name].astype(dtype)
-        scope = self.constants | tensors
-        for operation in self.fallbacks:
-            scope |= self.runner.run(operation, scope)
-        if self.fresh is None:
-            return {n: scope[n] for n in self.kept if n in scope and n not in self.constants}
-        return {n: scope[n] if n in self.fresh else _own_copy(scope[n]) for n in self.kept}
 
 
 def _callers_stacklevel() -> int:
@@ -282,19 +296,8 @@ def _open_axes(tensor: Any, trimming: Trimmed | None) -> Shape:
     return tuple(a for a, size in sizes if is_open(size) or (trimming and a == trimming.axis))
 
 
-def _key_of(tensor: Any) -> Hashable:
-    """A key that is equal for equal constants."""
+def _digest_of(tensor: Any) -> Hashable:
+    """It is equal only for equal constants, in any process."""
     if not isinstance(tensor, np.ndarray) or tensor.dtype == object:
-        return id(tensor)  # the continuation keeps it alive
+        return hashlib.sha256(pickle.dumps(tensor)).digest()
     return tensor.shape, tensor.dtype, hashlib.sha256(tensor.tobytes()).digest()
-
-
-def _length_of(name: str) -> str:
-    """The name of the graph's output that holds a trimmed tensor's length."""
-    return f"{name}\ud800"  # no name from a file has a surrogate
-
-
-def _own_copy(result: Any) -> Any:
-    if isinstance(result, list):
-        return [*map(_own_copy, result)]
-    return result.copy("C") if isinstance(result, np.ndarray) else deepcopy(result)

@@ -18,6 +18,7 @@ from weldnn.graph.compose import shared_constant
 from weldnn.graph.ir import Value
 from weldnn.graph.ops.sizes import Numbers
 from weldnn.onnx.fallback.runner import FallbackRunner
+from weldnn.onnx.finish import trimmed
 from weldnn.onnx.network import Dtypes, Operation, blaming
 from weldnn.onnx.operators.registry import (
     ELEMENTS,
@@ -27,7 +28,6 @@ from weldnn.onnx.operators.registry import (
     Scope,
     Trimmed,
     check_shape_limits,
-    trimmed,
 )
 from weldnn.onnx.partition.size_arithmetic import compute_symbolically
 from weldnn.onnx.partition.support import NEVER_FOLDED
@@ -321,5 +321,5 @@ class Translator:
             return self._values[name]
         values = self._context.weights if self._permanent.get(name) is array else self._values
         if name not in values:
-            values[name] = shared_constant(derived(np.require, array, dtype, "A"), name)
+            values[name] = shared_constant(derived(np.asarray, array, dtype), name)
         return values[name]

@@ -12,7 +12,8 @@ from onnx import AttributeProto, SparseTensorProto, TensorProto, TypeProto, Valu
 from weldnn.api.model.signature import TensorInfo
 from weldnn.core.arrays import Array, Shape, check_size
 from weldnn.core.errors import ModelError
-from weldnn.onnx.file import ModelFile
+from weldnn.core.stored.derivations import InFile, in_file
+from weldnn.onnx.file import ModelFile, data_path
 from weldnn.onnx.network import blaming
 from weldnn.onnx.size_guard import guard_size
 
@@ -24,9 +25,10 @@ def read_tensor(tensor: TensorProto, origin: ModelFile | None) -> Array:
         if tensor.data_location == TensorProto.EXTERNAL:
             return _read_external(tensor, shape, dtype, origin)
         try:
-            return onnx.numpy_helper.to_array(tensor)
+            array = onnx.numpy_helper.to_array(tensor)
         except ValueError:
             raise ModelError(f"its data is missing or does not fill the shape {shape}") from None
+        return array if tensor.int32_data or tensor.int64_data else in_file(array)
 
 
 def embed_external_data(
@@ -151,23 +153,22 @@ def external_path(tensor: TensorProto, origin: ModelFile | None) -> Path:
     location = external_fields(tensor)["location"]
     if origin is None:
         raise ModelError(f"its data is in the file {location!r}, so load the model by its path")
-    origin.has_external_data, folder = True, origin.path.parent
-    path = (folder / location).resolve()
-    # A download cache may keep both files as links into one other folder.
-    if not any(map(path.is_relative_to, (folder.resolve(), origin.path.resolve().parent))):
-        raise ModelError(f"its external data {location!r} is outside the model's folder")
-    if not path.is_file():
-        raise ModelError(f"its external data {location!r} is missing from {str(folder)!r}")
-    return path
+    return data_path(origin.path, location)
 
 
 def _read_external(
     tensor: TensorProto, shape: Shape, dtype: np.dtype[Any], origin: ModelFile | None
 ) -> Array:
-    path = external_path(tensor, origin)
-    offset, length = external_span(tensor, path.stat().st_size)
-    data = np.fromfile(path, np.uint8, length, offset=offset)
+    location, place = external_fields(tensor)["location"], None
+    if origin and origin.snapshots and location:
+        contents = origin.snapshots[location].contents
+        offset, length = external_span(tensor, len(contents))
+        data, place = np.frombuffer(contents, np.uint8, length, offset), InFile(location, offset)
+    else:
+        path = external_path(tensor, origin)
+        offset, length = external_span(tensor, path.stat().st_size)
+        data = np.fromfile(path, np.uint8, length, offset=offset)
     if dtype.kind in "biuf" and length == math.prod(shape) * dtype.itemsize:
-        return data.view(dtype).reshape(shape)
+        return in_file(data.view(dtype).reshape(shape), place)
     packed = TensorProto(dims=shape, data_type=tensor.data_type, raw_data=data.tobytes())
     return onnx.numpy_helper.to_array(packed)

@@ -7,7 +7,7 @@ import numpy as np
 
 from weldnn.core.arrays import Array
 from weldnn.core.conv import ConvProblem
-from weldnn.core.dtype import FLOAT32, INT8, INT16, INT32
+from weldnn.core.dtype import FLOAT32, INT16, INT32
 from weldnn.core.expression import (
     Operand,
     applied,
@@ -31,6 +31,7 @@ from weldnn.kernels.common.schedule import Algorithm, Declined
 from weldnn.kernels.conv.first_layer import MOST_CHANNELS, schedule_first_layer
 from weldnn.kernels.conv.narrow import schedule_narrow
 from weldnn.kernels.gemm.dot import fitting_dots, storage_type
+from weldnn.reference.quantized import centred, filter_sums
 
 _X, _Y = Operand(0), Operand(1)
 _CENTRED = Elementwise(subtract(applied(cast(INT16), _X), applied(cast(INT16), _Y)))
@@ -58,7 +59,7 @@ class IntegerConvs:
         gain = graph.add(Elementwise(multiply(_X, coding.scale)), scales)
         offset = None
         if coding.zero:
-            totals = self._constants.apply(_filter_sums, weight)
+            totals = self._constants.apply(filter_sums, weight)
             offset = graph.add(Elementwise(multiply(_X, float(-coding.zero))), totals)
         op = IntegerConv(
             node.op.window,
@@ -79,11 +80,11 @@ class IntegerConvs:
         if weight.data is None or weight_zero.data is None:
             weight, bits = graph.add(_CENTRED, weight, weight_zero), 32
         else:
-            weight = self._constants.apply(_centred, weight, weight_zero)
+            weight = self._constants.apply(centred, weight, weight_zero)
             bits = self._sum_bits(weight)
         is_plain = weight.data is not None and math.prod(zero.shape) == 1
         if is_plain and x.dtype == storage_type(self._target) and not node.op.window.is_padded:
-            totals = self._constants.apply(_filter_sums, weight)
+            totals = self._constants.apply(filter_sums, weight)
             times = multiply(_X, negative(applied(cast(INT32), _Y)))
             offset = graph.add(Elementwise(times), totals, reshape(graph, zero, 1))
         else:
@@ -113,7 +114,7 @@ class IntegerConvs:
         if not (node and isinstance(node.op, DequantizeWeight)):
             return None
         codes, scale, zero = node.operands
-        weight = self._constants.apply(_centred, codes, zero)
+        weight = self._constants.apply(centred, codes, zero)
         for view in views:
             viewed = self._constants.compute(make_node(view, weight))
             weight = viewed[0] if viewed else graph.add(view, weight)
@@ -183,19 +184,6 @@ def _padded(graph: Graph, x: Value, axis: int, count: int) -> Value:
 
 def _is_narrow(problem: ConvProblem, target: Target) -> bool:
     return not isinstance(schedule_narrow(problem, target, Algorithm()), Declined)
-
-
-def _centred(codes: Array, zero: Array) -> Array:
-    """The codes less their zero point: in int8 if they fit, or else in int16."""
-    if codes.dtype == INT8 and not zero.any():
-        return codes
-    centred: Array = codes.astype(INT16) - zero.astype(INT16)
-    narrow = centred.astype(INT8)
-    return narrow if (narrow == centred).all() else centred
-
-
-def _filter_sums(weight: Array) -> Array:
-    return np.asarray(weight.sum(tuple(range(1, weight.ndim)), INT32))
 
 
 def _largest_sum(weight: Array) -> Array:

@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from weldnn.core.activation import Activation
-from weldnn.core.arrays import Array
-from weldnn.core.dtype import FLOAT32, INT32
+from weldnn.core.dtype import FLOAT32
 from weldnn.core.epilogue import Requantization
 from weldnn.core.expression import (
     Operand,
@@ -20,6 +19,7 @@ from weldnn.graph.ops.quantized.codes import Coding, Conversion, Dequantize, Qua
 from weldnn.graph.ops.quantized.conv import IntegerConv
 from weldnn.graph.passes.constants import Constants
 from weldnn.graph.passes.rewrite import Rewriter, rewrite
+from weldnn.reference.quantized import bias_in_steps, joined_offset
 
 _ADD = Elementwise.of("add", 2)
 
@@ -102,24 +102,13 @@ def _with_integer_bias(conv: Node, constants: Constants) -> Node:
     vectors = [*filter(None, (bias, gain, offset))]
     if not bias or any(vector.data is None for vector in vectors):
         return conv
-    steps = constants.apply(_bias_in_steps, *vectors[:2])
+    steps = constants.apply(bias_in_steps, *vectors[:2])
     # Grouped convolutions may sum in float32, where the sums must stay exact.
     most = 2**23 if conv.op.groups > 1 else 2**31 - 2 ** (conv.op.sum_bits - 1)
     if not constants.largest_magnitude(steps) < most:
         return conv
-    joined = constants.apply(_joined, steps, *vectors[2:])
+    joined = constants.apply(joined_offset, steps, *vectors[2:])
     return replace(conv, inputs=inputs._replace(bias=None, offset=joined))
-
-
-def _bias_in_steps(bias: Array, gain: Array) -> Array:
-    """`bias / gain` as whole numbers. NaN where it is not whole, up to float32's rounding."""
-    with np.errstate(all="ignore"):
-        steps = bias.astype(np.float64) / gain
-        return np.where(abs(np.rint(steps) - steps) <= abs(steps) * 2**-22, np.rint(steps), np.nan)
-
-
-def _joined(steps: Array, offset: Array | int = 0) -> Array:
-    return np.asarray(steps.astype(INT32) + offset)
 
 
 def _merged(graph: Rewriter, conv: Node, epilogue: _Epilogue) -> Node:

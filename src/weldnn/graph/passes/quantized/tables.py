@@ -9,13 +9,14 @@ from typing import NamedTuple
 import numpy as np
 
 from weldnn.core.arrays import Array
-from weldnn.core.dtype import UINT8
 from weldnn.core.functions import Trait, has_trait
+from weldnn.core.stored.derivations import derived, from_sizes
 from weldnn.graph.ir import Graph, Node, Value, constant_value
 from weldnn.graph.ops.elementwise import Elementwise
 from weldnn.graph.ops.quantized.codes import Conversion, Dequantize, Quantize
 from weldnn.graph.ops.quantized.table import TableLookup
 from weldnn.graph.passes.rewrite import rewrite
+from weldnn.reference.quantized import table_entries
 
 
 class _Table(NamedTuple):
@@ -35,13 +36,13 @@ def replace_by_tables(graph: Graph) -> Graph:
     def rule(_: Graph, node: Node) -> Node | None:
         if isinstance(node.op, Dequantize) and (x := node.operands[0]) not in tables:
             codes = node.op.coding.low + (np.arange(256) - node.op.coding.low) % 256
-            tables[x] = _Table(x, codes.astype(x.dtype))
+            tables[x] = _Table(x, from_sizes(codes.astype(x.dtype)))
         if table := _table_of(node, tables):
             if not isinstance(node.op, Quantize):
                 tables[node.output] = table
             elif table.is_costly:
                 tables[node.output], low = table, node.op.coding.low
-                entries = constant_value((table.results.astype(int) - low).astype(UINT8))
+                entries = constant_value(derived(table_entries, table.results, low))
                 op, inputs = TableLookup(low, node.output.dtype), (table.codes, entries)
                 return replace(node, op=op, inputs=inputs, fused=table.labels)
         return None
@@ -60,7 +61,7 @@ def _table_of(node: Node, tables: dict[Value, _Table]) -> _Table | None:
         return None
     arrays = [tables[v].results if v in tables else np.ravel(v.data) for v in node.operands]  # type: ignore[arg-type]
     with np.errstate(all="ignore"):
-        results = node.op.evaluate(*arrays)[0].astype(node.output.dtype)
+        results = derived(np.asarray, node.op.evaluate(*arrays)[0], node.output.dtype)
     is_costly = any(table.is_costly for table in known)
     labels = tuple(dict.fromkeys(label for table in known for label in table.labels))
     if isinstance(node.op, Elementwise):
