@@ -18,11 +18,10 @@ from weldnn.graph.ops.indexing.addressed import Addressing, Gather
 from weldnn.graph.plan.planner import PlanOptions, plan_graph
 from weldnn.runtime import Program, empty
 from weldnn.runtime.assembly import Assembly
-from weldnn.runtime.entry import CALL, DONE, WRONG_SIZES
 from weldnn.runtime.loading import native_entry
 from weldnn.runtime.memory import address_of
 from weldnn.runtime.plan import BACKWARD, FORWARD, PREPARE, Role
-from weldnn.runtime.sizing import HEADER
+from weldnn.runtime.words import CALL, DONE, HEADER, WRONG_SIZES
 
 rng = np.random.default_rng(0)
 IMAGES = Gather(Addressing((0,), (None, 1, 2, 3)))

@@ -78,7 +78,11 @@ def test_a_new_process_imports_neither_onnx_nor_the_compiler(tmp_path, monkeypat
         "y = weldnn.load(sys.argv[1])(numpy.ones((1, 32, 12, 12), 'f'))\n"
         "print(y.tobytes().hex(), [m for m in sys.argv[2:] if m in sys.modules])"
     )
-    unneeded = ["onnx", "weldnn.kernels", *["llvmlite"] * (not system.linking.llvm_linker)]
+    unneeded = [
+        "onnx",
+        "weldnn.kernels",
+        *["weldnn.jit.kernel", "llvmlite"] * (not system.linking.llvm_linker),
+    ]
     command = [sys.executable, "-c", script, write(network(), tmp_path), *unneeded]
     monkeypatch.setenv("WELDNN_CACHE_DIR", str(tmp_path))
     first, second = (subprocess.check_output(command, text=True).split(" ", 1) for _ in range(2))

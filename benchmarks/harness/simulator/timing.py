@@ -20,11 +20,9 @@ from weldnn.jit.compiler import load
 from weldnn.jit.host import host_targets
 from weldnn.jit.system import standard_float_state
 from weldnn.runtime import Program
-from weldnn.runtime.entry import PHASE
 from weldnn.runtime.memory import Pages, address_of
 from weldnn.runtime.plan import PREPARE, Slot
-from weldnn.runtime.sizing import HEADER
-from weldnn.runtime.steps import RECORD
+from weldnn.runtime.words import HEADER, PHASE, RECORD
 
 _CODE, _ARGUMENTS, _TABLES, _BEGIN, _END, _NANOSECONDS = range(_FIELDS := 6)
 _TURN = 250_000_000  # nanoseconds, after which the plans that are compared change places

@@ -4,12 +4,13 @@ A kernel is a Python function that runs once, to write the machine code. Python'
 `if` act at that time: they unroll and specialize. `k.loop` and `k.when` act when the kernel runs.
 """
 
-# Everything imported here is exported.
-# ruff: noqa: F401
 # mypy: implicit-reexport
 
-from weldnn.jit.kernel import Accumulators, Kernel, Variable
-from weldnn.jit.types import BF16, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, Type
-from weldnn.jit.values import Index, Value, constant, fma, maximum, minimum, select
-from weldnn.jit.vectors import pack_mask, reduce_lanes, shuffle, transpose, unpack_mask
-from weldnn.jit.views import View
+from typing import TYPE_CHECKING
+
+from weldnn.core.concurrency.imports import lazy_exports
+
+if TYPE_CHECKING:
+    from weldnn.jit.language import *  # noqa: F403
+else:  # loading code from the disk cache needs none of it
+    __getattr__ = lazy_exports(__name__, "language")

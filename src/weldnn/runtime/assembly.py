@@ -1,8 +1,10 @@
 """Makes a plan from steps: gives each buffer a place, and encodes the steps as words."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +14,6 @@ from weldnn.core.sizes.symbolic import is_open, pinned
 from weldnn.core.sizes.trace import Size, SizeTrace, value_of
 from weldnn.jit.code import Source
 from weldnn.runtime.arena import plan_arena
-from weldnn.runtime.entry import PHASE
 from weldnn.runtime.plan import (
     FORWARD,
     PREPARE,
@@ -26,9 +27,21 @@ from weldnn.runtime.plan import (
     Slot,
 )
 from weldnn.runtime.regions import Buffer, Region, Storage
-from weldnn.runtime.sizing import HEADER
-from weldnn.runtime.steps import ARENA, FAULTS, FIRST_SLOT, RECORD, SCRATCH, Step, Table, base
 from weldnn.runtime.store import Derived, Named
+from weldnn.runtime.words import (
+    ARENA,
+    FAULTS,
+    FIRST_SLOT,
+    HEADER,
+    PHASE,
+    RECORD,
+    SCRATCH,
+    Table,
+    base,
+)
+
+if TYPE_CHECKING:  # it needs the kernel language, which a saved plan does not
+    from weldnn.runtime.steps import Step
 
 _PAGE = 4096
 _Places = dict[Buffer, tuple[int, int]]

@@ -4,54 +4,11 @@ After the header that `sizing.py` describes, a plan's words have a `PhaseWords` 
 then the steps' records and arguments.
 """
 
-from typing import NamedTuple
-
 from weldnn.jit import I64, Kernel, Value, View, minimum, select
 from weldnn.jit.system import nanoseconds, standard_float_state
 from weldnn.runtime import executor
-from weldnn.runtime.sizing import HEADER, copy_words, fit_to_sizes
-from weldnn.runtime.steps import RECORD, Table
-
-DONE, WRONG_SIZES, BAD_DATA = 0, -1, -2
-"""The statuses. A positive one says that it has paused, and how many steps are done."""
-
-
-class PhaseWords(NamedTuple):
-    first_record: int = 0
-    steps: int = 1
-
-
-class Call(NamedTuple):
-    """The position of each of the entry's arguments. The addresses of the slots follow."""
-
-    words: int = 0
-    """The plan's, or their copy for the sizes at hand."""
-    code: int = 1
-    constants: int = 2
-    prepared: int = 3
-    """These three are tables of addresses."""
-    sizes: int = 4
-    sized_words: int = 5
-    """With sizes, a copy for them is made here first, and that is run."""
-    phase: int = 6
-    first_step: int = 7
-    last_step: int = 8
-    """Not included. It may lie past the phase's end."""
-    team: int = 9
-    timestamps: int = 10
-    time_slice: int = 11
-    """In nanoseconds. It pauses after the first step that ends later."""
-    saved_arena: int = 12
-    saved_bytes: int = 13
-    """So much of that is first copied into the arena, which lets a backward phase run again."""
-    scratch_bytes: int = 14
-    scratch: int = 15
-    arena: int = 16
-    faults: int = 17
-    """Two words for each kind: whether a kernel met such data, and the number at fault."""
-
-
-PHASE, CALL = PhaseWords(), Call()
+from weldnn.runtime.sizing import copy_words, fit_to_sizes
+from weldnn.runtime.words import BAD_DATA, CALL, DONE, HEADER, PHASE, RECORD, WRONG_SIZES, Table
 
 
 def run_phase(k: Kernel, call_address: Value) -> Value:

@@ -26,7 +26,7 @@ from weldnn.jit.system import (
     pause,
     standard_float_state,
 )
-from weldnn.runtime.steps import RECORD, Subroutine, Table
+from weldnn.runtime.steps import Subroutine
 from weldnn.runtime.team_words import (
     ANNOUNCEMENT,
     ASLEEP,
@@ -50,6 +50,7 @@ from weldnn.runtime.team_words import (
     THREADS,
     TICKETS,
 )
+from weldnn.runtime.words import RECORD, Table
 
 _CHILDREN = 4
 # An announcement is a step's serial number over the count of threads that share it. A range is a

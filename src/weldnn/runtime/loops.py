@@ -3,8 +3,9 @@
 from weldnn.core.sizes.trace import SizeTrace
 from weldnn.jit import I64, Kernel, Value, View
 from weldnn.runtime.regions import scratch
-from weldnn.runtime.sizing import HEADER, fit_to_sizes
-from weldnn.runtime.steps import RECORD, Step, Subroutine, fuse, kernel
+from weldnn.runtime.sizing import fit_to_sizes
+from weldnn.runtime.steps import Step, Subroutine, fuse, kernel
+from weldnn.runtime.words import HEADER, RECORD
 
 
 def looping(steps: list[Step], trace: SizeTrace, turns: int, parts: int, rounds: int) -> Step:

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -16,17 +16,18 @@ from weldnn.core.dtype import UINT8, DType
 from weldnn.core.errors import ArgumentError
 from weldnn.jit.compiler import stored_form
 from weldnn.runtime.assembly import Assembly, Draft, Port, assemble
-from weldnn.runtime.entry import BAD_DATA, CALL, DONE
 from weldnn.runtime.loading import load_kernels, native_entry
 from weldnn.runtime.memory import Recycler, Slabs, address_of, array_at, shared_recycler
 from weldnn.runtime.openmp import borrowed_team
 from weldnn.runtime.plan import FORWARD, PREPARE, OpenSize, Phase, Plan, Preparation
 from weldnn.runtime.pool import Team, pool
 from weldnn.runtime.regions import Region
-from weldnn.runtime.sizing import HEADER
-from weldnn.runtime.steps import Step
 from weldnn.runtime.stopping import stop_if_requested, stop_request
 from weldnn.runtime.store import Derived, Named, Store, allocations
+from weldnn.runtime.words import BAD_DATA, CALL, DONE, HEADER
+
+if TYPE_CHECKING:  # it needs the kernel language, which a saved plan does not
+    from weldnn.runtime.steps import Step
 
 # Nanoseconds after which Python gets a turn between two steps, to notice Ctrl-C or a request to
 # stop. Each turn may have to wait for the GIL, so only runs that can be stopped take many.

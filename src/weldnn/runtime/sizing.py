@@ -4,23 +4,9 @@ A plan's words start with a `Header`. They end with the rows of that arithmetic,
 patches: each an open word's position and its row. A copy for some sizes ends with the results.
 """
 
-from typing import NamedTuple
-
 from weldnn.core.sizes.trace import LARGEST_PRODUCT, Opcode
 from weldnn.jit import F64, I64, Kernel, Value, View, maximum, minimum, select
-
-
-class Header(NamedTuple):
-    """The position of each of a plan's first words. Each is a count."""
-
-    words: int = 0
-    """Up to the rows."""
-    rows: int = 1
-    patches: int = 2
-    faults: int = 3
-
-
-HEADER = Header()
+from weldnn.runtime.words import HEADER
 
 
 def fit_to_sizes(k: Kernel, plan: View, sizes: View, sized: View) -> Value:

@@ -6,7 +6,6 @@ import operator
 import struct
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from enum import IntEnum
 from functools import cache, wraps
 from typing import Any, NamedTuple
 
@@ -20,29 +19,11 @@ from weldnn.jit import F32, F64, I64, Index, Kernel, Type, Value, View, select
 from weldnn.jit.code import Source
 from weldnn.jit.system import flushing_denormals
 from weldnn.runtime.regions import Buffer, Region
+from weldnn.runtime.words import RECORD, SCRATCH, Table
 
 _SHARING_COST = 4000
 """Cycles of work below which handing it to another thread is a loss."""
 _MAX_CLAIMS = 2**30
-
-
-class Table(IntEnum):
-    """The tables of addresses that a kernel is given. A plan's words only number their entries."""
-
-    CALL = 0
-    CODE = 1
-    CONSTANTS = 2
-    PREPARED = 3
-
-
-def base(table: Table, number: int) -> int:
-    """The word that names an entry of a table."""
-    return number * len(Table) + table
-
-
-FIRST_SLOT = 3
-SCRATCH, ARENA, FAULTS = (base(Table.CALL, number) for number in range(FIRST_SLOT))
-"""The call's table starts with these, and goes on with its slots."""
 
 
 @dataclass(slots=True)
@@ -220,22 +201,6 @@ def _entry(
 
 def _look_up(tables: Value, table: Index, number: Index) -> Value:
     return View.at(tables, I64)[table].follow(I64)[number].scalar()
-
-
-class Record(NamedTuple):
-    """The position of each field in a step's record, which is what native code reads."""
-
-    kernel: int = 0
-    arguments: int = 1
-    """Their distance from the record, in words."""
-    items: int = 2
-    grain: int = 3
-    flushes: int = 4
-    """The caller sees to that: LLVM spills registers in a function that sets the float state."""
-    pauses: int = 5
-
-
-RECORD = Record()
 
 
 class Subroutine(NamedTuple):

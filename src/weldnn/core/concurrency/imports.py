@@ -1,7 +1,9 @@
 """Lazy imports that are safe against interrupts and forks."""
 
-import importlib
+import importlib.util
+import sys
 import threading
+from collections.abc import Callable
 from functools import cache
 from types import ModuleType
 
@@ -22,3 +24,18 @@ def import_whole(name: str) -> ModuleType:
     """
     with _importing:
         return importlib.import_module(name)
+
+
+def lazy_exports(package: str, module: str) -> Callable[[str], object]:
+    """A package's `__getattr__`, which imports one of its modules to find a name in it.
+
+    It serves `from package import name` statements, and is as safe as the import that they are in.
+    """
+
+    def find(name: str) -> object:
+        if name.startswith("_") or importlib.util.find_spec(f"{package}.{name}"):
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        found = getattr(importlib.import_module(f"{package}.{module}"), name)
+        return vars(sys.modules[package]).setdefault(name, found)
+
+    return find
