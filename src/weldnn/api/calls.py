@@ -4,9 +4,9 @@ Arguments are checked only when they are new, by the function that plans for the
 costs one lookup and the allocation of its results.
 """
 
-import pickle
 from collections.abc import Callable, Collection, Hashable, Mapping
 from functools import partial
+from pickle import dumps
 from typing import Any
 
 import numpy as np
@@ -20,8 +20,10 @@ from weldnn.runtime import planning_target
 from weldnn.runtime.memory import address_of, shared_recycler
 
 Given = dict[str, Any]
-"""A call's arrays by name, in the order of its program's slots. None marks one that is left out."""
-Arrays = dict[str, Array]
+"""A call's arrays by name, in the order of its program's slots. None marks one that is left out.
+
+Lookups ignore the names, so a function always has the same name in the same place.
+"""
 
 
 class Call:
@@ -37,42 +39,47 @@ def prepare_call(
     plan: Callable[..., Call],
     given: Given,
     options: tuple[object, ...],
-    *checked: Hashable,
+    checked: tuple[Hashable, ...] = (),
     tensors: Collection[str] = (),
-) -> tuple[Any, Arrays]:
-    """The call's runner, and its arrays: those given, as float32, and then new results.
+) -> tuple[Any, list[int]]:
+    """The call's runner and the addresses of its slots, whose arrays `given` then holds.
 
-    `plan(given, *options, *checked)` checks a new call, and may depend on no array's values.
-    `options` come from the user, and `checked` are immutable values of our own. The names in
-    `tensors` reach `plan` as a `Tensor` if they are one, and `given` is updated in place.
+    The inputs in `given` become float32 arrays, except for a `Tensor` that `tensors` names, and new
+    results follow them. `plan(given, *options, *checked)` checks a call that is new, and may depend
+    on no array's values. `options` come from the user, and `checked` are immutable values of ours.
     """
-    arrays, key = {}, [plan, checked, planning_target()]
+    addresses, key = [], [plan, checked, planning_target()]
     for name, value in given.items():
         if type(value) is not ndarray or value.dtype is not FLOAT32 or not value.flags.aligned:
             if value is None:
-                key.append(name)
+                key.append(None)
                 continue
             if name in tensors and isinstance(value, Tensor):
-                arrays[name] = value.storage
-                key += name, value.descriptor
+                addresses.append(address_of(value.storage))
+                key.append(value.descriptor)
                 continue
             given[name] = value = as_float32(name, value)
-        if len(strides := value.strides) == 1 and strides[0] != 4:  # kernels load whole vectors
-            given[name] = value = value.copy()
-        arrays[name] = value
-        key += name, value.shape, strides
+        addresses.append(address_of(value))
+        key += value.shape, value.strides
     try:
         # Unlike equality, a pickle tells True from 1 and 1.0, and it holds a list as it is now.
-        key.append(options and pickle.dumps(options))
+        known = *key, options and dumps(options)
     except Exception:  # noqa: BLE001  # such as a generator, which each call then checks
-        call = plan(given, *options, *checked)
-    else:
-        call = primitives.hit(known := tuple(key)) or primitives.get(
-            known, partial(plan, given, *options, *checked)
-        )
+        known = None
+    if not (call := primitives.hit(known)):
+        if strided := {name: v.copy() for name, v in given.items() if _is_strided_vector(v)}:
+            given |= strided  # kernels load whole vectors of these
+            return prepare_call(plan, given, options, checked, tensors)
+        make = partial(plan, given, *options, *checked)
+        call = primitives.get(known, make) if known else make()
     for name, allocate in call.allocators:
-        arrays[name] = allocate()
-    return call.runner, arrays
+        given[name] = value = allocate()
+        addresses.append(address_of(value))
+    return call.runner, addresses
+
+
+def _is_strided_vector(value: object) -> bool:
+    return isinstance(value, ndarray) and value.ndim == 1 and not value.flags.c_contiguous
 
 
 def add_output(

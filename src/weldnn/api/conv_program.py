@@ -1,7 +1,8 @@
 """The one route from a call to a convolution or its gradients: a plan of those nodes alone."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -90,14 +91,14 @@ class ConvProgram:
         op = replace(self.op, restriction=restriction, precision=FLOAT32)
         return conv_program(op, self.tensors, keeps_weight=self._keeps_weight)
 
-    def run(self, arrays: Mapping[str, Array], weight: "Weight") -> None:
-        """The arrays come in the order of `tensors`, inputs first.
+    def run(self, addresses: Sequence[int], weight: "Weight") -> None:
+        """The addresses are those of `tensors`, inputs first.
 
-        They have been checked, and no output overlaps another array, but y may be add itself.
+        The arrays have been checked, and no output overlaps another array, but y may be add itself.
         """
         conv = self.restricted_for(weight) if self._may_be_restricted else self
         prepared = weight.prepared_for(conv) if isinstance(weight, KeptWeight) else None
-        conv.program.run_at([*map(address_of, arrays.values())], FORWARD, prepared)
+        conv.program.run_at(addresses, FORWARD, prepared)
 
 
 class KeptWeight:
@@ -113,9 +114,10 @@ class KeptWeight:
         return self.array.nbytes + self._prepared.nbytes
 
     def prepared_for(self, conv: ConvProgram) -> Prepared:
-        return self._prepared.get(
-            conv.packing, lambda: conv.program.prepare([address_of(self.array)], [self._version])
+        prepared: Prepared = self._prepared.hit(conv.packing) or self._prepared.get(
+            conv.packing, partial(conv.program.prepare, [address_of(self.array)], [self._version])
         )
+        return prepared
 
 
 Weight = KeptWeight | ArrayLike

@@ -1,7 +1,8 @@
 """Plans a call of batch normalization, on tensors with any layout or strides."""
 
+import ctypes
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -21,7 +22,6 @@ from weldnn.kernels.norm.mask import Mask, move_tails
 from weldnn.kernels.norm.sweep import Sweep, outgrows_cache
 from weldnn.runtime import Program, Region, Step, external, planning_target, temporary
 from weldnn.runtime.assembly import Port
-from weldnn.runtime.memory import address_of
 from weldnn.runtime.plan import Role
 
 _OUTPUTS = ("y", "dx", "dadd")
@@ -42,29 +42,28 @@ class NormProgram:
         self.problem, self.placements, self._names = problem, dict(placements), tuple(names)
         self._target = planning_target()
         self._is_large = outgrows_cache(4 * math.prod(problem.shape), self._target)
+        self._outputs = [slot for slot, name in enumerate(self._names) if name in _OUTPUTS]
         self._programs: dict[bool, Program] = {}
-        self.nbytes = 0 if 0 in problem.shape else 2 * self._program(self._is_large).nbytes
+        self.is_empty = 0 in problem.shape
+        self.nbytes = 0 if self.is_empty else 2 * self._program(self._is_large).nbytes
 
-    def run(self, arrays: Mapping[str, Array]) -> None:
-        """The arrays come in the order of `names`, checked. No output overlaps another in part."""
-        if 0 in self.problem.shape:
-            for name in {"dscale", "dshift"} & arrays.keys():
-                arrays[name].fill(0)
+    def run(self, addresses: Sequence[int]) -> None:
+        """The addresses are those of `names`. No output overlaps another array in part."""
+        if self.is_empty:
+            for name, address in zip(self._names, addresses, strict=True):
+                if name in {"dscale", "dshift"}:
+                    ctypes.memset(address, 0, 4 * self.problem.shape[1])
             return
-        addresses = [*map(address_of, arrays.values())]
         may_stream = (
             self._is_large
             and len(set(addresses)) == len(addresses)
-            and not any(address_of(arrays[name]) % CACHE_LINE for name in arrays.keys() & _OUTPUTS)
+            and not any(addresses[slot] % CACHE_LINE for slot in self._outputs)
         )
-        self._program(may_stream).run_at(addresses)
+        (self._programs.get(may_stream) or self._program(may_stream)).run_at(addresses)
 
     def _program(self, may_stream: bool) -> Program:
-        if may_stream not in self._programs:
-            self._programs[may_stream] = _plan(
-                self.problem, self.placements, self._names, may_stream, self._target
-            )
-        return self._programs[may_stream]
+        program = _plan(self.problem, self.placements, self._names, may_stream, self._target)
+        return self._programs.setdefault(may_stream, program)
 
 
 def norm_program(

@@ -108,14 +108,15 @@ def _convolve(
     """`geometry` holds the arguments of `Geometry`, and `fusion` those of `_activation`."""
     if type(args) is not list and type(args) is not tuple:
         _check_list("args", args)
-    given = {"input": input, "filter": filter}
+    given: Given = {"input": input, "filter": filter}
     if args:
         given.update(zip(("bias", "add"), args, strict=False))
-    program, arrays = prepare_call(_plan, given, (geometry, fusion, len(args), is_filter_const))
+    program, addresses = prepare_call(_plan, given, (geometry, fusion, len(args), is_filter_const))
     if program:
-        weight = arrays["filter"].transpose(3, 2, 0, 1)
-        program.run(arrays, kept_filter(filter, weight, program) if is_filter_const else weight)
-    return arrays["y"]
+        weight = given["filter"].transpose(3, 2, 0, 1)
+        program.run(addresses, kept_filter(filter, weight, program) if is_filter_const else weight)
+    y: Array = given["y"]
+    return y
 
 
 def _plan(given: Given, attributes: Any, fusion: Any, args: int, is_filter_const: object) -> Call:

@@ -48,25 +48,24 @@ def fused_batch_norm(
     There the batch's variance has Bessel's correction, and with a factor of 1 the given mean and
     variance are ignored. In inference they normalize, and all four vectors echo them.
     """
-    given = {"x": x, "scale": scale, "offset": offset}
+    given: Given = {"x": x, "scale": scale, "offset": offset}
     if not is_training:
         given |= {"mean": mean, "variance": variance}
     options = epsilon, exponential_avg_factor, data_format
-    program, arrays = prepare_call(_plan_forward, given, options)
-    used = arrays["mean"], arrays["variance"]
+    program, addresses = prepare_call(_plan_forward, given, options)
+    used = given["mean"], given["variance"]
     if not is_training:
         used = used[0].copy(), used[1].copy()
-    if arrays["x"].size:
-        program.run(arrays)
-    else:
+    program.run(addresses)
+    if program.is_empty:
         used[0][:] = used[1][:] = np.nan
     if not is_training:
-        return FusedBatchNorm(arrays["y"], used[0].copy(), used[1].copy(), *used)
-    batch: Any = used[0].copy(), unbiased(used[1], arrays["x"].shape)
+        return FusedBatchNorm(given["y"], used[0].copy(), used[1].copy(), *used)
+    batch: Any = used[0].copy(), unbiased(used[1], given["x"].shape)
     if (factor := float(exponential_avg_factor)) != 1:
         old = as_shaped("mean", mean, used[0].shape), as_shaped("variance", variance, used[0].shape)
         batch = moving_average(old, batch, 1 - factor)
-    return FusedBatchNorm(arrays["y"], batch[0], batch[1], *used)
+    return FusedBatchNorm(given["y"], batch[0], batch[1], *used)
 
 
 def _plan_forward(given: Given, epsilon: object, factor: object, data_format: object) -> Call:
@@ -90,17 +89,17 @@ def fused_batch_norm_grad(
 
     The reserve spaces are those that `fused_batch_norm` returned.
     """
-    given = {
+    given: Given = {
         "x": x,
         "y_backprop": y_backprop,
         "scale": scale,
         "reserve_space_1": reserve_space_1,
         "reserve_space_2": reserve_space_2,
     }
-    program, arrays = prepare_call(_plan_backward, given, (epsilon, data_format, is_training))
-    program.run(arrays)
+    program, addresses = prepare_call(_plan_backward, given, (epsilon, data_format, is_training))
+    program.run(addresses)
     placeholders = np.empty(0, np.float32), np.empty(0, np.float32)
-    return FusedBatchNormGrad(arrays["dx"], arrays["dscale"], arrays["dshift"], *placeholders)
+    return FusedBatchNormGrad(given["dx"], given["dscale"], given["dshift"], *placeholders)
 
 
 def _plan_backward(given: Given, epsilon: object, data_format: object, is_training: object) -> Call:

@@ -24,6 +24,7 @@ from weldnn.graph.ops.conv import Conv
 from weldnn.kernels.candidates import check_algorithm
 from weldnn.kernels.movement.layouts import Placement
 from weldnn.runtime import Program, empty
+from weldnn.runtime.memory import address_of
 
 _TENSORS = {"x", "weight", "add", "y", "dy", "dx", "dadd", "dweight"}
 """The arguments that have a layout. The others are plain arrays."""
@@ -84,23 +85,22 @@ class Primitive(Stored):
 
     def _run(self, values: Mapping[str, Any]) -> None:
         descriptor, operands, program = self._descriptor, Operands(), self._program
-        tensors, arrays = descriptor.inputs | descriptor.outputs, dict[str, Array]()
+        tensors, arrays = descriptor.inputs | descriptor.outputs, list[Array]()
         for name, value in values.items():
             if name in _TENSORS:
-                arrays[name] = operands.read(name, value, tensors[name].shape).array
+                arrays.append(operands.read(name, value, tensors[name].shape).array)
             else:
-                arrays.update(
-                    zip(_PAIRS[name], value, strict=True) if name in _PAIRS else {name: value}
-                )
+                arrays += list(value) if name in _PAIRS else [value]
         if (placements := operands.placements) != self._layouts:
             key = descriptor, *placements.values()
             program = cached(key, lambda: _plan(descriptor, placements))
+        addresses = [*map(address_of, arrays)]
         if isinstance(program, ConvProgram):
-            program.run(arrays, values["weight"])
+            program.run(addresses, values["weight"])
         elif isinstance(program, NormProgram):
-            program.run(arrays)
+            program.run(addresses)
         else:
-            program.run(*arrays.values())
+            program.run_at(addresses)
 
     def _state(self) -> State:
         return {"descriptor": self._descriptor}

@@ -1,13 +1,12 @@
 """Batch normalization as functions."""
 
-from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from weldnn.api.calls import Arrays, Call, Given, add_output, prepare_call, required
-from weldnn.api.norm_program import norm_program
+from weldnn.api.calls import Call, Given, add_output, prepare_call, required
+from weldnn.api.norm_program import NormProgram, norm_program
 from weldnn.api.operands import Operands
 from weldnn.api.tensor import Tensor
 from weldnn.core.activation import Activation, as_activation
@@ -15,8 +14,10 @@ from weldnn.core.arrays import Array, check_shape
 from weldnn.core.errors import ArgumentError, ArgumentTypeError
 from weldnn.core.norm import MASKED_ACTIVATIONS, NormProblem, check_epsilon, check_rank
 from weldnn.runtime import empty
+from weldnn.runtime.memory import address_of
 
-_TENSORS = ("x", "add", "y", "dy", "dx")
+TENSORS = ("x", "add", "y", "dy", "dx")
+"""The arguments that may be a `Tensor`."""
 _NO_BITS = np.empty(0, np.uint8)
 
 
@@ -68,30 +69,34 @@ def batch_norm(
     The mean and variance are the batch's own unless both are given; those of an empty batch are
     NaN. `y` is laid out like `x`, or is `out`, which may be `x` or `add` itself.
     """
-    given = {"x": x, "add": add, "scale": scale, "shift": shift, "mean": mean, "variance": variance}
+    given: Given = {
+        "x": x,
+        "add": add,
+        "scale": scale,
+        "shift": shift,
+        "mean": mean,
+        "variance": variance,
+    }
     if out is not None:
-        add_output(given, "y", out, ("x", "add"), _TENSORS)
-    return run_forward(plan_forward, given, (epsilon, channel_axis, activation), out=out)
+        add_output(given, "y", out, ("x", "add"), TENSORS)
+    program, addresses = prepare_call(
+        plan_forward, given, (epsilon, channel_axis, activation), (), TENSORS
+    )
+    workspace = run_forward(program, addresses, given)
+    y = like_x(given["y"], x) if out is None else out
+    statistics = given["mean"], given["variance"]
+    if mean is not None:
+        statistics = statistics[0].copy(), statistics[1].copy()
+    return BatchNormResult(y, statistics[0], statistics[1], workspace)
 
 
-def run_forward(
-    plan: Callable[..., Call],
-    given: Given,
-    options: tuple[object, ...],
-    *checked: Hashable,
-    out: object = None,
-) -> BatchNormResult:
-    """`plan` is `plan_forward`, or makes checks of its own and then calls that."""
-    program, arrays = prepare_call(plan, given, options, *checked, tensors=_TENSORS)
-    problem, mean, variance = program.problem, arrays["mean"], arrays["variance"]
-    if problem.global_statistics:
-        mean, variance = mean.copy(), variance.copy()
-    elif 0 in problem.shape:
-        mean[:] = variance[:] = np.nan
-    program.run(arrays)
-    workspace = problem.activation and Workspace(problem, arrays.get("workspace", _NO_BITS))
-    y = _like_x(arrays["y"], given) if out is None else out
-    return BatchNormResult(y, mean, variance, workspace)
+def run_forward(program: NormProgram, addresses: list[int], given: Given) -> Workspace | None:
+    """Run a call that `plan_forward` has planned. Its other results are in `given`."""
+    problem = program.problem
+    if program.is_empty and not problem.global_statistics:
+        given["mean"][:] = given["variance"][:] = np.nan
+    program.run(addresses)
+    return Workspace(problem, given.get("workspace", _NO_BITS)) if problem.activation else None
 
 
 def plan_forward(given: Given, epsilon: object, channel_axis: object, activation: object) -> Call:
@@ -142,21 +147,19 @@ def batch_norm_backward(
     the workspace tells that, and without one they are the batch's.
     `scale` may be None. `dx` is laid out like `x`, or is `out`, which may be `dy` or `x` itself.
     """
-    given = {"x": x, "dy": dy, "scale": scale, "mean": mean, "variance": variance}
+    given: Given = {"x": x, "dy": dy, "scale": scale, "mean": mean, "variance": variance}
     if out is not None:
-        add_output(given, "dx", out, ("x", "dy"), _TENSORS)
+        add_output(given, "dx", out, ("x", "dy"), TENSORS)
     if workspace is not None and not isinstance(workspace, Workspace):
         raise ArgumentTypeError(
             f"workspace must be the one that the forward pass gave, got {type(workspace).__name__}"
         )
     options, forward = (epsilon, channel_axis, use_global_stats), workspace and workspace._problem
-    program, arrays = prepare_call(plan_backward, given, options, forward, tensors=_TENSORS)
-    if workspace:
-        arrays["workspace"] = workspace._bits
-    program.run(arrays)
-    dx = _like_x(arrays["dx"], given) if out is None else out
-    dadd = _like_x(arrays["dadd"], given) if "dadd" in arrays else None
-    return BatchNormGradients(dx, arrays["dscale"], arrays["dshift"], dadd)
+    program, addresses = prepare_call(plan_backward, given, options, (forward,), TENSORS)
+    program.run([*addresses, address_of(workspace._bits)] if workspace else addresses)
+    dx = like_x(given["dx"], x) if out is None else out
+    dadd = like_x(given["dadd"], x) if "dadd" in given else None
+    return BatchNormGradients(dx, given["dscale"], given["dshift"], dadd)
 
 
 def plan_backward(
@@ -192,13 +195,13 @@ def plan_backward(
     return _plan(problem, given, results, operands)
 
 
-def _plan(problem: NormProblem, given: Given, results: Arrays, operands: Operands) -> Call:
+def _plan(problem: NormProblem, given: Given, results: Given, operands: Operands) -> Call:
     """Checks the given arrays besides x. A backward pass gets its workspace last."""
     present = {name: value for name, value in given.items() if value is not None}
     for name, value in present.items():
         if name in {"y", "dx"}:
             operands.read(name, value, problem.shape, called="out")
-        elif name in _TENSORS:
+        elif name in TENSORS:
             operands.read(name, value, problem.shape, broadcasts=name == "add")
         else:
             check_shape(name, value, problem.shape[1:2])
@@ -212,8 +215,8 @@ def _new_tensor(name: str, problem: NormProblem, given: Given, operands: Operand
     return operands.arrays[name] if isinstance(given["x"], Tensor) else array
 
 
-def _like_x(result: Array, given: Given) -> Any:
-    x = given["x"]
+def like_x(result: Array, x: object) -> Any:
+    """A new result as the caller is to see it."""
     return Tensor.wrap(result, x.descriptor) if isinstance(x, Tensor) else result
 
 

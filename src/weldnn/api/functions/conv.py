@@ -71,9 +71,10 @@ def conv_transpose(
 def _run(plan: Callable[..., Call], given: Given, options: tuple[object, ...], out: Any) -> Array:
     if out is not None:
         add_output(given, "y", out, ("add",))
-    program, arrays = prepare_call(plan, given, options)
-    program.run(arrays, arrays["weight"])
-    return arrays["y"]
+    program, addresses = prepare_call(plan, given, options)
+    program.run(addresses, given["weight"])
+    y: Array = given["y"]
+    return y
 
 
 def _plan(given: Given, *options: Any) -> Call:

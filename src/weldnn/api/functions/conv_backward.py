@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import ArrayLike
 
-from weldnn.api.calls import Arrays, Call, Given, prepare_call, required
+from weldnn.api.calls import Call, Given, prepare_call, required
 from weldnn.api.functions.conv_settings import make_settings
 from weldnn.core.errors import ArgumentTypeError, check_choice
 from weldnn.core.public import public
@@ -47,9 +47,10 @@ def conv_backward(
     `only` names those to compute, one or several of "dx", "dweight" and "dbias".
     """
     options = only, stride, padding, dilation, groups, None, channel_axis, algorithm, precision
-    program, arrays = prepare_call(_plan, {"dy": dy, "x": x, "weight": weight}, options)
-    program.run(arrays, arrays["weight"])
-    return gradients_among(arrays)
+    given: Given = {"dy": dy, "x": x, "weight": weight}
+    program, addresses = prepare_call(_plan, given, options)
+    program.run(addresses, given["weight"])
+    return gradients_among(given)
 
 
 def _plan(given: Given, only: Wanted, *options: Any) -> Call:
@@ -58,7 +59,7 @@ def _plan(given: Given, only: Wanted, *options: Any) -> Call:
     return settings.plan(given, wanted_gradients(only, has_add=False))
 
 
-def gradients_among(arrays: Arrays) -> ConvGradients:
+def gradients_among(arrays: Given) -> ConvGradients:
     gradients = ConvGradients(*map(arrays.get, _Three._fields))
     gradients.dadd = arrays.get("dadd")
     return gradients

@@ -64,22 +64,23 @@ class Conv(Stored):
         given = self._given(x, add)
         if out is not None:
             add_output(given, "y", out, ("add",))
-        program, arrays = prepare_call(_plan, given, (), self._settings)
-        program.run(arrays, self._weight)
-        return arrays["y"]
+        program, addresses = prepare_call(_plan, given, (), (self._settings,))
+        program.run(addresses, self._weight)
+        y: Array = given["y"]
+        return y
 
     def backward(
         self, dy: ArrayLike, x: ArrayLike, add: ArrayLike | None = None, *, only: Wanted = None
     ) -> ConvGradients:
         """The gradients of `self(x, add)`, through its activation too. See `conv_backward`."""
         given = {"dy": dy} | self._given(x, add)
-        program, arrays = prepare_call(_plan_backward, given, (only,), self._settings)
-        program.run(arrays, self._weight)
-        return gradients_among(arrays)
+        program, addresses = prepare_call(_plan_backward, given, (only,), (self._settings,))
+        program.run(addresses, self._weight)
+        return gradients_among(given)
 
     def explain(self, x: ArrayLike) -> str:
         """The problem that this input poses, and the kernel that runs it."""
-        program, _ = prepare_call(_plan, self._given(x, None), (), self._settings)
+        program, _ = prepare_call(_plan, self._given(x, None), (), (self._settings,))
         restriction = self._weight.restriction if program.op.algorithm == "auto" else None
         (schedule,) = program.restricted_for(self._weight).schedules
         problem = schedule.problem._replace(dtypes=(FLOAT32, FLOAT32))

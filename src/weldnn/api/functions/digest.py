@@ -4,24 +4,28 @@ import hashlib
 
 import numpy as np
 
-from weldnn.api.cache import cached
+from weldnn.api.calls import Call, Given, prepare_call
 from weldnn.core.arrays import Array
-from weldnn.kernels.reduce.digest import digest_count, digest_steps
+from weldnn.kernels.reduce.digest import digest_steps
 from weldnn.runtime import Program, external
 
 DIGEST_BYTES = 8
 
 
+def digests_of(array: Array) -> bytes:
+    """A digest for each block of a float32 array. A dense one is read once, as it lies."""
+    given = {"words": array.ravel("K")}
+    program, addresses = prepare_call(_plan, given, ())
+    program.run_at(addresses)
+    return given["digests"].tobytes()
+
+
 def digest_of(array: Array) -> bytes:
-    """The digest of a float32 array's bits. A dense array is read once, as it lies in memory."""
-    words = array.ravel("K")
-    digests = np.empty(digest_count(words.size), np.int64)
-    if words.size:
-        cached(("digest", words.size), lambda: _plan(words.size)).run(words, digests)
-    return hashlib.blake2b(digests.data, digest_size=DIGEST_BYTES).digest()
+    return hashlib.blake2b(digests_of(array), digest_size=DIGEST_BYTES).digest()
 
 
-def _plan(size: int) -> Program:
-    words = external([size])
+def _plan(given: Given) -> Call:
+    words = external(given["words"].shape)
     steps, digests = digest_steps([words])
-    return Program(steps, [words, digests])
+    program = Program(steps if words.size else [], [words, digests])
+    return Call(program, {"digests": np.empty(digests.shape, np.int64)})

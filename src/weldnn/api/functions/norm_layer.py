@@ -6,14 +6,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from weldnn.api.calls import Call, Given
+from weldnn.api.calls import Call, Given, prepare_call
 from weldnn.api.functions.batch_norm import (
+    TENSORS,
     Workspace,
     batch_norm_backward,
+    like_x,
     plan_forward,
     run_forward,
 )
-from weldnn.api.functions.digest import digest_of
+from weldnn.api.functions.digest import digests_of
 from weldnn.api.functions.norm_state import SETTINGS, VECTORS, read_state, write_settings
 from weldnn.api.norm_program import moving_average, unbiased
 from weldnn.api.operands import Operands
@@ -133,28 +135,21 @@ class BatchNorm(Stored):
             if is_global:
                 given["mean"] = vectors["moving_mean"].copy()
                 given["variance"] = vectors["moving_variance"].copy()
-        r = run_forward(_plan, given, (self.epsilon, self.channel_axis), self.activation)
-        self._last = _Pass(
-            x,
-            digest_of(memory_of(x)),
-            given["scale"],
-            r.mean,
-            r.variance,
-            is_global,
-            r.workspace,
-            self.epsilon,
-            self.channel_axis,
+        epsilon, axis = self.epsilon, self.channel_axis
+        program, addresses = prepare_call(
+            _plan, given, (epsilon, axis), (self.activation,), TENSORS
         )
-        if training and not is_global and 0 not in x.shape:
-            variance = (
-                unbiased(r.variance, x.shape) if self.unbiased_moving_variance else r.variance
-            )
+        workspace = run_forward(program, addresses, given)
+        scale, mean, variance = given["scale"], given["mean"], given["variance"]
+        digest = digests_of(memory_of(x))
+        self._last = _Pass(x, digest, scale, mean, variance, is_global, workspace, epsilon, axis)
+        if training and not is_global and not program.is_empty:
+            variance = unbiased(variance, x.shape) if self.unbiased_moving_variance else variance
             moving = vectors["moving_mean"], vectors["moving_variance"]
             with _state_lock:
-                moving[0][:], moving[1][:] = moving_average(
-                    moving, (r.mean, variance), self.moving_average_fraction
-                )
-        return r.y
+                moved = moving_average(moving, (mean, variance), self.moving_average_fraction)
+                moving[0][:], moving[1][:] = moved[0], moved[1]
+        return like_x(given["y"], x)
 
     __call__ = forward
 
@@ -163,7 +158,7 @@ class BatchNorm(Stored):
         last = self._last
         if last is None:
             raise ArgumentError("backward needs a forward pass first, and this layer has had none")
-        if digest_of(memory_of(last.x)) != last.digest:
+        if digests_of(memory_of(last.x)) != last.digest:
             raise ArgumentError(
                 "x has changed since forward, and backward needs its old values: "
                 "write x = x + y for x += y, or give forward a copy"
