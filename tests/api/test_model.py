@@ -292,3 +292,24 @@ def test_an_optional_input_can_be_left_out():
     model = weldnn.load(parse("(float[2] x, optional(float[2]) o) => (float[2] y)", "y = Neg(x)"))
     assert "negative" in model.explain()
     assert model([1, 2]).tolist() == [-1, -2]
+
+
+def test_a_repeated_request_is_not_checked_again_but_any_other_is(monkeypatch):
+    body = "y = Reshape(x, shape) z = Neg(x)"
+    model = weldnn.load(parse("(float[n, 6] x, int64[2] shape) => (float[] y, float[] z)", body))
+    checked, check = [], model._checked
+    monkeypatch.setattr(model, "_checked", lambda *a: checked.append(None) or check(*a))
+
+    def run(names, x, shape):
+        return model.run(names, {"x": x, "shape": np.array(shape)})
+
+    for x in signed(rng, 3, 2, 6):
+        z, y = run(["z", "y"], x, [3, 4])
+        assert (y.tolist(), z.tolist()) == (x.reshape(3, 4).tolist(), (-x).tolist())
+    assert len(checked) == 1
+    for other in x.astype(np.float64), np.asfortranarray(x), x[::-1], x.astype(np.float64):
+        assert run(["z", "y"], other, [3, 4])[0].tolist() == (-other).tolist()
+    assert run(["z", "y"], x, [4, 3])[1].shape == run(["y"], x, [4, 3])[0].shape == (4, 3)
+    assert len(checked) == 7
+    with pytest.raises(weldnn.ArgumentError, match="no output 'w'"):
+        run(["w", "y"], x, [3, 4])

@@ -82,7 +82,7 @@ def test_another_provider_gives_a_warning_and_the_cpu(ort):
 def test_threads_are_honoured(asked, set_threads, monkeypatch):
     set_threads(2)
     seen, options = [], weldnn.ort.SessionOptions()
-    monkeypatch.setattr(Program, "_run", lambda *_: seen.append(planning_target().threads))
+    monkeypatch.setattr(Program, "run_at", lambda *_: seen.append(planning_target().threads))
     options.intra_op_num_threads = asked
     weldnn.ort.InferenceSession(MODEL, options).run(None, {"x": X})
     assert seen == [asked or planning_target().threads]

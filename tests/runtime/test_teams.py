@@ -162,3 +162,15 @@ def test_runs_that_do_not_fit_share_the_teams_that_do(set_threads):
     with ThreadPoolExecutor(8) as callers:
         assert all(callers.map(run, range(200)))
     assert len(pool._teams) <= 2
+
+
+def test_a_brief_run_does_not_wait_for_a_busy_team(set_threads, monkeypatch):
+    set_threads(2)
+    monkeypatch.setattr("weldnn.runtime.program._BRIEF_RUN", 60)
+    region, visits = external([100], np.int64), np.zeros(100, np.int64)
+    program, team = Program([count_visits(region).over(100)], [region]), pool.team()
+    program.run(visits)
+    monkeypatch.setattr(team, "is_busy", True)
+    with ThreadPoolExecutor(1) as other, team.lock:
+        other.submit(program.run, visits).result(timeout=20)
+    assert (visits == 2).all()

@@ -10,7 +10,7 @@ from support import signed
 import weldnn
 from weldnn.core.system import system
 from weldnn.jit import host
-from weldnn.runtime import Program, planning_target
+from weldnn.runtime import planning_target, program
 
 
 @pytest.fixture
@@ -61,13 +61,13 @@ relu (float[1048576] x) => (float[1048576] y) { y = Relu(x) }"""
 def test_each_model_keeps_to_its_own_threads(pretend_cores, set_threads, monkeypatch):
     pretend_cores(8)
     set_threads(4)
-    run, seen = Program._run, []
+    team_for, seen = program._team_for, []
 
-    def recording(program, team, *rest):
-        seen.append((team, planning_target().threads))
-        run(program, team, *rest)
+    def recording(phase):
+        seen.append((team := team_for(phase), planning_target().threads))
+        return team
 
-    monkeypatch.setattr(Program, "_run", recording)
+    monkeypatch.setattr(program, "_team_for", recording)
     models = [weldnn.load(parser.parse_model(RELU), threads=n) for n in (1, 2, None, 9)]
     x = signed(np.random.default_rng(0), 2**20)
     for model in (*models, *pickle.loads(pickle.dumps(models))):

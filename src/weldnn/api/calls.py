@@ -32,7 +32,10 @@ class Call:
     def __init__(self, runner: Any, results: Mapping[str, Array]) -> None:
         """`results` are examples, which are not kept. `runner` is None if nothing is to be run."""
         self.runner, self.nbytes = runner, runner.nbytes if runner else 0
-        self.allocators = [(name, shared_recycler.allocator(a)) for name, a in results.items()]
+        self.allocators = [
+            (name, shared_recycler.allocator(a.shape, a.dtype, a.strides))
+            for name, a in results.items()
+        ]
 
 
 def prepare_call(

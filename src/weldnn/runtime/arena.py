@@ -23,7 +23,7 @@ def plan_arena(uses: Iterable[tuple[int, Buffer]]) -> tuple[dict[Buffer, int], i
     for time, buffer in uses:
         lives[buffer] = (lives.get(buffer, (time, time))[0], time)
     sizes = {buffer: round_up(buffer.nbytes, CACHE_LINE) for buffer in lives}
-    offsets, total = _packed({buffer: typical(size) for buffer, size in sizes.items()}, lives)
+    offsets, total = _packed({buffer: typical(buffer.nbytes) for buffer in lives}, lives)
     if not is_open([*sizes.values()]):
         return offsets, total
     # At any sizes, each buffer lies just above those that it lies above at the typical ones.
@@ -52,7 +52,7 @@ def _packed(
     levels = {level for level, _ in throughout if level}
     offsets, total = dict.fromkeys(lives, 0), 0
     for buffer in sorted(filter(sizes.get, lives), key=lambda buffer: -sizes[buffer]):
-        size, life = sizes[buffer], lives[buffer]
+        size, life = round_up(sizes[buffer], CACHE_LINE), lives[buffer]
         whole = periods[life]
         partly = throughout.keys() & [(level, time >> level) for time in life for level in levels]
         rivals = [*map(sometime.get, whole), *map(throughout.get, partly)]

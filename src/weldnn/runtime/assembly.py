@@ -182,9 +182,8 @@ class _Encoder:
                     len(self.interludes), _number(offset), pinned(tensor.shape), tensor.dtype
                 )
                 self.interludes.append(function)
-        is_parallel = any(is_open(step.items) or step.items > step.grain for step in steps)
         memory = _number(arena), _number(scratch)
-        return Phase(number, len(steps), tuple(map(_slot, ports)), *memory, is_parallel, pauses)
+        return Phase(number, len(steps), tuple(map(_slot, ports)), *memory, pauses)
 
     def finish(self, trace: SizeTrace | None, faults: int) -> bytes:
         """Call it last, since all that computes with a size may add a guard to the trace."""

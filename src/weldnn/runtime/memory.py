@@ -95,10 +95,9 @@ class Recycler:
         memory = self.lend(nbytes)[0] if nbytes >= _SMALL_BYTES else None
         return np.ndarray(shape, dtype, memory, 0, strides if nbytes else None)
 
-    def allocator(self, example: Array) -> Callable[[], Array]:
-        """A function that makes empty arrays laid out like this dense one."""
-        shape, dtype, strides = example.shape, example.dtype, example.strides
-        if 0 < example.nbytes < _SMALL_BYTES:
+    def allocator(self, shape: Shape, dtype: DType, strides: Shape) -> Callable[[], Array]:
+        """`empty` with these arguments, which for a small array is a call of NumPy alone."""
+        if 0 < math.prod(shape) * dtype.itemsize < _SMALL_BYTES:
             return lambda: np.ndarray(shape, dtype, None, 0, strides)
         return partial(self.empty, shape, dtype, strides)
 

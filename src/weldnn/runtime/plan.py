@@ -69,7 +69,6 @@ class Phase(NamedTuple):
     """The forward and the backward phase share one arena."""
     scratch_bytes: int | OpenSize
     """For each thread."""
-    is_parallel: bool
     pauses: Mapping[int, Pause]
     """By the number of steps that are done by then."""
 

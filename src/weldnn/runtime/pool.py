@@ -44,7 +44,7 @@ class Team:
         self._block = Pages(8 * length)
         self.address, self.threads, self.lock = self._block.address, threads, threading.RLock()
         self.words = (ctypes.c_int64 * length).from_address(self.address)
-        self.words[team_words.THREADS] = threads
+        self.words[team_words.THREADS], self.is_busy = threads, False
         for mailbox in range(team_words.MAILBOXES, length, team_words.MAILBOX):
             start = self.address + 8 * mailbox
             system.prepare_waiting(start + 8 * team_words.MUTEX, start + 8 * team_words.CONDITION)
@@ -61,7 +61,7 @@ class _Workers(Team):
         super().__init__(min(threads, system.allowed_cpus()))  # more would only wait for each other
         self._dismiss = load_routine(_EXECUTOR, "dismiss").function(None, ctypes.c_void_p)
         self._handles = [Thread() for _ in self.tickets]
-        self._have_started = self.is_busy = False
+        self._have_started = False
 
     def run(self, execute: Execute, call: bytes) -> int:
         """The caller does the share of any worker that is missing, or that the system refuses."""

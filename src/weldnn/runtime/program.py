@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Hashable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import accumulate, pairwise
+from operator import attrgetter
+from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from weldnn.core.arrays import Array, Shape
-from weldnn.core.dtype import UINT8, DType
+from weldnn.core.dtype import UINT8
 from weldnn.core.errors import ArgumentError
 from weldnn.jit.compiler import stored_form
 from weldnn.runtime.assembly import Assembly, Draft, Port, assemble
@@ -24,7 +26,7 @@ from weldnn.runtime.pool import Team, pool
 from weldnn.runtime.regions import Region
 from weldnn.runtime.stopping import stop_if_requested, stop_request
 from weldnn.runtime.store import Derived, Named, Store, allocations
-from weldnn.runtime.words import BAD_DATA, CALL, DONE, HEADER
+from weldnn.runtime.words import BAD_DATA, CALL, DONE, HEADER, PHASE, RECORD
 
 if TYPE_CHECKING:  # it needs the kernel language, which a saved plan does not
     from weldnn.runtime.steps import Step
@@ -32,6 +34,7 @@ if TYPE_CHECKING:  # it needs the kernel language, which a saved plan does not
 # Nanoseconds after which Python gets a turn between two steps, to notice Ctrl-C or a request to
 # stop. Each turn may have to wait for the GIL, so only runs that can be stopped take many.
 _TIME_SLICE, _STOPPABLE_TIME_SLICE = 250_000_000, 20_000_000
+_BRIEF_RUN = 200e-6  # seconds
 _BYTES_PER_ENTRY = 1024  # about what Python's objects take
 _ALL_STEPS, _NO_WORKSPACE = range(2**62), (np.empty(0, UINT8), 0)
 
@@ -47,6 +50,20 @@ class Prepared(NamedTuple):
     @property
     def nbytes(self) -> int:
         return sum(array.nbytes for entry in self.entries for array in entry.arrays)
+
+
+@dataclass(slots=True)
+class _SizedPhase:
+    """What each run of a phase needs, worked out once for the sizes at hand."""
+
+    phase: Phase
+    arena_bytes: int
+    scratch_bytes: int
+    is_parallel: bool
+    outputs: list[Callable[[], Array]]
+    """Each makes a new array."""
+    is_brief: bool = False
+    """Whether its latest run was too short to be worth waiting for a team."""
 
 
 class Program:
@@ -82,8 +99,7 @@ class Program:
         places = [0 if isinstance(array, Named) else address_of(array) for array in constants]
         self._tables = code, np.array(places, np.int64)
         self._addresses = tuple(map(address_of, (self._words, *self._tables)))
-        self._outputs: dict[str, list[tuple[Shape, DType, Shape]]] = {}
-        self._memory: dict[int, Shape] = {}
+        self._phases: dict[str, _SizedPhase] = {}
         self._latest: tuple[tuple[int, ...], Program] | None = None
         lasting: Any = constants[: plan.lasting_constants]
         self._prepared = None
@@ -142,7 +158,7 @@ class Program:
         if self._entry(_packer(0)(*call)) != DONE:
             return None
         program = object.__new__(Program)
-        program.__dict__.update(self.__dict__, _words=words, _outputs={}, _memory={}, _latest=None)
+        program.__dict__.update(self.__dict__, _words=words, _phases={}, _latest=None)
         program._addresses = address, *self._addresses[1:]
         self._latest = sizes, program
         return program
@@ -156,22 +172,12 @@ class Program:
 
     def new_outputs(self, phase: str = FORWARD) -> list[Array]:
         """An array for each of the phase's output slots."""
-        if (forms := self._outputs.get(phase)) is None:
-            self._outputs[phase] = forms = [
-                (
-                    self._sized(slot.shape),
-                    slot.dtype,
-                    self._sized(slot.strides, slot.dtype.itemsize),
-                )
-                for slot in self.plan.phases[phase].slots
-                if slot.is_output
-            ]
-        return [self._recycler.empty(*form) for form in forms]
+        return [make() for make in (self._phases.get(phase) or self._sized_phase(phase)).outputs]
 
     def run(self, *arrays: Array) -> list[Array]:
         """Run the forward phase. If only its inputs are given, this returns new outputs."""
         outputs = self.new_outputs() if len(arrays) < len(self.plan.phases[FORWARD].slots) else []
-        self.run_at([*map(address_of, (*arrays, *outputs))])
+        self.run_at([*map(address_of, arrays), *map(address_of, outputs)])
         return outputs
 
     def run_at(
@@ -190,11 +196,42 @@ class Program:
         A backward phase needs what the forward one left in its `arena`, which is aligned to a cache
         line. It uses that up, unless it gets it as `saved_arena` and so works on a copy.
         """
-        prepared, own = prepared or self._prepared, self.plan.phases[phase]
+        prepared, own = (
+            prepared or self._prepared,
+            self._phases.get(phase) or self._sized_phase(phase),
+        )
         assert prepared, "weights that come in slots have to be prepared"
-        call = own, addresses, prepared.address, arena, saved_arena, steps, timestamps
-        is_shared = own.is_parallel and pool.allowed_threads() > 1
-        self._run(borrowed_team() or pool.team() if is_shared else None, *call)
+        team = _team_for(own) if own.is_parallel else None
+        workers, threads = (team.address, team.threads) if team else (0, 1)
+        own_arena = 0 if arena else own.arena_bytes
+        faults = own_arena + threads * own.scratch_bytes
+        nbytes = faults + 16 * len(self.plan.faults)
+        workspace, start = self._recycler.lend(nbytes) if nbytes else _NO_WORKSPACE
+        arena, status = arena or start, steps.start
+        if status and self.plan.faults:  # the entry clears them only at a phase's start
+            workspace[faults:nbytes] = 0
+        limit = _STOPPABLE_TIME_SLICE if stop_request.get() else _TIME_SLICE
+        before = *self._addresses, prepared.address, 0, 0, own.phase.number
+        after = steps.stop, workers, timestamps, limit, saved_arena, saved_arena and own_arena
+        memory = own.scratch_bytes, start + own_arena, arena, start + faults
+        while True:
+            call = _packer(len(addresses))(*before, status, *after, *memory, *addresses)
+            if team:
+                with team.lock:
+                    started, status = perf_counter(), team.run(self._entry, call)
+                    own.is_brief = perf_counter() - started < _BRIEF_RUN
+            else:
+                status = self._entry(call)
+            if status <= DONE:
+                break
+            stop_if_requested()
+            if pause := own.phase.pauses.get(status):
+                address = arena + self._sized([pause.offset])[0]
+                self._interludes[pause.interlude](array_at(address, pause.shape, pause.dtype))
+        if status == BAD_DATA:
+            found = workspace[faults:nbytes].view(np.int64).reshape(-1, 2)
+            kind = int(found[:, 0].argmax())
+            raise ArgumentError(f"{self.plan.faults[kind]} {found[kind, 1]}")
 
     def time_entries(self, *inputs: Array) -> list[float]:
         """Run the forward phase once, and return the seconds that each of the entries took."""
@@ -207,50 +244,22 @@ class Program:
         results = self._words[self._words[HEADER.words] :]
         return tuple([factor * (results.item(n.row) if type(n) is OpenSize else n) for n in sizes])
 
-    def _run(
-        self,
-        team: Team | None,
-        phase: Phase,
-        addresses: Sequence[int],
-        prepared: int,
-        arena: int,
-        saved_arena: int,
-        steps: range,
-        timestamps: int,
-    ) -> None:
-        workers, threads = (team.address, team.threads) if team else (0, 1)
-        if (needs := self._memory.get(phase.number)) is None:
-            needs = self._memory[phase.number] = self._sized(
-                [phase.arena_bytes, phase.scratch_bytes]
-            )
-        own_arena, scratch = 0 if arena else needs[0], threads * needs[1]
-        nbytes = own_arena + scratch + 16 * len(self.plan.faults)
-        workspace, start = self._recycler.lend(nbytes) if nbytes else _NO_WORKSPACE
-        arena, faults = arena or start, own_arena + scratch
-        memory = needs[1], start + own_arena, arena, start + faults
-        limit = _STOPPABLE_TIME_SLICE if stop_request.get() else _TIME_SLICE
-        before = *self._addresses, prepared, 0, 0, phase.number
-        after = steps.stop, workers, timestamps, limit, saved_arena, saved_arena and own_arena
-        pack, status = _packer(len(addresses)), steps.start
-        if status and self.plan.faults:  # the entry clears them only at a phase's start
-            workspace[faults:nbytes] = 0
-        while True:
-            call = pack(*before, status, *after, *memory, *addresses)
-            if team:
-                with team.lock:
-                    status = team.run(self._entry, call)
-            else:
-                status = self._entry(call)
-            if status <= DONE:
-                break
-            stop_if_requested()
-            if pause := phase.pauses.get(status):
-                address = arena + self._sized([pause.offset])[0]
-                self._interludes[pause.interlude](array_at(address, pause.shape, pause.dtype))
-        if status == BAD_DATA:
-            found = workspace[faults:nbytes].view(np.int64).reshape(-1, 2)
-            kind = int(found[:, 0].argmax())
-            raise ArgumentError(f"{self.plan.faults[kind]} {found[kind, 1]}")
+    def _sized_phase(self, name: str) -> _SizedPhase:
+        phase, outputs = self.plan.phases[name], []
+        for slot in filter(attrgetter("is_output"), phase.slots):
+            shape, strides = self._sized(slot.shape), self._sized(slot.strides, slot.dtype.itemsize)
+            outputs.append(self._recycler.allocator(shape, slot.dtype, strides))
+        first = self._words[len(HEADER) + phase.number * len(PHASE) + PHASE.first_record]
+        records = self._words[first : first + phase.steps * len(RECORD)].reshape(-1, len(RECORD))
+        is_parallel = bool((records[:, RECORD.items] > records[:, RECORD.grain]).any())
+        arena, scratch = self._sized([phase.arena_bytes, phase.scratch_bytes])
+        self._phases[name] = sized = _SizedPhase(phase, arena, scratch, is_parallel, outputs)
+        return sized
+
+
+def _team_for(phase: _SizedPhase) -> Team | None:
+    team = borrowed_team() or pool.team() if pool.allowed_threads() > 1 else None
+    return None if team and team.is_busy and phase.is_brief else team
 
 
 @cache

@@ -42,7 +42,7 @@ class Model(Stored):
         self._accepted = {info.name: info for info in (*source.inputs, *source.overridable)}
         self._optional = {i.name: None for i in source.inputs if i.type.startswith("optional(")}
         """What stands for the inputs that may be left out. None is an empty optional."""
-        self._precision = precision
+        self._input_names, self._precision = [info.name for info in source.inputs], precision
         self._plans = Plans(source, self._disabled, precision_type(precision), saved)
 
     def _state(self) -> State:
@@ -75,13 +75,15 @@ class Model(Stored):
         run_options: object = None,
     ) -> list[Any]:
         """As ONNX Runtime's: the named outputs, or all for None. `run_options` can stop it."""
-        names, tensors = self._output_names(output_names), self._conform(input_feed)
-        if run_options is None:
-            tensors = self._compute(tensors)
-        else:
+        if run_options is not None:
+            names, tensors = self._checked(output_names, input_feed)
             with applying(run_options, self._source.overridable) as adapted:
                 tensors = self._compute(self._conform(tensors | adapted) if adapted else tensors)
-        return [tensors[name] for name in names]
+            return [tensors[name] for name in names]
+        if self._threads is None:
+            return self._plans.answer(output_names, input_feed, self._checked)
+        with limiting(self._threads):
+            return self._plans.answer(output_names, input_feed, self._checked)
 
     def get_inputs(self) -> list[TensorInfo]:
         """The inputs that every run needs."""
@@ -118,16 +120,17 @@ class Model(Stored):
         return parts
 
     def _compute(self, tensors: Tensors, visit: Visit | None = None) -> Tensors:
-        if self._threads is None:
-            return self._plans.run(tensors, visit)
-        with limiting(self._threads):
+        with limiting(self._threads) if self._threads else nullcontext():
             return self._plans.run(tensors, visit)
 
+    def _checked(self, names: Any, feeds: Any) -> tuple[Sequence[str], Tensors]:
+        return self._output_names(names), self._conform(feeds)
+
     def _by_name(self, inputs: Sequence[object], named: dict[str, object]) -> dict[str, object]:
-        names = [info.name for info in self._source.inputs]
+        names = self._input_names
         if len(inputs) > len(names):
             raise ArgumentError(f"the model takes the inputs {names}, got {len(inputs)} arrays")
-        if twice := named.keys() & names[: len(inputs)]:
+        if twice := named and named.keys() & names[: len(inputs)]:
             raise ArgumentError(f"input {min(twice)!r} came both in order and by name")
         return dict(zip(names, inputs, strict=False)) | named
 
@@ -138,7 +141,7 @@ class Model(Stored):
             )
         for name in feeds:
             if name not in self._accepted:
-                names = [info.name for info in self._source.inputs]
+                names = self._input_names
                 raise ArgumentError(f"the model has no input {name!r}; its inputs are {names}")
         if self._optional:
             feeds = {**self._optional, **feeds}

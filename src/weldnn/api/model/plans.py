@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from weldnn.api.model.repeats import MOST_REPEATS, Repeat, request_key
 from weldnn.api.model.saved import Save, SavedPlans, save_nothing
 from weldnn.api.model.source import (
     Continuation,
@@ -29,7 +30,7 @@ from weldnn.core.errors import WeldnnError, printable
 from weldnn.core.sizes.symbolic import pinned
 from weldnn.core.sizes.trace import SizeTrace
 from weldnn.core.verbose import log_primitive
-from weldnn.runtime import Program
+from weldnn.runtime import Program, planning_target
 from weldnn.runtime.assembly import Assembly
 from weldnn.runtime.cache import PlanCache, footprint
 from weldnn.runtime.memory import Recycler
@@ -125,6 +126,7 @@ class Plans(PlanCache):
         super().__init__(PLANS_KEPT, PLAN_BYTES_KEPT)
         self._determining, self._disabled = source.shape_determining, disabled
         self._precision, self._saved = precision, saved
+        self._repeats: dict[Hashable, Repeat] = {}
         self._latest_run: list[tuple[Progress, dict[str, _Sketch | None]]] = []
         self._store, self._recycler, self._planning = Store(), Recycler(), ForkSafeLock()
         open_axes = {
@@ -135,7 +137,37 @@ class Plans(PlanCache):
         }
         self._start, self._progresses = Progress(Continuation(source.build, open_axes)), WeakCache()
 
-    def run(self, tensors: Tensors, visit: Visit | None = None) -> Tensors:
+    def answer(
+        self, names: Any, feeds: Any, check: Callable[[Any, Any], tuple[Sequence[str], Tensors]]
+    ) -> list[Any]:
+        """The named outputs. A request of a new form goes through `check` first."""
+        key, target = request_key(names, feeds, self._determining), planning_target()
+        if (repeat := self._repeats.get(key)) and repeat.target is target:
+            stop_if_requested()  # this may be a loop's body
+            self._latest_run = repeat.description
+            return repeat.run(feeds)
+        names, tensors = check(names, feeds)
+
+        def remember(
+            partition: Partition, program: Program, inputs: list[Array], run: object
+        ) -> None:
+            if key is not None and all(map(is_, inputs, map(feeds.get, partition.inputs))):
+                repeats = self._repeats if len(self._repeats) < MOST_REPEATS else {}
+                self._repeats = repeats | {key: Repeat.of(target, program, partition, names, run)}
+
+        tensors = self.run(tensors, remember=remember)
+        return [tensors[name] for name in names]
+
+    def evict(self) -> None:
+        super().evict()
+        self._repeats = {}
+
+    def run(
+        self,
+        tensors: Tensors,
+        visit: Visit | None = None,
+        remember: Callable[..., None] | None = None,
+    ) -> Tensors:
         """`visit` sees each partition before it runs. The last is then not run."""
         progress: Progress | None = self._start
         misses, this_run = self.misses, []
@@ -164,6 +196,8 @@ class Plans(PlanCache):
             if self.misses != misses:
                 self.evict()
         self._latest_run = this_run
+        if remember and len(this_run) == 1 and partition.outputs and not partition.finish:
+            remember(partition, program, inputs, this_run)
         return tensors
 
     def parts_of_latest_run(self) -> list[Part]:
