@@ -30,12 +30,13 @@ FURTHER = {
     **dict.fromkeys(["autocast", "fine_tuning", "training_sizes"], "training"),
     "autocast_memory": "training_memory",
     "bfloat16": "inference",
-    "first_answer": "startup",
+    **dict.fromkeys(["first_answer", "first_requests"], "startup"),
+    "stalls": "streams",
 }
 FULL = [
     *["inference", *VARIANTS, "thread_scaling", "real_models", "streams", "startup"],
     *["int8", "quantizer", *FURTHER],
-    *["large_image", "denormals", "holes", "calls", "image_sizes", "batch_norm"],
+    *["large_image", "denormals", "holes", "calls", "planning", "tiny_models", "batch_norm"],
     *["training", "training_memory", "first_step", "torch_inference", "interleaved"],
 ]
 

@@ -19,7 +19,7 @@ import numpy as np
 from benchmarks.harness import NETWORK_TOLERANCE, Options, checked_error
 from benchmarks.harness.exports import export
 from benchmarks.harness.memory import megabytes
-from benchmarks.harness.real_models import REAL_MODELS
+from benchmarks.harness.real_models import REAL_MODELS, STREAMS
 from benchmarks.networks import NETWORKS
 from benchmarks.real_models import TOLERANCE
 from weldnn.cli.engines import LOADERS, Feeds, openvino_settings
@@ -31,9 +31,9 @@ Start = tuple[str, str]
 
 class Case(NamedTuple):
     path: Path | str
-    feeds: Feeds
+    requests: list[Feeds]
     expected: np.ndarray | None = None
-    """The first output, if it is known."""
+    """The last request's first output, if it is known."""
     tolerance: float = NETWORK_TOLERANCE
 
 
@@ -47,18 +47,24 @@ class Figures(NamedTuple):
 # Each engine runs as its own users would write it, so that none pays for another's imports.
 SCRIPT = """
 import pickle, sys, numpy
-model, feeds = sys.argv[1], pickle.load(open(sys.argv[2], "rb"))
+model, requests = sys.argv[1], pickle.load(open(sys.argv[2], "rb"))
 {answer}
 print(flush=True)
 sys.stdin.read()
 numpy.save(sys.argv[3], y)
 """
 MOST_ROUNDS = 5
-WELDNN = "import weldnn; engine = weldnn.load(model); y = engine.run(None, feeds)[0]"
+WELDNN = """
+import weldnn
+engine = weldnn.load(model)
+for feeds in requests:
+    y = engine.run(None, feeds)[0]
+"""
 OPENVINO = """
 import openvino
 engine = openvino.Core().compile_model(model, "CPU", {settings})
-y = engine(feeds)[0]
+for feeds in requests:
+    y = engine(feeds)[0]
 """
 ONNXRUNTIME = """
 import onnxruntime as ort
@@ -66,7 +72,8 @@ options = ort.SessionOptions()
 options.intra_op_num_threads, options.log_severity_level = {threads}, 3
 {prepare}
 engine = ort.InferenceSession(model, options, ["CPUExecutionProvider"])
-y = engine.run(None, feeds)[0]
+for feeds in requests:
+    y = engine.run(None, feeds)[0]
 """
 # ONNX Runtime has no cache, but it can save the optimized graph, and load that as it is.
 OPTIMIZED_ONCE = """
@@ -125,16 +132,35 @@ def first_answer(options: Options) -> Iterator[Row]:
         yield {"model": name} | {key: summary(row[key] for row in ratios) for key in ratios[0]}
 
 
+def first_requests(options: Options) -> Iterator[Row]:
+    """A new process's load and ten requests of random sizes, with weldnn's cache warm."""
+    starts = ("warm", "weldnn"), ("first", "onnxruntime")
+    speeds = []
+    for name in options.networks or STREAMS:
+        path, requests = REAL_MODELS[name].path(), [*map(REAL_MODELS[name].request, range(10))]
+        case = Case(path, requests, LOADERS["onnxruntime"](path, 1)(requests[-1])[0], TOLERANCE)
+        with tempfile.TemporaryDirectory() as folder:
+            own, peer = map(_measure(options, case, Path(folder), starts).get, starts)
+        speeds.append(peer.seconds / own.seconds)
+        yield {
+            "model": name,
+            "weldnn s": own.seconds,
+            "onnxruntime s": peer.seconds,
+            "speed": speeds[-1],
+        }
+    yield {"model": "geometric mean", "speed": statistics.geometric_mean(speeds)}
+
+
 def _case(name: str, batch: int = 1) -> Case:
     if name in NETWORKS:
         network = export(name, batch)
-        return Case(network.path, {"x": network.x}, network.expected)
+        return Case(network.path, [{"x": network.x}], network.expected)
     if name in REAL_MODELS:
         model = REAL_MODELS[name]
         path, feeds = model.path(), model.feeds(np.random.default_rng(0), model.size)
         expected = LOADERS["onnxruntime"](path, 1)(feeds)[0]
-        return Case(path, feeds, expected, TOLERANCE)
-    return Case(name, dict(np.load(Path(name).with_suffix(".npz"))))
+        return Case(path, [feeds], expected, TOLERANCE)
+    return Case(name, [dict(np.load(Path(name).with_suffix(".npz")))])
 
 
 def _answers(options: Options, folder: Path) -> dict[Start, str]:
@@ -173,7 +199,7 @@ def _measure(
 
 def _first_answer(answer: str, case: Case, folder: Path, environment: dict[str, str]) -> Figures:
     x, y = folder / "feeds.pickle", folder / "y.npy"
-    x.write_bytes(pickle.dumps(case.feeds))
+    x.write_bytes(pickle.dumps(case.requests))
     command = [sys.executable, "-c", SCRIPT.format(answer=answer), case.path, x, y]
     start = time.perf_counter()
     with subprocess.Popen(

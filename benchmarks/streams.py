@@ -1,15 +1,18 @@
 """Requests of ever new sizes: speed is ONNX Runtime's total time over weldnn's."""
 
+import statistics
+import tempfile
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 
-import numpy as np
-
+import weldnn
 from benchmarks.harness import Options, checked_error, compare
 from benchmarks.harness.memory import megabytes
-from benchmarks.harness.real_models import REAL_MODELS
+from benchmarks.harness.real_models import REAL_MODELS, STREAMS
 from benchmarks.real_models import TOLERANCE
 from weldnn.cli.engines import Feeds, model_entrant
+from weldnn.cli.race import median_seconds, own_process
 from weldnn.cli.stream import Stream, race_stream
 from weldnn.cli.table import Row
 
@@ -17,7 +20,7 @@ ENGINES = "weldnn", "onnxruntime"
 
 
 def run(options: Options) -> Iterator[Row]:
-    for name in options.networks or [name for name, model in REAL_MODELS.items() if model.stream]:
+    for name in options.networks or STREAMS:
         path = REAL_MODELS[name].path()
         entrants = [model_entrant(engine, path, None, options.threads) for engine in ENGINES]
         stream = Stream(partial(_request, name), partial(megabytes, "VmRSS"))
@@ -32,6 +35,29 @@ def run(options: Options) -> Iterator[Row]:
         }
 
 
+def stalls(options: Options) -> Iterator[Row]:
+    """With an empty cache, how many of 500 requests take over three times what a repeat takes."""
+    for name in options.networks or STREAMS:
+        with (
+            tempfile.TemporaryDirectory() as cache,
+            own_process(options.environment | {"WELDNN_CACHE_DIR": cache}) as process,
+        ):
+            yield process.submit(_count_stalls, name, REAL_MODELS[name].path()).result()
+
+
+def _count_stalls(name: str, path: Path | str) -> Row:
+    model, costs = weldnn.load(path), []
+    for number in range(500):
+        run = partial(model.run, None, REAL_MODELS[name].request(number))
+        costs.append(median_seconds(run, 0) / median_seconds(run, 0))
+    return {
+        "model": name,
+        "plans": model._plans.misses,
+        "slow requests": sum(cost > 3 for cost in costs),
+        "median cost": statistics.median(costs),
+        "resident MB": megabytes("VmRSS"),
+    }
+
+
 def _request(name: str, number: int) -> Feeds:
-    model, rng = REAL_MODELS[name], np.random.default_rng(number)
-    return model.feeds(rng, int(rng.choice(model.stream)))
+    return REAL_MODELS[name].request(number)

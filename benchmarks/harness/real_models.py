@@ -21,6 +21,11 @@ class RealModel:
     stream: range | None = None
     """The sizes that requests have, if the file leaves them open."""
 
+    def request(self, number: int) -> Feeds:
+        """That of this number in the stream."""
+        rng = np.random.default_rng(number)
+        return self.feeds(rng, int(rng.choice(self.stream)))
+
 
 def _tokens(rng: np.random.Generator, length: int) -> Feeds:
     ids = rng.integers(1000, 20000, (1, length))
@@ -39,6 +44,60 @@ def _image(rng: np.random.Generator, side: int) -> Feeds:
 
 def _spectrogram(rng: np.random.Generator, frames: int) -> Feeds:
     return {"x": rng.standard_normal((1, 80, frames), np.float32) / 3}
+
+
+def _any_image(rng: np.random.Generator, side: int) -> Feeds:
+    return {"x": rng.standard_normal((1, 3, side, rng.integers(128, 641)), np.float32)}
+
+
+def _next_token(rng: np.random.Generator, past: int) -> Feeds:
+    lengths = past, past, *[int(rng.integers(5, 60))] * 2
+    caches = [rng.standard_normal((1, 8, n, 64), np.float32) / 4 for n in lengths * _T5_LAYERS]
+    return {"token": rng.integers(3, 30000, (1, 1)), **dict(zip(_T5_CACHES, caches, strict=True))}
+
+
+_T5_LAYERS = 6
+_T5_CACHES = [
+    f"{part}{layer}"
+    for layer in range(_T5_LAYERS)
+    for part in ("keys", "values", "encoder_keys", "encoder_values")
+]
+
+
+def _t5_decoder() -> Path:
+    """One token's step, with the keys and values of the earlier ones and of the encoder."""
+    path = FOLDER / "t5-small-decoder.onnx"
+    if path.exists():
+        return path
+    import torch
+    from transformers import DynamicCache, EncoderDecoderCache, T5ForConditionalGeneration
+
+    class Step(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.t5 = T5ForConditionalGeneration.from_pretrained("google-t5/t5-small")
+
+        def forward(self, token, *tensors):
+            own, cross = (
+                DynamicCache([tensors[i : i + 2] for i in range(first, len(tensors), 4)])
+                for first in (0, 2)
+            )
+            encoded = token.new_zeros(1, tensors[2].shape[2], 512, dtype=torch.float32)
+            cache = EncoderDecoderCache(own, cross)
+            logits = self.t5(
+                encoder_outputs=(encoded,), decoder_input_ids=token, past_key_values=cache
+            ).logits
+            return logits, *(x for layer in own.layers for x in (layer.keys, layer.values))
+
+    feeds = _next_token(np.random.default_rng(0), 4)
+    axes = {name: {2: "source" if "encoder" in name else "past"} for name in _T5_CACHES}
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        example = tuple(map(torch.from_numpy, feeds.values()))
+        torch.onnx.export(
+            Step().eval(), example, path, input_names=[*feeds], dynamic_axes=axes, dynamo=False
+        )
+    return path
 
 
 def _whisper_encoder() -> Path:
@@ -70,4 +129,9 @@ REAL_MODELS = {
     "resnet18, open sizes": RealModel(
         lambda: export("resnet18", any_size=True).path, _image, 240, range(96, 385)
     ),
+    "mobilenetv2, open sizes": RealModel(
+        lambda: export("mobilenetv2", any_size=True).path, _any_image, 384, range(128, 641)
+    ),
+    "t5 decoder": RealModel(_t5_decoder, _next_token, 20, range(1, 65)),
 }
+STREAMS = [name for name, model in REAL_MODELS.items() if model.stream]
