@@ -6,6 +6,7 @@ import pickle
 import subprocess
 import sys
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -314,6 +315,37 @@ def test_partitions_after_a_size_from_the_data_are_saved(readings, plannings, tm
     for result, wanted in zip(results, expected, strict=True):
         assert all(map(np.array_equal, result, wanted))
         assert result[0].dtype == np.float16
+
+
+@pytest.mark.parametrize("dtype", ["float16", "int8", "uint8", "int32", "int64", "bool"])
+def test_constants_that_are_encoded_as_varints_are_found(readings, tmp_path, dtype):
+    table = (RNG.integers(-(2**40), 2**40, (9, 7)) >> RNG.integers(0, 42, (9, 7))).clip(-6e4, 2**40)
+    table = (weights(9, 7) if dtype == "float16" else table.astype(np.int64)).astype(dtype)
+    model = parse("(int64[3] i) => (float[3,7] y)", "g = Gather(t, i)  y = Cast<to=1>(g)", t=table)
+    (tensor,) = model.graph.initializer
+    tensor.CopyFrom(onnx.helper.make_tensor("t", tensor.data_type, table.shape, table.ravel()))
+    assert not tensor.raw_data
+    path = write(model, tmp_path)
+    for _ in range(2):
+        assert np.array_equal(weldnn.load(path)([8, 0, 3]), table[[8, 0, 3]].astype(np.float32))
+    assert len(readings) == 1
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.int8])
+def test_a_large_table_keeps_its_width(dtype, axis):
+    table, scale, picks = (30 * weights(300, 256)).astype(dtype), weights(300), [[5, -1], [0, 77]]
+    nodes = f"g = Gather<axis={axis}>(t, i)  y = Cast<to=1>(g)"
+    wide, constants = table.astype(np.float32), {"t": table}
+    if dtype is np.int8:
+        nodes = f"t = DequantizeLinear<axis=0>(q, s)  {nodes}"
+        wide, constants = wide * scale[:, None], {"q": table, "s": scale}
+    model = weldnn.load(parse("(int64[2,2] i) => (float[?,?,?] y)", nodes, **constants))
+    assert np.array_equal(model(picks), np.take(wide, picks, axis))
+    (part,) = model._parts({"i": picks})
+    assert max(part.program.allocations.values()) == table.nbytes
+    with pytest.raises(weldnn.ArgumentError, match="300"):
+        model([[5, 300], [0, 0]])
 
 
 def test_a_loops_body_is_saved(readings, plannings, tmp_path):

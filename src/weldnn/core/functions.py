@@ -21,6 +21,7 @@ from weldnn.core.dtype import (
     COMPUTED,
     FLOAT32,
     FLOATS,
+    HALVES,
     INTEGERS,
     NUMBERS,
     UINT16,
@@ -132,6 +133,11 @@ def _cast(dtype: DType) -> Function:
     return function._replace(traits=_CONTINUOUS, derivative=lambda g, y, x: applied(back, g))
 
 
+def _from_bits(dtype: DType) -> Function:
+    """Widens a 16-bit float that a graph holds as an integer."""
+    return Function(lambda bits: bits.view(dtype), frozenset({UINT16}), gives=FLOAT32)
+
+
 def _activation(definition: Callable[..., Array], derivative: _Derivative) -> Function:
     return Function(definition, _FLOAT32, _TOLERANT, derivative)
 
@@ -234,6 +240,7 @@ FUNCTIONS: dict[str, Function] = {
     "round_to_bfloat16": Function(
         lambda x: x.astype(BFLOAT16), _FLOAT32, _CONTINUOUS, lambda g, y, x: g
     ),
+    **{f"{dtype.name}_from_bits": _from_bits(dtype) for dtype in HALVES},
     "keep_float32": Function(  # a copy, whose argument is never stored in bfloat16
         lambda x: x, derivative=lambda g, y, x: applied("keep_float32", g)
     ),

@@ -36,9 +36,9 @@ def centred(codes: Array, zero: Array) -> Array:
     """The codes less their zero point: in int8 if they fit, or else in int16."""
     if codes.dtype == INT8 and not zero.any():
         return codes
-    centred: Array = codes.astype(INT16) - zero.astype(INT16)
-    narrow = centred.astype(INT8)
-    return narrow if (narrow == centred).all() else centred
+    wide: Array = np.subtract(codes, zero, dtype=INT16, casting="unsafe")
+    fits = wide.min(initial=0) >= -128 and wide.max(initial=0) <= 127
+    return wide.astype(INT8) if fits else wide
 
 
 def filter_sums(weight: Array) -> Array:

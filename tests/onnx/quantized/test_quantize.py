@@ -278,7 +278,7 @@ def test_the_commands_write_explain_and_check(tmp_path, monkeypatch):
     steps = json.loads(command("explain", small).stdout)["steps"]
     assert steps[0]["types"].startswith("float32 → ")
     assert command("check", small).exit_code == 0
-    join = requantization._joined
-    monkeypatch.setattr(requantization, "_joined", lambda *vectors: join(*vectors) + 4000)
+    join = requantization.joined_offset
+    monkeypatch.setattr(requantization, "joined_offset", lambda *vectors: join(*vectors) + 4000)
     failed = command("check", small)
     assert (failed.exit_code, json.loads(failed.stdout)["first difference"]["node"]) == (1, "stem")

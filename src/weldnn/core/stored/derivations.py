@@ -262,6 +262,20 @@ def in_file(tensor: Array, place: InFile | None = None) -> Array:
     return tensor
 
 
+def in_file_as_varints(tensor: Array, encoded: bytes) -> Array:
+    """Notes that the model's file has a new array's elements as protocol buffers' integers."""
+    journal = _journal.get()
+    if journal and not _repetition(tensor) and (offset := journal.find(encoded)) >= 0:
+        whole = Placement((len(encoded),), np.dtype(np.uint8), 0, (1,))
+        arguments = [
+            View(Block(len(encoded), InFile("", offset)), whole),
+            tensor.shape,
+            tensor.dtype,
+        ]
+        journal.enter(tensor, Call(_decode_varints, arguments, 0, _placement(tensor)))
+    return tensor
+
+
 def derived(function: Callable[..., _Result], *arguments: Any) -> _Result:
     """`function(*arguments)`, which gives an array or a list of them. It should be picklable."""
     results = function(*arguments)
@@ -297,6 +311,16 @@ def owner_of(array: Array) -> Array:
 
 def bytes_of(owner: Array) -> Array:
     return owner.ravel("K").view(np.uint8)
+
+
+def _decode_varints(encoded: Array, shape: Shape, dtype: DType) -> Array:
+    """Each byte has seven bits of a number, the lowest first, and an eighth if more follow."""
+    lasts = np.flatnonzero(encoded < 128)
+    lengths, numbers = np.diff(lasts, prepend=-1), np.zeros(len(lasts), f"u{dtype.itemsize}")
+    for back in range(lengths.max(initial=0)):
+        bits = encoded.take(lasts - back, mode="clip") & 127
+        numbers = np.where(back < lengths, numbers << 7 | bits, numbers)
+    return numbers.view(dtype).reshape(shape)
 
 
 def _placement(array: Array) -> Placement:

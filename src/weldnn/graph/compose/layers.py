@@ -15,11 +15,14 @@ from weldnn.graph.ops.indexing.addressed import Addressing, Gather
 from weldnn.graph.ops.matmul import MatMul
 from weldnn.graph.ops.movement import Reshape, Transpose
 from weldnn.graph.ops.pool import make_pool
-from weldnn.graph.ops.quantized.codes import DequantizeWeight
+from weldnn.graph.ops.quantized.codes import DequantizeWeight, dequantizing
 from weldnn.graph.ops.resample import MAX_RESAMPLED, Resize, Take
 from weldnn.graph.ops.softmax import Softmax
 
 MOST_SPATIAL_AXES = 3
+
+LARGE_TABLE = 2**16
+"""From so many elements on, a table is gathered from in the type that the model has it in."""
 
 
 class Layers(Basics):
@@ -68,8 +71,20 @@ class Layers(Basics):
                 return self.reshape(self.select(x, axis, picks[0]), shape)
             if x.dtype == FLOAT32 and x.data is None:
                 return self.reshape(self.add(Take(axis, tuple(picks)), x), shape)
+        node = self.graph.producer(x) if indices.data is None else None
+        is_quantized = node and isinstance(node.op, DequantizeWeight)
+        if node and is_quantized and x.shape[axis] > 1 and math.prod(x.shape) >= LARGE_TABLE:
+            parts = [self._gather_broadcast(v, indices, axis, rank) for v in node.operands]
+            return self.formula(dequantizing(has_zero=True), *parts)
         walked = (*range(axis), *[None] * len(indices.shape), *range(axis + 1, rank))
         return self.add(Gather(Addressing((axis,), walked, axis)), x, self.unsqueeze(indices, [-1]))
+
+    def _gather_broadcast(self, x: Value, indices: Value, axis: int, rank: int) -> Value:
+        """Gather from an operand that broadcasts to a table of this rank."""
+        shape = (1,) * (rank - len(x.shape)) + x.shape
+        if shape[axis] > 1:
+            return self.gather(self.reshape(x, shape), indices, axis)
+        return self.reshape(x, (*shape[:axis], *(1 for _ in indices.shape), *shape[axis + 1 :]))
 
     def softmax(self, x: Value, axis: int = -1, log: bool = False) -> Value:
         return self.add(Softmax(axis_of(axis, len(x.shape)), log), x)

@@ -171,6 +171,8 @@ _EMITTERS: dict[str, Callable[..., Value]] = {
     "shift_right": _shift_right,
     "round_to_float16": lambda x: x.to(F16).to(F32),
     "round_to_bfloat16": lambda x: x.to(BF16).to(F32),
+    "float16_from_bits": lambda x: x.bits_as(F16).to(F32),
+    "bfloat16_from_bits": lambda x: x.bits_as(BF16).to(F32),
     "keep_float32": lambda x: x,
     **{cast(dtype): operator.methodcaller("to", Type.of(dtype)) for dtype in (*NUMBERS, BFLOAT16)},
     "to_bool": lambda x: x.differs(0).to(U8),

@@ -9,6 +9,7 @@ from weldnn.core.dtype import FLOAT32
 from weldnn.core.errors import ModelError
 from weldnn.core.sampling import COORDINATES
 from weldnn.core.sizes.symbolic import is_open
+from weldnn.core.stored.derivations import from_sizes
 from weldnn.graph.compose import axes_of, shared_constant
 from weldnn.graph.ir import Value
 from weldnn.graph.ops.resample import Resize
@@ -108,7 +109,9 @@ def _extrapolated(g: Scope, op: Resize, x: Value, y: Value, filler: float) -> Va
         if axis.crop != (0, 1):
             centres = COORDINATES[op.coordinates](np.arange(float(axis.new_size)), axis)
             inside = ((centres >= 0) & (centres <= axis.size - 1)).reshape(-1, *(1,) * after)
-            y = g.apply("where", shared_constant(inside), y, g.cast(g.number(filler), y.dtype))
+            y = g.apply(
+                "where", shared_constant(from_sizes(inside)), y, g.cast(g.number(filler), y.dtype)
+            )
     return y
 
 

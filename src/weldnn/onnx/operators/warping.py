@@ -8,6 +8,7 @@ import numpy as np
 from weldnn.core.dtype import FLOAT32, INT64
 from weldnn.core.errors import ModelError
 from weldnn.core.sampling import BoxPooling, Interpolation
+from weldnn.core.stored.derivations import from_sizes
 from weldnn.core.window import Window, make_window
 from weldnn.graph.compose import shared_constant
 from weldnn.graph.ir import Value
@@ -145,7 +146,8 @@ def deform_conv(
 def _tap_positions(g: Scope, window: Window) -> Value:
     """The input coordinates that each tap of each window reads: (*output, tap, axis)."""
     taps = np.indices(window.kernel).reshape(window.rank, -1).T * window.dilation - window.before
-    points, steps = shared_constant(taps.astype(FLOAT32)), np.diag(window.stride).astype(FLOAT32)
+    points = shared_constant(from_sizes(taps.astype(FLOAT32)))
+    steps = from_sizes(np.diag(window.stride).astype(FLOAT32))
     for axis, n in enumerate(window.output):
         cells = g.cast(g.positions(n, window.rank - axis + 1), FLOAT32)
         points = g.apply("multiply_add", cells, shared_constant(steps[axis]), points)

@@ -9,13 +9,15 @@ from typing import Any
 import numpy as np
 
 from weldnn.api.model.source import OpenTensor
-from weldnn.core.dtype import BYTES, COMPUTED, FLOAT32
+from weldnn.core.arrays import Array
+from weldnn.core.dtype import BYTES, COMPUTED, FLOAT32, HALVES, UINT16
 from weldnn.core.errors import ModelError, WeldnnError
 from weldnn.core.sizes.arrays import OpenArray
 from weldnn.core.sizes.trace import attributing, settled
 from weldnn.core.stored.derivations import derived
 from weldnn.graph.compose import shared_constant
-from weldnn.graph.ir import Value
+from weldnn.graph.compose.layers import LARGE_TABLE
+from weldnn.graph.ir import Value, constant_value
 from weldnn.graph.ops.sizes import Numbers
 from weldnn.onnx.fallback.runner import FallbackRunner
 from weldnn.onnx.finish import trimmed
@@ -252,6 +254,8 @@ class Translator:
         try:
             if translation.is_variadic and "" in operation.inputs:
                 raise ModelError("one of its inputs has no name")
+            if (table := self._large_table_of_halves(operation)) is not None:
+                return self._gather_halves(operation, table, scope)
             needs = zip(operation.inputs, translation.needs(), strict=False)
             inputs = [self._converted(scope, self._input(name, need), need) for name, need in needs]
             if operation.type in _LIMITED_IN_RANK and len(inputs[0].shape) - 2 > _MOST_SPATIAL_AXES:
@@ -264,6 +268,19 @@ class Translator:
         finally:
             scope.name = ""
         return {name: r for name, r in zip(operation.outputs, listed, strict=False) if name}
+
+    def _large_table_of_halves(self, operation: Operation) -> Array | None:
+        table = self.known.get(operation.inputs[0]) if operation.type == "Gather" else None
+        if isinstance(table, np.ndarray) and table.dtype in HALVES and table.size >= LARGE_TABLE:
+            return table
+        return None
+
+    def _gather_halves(self, operation: Operation, table: Array, scope: Scope) -> dict[str, Any]:
+        """Widen only what is gathered, so that the table stays in 16 bits."""
+        indices = self._input(operation.inputs[1], Need.TYPED)
+        bits = TRANSLATIONS["Gather"](scope, constant_value(table.view(UINT16)), indices)
+        check_shape_limits(bits.shape)
+        return {operation.outputs[0]: scope.apply(f"{table.dtype.name}_from_bits", bits)}
 
     def _converted(self, scope: Scope, given: Any, need: Need) -> Any:
         """Check an input's type, which may not have been known at load, and cast it if needed."""

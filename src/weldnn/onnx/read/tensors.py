@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,13 @@ from onnx import AttributeProto, SparseTensorProto, TensorProto, TypeProto, Valu
 from weldnn.api.model.signature import TensorInfo
 from weldnn.core.arrays import Array, Shape, check_size
 from weldnn.core.errors import ModelError
-from weldnn.core.stored.derivations import InFile, in_file
+from weldnn.core.stored.derivations import InFile, from_sizes, in_file, in_file_as_varints
 from weldnn.onnx.file import ModelFile, data_path
 from weldnn.onnx.network import blaming
 from weldnn.onnx.size_guard import guard_size
+
+OWN_CONSTANT = "weldnn.constant"
+"""The name of a tensor that an operator's expansion has written, and that holds no weights."""
 
 
 def read_tensor(tensor: TensorProto, origin: ModelFile | None) -> Array:
@@ -28,7 +32,14 @@ def read_tensor(tensor: TensorProto, origin: ModelFile | None) -> Array:
             array = onnx.numpy_helper.to_array(tensor)
         except ValueError:
             raise ModelError(f"its data is missing or does not fill the shape {shape}") from None
-        return array if tensor.int32_data or tensor.int64_data else in_file(array)
+        if tensor.name == OWN_CONSTANT:
+            return from_sizes(array)
+        if not (tensor.int32_data or tensor.int64_data):
+            return in_file(array)
+        field = TensorProto(int32_data=tensor.int32_data, int64_data=tensor.int64_data)
+        encoded = field.SerializeToString()  # a tag, the length as a varint, and the elements
+        start = next(i for i in count(1) if encoded[i] < 128) + 1
+        return in_file_as_varints(array, encoded[start:])
 
 
 def embed_external_data(

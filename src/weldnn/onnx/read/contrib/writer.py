@@ -14,6 +14,7 @@ from onnx import GraphProto, NodeProto, ValueInfoProto, helper, numpy_helper
 
 from weldnn.core.errors import ModelError
 from weldnn.onnx.read.nodes import OWN_OPSET
+from weldnn.onnx.read.tensors import OWN_CONSTANT
 
 OPSET = 24
 CONTRIB = "com.microsoft"
@@ -111,4 +112,4 @@ class Writer:
         return GraphProto(name="branch", node=nodes, output=outputs)
 
     def _constant(self, value: Any) -> str:
-        return self("Constant", value=numpy_helper.from_array(np.asarray(value)))
+        return self("Constant", value=numpy_helper.from_array(np.asarray(value), OWN_CONSTANT))
