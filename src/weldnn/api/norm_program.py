@@ -20,6 +20,7 @@ from weldnn.kernels.norm.backward import backward_steps
 from weldnn.kernels.norm.forward import ChannelVectors, forward_steps
 from weldnn.kernels.norm.mask import Mask, move_tails
 from weldnn.kernels.norm.sweep import Sweep, outgrows_cache
+from weldnn.kernels.reduce.digest import digest_steps
 from weldnn.runtime import Program, Region, Step, external, planning_target, temporary
 from weldnn.runtime.assembly import Port
 from weldnn.runtime.plan import Role
@@ -33,7 +34,8 @@ class NormProgram:
     """A problem made ready for the arrays of `names`.
 
     The tensors are those in `placements`: x, add, y, dy, dx and dadd. The other arrays are
-    contiguous: the workspace, and the vectors mean, variance, scale, shift, dscale and dshift.
+    contiguous: the workspace, the digests of a dense x, and the vectors mean, variance, scale,
+    shift, dscale and dshift.
     """
 
     def __init__(
@@ -151,6 +153,9 @@ def _plan(
             may_stream=may_stream,
         )
         steps += packing
+    if "digests" in names:
+        digesting, outside["digests"] = digest_steps([outside["x"]])
+        steps += digesting
     reordered = [name for name, placement in placements.items() if placement is not problem.layout]
     log_primitive(
         problem,
@@ -166,6 +171,8 @@ def _role(name: str, problem: NormProblem) -> tuple[Role, bool]:
     if name in {"mean", "variance", "workspace"}:
         is_given = problem.backward or (problem.global_statistics and name != "workspace")
         return Role.STATE, not is_given
+    if name == "digests":
+        return Role.STATE, True
     if name.startswith("d"):
         return Role.GRADIENT, name != "dy"
     return Role.ACTIVATION, name == "y"

@@ -12,7 +12,9 @@ from weldnn.api.tensor import Tensor
 from weldnn.core.activation import Activation, as_activation
 from weldnn.core.arrays import Array, check_shape
 from weldnn.core.errors import ArgumentError, ArgumentTypeError
+from weldnn.core.layout import Layout
 from weldnn.core.norm import MASKED_ACTIVATIONS, NormProblem, check_epsilon, check_rank
+from weldnn.kernels.reduce.digest import digest_count
 from weldnn.runtime import empty
 from weldnn.runtime.memory import address_of
 
@@ -99,8 +101,18 @@ def run_forward(program: NormProgram, addresses: list[int], given: Given) -> Wor
     return Workspace(problem, given.get("workspace", _NO_BITS)) if problem.activation else None
 
 
-def plan_forward(given: Given, epsilon: object, channel_axis: object, activation: object) -> Call:
-    """`given` has x, and any of add, scale, shift, mean, variance and y."""
+def plan_forward(
+    given: Given,
+    epsilon: object,
+    channel_axis: object,
+    activation: object,
+    *,
+    digests: bool = False,
+) -> Call:
+    """`given` has x, and any of add, scale, shift, mean, variance and y.
+
+    With `digests`, the results include those of x, if that is dense.
+    """
     present = [name for name, value in given.items() if value is not None]
     if ("mean" in present) != ("variance" in present):
         found, missing = ("mean", "variance") if "mean" in present else ("variance", "mean")
@@ -125,6 +137,8 @@ def plan_forward(given: Given, epsilon: object, channel_axis: object, activation
         results |= dict.fromkeys(("mean", "variance"), empty(data.shape[1:2]))
     if problem.workspace:
         results["workspace"] = empty((problem.workspace_bytes,), np.uint8)
+    if digests and isinstance(data.placement, Layout):
+        results["digests"] = np.empty(digest_count(data.array.size), np.int64)
     return _plan(problem, given, results, operands)
 
 

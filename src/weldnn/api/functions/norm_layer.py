@@ -71,7 +71,7 @@ def _plan(given: Given, epsilon: float, channel_axis: int, activation: Activatio
         raise ArgumentError(
             f"x must have {channels} channels on axis {channel_axis}, got {shape[1]}"
         )
-    return plan_forward(given, epsilon, channel_axis, activation)
+    return plan_forward(given, epsilon, channel_axis, activation, digests=True)
 
 
 @public
@@ -141,7 +141,7 @@ class BatchNorm(Stored):
         )
         workspace = run_forward(program, addresses, given)
         scale, mean, variance = given["scale"], given["mean"], given["variance"]
-        digest = digests_of(memory_of(x))
+        digest = given["digests"].tobytes() if "digests" in given else digests_of(memory_of(x))
         self._last = _Pass(x, digest, scale, mean, variance, is_global, workspace, epsilon, axis)
         if training and not is_global and not program.is_empty:
             variance = unbiased(variance, x.shape) if self.unbiased_moving_variance else variance
