@@ -7,9 +7,11 @@ from support import assert_close, guarded, signed, small_integers
 import weldnn
 from weldnn.core.activation import ACTIVATION_NAMES, Activation
 from weldnn.core.target import AVX512
+from weldnn.core.transposed import make_transposed_window
 from weldnn.core.window import make_window
 from weldnn.jit.host import using_target
 from weldnn.reference.conv import conv as reference
+from weldnn.reference.gradients import conv_transpose
 
 # Groups, inputs in each and outputs in each, for the problems that each kernel takes.
 CHANNELS = {
@@ -231,3 +233,29 @@ def test_winograd_stays_accurate_over_many_channels(offset, kernel, stride, algo
     x, weight = signed(rng, 1, 2048, 15, 15) + offset, signed(rng, 32, 2048, *kernel)
     expected = reference(x, weight, None, make_window((15, 15), kernel, stride, padding=1))
     assert_close(weldnn.conv(x, weight, stride=stride, padding=1, algorithm=algorithm), expected)
+
+
+@pytest.mark.parametrize("axis", [1, -1])
+@pytest.mark.parametrize(
+    ("x_shape", "weight_shape", "geometry"),
+    [
+        ((2, 18, 9), (18, 1, 64), ((16,), [(21, 5)], 1, 0)),
+        ((1, 5, 1), (5, 2, 8), ((8,), 0, 1, 7)),
+        ((2, 7, 4, 5), (7, 3, 3, 12), ((2, 6), (1, 7), (2, 1), (1, 3))),
+    ],
+)
+def test_narrow_phases_of_a_transposed_convolution_merge(
+    target, x_shape, weight_shape, geometry, axis, ran
+):
+    rng = np.random.default_rng(x_shape)
+    window = make_transposed_window(x_shape[2:], weight_shape[2:], *geometry)
+    shapes = x_shape, weight_shape, weight_shape[1:2], (x_shape[0], weight_shape[1], *window.size)
+    x, weight, bias, add = (small_integers(rng, *shape) for shape in shapes)
+    expected = conv_transpose(x, weight, bias, window, 1, add, Activation("relu"))
+    options = dict(zip(("stride", "padding", "dilation", "output_padding"), geometry, strict=True))
+    x, add = (guarded(np.moveaxis(image, 1, axis)) for image in (x, add))
+    weldnn.conv_transpose(
+        x, weight, bias, add=add, out=add, activation="relu", channel_axis=axis, **options
+    )
+    assert ran(f"weight={weight_shape[0]}x{weight_shape[1] * geometry[0][-1]}x")
+    np.testing.assert_array_equal(np.moveaxis(add, axis, 1), expected)

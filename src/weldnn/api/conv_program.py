@@ -16,6 +16,7 @@ from weldnn.core.filters import judge_filters
 from weldnn.core.layout import Layout, storage_shape
 from weldnn.graph.autodiff.derivatives import chain_rule
 from weldnn.graph.compose import reshape
+from weldnn.graph.compose.phases import has_narrow_phases, with_merged_phases
 from weldnn.graph.ir import Graph, Value
 from weldnn.graph.lowering import Lowering, channels_last
 from weldnn.graph.ops.conv import Convolution, ConvTranspose
@@ -59,6 +60,8 @@ class ConvProgram:
         given = {name: _read(graph, name, *tensors[name]) for name in inputs}
         if "dy" in given:
             made = _gradients(graph, op, given)
+        elif has_narrow_phases(op, given["weight"].shape, planning_target()):
+            made = {"y": with_merged_phases(graph, op, *map(given.get, _INPUTS))}
         else:
             made = {"y": _forward(graph, _unpacked(op, tensors, keeps_weight) or op, given)}
         graph.outputs = [_written(graph, made[name], tensors[name][1]) for name in results]
