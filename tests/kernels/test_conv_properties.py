@@ -121,9 +121,9 @@ def test_planar_depthwise(target, x_shape, weight_shape, options, ran):
 
 def test_planar_and_channels_last_depthwise_give_the_same_bits(target, ran):
     rng = np.random.default_rng(0)
-    x, weight, bias, add = (signed(rng, *s) for s in [(1, 2, 40, 64), (2, 1, 5, 5), (2,), (40, 1)])
+    x, weight, bias, add = (signed(rng, *s) for s in [(1, 2, 41, 64), (2, 1, 5, 5), (2,), (41, 1)])
     x[0, 1, 7, 0] = np.nan
-    options = {"groups": 2, "padding": 2, "add": add, "activation": "silu"}
+    options = {"groups": 2, "padding": 2, "add": guarded(add), "activation": "silu"}
     planar = weldnn.conv(x[:, :, ::-1], weight, bias, **options)
     assert ran("planar depthwise")
     usual = weldnn.conv(x[:, :, ::-1], weight, bias, algorithm="direct", **options)
@@ -151,6 +151,22 @@ def test_few_pixels_take_the_weight_unpacked(target, x_shape, outputs, geometry,
     y = weldnn.conv(guarded(x), placed, guarded(bias), add=add, activation="relu", **options)
     assert ran("unpacked")
     np.testing.assert_array_equal(y, reference(x, weight, bias, window, 1, add, Activation("relu")))
+
+
+@pytest.mark.parametrize(
+    ("x_shape", "weight_shape", "order", "name"),
+    [
+        ((1, 1, 9000), (1, 1, 8000), "C", "planar"),
+        ((1, 1, 150, 150), (1, 1, 90, 90), "C", "planar"),
+        ((1, 200_000, 1), (2, 200_000, 1), "C", "unpacked"),
+        ((1, 200_000, 1), (2, 200_000, 1), "F", "unpacked"),
+    ],
+)
+def test_long_sums_of_equal_terms_stay_accurate(target, x_shape, weight_shape, order, name, ran):
+    weight = np.full(weight_shape, 0.1, np.float32, order)
+    y = weldnn.conv(np.ones(x_shape, np.float32), weight)
+    assert ran(name)
+    assert_close(y, np.full(y.shape, weight[0].sum(dtype=np.float64)))
 
 
 WINOGRAD_FILTERS = [

@@ -23,7 +23,8 @@ from weldnn.kernels.gemm.microkernel import Microtile, microtile_of
 from weldnn.runtime import Region, Step, external, kernel, scratch, temporary
 from weldnn.runtime.regions import viewed
 
-_CHUNK = 16  # rows of the weight that are read side by side, and summed in registers
+_LONGEST_SUM = 256  # additions one after the other, which limits rounding
+_LEAST_ROWS = 16  # of the weight, that are read side by side
 _MOST_PIXELS, _MOST_SUMS = 16, 4096
 
 
@@ -48,11 +49,14 @@ def multiply_unpacked(
     epilogue: Epilogue[View],
     dst: View,
     sums: View,
+    chunk: Value,
     *,
     tile: Microtile,
     by_dot_products: bool,
 ) -> None:
     """An item is a block of outputs for all pixels. Microtiles repeat the last pixel to be full.
+
+    A `chunk` of inputs is summed in registers.
 
     src:      [pixel, input]
     weight:   [output, input] for dot products, and otherwise [input, output]
@@ -63,10 +67,14 @@ def multiply_unpacked(
     for (block,) in k.work((outputs + sums.shape[1] - 1) // sums.shape[1]):
         first = block * sums.shape[1]
         span = slice(first, minimum(first + sums.shape[1], outputs))
-        if by_dot_products:
-            _dot_products(k, src, weight[span], sums, tile)
-        else:
-            _scaled_rows(k, src, weight[:, span], sums, tile)
+        for i in k.loop(0, sums.shape[0] * sums.shape[1], k.lanes):
+            sums.shifted(i).store(k.zeros(F32))
+        for start in k.loop(0, src.shape[1], chunk):
+            inputs = slice(start, minimum(start + chunk, src.shape[1]))
+            if by_dot_products:
+                _add_dot_products(k, src[:, inputs], weight[span, inputs], sums, tile)
+            else:
+                _add_scaled_rows(k, src[:, inputs], weight[inputs, span], sums, tile)
         pixel = k.var(0)
         for position in k.grid(image):
             pixels = [[tensor[*position, span]] for tensor in epilogue.images(dst)]
@@ -75,7 +83,7 @@ def multiply_unpacked(
             pixel.value += 1
 
 
-def _dot_products(k: Kernel, src: View, weight: View, sums: View, tile: Microtile) -> None:
+def _add_dot_products(k: Kernel, src: View, weight: View, sums: View, tile: Microtile) -> None:
     for output in k.loop(0, weight.shape[0], tile.vectors):
         rows = _rows(weight, output, tile.vectors)
         for pixel in k.loop(0, src.shape[0], tile.pixels):
@@ -88,27 +96,25 @@ def _dot_products(k: Kernel, src: View, weight: View, sums: View, tile: Microtil
                 for p, v in acc:
                     acc[p, v] = fma(inputs[p][c].load(count), weights[v], acc[p, v])
             for p, v in acc:
-                sums[pixel + p, output + v].store(reduce_lanes(acc[p, v]))
+                total = sums[pixel + p, output + v]
+                total.store(total.scalar() + reduce_lanes(acc[p, v]))
 
 
-def _scaled_rows(k: Kernel, src: View, weight: View, sums: View, tile: Microtile) -> None:
+def _add_scaled_rows(k: Kernel, src: View, weight: View, sums: View, tile: Microtile) -> None:
     (depth, outputs), starts = weight.shape, range(0, tile.vectors * k.lanes, k.lanes)
-    for i in k.loop(0, sums.shape[0] * sums.shape[1], k.lanes):
-        sums.shifted(i).store(k.zeros(F32))
-    for chunk in k.loop(0, depth, _CHUNK):
-        for output, count in k.vectors(outputs, starts.stop):
-            for pixel in k.loop(0, src.shape[0], tile.pixels):
-                inputs = _rows(src, pixel, tile.pixels)
-                acc = k.accumulators(tile.pixels, tile.vectors, F32)
-                for c in k.loop(chunk, minimum(chunk + _CHUNK, depth), never_empty=True):
-                    weights = [weight[c, output + at].load(count - at) for at in starts]
-                    for at in starts:
-                        weight[c + _CHUNK, output + at].prefetch(level=2)
-                    for p, v in acc:
-                        acc[p, v] = fma(inputs[p][c].broadcast(), weights[v], acc[p, v])
+    for output, count in k.vectors(outputs, starts.stop):
+        for pixel in k.loop(0, src.shape[0], tile.pixels):
+            inputs = _rows(src, pixel, tile.pixels)
+            acc = k.accumulators(tile.pixels, tile.vectors, F32)
+            for c in k.loop(0, depth, never_empty=True):
+                weights = [weight[c, output + at].load(count - at) for at in starts]
+                for at in starts:
+                    weight[c + depth, output + at].prefetch(level=2)
                 for p, v in acc:
-                    total = sums[pixel + p, output + starts[v]]
-                    total.store(total.load() + acc[p, v])
+                    acc[p, v] = fma(inputs[p][c].broadcast(), weights[v], acc[p, v])
+            for p, v in acc:
+                total = sums[pixel + p, output + starts[v]]
+                total.store(total.load() + acc[p, v])
 
 
 def _rows(matrix: View, first: Value, count: int) -> list[View]:
@@ -144,7 +150,9 @@ class FewPixels(UnpackedSchedule):
             steps.append(copying.over(pixels, cycles=depth))
         tile = microtile_of(target.registers // 8, target)
         tile, block = tile._replace(pixels=even_share(pixels, tile.pixels)), target.lanes
+        chunk = _LONGEST_SUM * target.lanes
         if not self.by_dot_products:  # a wide block reads long runs of each row
+            chunk = max(_LEAST_ROWS, depth // _LONGEST_SUM)
             widest = min(_MOST_SUMS // pixels, ceil_div(outputs, target.threads))
             block = round_up(even_share(outputs, widest), tile.width(target.lanes))
         step = multiply_unpacked(
@@ -153,6 +161,7 @@ class FewPixels(UnpackedSchedule):
             epilogue,
             dst,
             scratch((round_up(pixels, tile.pixels), block), FLOAT32),
+            chunk,
             tile=tile,
             by_dot_products=self.by_dot_products,
         )

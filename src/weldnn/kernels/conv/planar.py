@@ -2,7 +2,7 @@
 
 Planar images then need no transposing, and few channels leave no lanes idle. A block of the input
 is staged with its padding, and split by the phase of the stride, so that each tap is an offset.
-Taps are summed in the order of the channels-last kernel, which gives the same bits.
+Up to 256 taps are summed in the order of the channels-last kernel, which gives the same bits.
 """
 
 import math
@@ -12,19 +12,21 @@ from typing import NamedTuple
 
 import numpy as np
 
+from weldnn.core.activation import Activation
 from weldnn.core.conv import ConvProblem
 from weldnn.core.dtype import FLOAT32
 from weldnn.core.epilogue import Epilogue
 from weldnn.core.integers import ceil_div, even_share, round_up
 from weldnn.core.target import Target
 from weldnn.core.window import Window
-from weldnn.jit import F32, Accumulators, Index, Kernel, View, fma, maximum, minimum, select
+from weldnn.jit import F32, Accumulators, Index, Kernel, Value, View, fma, maximum, minimum, select
 from weldnn.kernels.common.formula import activate
 from weldnn.kernels.common.schedule import Declined, UnpackedSchedule
 from weldnn.kernels.pointwise.elementwise import Spacing, load_operands, spacing_of
 from weldnn.runtime import Region, Step, constant, kernel, scratch
 
 _SUMS = 8  # in a microtile, which hides the latency of FMA
+_LONGEST_SUM = 256  # a larger filter is summed in pieces of its rows, which limits rounding
 _BLOCK_OUTPUTS, _BLOCK_COLUMNS = 4096, 1024
 
 
@@ -51,6 +53,7 @@ def convolve_planes(
     tile: tuple[int, int],
     stride: int,
     spacings: tuple[Spacing, Spacing],
+    in_pieces: bool,
 ) -> None:
     """An item is a block of one input plane. `tile` is in rows and vectors.
 
@@ -62,6 +65,7 @@ def convolve_planes(
     """
     (images, channels, multiplier, *size), (rows, columns) = dst.shape, placing.block
     blocks = [(n + block - 1) // block for n, block in zip(size, placing.block, strict=True)]
+    sum_taps = _sum_in_pieces if in_pieces else _sum_taps
     for image, c, down, across in k.work(images, channels, *blocks):
         top, left = down * rows, across * columns
         corner = top * placing.row_stride - placing.before[0], left * stride - placing.before[1]
@@ -69,23 +73,32 @@ def convolve_planes(
         extent = minimum(rows, size[0] - top), minimum(columns, size[1] - left)
         for member in k.loop(multiplier):
             bias = epilogue.bias and epilogue.bias[c * multiplier + member].broadcast()
+            planes = [t[image, c, member, top:, left:] for t in epilogue.images(dst)]
             for y in k.loop(0, extent[0], tile[0]):
                 for x in k.loop(0, extent[1], tile[1] * k.lanes):
                     cells = [staged[(y + r) * placing.row_stride, 0, x:] for r in range(tile[0])]
-                    acc = _sum_taps(k, cells, weight[c, member], offsets, tile[1])
+                    acc = sum_taps(k, cells, weight[c, member], offsets, tile[1])
                     for r, v in acc:
-                        at, total = x + v * k.lanes, acc[r, v] if bias is None else acc[r, v] + bias
-                        runs = [
-                            t[image, c, member, top + y + r, left:] for t in epilogue.images(dst)
-                        ]
-                        count = select(y + r < extent[0], extent[1] - at, 0)
-                        for is_whole in k.branch(count >= k.lanes):
-                            used = k.lanes if is_whole else count
-                            addends = load_operands(
-                                k, runs[:-1], [spacings[1]] * len(runs[:-1]), at, used
-                            )
-                            result = activate(sum(addends, total), epilogue.activation)
-                            runs[-1][at].store(result, used)
+                        total, at = acc[r, v] if bias is None else acc[r, v] + bias, x + v * k.lanes
+                        with k.when((y + r < extent[0]) & (at < extent[1])):
+                            runs = [plane[y + r, : extent[1]] for plane in planes]
+                            _store(k, total, runs, at, spacings[1], epilogue.activation)
+
+
+def _store(
+    k: Kernel,
+    total: Value,
+    runs: list[View],
+    at: Value,
+    spacing: Spacing,
+    activation: Activation | None,
+) -> None:
+    """`runs` are a row of the addend, if there is one, and then that of the result."""
+    *addends, result = runs
+    for is_whole in k.branch(result.shape[0] - at >= k.lanes):
+        count = k.lanes if is_whole else result.shape[0] - at
+        terms = load_operands(k, addends, [spacing] * len(addends), at, count)
+        result[at].store(activate(sum(terms, total), activation), count)
 
 
 def _stage(
@@ -121,6 +134,19 @@ def _sum_taps(
             w, offset = taps[row, column].broadcast(), offsets[row, column].scalar()
             for r, v in acc:
                 acc[r, v] = fma(cells[r][offset:][v * k.lanes].load(), w, acc[r, v])
+    return acc
+
+
+def _sum_in_pieces(
+    k: Kernel, cells: list[View], taps: View, offsets: View, vectors: int
+) -> Accumulators:
+    acc, (height, width) = k.accumulators(len(cells), vectors, F32), taps.shape
+    for row in k.loop(height):
+        for first in k.loop(0, width, _LONGEST_SUM):
+            piece = slice(row, row + 1), slice(first, minimum(first + _LONGEST_SUM, width))
+            sums = _sum_taps(k, cells, taps[piece], offsets[piece], vectors)
+            for cell in acc:
+                acc[cell] += sums[cell]
     return acc
 
 
@@ -199,6 +225,7 @@ class Planar(UnpackedSchedule):
             Placing(self._block, (window.before[0], window.before[1]), window.stride[0]),
             tile=self._tile,
             stride=stride,
+            in_pieces=window.taps > _LONGEST_SUM,
             spacings=(spacing_of(strided), epilogue.add and spacing_of(epilogue.add)),
         )
         return [step.over(self._items, cycles=self.cycles / self._items)]
