@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from graphs import graph_of, plan_for
 
-from weldnn.core.functions import FUNCTIONS, TRIGONOMETRY
+from weldnn.core.functions import FUNCTIONS, TRIGONOMETRY, casts
 from weldnn.graph.ops.elementwise import Elementwise
 from weldnn.kernels.common.formula import emitter
 
@@ -14,7 +14,7 @@ SPECIAL = [0, 1, -1, 0.5, 2, -2, 3, -3, np.inf, -np.inf, np.nan]
 
 
 def test_every_function_has_vector_code():
-    assert all(callable(emitter(name)) for name in FUNCTIONS)
+    assert all(callable(emitter(name)) for name in FUNCTIONS | casts())
 
 
 def results(functions, *arrays):

@@ -82,7 +82,7 @@ def test_a_new_process_imports_neither_onnx_nor_the_compiler(tmp_path, monkeypat
     unneeded = [
         "onnx",
         "weldnn.kernels",
-        *["weldnn.jit.kernel", "llvmlite"] * (not system.linking.llvm_linker),
+        *["weldnn.jit.kernel", "llvmlite", "ml_dtypes"] * (not system.linking.llvm_linker),
     ]
     command = [sys.executable, "-c", script, write(network(), tmp_path), *unneeded]
     monkeypatch.setenv("WELDNN_CACHE_DIR", str(tmp_path))

@@ -1,5 +1,6 @@
 """Life in a server. A scenario passes if its process ends by itself, well and in silence."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 
 from tests.runtime import server_scenarios
+from weldnn.core.concurrency.imports import import_whole
 from weldnn.core.concurrency.lru import LruCache, WeakCache
 
 ROOT = Path(__file__).parents[2]
@@ -51,6 +53,17 @@ assert reached.wait(60)
 os.fork() or os._exit(0)
 """
     subprocess.run([sys.executable, "-c", script], timeout=server_scenarios.PATIENCE, check=True)
+
+
+@pytest.mark.parametrize("is_collecting", [True, False])
+def test_an_import_leaves_the_garbage_collector_as_it_was_even_if_it_fails(is_collecting):
+    (gc.enable if is_collecting else gc.disable)()
+    try:
+        with pytest.raises(ModuleNotFoundError):
+            import_whole("weldnn.absent")
+        assert gc.isenabled() == is_collecting
+    finally:
+        gc.enable()
 
 
 def test_a_thread_that_makes_an_entry_holds_up_no_other_key():

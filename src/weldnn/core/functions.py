@@ -6,7 +6,7 @@ Their vector code needs the kernel language, so `kernels/common/formula.py` find
 import math
 from collections.abc import Callable, Set
 from enum import Flag, auto
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,6 @@ from weldnn.core.activation import Activation
 from weldnn.core.arrays import Array
 from weldnn.core.derivatives import of_maximum, where_between
 from weldnn.core.dtype import (
-    BFLOAT16,
     BOOL,
     COMPUTED,
     FLOAT32,
@@ -26,6 +25,7 @@ from weldnn.core.dtype import (
     NUMBERS,
     UINT16,
     DType,
+    bfloat16,
 )
 from weldnn.core.expression import (
     Expression,
@@ -80,7 +80,7 @@ def look_up(function: str | Activation) -> tuple[Function, tuple[float, ...]]:
     """A function's record, and its parameters if it is an activation."""
     if isinstance(function, Activation):
         return FUNCTIONS[function.name], function.parameters
-    return FUNCTIONS[function], ()
+    return FUNCTIONS.get(function) or casts()[function], ()
 
 
 def has_trait(formula: Expression, trait: Trait) -> bool:
@@ -124,12 +124,18 @@ def _convert(dtype: DType, x: Array) -> Array:
     return x.astype(dtype)
 
 
+@cache
+def casts() -> dict[str, Function]:
+    """They are not among `FUNCTIONS`, so that formulas without one do not load bfloat16."""
+    return {cast(dtype): _cast(dtype) for dtype in (*COMPUTED, bfloat16())}
+
+
 def _cast(dtype: DType) -> Function:
     """Only casts between float32 and bfloat16 have a derivative, which is the opposite cast."""
-    function = Function(partial(_convert, dtype), COMPUTED | {BFLOAT16}, gives=dtype)
-    if dtype not in {FLOAT32, BFLOAT16}:
+    function = Function(partial(_convert, dtype), COMPUTED | {bfloat16()}, gives=dtype)
+    if dtype not in {FLOAT32, bfloat16()}:
         return function
-    back = cast(FLOAT32 if dtype == BFLOAT16 else BFLOAT16)
+    back = cast(bfloat16() if dtype == FLOAT32 else FLOAT32)
     return function._replace(traits=_CONTINUOUS, derivative=lambda g, y, x: applied(back, g))
 
 
@@ -229,7 +235,7 @@ FUNCTIONS: dict[str, Function] = {
     "invert": Function(np.invert, INTEGERS),
     "shift_left": Function(np.left_shift, INTEGERS),
     "shift_right": Function(np.right_shift, INTEGERS),
-    # Roundings and casts
+    # Roundings
     "floor": Function(np.floor, FLOATS),
     "ceil": Function(np.ceil, FLOATS),
     "round": Function(np.rint, FLOATS),
@@ -238,13 +244,12 @@ FUNCTIONS: dict[str, Function] = {
     ),
     "round_to_float16": Function(lambda x: x.astype(np.float16), _FLOAT32, _CONTINUOUS),
     "round_to_bfloat16": Function(
-        lambda x: x.astype(BFLOAT16), _FLOAT32, _CONTINUOUS, lambda g, y, x: g
+        lambda x: x.astype(bfloat16()), _FLOAT32, _CONTINUOUS, lambda g, y, x: g
     ),
     **{f"{dtype.name}_from_bits": _from_bits(dtype) for dtype in HALVES},
     "keep_float32": Function(  # a copy, whose argument is never stored in bfloat16
         lambda x: x, derivative=lambda g, y, x: applied("keep_float32", g)
     ),
-    **{cast(dtype): _cast(dtype) for dtype in (*COMPUTED, BFLOAT16)},
     # Activations, which all keep NaN
     "relu": _cheap_activation(
         lambda x: np.maximum(x, 0), lambda g, y, x: where_positive(y, g, 0.0)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from weldnn.core.dtype import BFLOAT16, FLOAT32, DType
+from weldnn.core.dtype import FLOAT32, DType, bfloat16
 from weldnn.core.errors import ArgumentError, check_choice
 
 OPTIMIZATIONS = (
@@ -24,13 +24,13 @@ OPTIMIZATIONS = (
 )
 
 
-PRECISIONS = {"float32": FLOAT32, "bfloat16": BFLOAT16}
+PRECISIONS = "float32", "bfloat16"
 
 
 def precision_type(precision: object) -> DType:
     """The element type that a `precision` argument names."""
     check_choice("precision", precision, PRECISIONS)
-    return PRECISIONS[str(precision)]
+    return FLOAT32 if precision == "float32" else bfloat16()
 
 
 def disabled_set(disable: str | Iterable[str]) -> frozenset[str]:

@@ -17,6 +17,7 @@ from weldnn.core.system.installation import installation
 from weldnn.core.target import GENERIC, Target
 from weldnn.jit import disk_cache
 from weldnn.jit.code import Block, Code, Source
+from weldnn.jit.linker import link
 from weldnn.jit.llvm_access import COMPILER_SLOTS
 
 StoredCode = Block | tuple[bytes, ...]
@@ -72,10 +73,7 @@ def loading_ahead(sources: Iterable[Source], target: Target, helpers: int) -> It
 
 def stored_form(images: Sequence[bytes]) -> StoredCode:
     """What `load_stored` takes, given each function's object file."""
-    if system.linking.llvm_linker:
-        return tuple(images)
-    block: Block = import_whole("weldnn.jit.linker").link(images)
-    return block
+    return tuple(images) if system.linking.llvm_linker else link(images)
 
 
 def load_stored(stored: StoredCode) -> list[Code]:

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from weldnn.core.activation import Activation
 from weldnn.core.arrays import Array
-from weldnn.core.dtype import BFLOAT16, BOOL, FLOAT32, DType
+from weldnn.core.dtype import BOOL, FLOAT32, DType, bfloat16
 from weldnn.core.errors import ArgumentTypeError
 from weldnn.core.expression import Expression, call, interpret
 from weldnn.core.functions import look_up
@@ -33,7 +33,7 @@ def _evaluate(expression: Expression, operands: Sequence[Array]) -> Array:
 
 def _widened(operand: ArrayLike) -> Array:
     array = np.asarray(operand)
-    is_float = array.dtype.kind == "f" or array.dtype == BFLOAT16
+    is_float = array.dtype.kind == "f" or (array.dtype.kind == "V" and array.dtype == bfloat16())
     return array.astype(np.float64, copy=False) if is_float else array
 
 

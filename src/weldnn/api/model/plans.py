@@ -25,7 +25,7 @@ from weldnn.core.arrays import MAX_ELEMENTS, Array, Shape
 from weldnn.core.concurrency.imports import import_whole
 from weldnn.core.concurrency.locks import ForkSafeLock
 from weldnn.core.concurrency.lru import WeakCache
-from weldnn.core.dtype import BFLOAT16, DType
+from weldnn.core.dtype import DType, bfloat16
 from weldnn.core.errors import WeldnnError, printable
 from weldnn.core.sizes.symbolic import pinned
 from weldnn.core.sizes.trace import SizeTrace
@@ -343,7 +343,7 @@ class Plans(PlanCache):
             rest, tensors, (lambda *size: int(trace.symbol(*size))) if pins else trace.symbol
         )
         graph, partition = rest.build(given)
-        if self._precision == BFLOAT16:
+        if self._precision == bfloat16():
             graph = permit_bfloat16(graph)
         trace.finds_constants = False
         inputs = partition.inputs.items()

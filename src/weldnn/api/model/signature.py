@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from weldnn.core.arrays import Array, as_array, as_float32, check_size
-from weldnn.core.dtype import COMPUTED, FLOAT32, FLOAT64, HALVES
+from weldnn.core.dtype import COMPUTED, FLOAT32, FLOAT64, bfloat16
 from weldnn.core.errors import ArgumentError, ArgumentTypeError
 
 _ELEMENT_TYPES = {
-    **{dtype.name: dtype for dtype in (*COMPUTED, *HALVES)},
+    **{dtype.name: dtype for dtype in (*COMPUTED, np.dtype(np.float16))},
     "float": FLOAT32,
     "double": FLOAT64,
     "string": np.dtype(object),
@@ -82,6 +82,8 @@ def _conform_container(info: TensorInfo, value: object) -> Any:
                 f"input {info.name!r} must be a list, got {type(value).__name__}"
             )
         return [conform(replace(info, type=element), item) for item in value]
+    if kind == "tensor" and element == "bfloat16":
+        return conform(replace(info, dtype=bfloat16()), value)
     if kind == "tensor" and element in _ELEMENT_TYPES:
         return conform(replace(info, dtype=_ELEMENT_TYPES[element]), value)
     return value

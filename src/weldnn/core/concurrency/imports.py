@@ -1,5 +1,6 @@
 """Lazy imports that are safe against interrupts and forks."""
 
+import gc
 import importlib.util
 import sys
 import threading
@@ -23,7 +24,13 @@ def import_whole(name: str) -> ModuleType:
     for ever for an import that was under way.
     """
     with _importing:
-        return importlib.import_module(name)
+        was_collecting = gc.isenabled()
+        try:
+            gc.disable()  # an import leaves little garbage, and looking takes a tenth of its time
+            return importlib.import_module(name)
+        finally:
+            if was_collecting:
+                gc.enable()
 
 
 def lazy_exports(package: str, module: str) -> Callable[[str], object]:

@@ -1,7 +1,7 @@
 """Locks that stay usable in a forked child."""
 
 import _thread
-import logging  # noqa: F401  (so that a fork takes our locks before logging's, as imports do)
+import sys
 import threading
 import weakref
 from typing import Any
@@ -30,9 +30,17 @@ _taken: list[threading.RLock] = []
 
 
 def _take_awaited() -> None:
-    for lock in awaited_by_forks:  # the list may grow while this waits for an import
-        lock.acquire()
-        _taken.append(lock)
+    # If logging was imported later, the fork holds its lock already, which an import may need.
+    loggers: Any = getattr(sys.modules.get("logging"), "_lock", None)
+    if is_held := loggers and loggers._is_owned():
+        loggers.release()
+    try:
+        for lock in awaited_by_forks:  # the list may grow while this waits for an import
+            lock.acquire()
+            _taken.append(lock)
+    finally:
+        if is_held:
+            loggers.acquire()
 
 
 def _release_awaited() -> None:

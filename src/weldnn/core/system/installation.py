@@ -32,6 +32,9 @@ class Installation:
 
     def __init__(self) -> None:
         self._modules = dict(_module_files())
+        self._files_of: dict[str, list[str]] = {}
+        for file, name in self._modules.items():
+            self._files_of.setdefault(name, []).append(file)
         self._archives = [str(Path(file).absolute()) for file in _archives()]
         self._statuses = {file: _status(file) for file in (*self._modules, *self._archives)}
         self._time = time.time_ns()
@@ -69,12 +72,13 @@ class Installation:
 
     def verify(self) -> None:
         """Raise RuntimeError unless the digests describe every module that has been imported."""
-        for file, name in self._modules.items():
+        for name in sys.modules.keys() & self._files_of.keys():
             spec = getattr(sys.modules.get(name), "__spec__", None)
             if spec and spec is not self._checked.get(name):  # a reload makes a new spec
-                self._check(file)
+                for file in self._files_of[name]:
+                    self._check(file)
                 if _has_stale_bytecode(spec):
-                    self._mismatch = f"{spec.cached} was not compiled from the present {file}"
+                    self._mismatch = f"{spec.cached} was not compiled from the present source"
                 self._checked[name] = spec
         for archive in self._archives:
             self._check(archive)
