@@ -103,13 +103,18 @@ class Recycler:
 
     def lend(self, nbytes: int) -> tuple[Array, int]:
         """At least so many bytes, for as long as the array lives, and their aligned address."""
-        largest = max(nbytes * _SLACK, nbytes + _page_size(nbytes), _SMALL_BYTES)
+        if nbytes < _SMALL_BYTES:
+            array = np.empty(_SMALL_BYTES + CACHE_LINE, np.uint8)
+            address = address_of(array)
+            skipped = -address % CACHE_LINE
+            return array[skipped:], address + skipped
+        largest = max(nbytes * _SLACK, nbytes + _page_size(nbytes))
         for loan in self._loans:
             if loan.borrower() is None and nbytes <= loan.nbytes <= largest and self._forget(loan):
                 block = loan.block
                 break
         else:
-            block = Pages(max(nbytes, _SMALL_BYTES))
+            block = Pages(nbytes)
             if block.nbytes > RECYCLED_BYTES:
                 return block.new_array(), block.address
             self._make_room(block.nbytes)
