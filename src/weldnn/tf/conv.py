@@ -111,7 +111,8 @@ def _convolve(
     given: Given = {"input": input, "filter": filter}
     if args:
         given.update(zip(("bias", "add"), args, strict=False))
-    program, addresses = prepare_call(_plan, given, (geometry, fusion, len(args), is_filter_const))
+    options = geometry, fusion, len(args), is_filter_const
+    program, addresses = prepare_call(_plan, given, options, (), ("add",))
     if program:
         weight = given["filter"].transpose(3, 2, 0, 1)
         program.run(addresses, kept_filter(filter, weight, program) if is_filter_const else weight)
