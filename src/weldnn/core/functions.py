@@ -20,7 +20,6 @@ from weldnn.core.dtype import (
     COMPUTED,
     FLOAT32,
     FLOATS,
-    HALVES,
     INTEGERS,
     NUMBERS,
     UINT16,
@@ -139,9 +138,9 @@ def _cast(dtype: DType) -> Function:
     return function._replace(traits=_CONTINUOUS, derivative=lambda g, y, x: applied(back, g))
 
 
-def _from_bits(dtype: DType) -> Function:
+def _from_bits(definition: Callable[..., Array]) -> Function:
     """Widens a 16-bit float that a graph holds as an integer."""
-    return Function(lambda bits: bits.view(dtype), frozenset({UINT16}), gives=FLOAT32)
+    return Function(definition, frozenset({UINT16}), gives=FLOAT32)
 
 
 def _activation(definition: Callable[..., Array], derivative: _Derivative) -> Function:
@@ -246,7 +245,8 @@ FUNCTIONS: dict[str, Function] = {
     "round_to_bfloat16": Function(
         lambda x: x.astype(bfloat16()), _FLOAT32, _CONTINUOUS, lambda g, y, x: g
     ),
-    **{f"{dtype.name}_from_bits": _from_bits(dtype) for dtype in HALVES},
+    "float16_from_bits": _from_bits(lambda bits: bits.view(np.float16)),
+    "bfloat16_from_bits": _from_bits(lambda bits: bits.view(bfloat16())),
     "keep_float32": Function(  # a copy, whose argument is never stored in bfloat16
         lambda x: x, derivative=lambda g, y, x: applied("keep_float32", g)
     ),
