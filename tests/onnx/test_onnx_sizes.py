@@ -40,7 +40,9 @@ def detector():
         twice=[1.0, 1.0, 2.0, 2.0],
         flat=[0, 8, -1],
     )
-    return model, lambda i: {"x": signed(RNG, 2 + i % 5, 3, 8 + 20 * i, 160 - 12 * (i * 7 % 13))}
+    return model, lambda i: {
+        "x": signed(RNG, 2 + i % 5, 3, 8 + 20 * i, 160 - 12 * (i * 7 % 13) * (i > 5))
+    }
 
 
 def encoder():
@@ -193,7 +195,7 @@ def stem(shape, stride, padding):
 @pytest.mark.parametrize("make", [inverted_residual, stem])
 def test_one_chain_serves_every_height_and_width(make, stride, padding, set_threads):
     proto, channels = make("n, 16, h, w", stride, padding), 3 if make is stem else 16
-    sizes = [(2, 40, 50), (3, 5, 900), (2, 301, 6), (5, 33, 130), (2, 90, 701)]
+    sizes = [(2, 40, 150), (3, 5, 900), (2, 301, 6), (5, 33, 130), (2, 90, 701)]
     feeds = [{"x": guarded(signed(RNG, n, channels, h, w))} for n, h, w in sizes]
     with using_target(active_target()._replace(l2=2**18)):
         model = agree(proto, *feeds)
@@ -290,3 +292,15 @@ def test_numbers_that_change_need_no_new_plans(signature, body, feed, partitions
     used = {name: number for name, number in numbers.items() if name in body}
     model = agree(parse(signature, body, 19, **used), *map(feed, range(6)), strict=False)
     assert model._plans.misses == partitions
+
+
+def test_thumbnails_get_algorithms_of_their_own():
+    body = "deep = MaxPool<kernel_shape = [32, 32], strides = [32, 32]>(x)"
+    body += " y = Conv<pads = [1, 1, 1, 1]>(deep, square)"
+    proto = parse("(float[1, 64, h, w] x) => (float[] y)", body, square=weight(64, 64, 3, 3))
+    feeds = [
+        {"x": signed(RNG, 1, 64, *size)} for size in [(70, 111), (64, 112), (96, 96), (300, 70)]
+    ]
+    model = agree(proto, *feeds)
+    assert model._plans.misses == 2
+    assert ["Winograd" in "".join(kernels(model, **feed)) for feed in feeds[:2]] == [False, True]

@@ -45,6 +45,7 @@ PLANS_KEPT = 256
 PLAN_BYTES_KEPT = 128 * 2**20
 _SHAPES_KEPT_AT_LEAST = 4  # for a model so large that those limits would hold fewer
 _REASONS_SHOWN = 3
+_LEAST_FULL_SIDE = 112
 _MOST_OPEN_ELEMENTS = 32
 _ANY_AXIS = tuple(range(64))  # as many as NumPy has
 
@@ -262,6 +263,7 @@ class Plans(PlanCache):
             layout = array.flags.c_contiguous or (_order(array) if -1 in shape else array.strides)
             form.append((name, shape, array.dtype, layout, elements))
             sketches[name] = array.shape, array.dtype, array.strides, kept
+        form.append(_are_thumbnails(rest, tensors))
         return _Request(tensors, tuple(form), tuple(symbols), sketches)
 
     def _holds_sizes(self, rest: Continuation, name: str, array: Array) -> bool:
@@ -276,7 +278,7 @@ class Plans(PlanCache):
         self, rest: Continuation, tensors: Tensors, symbol: Callable[..., int]
     ) -> Tensors:
         """Symbols are made in the order of `_request`."""
-        given = dict(tensors)
+        given, symbol = dict(tensors), partial(symbol, is_small=_are_thumbnails(rest, tensors))
         for name, array in tensors.items():
             if not isinstance(array, np.ndarray):
                 continue
@@ -340,7 +342,9 @@ class Plans(PlanCache):
         from weldnn.graph.plan.planner import PlanOptions, plan_graph
 
         given = self._stand_ins(
-            rest, tensors, (lambda *size: int(trace.symbol(*size))) if pins else trace.symbol
+            rest,
+            tensors,
+            (lambda size, *_, **__: int(trace.symbol(size))) if pins else trace.symbol,
         )
         graph, partition = rest.build(given)
         if self._precision == bfloat16():
@@ -354,6 +358,16 @@ class Plans(PlanCache):
             store=self._store,
         )
         return graph, partition, plan_graph(graph, options)
+
+
+def _are_thumbnails(rest: Continuation, tensors: Tensors) -> bool:
+    """Whether there are images of open sizes, and all are so small that deep maps need no tiles."""
+    largest = []
+    for name, axes in rest.open_axes.items():
+        if len(axes) > 1 and len(shape := getattr(tensors.get(name), "shape", ())) > 3:
+            sides = [size for axis, size in enumerate(shape) if axis and axis in axes]
+            largest += [max(sides)] if len(sides) > 1 else []
+    return 0 < max(largest, default=0) < _LEAST_FULL_SIDE
 
 
 def _pin_sizes(graph: Graph) -> None:

@@ -19,6 +19,7 @@ LARGEST_PRODUCT = 2**56
 """Native code refuses sizes that would pass it, so that no sum of products can overflow."""
 _UNBOUNDED = 2**62
 _LONG = 4096
+_SMALL_SIDE = 64
 
 
 class Opcode(IntEnum):
@@ -101,12 +102,13 @@ class SizeTrace:
         self._numbers: dict[tuple[Opcode, Any, int], int] = {}
         self._sizes: dict[int, Size] = {}
 
-    def symbol(self, value: int, axis: int | None = None) -> Any:
+    def symbol(self, value: int, axis: int | None = None, *, is_small: bool = False) -> Any:
         """The next of the numbers that each run brings. The caller vouches for its class."""
         if value < 2:
             self.symbols += 1
             return value
         low, middle, high = _LENGTH if value >= _LONG else _BATCH if axis == 0 else _SIDE
+        middle = min(middle, _SMALL_SIDE) if is_small else middle
         probes = Probes(low + 64 * (axis or 0), middle, high)  # a height is not taken for a width
         bounds = (2, _LONG - 1) if value < _LONG else (_LONG, _UNBOUNDED)
         return self.counter(value, probes, *bounds)
