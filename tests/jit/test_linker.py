@@ -16,7 +16,7 @@ from weldnn.core.target import TARGETS
 from weldnn.jit import backend, compiler, cpuid, linker
 from weldnn.jit.code import Source
 from weldnn.jit.host import host_targets
-from weldnn.jit.system import nanoseconds
+from weldnn.jit.system import nanoseconds, read_cpuid
 from weldnn.runtime import entry, executor, loading
 
 has_own_linker = pytest.mark.skipif(bool(system.linking.llvm_linker), reason="LLVM links here")
@@ -70,6 +70,12 @@ def test_a_system_that_refuses_executable_pages_is_named_as_the_cause(monkeypatc
     compiler._loaded.clear()
     with pytest.raises(OSError, match="cannot make generated code executable"):
         weldnn.conv(np.ones((1, 3, 5, 43)), np.ones((11, 3, 1, 2)))
+
+
+@pytest.mark.parametrize("triple", ["x86_64-pc-windows-msvc", "x86_64-apple-macosx13.0.0"])
+def test_cpuid_keeps_the_register_that_other_systems_callers_count_on(triple):
+    text = backend.assembly(Source(read_cpuid), TARGETS["generic"]._replace(triple=triple))
+    assert re.search(r"pushq\s+%rbx.*\tcpuid.*popq\s+%rbx", text, re.DOTALL)
 
 
 @pytest.mark.skipif(not host_targets()["generic"].is_x86, reason="only x86 has cpuid")

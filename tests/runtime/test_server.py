@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from tests.runtime import server_scenarios
+from tests.small_classifier import classifier
 from weldnn.core.concurrency.imports import import_whole
 from weldnn.core.concurrency.lru import LruCache, WeakCache
 
@@ -106,3 +107,35 @@ def test_a_weak_cache_forgets_the_keys_of_the_dead():
         cache.get(key, lambda: np.zeros(1))
     assert cache.get("kept", lambda: np.ones(1)) is kept
     assert len(cache._references) <= 3
+
+
+WARM_START = """
+import atexit, os, sys, numpy, weldnn
+from weldnn.core.system import system
+system.linking = system.linking._replace(llvm_linker=sys.argv[2] or None)
+def compile_more(taps):
+    print(weldnn.conv(numpy.ones((1, 3, 9, 9)), numpy.ones((5, 3, 1, taps))).max(), flush=True)
+answer = weldnn.load(sys.argv[1])(numpy.ones((1, 3, 24, 25), "f"))[0]
+print(answer.tobytes().hex(), "onnx" in sys.modules, "llvmlite" in sys.modules, flush=True)
+if "onnx" not in sys.modules:
+    if not os.fork():
+        compile_more(2), os._exit(0)
+    os.wait()
+    atexit.register(compile_more, 4)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks, and tries both linkers")
+@pytest.mark.parametrize("llvm_linker", ["", "JITLink"])
+def test_a_warm_start_can_go_on_to_compile_in_a_child_and_at_exit(
+    llvm_linker, tmp_path, monkeypatch
+):
+    """LLVM's linker stands for macOS and Windows, where a saved plan holds objects."""
+    monkeypatch.setenv("WELDNN_CACHE_DIR", str(tmp_path))
+    (path := tmp_path / "model.onnx").write_bytes(classifier().SerializeToString())
+    command = [sys.executable, "-c", WARM_START, path, llvm_linker]
+    cold, warm = (
+        subprocess.check_output(command, text=True, timeout=server_scenarios.PATIENCE).split()
+        for _ in range(2)
+    )
+    assert warm == [cold[0], "False", str(bool(llvm_linker)), "6.0", "12.0"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import mmap
 import struct
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
@@ -56,5 +57,5 @@ class Block(NamedTuple):
             struct.pack_into("P", pages, offset, address)
         start = ctypes.addressof(ctypes.c_char.from_buffer(pages))
         system.make_executable(start, len(pages))
-        share = len(pages) // len(self.entries)
+        share = (len(pages) + -len(pages) % mmap.PAGESIZE) // len(self.entries)
         return [Code(start + offset, share, pages) for offset in self.entries]
