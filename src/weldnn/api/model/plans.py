@@ -9,19 +9,16 @@ from functools import partial
 from operator import is_
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-
 from weldnn.api.model.repeats import MOST_REPEATS, Repeat, request_key
+from weldnn.api.model.requests import Request, Sketch, blank, inputs_of, planned_strides
 from weldnn.api.model.saved import Save, SavedPlans, save_nothing
 from weldnn.api.model.source import (
     Continuation,
     ModelSource,
-    OpenTensor,
     Partition,
     Tensors,
-    determines_shapes,
 )
-from weldnn.core.arrays import MAX_ELEMENTS, Array, Shape
+from weldnn.core.arrays import Array
 from weldnn.core.concurrency.imports import import_whole
 from weldnn.core.concurrency.locks import ForkSafeLock
 from weldnn.core.concurrency.lru import WeakCache
@@ -34,7 +31,6 @@ from weldnn.runtime import Program, planning_target
 from weldnn.runtime.assembly import Assembly
 from weldnn.runtime.cache import PlanCache, footprint
 from weldnn.runtime.memory import Recycler
-from weldnn.runtime.regions import dense_strides, strides_in_order
 from weldnn.runtime.stopping import stop_if_requested
 from weldnn.runtime.store import Store
 
@@ -45,8 +41,6 @@ PLANS_KEPT = 256
 PLAN_BYTES_KEPT = 128 * 2**20
 _SHAPES_KEPT_AT_LEAST = 4  # for a model so large that those limits would hold fewer
 _REASONS_SHOWN = 3
-_LEAST_FULL_SIDE = 112
-_MOST_OPEN_ELEMENTS = 32
 _ANY_AXIS = tuple(range(64))  # as many as NumPy has
 
 
@@ -101,22 +95,10 @@ class Part(NamedTuple):
 
 Visit = Callable[[Part], None]
 
-_Sketch = tuple[Shape, DType, Shape, Array | None]
-"""An array's shape, type and strides, and a copy of it if its elements shape a plan."""
-
-
-class _Request(NamedTuple):
-    """What the tensors at hand ask of a plan."""
-
-    tensors: Tensors
-    form: tuple[Hashable, ...]
-    """All but the symbols."""
-    symbols: tuple[int, ...]
-    sketches: dict[str, _Sketch | None]
-    """Enough to plan for the tensors again, without keeping them. None for what is no array."""
-
 
 class Plans(PlanCache):
+    """One model's plans, with the weights and the memory that they share."""
+
     def __init__(
         self,
         source: ModelSource,
@@ -128,7 +110,7 @@ class Plans(PlanCache):
         self._determining, self._disabled = source.shape_determining, disabled
         self._precision, self._saved = precision, saved
         self._repeats: dict[Hashable, Repeat] = {}
-        self._latest_run: list[tuple[Progress, dict[str, _Sketch | None]]] = []
+        self._latest_run: list[tuple[Progress, dict[str, Sketch | None]]] = []
         self._store, self._recycler, self._planning = Store(), Recycler(), ForkSafeLock()
         open_axes = {
             info.name: tuple(a for a, size in enumerate(info.shape) if type(size) is not int)
@@ -175,7 +157,7 @@ class Plans(PlanCache):
         try:
             while progress:
                 stop_if_requested()
-                request = self._request(progress.rest, tensors)
+                request = Request(tensors, progress.rest, self._determining)
                 this_run.append((progress, request.sketches))
                 if visit:
                     planned, part = self._inspect(progress, request)
@@ -188,7 +170,7 @@ class Plans(PlanCache):
                     planned, program = self.find_sized(key, request.symbols, make)
                 partition = planned.partition
                 if partition.outputs:
-                    inputs = _inputs(partition, tensors)
+                    inputs = inputs_of(partition, tensors)
                     tensors.update(zip(partition.outputs, program.run(*inputs), strict=True))
                 if partition.finish:
                     tensors = partition.finish(tensors)
@@ -205,12 +187,14 @@ class Plans(PlanCache):
         """Plans its partitions again, and runs nothing. Their inputs are blank."""
         parts = []
         for progress, sketches in self._latest_run:
-            tensors = {name: sketch and _blank(*sketch) for name, sketch in sketches.items()}
-            parts.append(self._inspect(progress, self._request(progress.rest, tensors))[1])
+            tensors = {name: sketch and blank(*sketch) for name, sketch in sketches.items()}
+            parts.append(
+                self._inspect(progress, Request(tensors, progress.rest, self._determining))[1]
+            )
         self.evict()
         return parts
 
-    def _inspect(self, progress: Progress, request: _Request) -> tuple[Planned, Part]:
+    def _inspect(self, progress: Progress, request: Request) -> tuple[Planned, Part]:
         """A new plan with its graph. Unless there is one already, it also serves later runs."""
         planned, save = self._plan(progress, request, keeps_graph=True)
         key, sizes = (progress, request.form), request.symbols
@@ -224,10 +208,10 @@ class Plans(PlanCache):
         assert planned.graph
         assert program
         partition, tensors = planned.partition, {**request.tensors}
-        details = _inputs(partition, tensors), partition, tensors, [*progress.fixed_by]
+        details = inputs_of(partition, tensors), partition, tensors, [*progress.fixed_by]
         return planned, Part(planned.graph, program, *details)
 
-    def _make(self, before: Progress, request: _Request, name: Hashable) -> Planned:
+    def _make(self, before: Progress, request: Request, name: Hashable) -> Planned:
         """A plan may come from an earlier process, or else is saved for a later one."""
         saved_as = before.rest.key, request.form, name
         if self._saved and (found := self._saved.restore(saved_as, self._store, self._recycler)):
@@ -238,67 +222,14 @@ class Plans(PlanCache):
         save(saved_as)
         return planned
 
-    def _request(self, rest: Continuation, tensors: Tensors) -> _Request:
-        form: list[Hashable] = []
-        symbols: list[int] = []
-        sketches: dict[str, _Sketch | None] = {}
-        for name, array in tensors.items():
-            if not isinstance(array, np.ndarray):
-                form.append(name)
-                sketches[name] = None
-                continue
-            shape, elements, kept, axes = array.shape, None, None, rest.open_axes.get(name)
-            if self._holds_sizes(rest, name, array):
-                symbols += map(int, array.flat)
-                kept = array.copy("K")
-            elif determines_shapes(self._determining, name, array):
-                elements, kept = array.tobytes(), array.copy("K")
-            elif axes:
-                symbols += (size for axis, size in enumerate(shape) if axis in axes)
-                shape = tuple(-1 if axis in axes else size for axis, size in enumerate(shape))
-                if not (
-                    array.flags.c_contiguous or array.transpose(_order(array)).flags.c_contiguous
-                ):
-                    tensors[name] = array = array.copy("K")
-            layout = array.flags.c_contiguous or (_order(array) if -1 in shape else array.strides)
-            form.append((name, shape, array.dtype, layout, elements))
-            sketches[name] = array.shape, array.dtype, array.strides, kept
-        form.append(_are_thumbnails(rest, tensors))
-        return _Request(tensors, tuple(form), tuple(symbols), sketches)
-
-    def _holds_sizes(self, rest: Continuation, name: str, array: Array) -> bool:
-        if name in rest.sizes:
-            return True
-        is_whole = name in self._determining and array.dtype.kind == "i"
-        return (
-            is_whole and array.size <= _MOST_OPEN_ELEMENTS and array.max(initial=0) <= MAX_ELEMENTS
-        )
-
-    def _stand_ins(
-        self, rest: Continuation, tensors: Tensors, symbol: Callable[..., int]
-    ) -> Tensors:
-        """Symbols are made in the order of `_request`."""
-        given, symbol = dict(tensors), partial(symbol, is_small=_are_thumbnails(rest, tensors))
-        for name, array in tensors.items():
-            if not isinstance(array, np.ndarray):
-                continue
-            if self._holds_sizes(rest, name, array):
-                elements = np.array([symbol(int(n)) for n in array.flat], object)
-                given[name] = OpenTensor(array.shape, array.dtype, elements.reshape(array.shape))
-            elif not determines_shapes(self._determining, name, array):
-                axes, sizes = rest.open_axes.get(name, ()), enumerate(array.shape)
-                shape = tuple(symbol(size, a) if a in axes else size for a, size in sizes)
-                given[name] = OpenTensor(shape, array.dtype) if axes else array
-        return given
-
     def _plan(
-        self, before: Progress, request: _Request, *, keeps_graph: bool = False
+        self, before: Progress, request: Request, *, keeps_graph: bool = False
     ) -> tuple[Planned, Save]:
         """A new plan, and a function that saves it under a name."""
         with self._planning, self._saved.recording() if self._saved else nullcontext():
             trace = SizeTrace()
             try:
-                graph, partition, assembly = self._build(before.rest, request.tensors, trace)
+                graph, partition, assembly = self._build(before.rest, request, trace)
                 before.fixed_by |= trace.pinned_by
             except WeldnnError as error:
                 if not trace.rows:
@@ -306,9 +237,7 @@ class Plans(PlanCache):
                 # Plain numbers either give the error that the user should see, or a plan for them.
                 trace.close()
                 trace = SizeTrace()
-                graph, partition, assembly = self._build(
-                    before.rest, request.tensors, trace, pins=True
-                )
+                graph, partition, assembly = self._build(before.rest, request, trace, pins=True)
                 before.fixed_by[f"this reason: {error}"] = None
                 log_primitive("# sizes are fixed", f"as symbols they gave {error!r}")
             finally:
@@ -333,7 +262,7 @@ class Plans(PlanCache):
         return planned
 
     def _build(
-        self, rest: Continuation, tensors: Tensors, trace: SizeTrace, *, pins: bool = False
+        self, rest: Continuation, request: Request, trace: SizeTrace, *, pins: bool = False
     ) -> tuple[Graph, Partition, Assembly]:
         # A saved plan needs no compiler, whose import would take longer than all the rest.
         import_whole("weldnn.graph.passes.bfloat16")
@@ -341,33 +270,21 @@ class Plans(PlanCache):
         from weldnn.graph.passes.bfloat16 import permit_bfloat16
         from weldnn.graph.plan.planner import PlanOptions, plan_graph
 
-        given = self._stand_ins(
-            rest,
-            tensors,
-            (lambda size, *_, **__: int(trace.symbol(size))) if pins else trace.symbol,
-        )
+        given = request.stand_ins(trace, pins=pins)
         graph, partition = rest.build(given)
         if self._precision == bfloat16():
             graph = permit_bfloat16(graph)
         trace.finds_constants = False
         inputs = partition.inputs.items()
         options = PlanOptions(
-            input_strides=[_strides(tensors[name], given[name].shape, t) for name, t in inputs],
+            input_strides=[
+                planned_strides(request.tensors[name], given[name].shape, t) for name, t in inputs
+            ],
             trace=trace,
             disabled=self._disabled,
             store=self._store,
         )
         return graph, partition, plan_graph(graph, options)
-
-
-def _are_thumbnails(rest: Continuation, tensors: Tensors) -> bool:
-    """Whether there are images of open sizes, and all are so small that deep maps need no tiles."""
-    largest = []
-    for name, axes in rest.open_axes.items():
-        if len(axes) > 1 and len(shape := getattr(tensors.get(name), "shape", ())) > 3:
-            sides = [size for axis, size in enumerate(shape) if axis and axis in axes]
-            largest += [max(sides)] if len(sides) > 1 else []
-    return 0 < max(largest, default=0) < _LEAST_FULL_SIDE
 
 
 def _pin_sizes(graph: Graph) -> None:
@@ -387,35 +304,3 @@ def _pin_sizes(graph: Graph) -> None:
         value.shape = pinned(value.shape)
     for node in graph.nodes:
         node.op = plain(node.op)
-
-
-def _blank(shape: Shape, dtype: DType, strides: Shape, kept: Array | None) -> Array:
-    """An array that gets the same plan as the sketched one. Untouched zeros take no memory."""
-    if kept is not None:
-        return kept
-    if dtype.hasobject or 0 in shape:
-        return np.zeros(shape, dtype)
-    reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
-    memory = np.zeros(sum(map(abs, reaches)) + dtype.itemsize, np.uint8)
-    return np.ndarray(shape, dtype, memory, -sum(min(reach, 0) for reach in reaches), strides)
-
-
-def _inputs(partition: Partition, tensors: Tensors) -> list[Array]:
-    return [_as_type(tensors[name], dtype) for name, dtype in partition.inputs.items()]
-
-
-def _as_type(array: Array, dtype: DType) -> Array:
-    return array if array.dtype == dtype and array.flags.aligned else np.require(array, dtype, "A")
-
-
-def _order(array: Array) -> Shape:
-    return tuple(sorted(range(array.ndim), key=lambda axis: -array.strides[axis]))
-
-
-def _strides(given: Array, shape: Shape, dtype: DType) -> Shape:
-    array = _as_type(given, dtype)
-    if array.flags.c_contiguous:
-        return dense_strides(shape)
-    if given.transpose(_order(given)).flags.c_contiguous:
-        return strides_in_order(shape, _order(given))
-    return tuple(stride // array.itemsize for stride in array.strides)
