@@ -9,7 +9,10 @@ import mmap
 import os
 import sys
 from contextlib import suppress
+from io import BufferedReader
 from pathlib import Path
+
+from weldnn.core.system import system
 
 LEAST_MAPPED_BYTES = 4 * 2**20
 _IN_MEMORY = ("tmpfs", "ramfs", "hugetlbfs")
@@ -20,20 +23,33 @@ class Snapshot:
 
     def __init__(self, path: Path) -> None:
         with path.open("rb") as file:
-            self.contents: bytes | mmap.mmap = _mapped_copy(file.fileno(), path) or file.read()
+            self._copy = _mapped_copy(file.fileno(), path)
+            self.contents: bytes | mmap.mmap = self._copy or _in_memory(file)
 
     def release(self) -> None:
         """Take mapped pages out of this process's memory. They come back when they are read."""
-        if sys.platform == "linux" and isinstance(self.contents, mmap.mmap):
+        if sys.platform == "linux" and self._copy:
             with suppress(OSError):  # as in a process that locks its memory
-                self.contents.madvise(mmap.MADV_DONTNEED)
+                self._copy.madvise(mmap.MADV_DONTNEED)
+
+
+def _in_memory(file: BufferedReader) -> bytes | mmap.mmap:
+    """A large file is read into huge pages, which is several times quicker."""
+    if (nbytes := os.fstat(file.fileno()).st_size) >= LEAST_MAPPED_BYTES:
+        with suppress(OSError):
+            pages = system.map_pages(nbytes, huge=True)
+            if len(pages) == file.readinto(pages) == nbytes:
+                return pages
+        file.seek(0)
+    return file.read()
 
 
 def _mapped_copy(original: int, path: Path) -> mmap.mmap | None:
     status = os.fstat(original)
     if sys.platform != "linux" or status.st_size < LEAST_MAPPED_BYTES:
         return None
-    for folder in path.resolve().parent, Path("/var/tmp"), Path("/tmp"):
+    # The file's own folder comes last, since a program may be watching it for changes.
+    for folder in Path("/var/tmp"), Path("/tmp"), path.resolve().parent:
         with suppress(OSError):
             if folder.stat().st_dev == status.st_dev and _is_on_disk(status.st_dev):
                 return _copy_into(folder, original, status.st_size)
