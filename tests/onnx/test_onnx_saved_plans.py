@@ -1,6 +1,5 @@
 """A file's plans serve a later load, give the same bits, and are never stale."""
 
-import mmap
 import os
 import pickle
 import subprocess
@@ -348,6 +347,30 @@ def test_a_large_table_keeps_its_width(dtype, axis):
         model([[5, 300], [0, 0]])
 
 
+@pytest.mark.parametrize("spoilt", [0, 1e-9, 1e9])
+def test_weights_that_float16_holds_are_packed_in_it(readings, tmp_path, target, spoilt):
+    w, v = weights(96, 400).astype(np.float16), weights(40, 96, 3, 3).astype(np.float16)
+    w[3, :4] = 6e-8, -0.0, 65504, -3e-5
+    v = v.astype(np.float32)
+    v[-1, -1, -1, -1] = spoilt
+    model = parse(
+        "(float[n,96] x, float[1,96,5,5] i) => (float[n,400] y, float[1,40,3,3] z)",
+        "u = Cast<to=1>(w)  y = MatMul(x, u)  z = Conv(i, v)",
+        w=w,
+        v=v,
+    )
+    path, inputs, results = write(model, tmp_path), (weights(13, 96), weights(1, 96, 5, 5)), []
+    for is_free in False, True, True:
+        with using_target(target._replace(costs=target.costs._replace(widens_beside_fma=is_free))):
+            loaded = weldnn.load(path, disable="winograd")
+            results.append(loaded(*inputs))
+            assert len(readings) == min(len(results), 2)
+            if len(results) == 3:
+                narrowed = loaded.explain().count("float16 weights")
+    assert narrowed == (1 if spoilt else 2) * target.widens_float16
+    assert all(np.array_equal(a, b) for r in results for a, b in zip(r, results[0], strict=True))
+
+
 def test_a_loops_body_is_saved(readings, plannings, tmp_path):
     model = parse(
         "(float[2,64] x, int64 n) => (float[2,64] y)",
@@ -375,8 +398,8 @@ def test_a_fallback_warns_at_each_load_and_its_plans_are_saved(readings, plannin
 
 @pytest.mark.parametrize("is_mapped", [False, True])
 def test_overwriting_the_file_in_place_changes_nothing(readings, tmp_path, monkeypatch, is_mapped):
-    monkeypatch.setattr(snapshot, "LEAST_MAPPED_BYTES", 1 if is_mapped else 2**30)
-    monkeypatch.setattr(snapshot, "_is_on_disk", lambda _: True)
+    monkeypatch.setattr(snapshot, "LEAST_MAPPED_BYTES", 1)
+    monkeypatch.setattr(snapshot, "_is_on_disk", lambda _: is_mapped)
     path = write(proto := network("n,32,h,w"), tmp_path)
     (planned := weldnn.load(path))(X)
     restored, plain = weldnn.load(path), weldnn.load(proto)
@@ -384,8 +407,9 @@ def test_overwriting_the_file_in_place_changes_nothing(readings, tmp_path, monke
     with path.open("r+b") as file:
         file.write(bytes(path.stat().st_size))
     for model in planned, restored:
-        contents = model._plans._saved._journal.files[""].contents
-        assert isinstance(contents, mmap.mmap) == (is_mapped and sys.platform == "linux")
+        assert bool(model._plans._saved._journal.files[""]._copy) == (
+            is_mapped and sys.platform == "linux"
+        )
         for x in X, np.tile(X, (1, 1, 4, 4)):
             assert np.array_equal(model(x), plain(x))
         assert np.array_equal(pickle.loads(pickle.dumps(model))(X), plain(X))

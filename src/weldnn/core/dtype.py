@@ -21,7 +21,7 @@ else:
 
 DType = np.dtype[Any]
 
-FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+FLOAT16, FLOAT32, FLOAT64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
 INT8, INT16, INT32, INT64 = map(np.dtype, ("i1", "i2", "i4", "i8"))
 UINT8, UINT16, BOOL = map(np.dtype, ("u1", "u2", "?"))
 

@@ -16,6 +16,8 @@ class Costs(NamedTuple):
     load_rate: int = 2
     has_quick_bfloat16: bool = True
     """Whether a vector dot product of bfloat16 is as quick as an FMA. Intel's take 3× as long."""
+    widens_beside_fma: bool = False
+    """Whether float16 is widened on other units than those that multiply, as on AMD's cores."""
     cold_bytes: int = 4
     """The bytes of weights streamed in a cycle from main memory, where a network's usually are."""
     copy: int = 8
@@ -86,6 +88,11 @@ class Target(NamedTuple):
     def register_bits(self) -> int:
         """A vector register's width. LLVM splits wider vectors, except in x86 or Arm intrinsics."""
         return {"x86-64-v3": 256, "x86-64-v4": 512}.get(self.cpu, 128)
+
+    @property
+    def widens_float16(self) -> bool:
+        """Whether one instruction converts a vector of float16."""
+        return self.cpu in {"x86-64-v3", "x86-64-v4"}
 
     @property
     def has_few_registers(self) -> bool:

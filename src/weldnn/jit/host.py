@@ -46,7 +46,11 @@ def host_targets() -> dict[str, Target]:
         name: TARGETS[name]._replace(
             **host,
             features=tuple(sorted(features & _DOT_PRODUCTS[name])),
-            costs=Costs(fma_rate=1 if name == halved else 2, has_quick_bfloat16=not is_intel),
+            costs=Costs(
+                fma_rate=1 if name == halved else 2,
+                has_quick_bfloat16=not is_intel,
+                widens_beside_fma="sse4a" in features,
+            ),
         )
         for name in [*names, "generic"]
     }

@@ -69,6 +69,7 @@ _SPELLINGS = {
     ("float", 32): "float",
     ("float", 64): "double",
     ("llvm", 16): "bfloat",
+    ("half", 16): "half",
     ("ptr", 64): "ptr",
 }
 
@@ -76,5 +77,5 @@ F16, F32, F64 = (Type("float", bits) for bits in (16, 32, 64))
 I8, I16, I32, I64 = (Type("int", bits) for bits in (8, 16, 32, 64))
 BOOL, U8, U16, U32, U64 = (Type("uint", bits) for bits in (1, 8, 16, 32, 64))
 BF16, POINTER = Type("bfloat", 16), Type("ptr", 64)
-LLVM_BF16 = Type("llvm", 16)
-"""LLVM's own bfloat16, only for the instructions that take it."""
+LLVM_BF16, LLVM_F16 = Type("llvm", 16), Type("half", 16)
+"""LLVM's own bfloat16 and float16, only for the instructions that take them."""

@@ -10,7 +10,7 @@ from typing import overload
 import numpy as np
 
 from weldnn.jit.listing import current
-from weldnn.jit.types import BOOL, F32, I32, I64, LLVM_BF16, U16, U32, Type
+from weldnn.jit.types import BOOL, F32, I32, I64, LLVM_BF16, LLVM_F16, U16, U32, Type
 
 _Operator = Callable[["Value", "Value | float"], "Value"]
 
@@ -253,6 +253,9 @@ _HALF_INFINITY = 0x7C00
 
 
 def _from_half(half: Value) -> Value:
+    if half.type.kind == "float" and half.type.lanes >= 8 and current().target.widens_float16:
+        native, wide = half.bits_as(LLVM_F16), F32.times(half.type.lanes)
+        return compute(wide, f"fpext {native} to {wide}")
     bits = half.bits_as(U16).to(U32)
     if half.type.kind == "bfloat":
         return (bits << 16).bits_as(F32)

@@ -204,7 +204,8 @@ class Journal:
         arguments = _map(self.view, np.ndarray, arguments)
         for number, result in enumerate(_listed(results)):
             if isinstance(result, np.ndarray) and not self._block_of(owner_of(result)):
-                self.enter(result, Call(function, arguments, number, _placement(result)))
+                call = Call(function, arguments, number, _placement(result))
+                self.enter(result, self._undone_conversion(call, result) or call)
 
     def enter_copy(self, array: Array, original: View) -> None:
         """Note that an array has a view's elements. A copy of a whole block shares that block."""
@@ -232,6 +233,16 @@ class Journal:
                     self._position = offset + len(contents)
                 break
         return offset
+
+    def _undone_conversion(self, call: Call, result: Array) -> Origin | None:
+        """The place of a file's tensor, if the call converts a wider copy back to those bytes."""
+        match call:
+            case Call(np.asarray, [View(Block(_, Call(np.asarray, [View(block, _), _])), _), _]):
+                owner = owner_of(result)
+                is_candidate = isinstance(block.origin, InFile) and block.nbytes == owner.nbytes
+                if is_candidate and np.array_equal(block.memory(self.files, {}), bytes_of(owner)):
+                    return block.origin
+        return None
 
     def _block_of(self, owner: Array) -> Block | None:
         found = self._blocks.get(id(owner))

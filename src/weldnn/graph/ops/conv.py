@@ -10,25 +10,28 @@ import numpy as np
 from weldnn.core.activation import Activation
 from weldnn.core.arrays import Array, Shape
 from weldnn.core.conv import ConvProblem, describe_conv
-from weldnn.core.dtype import BFLOAT16, FLOAT32, DType
+from weldnn.core.dtype import BFLOAT16, FLOAT16, FLOAT32, DType
 from weldnn.core.epilogue import Epilogue
 from weldnn.core.expression import Operand
 from weldnn.core.filters import Restriction
 from weldnn.core.functions import prelu
+from weldnn.core.stored.derivations import derived
 from weldnn.core.transposed import describe_transposed
 from weldnn.core.verbose import is_verbose, log_primitive
 from weldnn.core.window import Window
-from weldnn.graph.ir import Node, Value
+from weldnn.graph.ir import Node, Value, constant_value
 from weldnn.graph.lowering import Lowering
 from weldnn.graph.ops.banded import Band, Banding, BandOp, Work, rows_of
 from weldnn.kernels.candidates import Direction, choose_schedule
 from weldnn.kernels.common.schedule import ConvOperands, ImageSchedule, Packing, Schedule
+from weldnn.kernels.conv.direct import Direct
 from weldnn.kernels.pointwise.elementwise import elementwise_steps
 from weldnn.reference.conv import conv
 from weldnn.reference.gradients import conv_transpose
 from weldnn.runtime import Region, Step, scratch
 
 _describe = lru_cache(maxsize=1024, typed=True)(describe_conv)  # layers repeat
+_LEAST_NARROWED = 2**15  # elements
 
 
 class ConvInputs(NamedTuple):
@@ -98,11 +101,17 @@ class Convolution(BandOp):
 
     def pack(self, plan: Lowering, node: Node, packing: Packing) -> Region:
         weight, dtype = ConvInputs.of(node).weight, node.schedule.packed_dtype
+        if dtype == FLOAT16:
+            weight = constant_value(_in_float16(plan, weight)[0])
         return plan.pack(packing, weight, self.weight_gain(node), dtype)
 
     def choose(self, plan: Lowering, node: Node) -> Schedule:
         problem = self.typed_problem(ConvInputs.of(node))
-        return schedule_for(plan, problem, self.direction, self.algorithm, self.restriction)
+        schedule = schedule_for(plan, problem, self.direction, self.algorithm, self.restriction)
+        if isinstance(schedule, Direct) and not self.weight_gain(node):
+            narrow = schedule.with_float16_weights()
+            return narrow if narrow and _in_float16(plan, ConvInputs.of(node).weight) else schedule
+        return schedule
 
     def notes(self, node: Node) -> list[str]:
         return [*filter(None, [self.note]), *_notes(node.schedule, self.restriction)]
@@ -168,6 +177,21 @@ class ConvTranspose(Convolution):
             factors = gain.reshape(self.groups, -1).repeat(len(weight) // self.groups, axis=0)
             weight = (weight.T * factors.T.astype(np.float64)).T
         return [conv_transpose(x, weight, bias, self.window, self.groups, add, self.activation)]
+
+
+def _in_float16(plan: Lowering, weight: Value) -> Sequence[Array]:
+    """A large constant in float16 if that holds it exactly, as when its file has it so."""
+    if (data := weight.data) is None or data.dtype != FLOAT32 or data.size < _LEAST_NARROWED:
+        return []
+
+    def narrow() -> list[Array]:
+        with np.errstate(over="ignore"):
+            if not np.array_equal(data[0].astype(FLOAT16), data[0]):  # spares most weights the rest
+                return []
+            halves = derived(np.asarray, data, FLOAT16)
+        return [halves] if np.array_equal(halves, data) else []
+
+    return plan.derive(FLOAT16, [data], narrow)
 
 
 def schedule_for(

@@ -1,7 +1,7 @@
 """Schedules the general kernel: any convolution, and any batch of matrix products."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter, methodcaller
 
 from weldnn.core.arrays import Shape
@@ -12,7 +12,7 @@ from weldnn.core.target import Target
 from weldnn.core.window import Window
 from weldnn.kernels.common.schedule import Algorithm, ConvOperands, Declined, ImageSchedule, Packing
 from weldnn.kernels.gemm.blocking import product_step
-from weldnn.kernels.gemm.dot import fitting_dots
+from weldnn.kernels.gemm.dot import FMA, WIDENING_FMA, fitting_dots
 from weldnn.kernels.gemm.microkernel import Microtile, choose_split_microtile
 from weldnn.kernels.gemm.packing import interleaved, panel_packing
 from weldnn.runtime import Region, Step
@@ -45,6 +45,13 @@ class Direct(ImageSchedule):
         terms = problem.group_inputs * problem.window.taps
         each = self.microtile.cycles(problem.group_outputs, terms, self.target)
         return max(problem.pixels * problem.groups * each, nbytes / self.target.costs.cold_bytes)
+
+    def with_float16_weights(self) -> "Direct | None":
+        """The same schedule with half the bytes of weights, unless it would be slower."""
+        is_free = self.target.widens_float16 and self.target.costs.widens_beside_fma
+        if not (is_free and self.microtile.dot == FMA):
+            return None
+        return replace(self, microtile=self.microtile._replace(dot=WIDENING_FMA))
 
     def steps(self, operands: ConvOperands, rounds: int = 1) -> list[Step]:
         problem, (src, (packed,), epilogue, dst) = self.problem, operands

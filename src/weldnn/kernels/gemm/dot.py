@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from weldnn.core.dtype import BFLOAT16, FLOAT32, INT8, INT16, INT32, UINT8, DType
+from weldnn.core.dtype import BFLOAT16, FLOAT16, FLOAT32, INT8, INT16, INT32, UINT8, DType
 from weldnn.core.target import Target
 from weldnn.jit import Type, Value
 from weldnn.jit.dots import dot_product
@@ -54,6 +54,8 @@ def _int16_dots(
 
 _VNNI = "avx512vnni", "avxvnni"
 FMA = Dot("fma", FLOAT32, FLOAT32, FLOAT32)
+WIDENING_FMA = Dot("float16 weights", FLOAT32, FLOAT16, FLOAT32, widened=FLOAT32)
+"""It gives the sums of `FMA`, from weights that float16 holds exactly."""
 DOTS = [
     FMA,
     Dot("vdpbf16ps", BFLOAT16, BFLOAT16, FLOAT32, 2, feature="avx512bf16"),
