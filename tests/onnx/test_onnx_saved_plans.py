@@ -371,6 +371,15 @@ def test_weights_that_float16_holds_are_packed_in_it(readings, tmp_path, target,
     assert all(np.array_equal(a, b) for r in results for a, b in zip(r, results[0], strict=True))
 
 
+def test_a_long_chain_of_folded_constants_needs_no_recursion(readings, tmp_path):
+    steps = (f"c{i + 1} = Neg(c{i})  x{i + 1} = Max(x{i}, c{i + 1})" for i in range(150))
+    model = parse("(float[8] x0) => (float[8] x150)", "  ".join(steps), c0=(c := weights(8)))
+    path = write(model, tmp_path)
+    for _ in range(2):
+        assert np.array_equal(weldnn.load(path)(np.zeros(8, np.float32)), abs(c))
+    assert len(readings) == 1
+
+
 def test_a_loops_body_is_saved(readings, plannings, tmp_path):
     model = parse(
         "(float[2,64] x, int64 n) => (float[2,64] y)",

@@ -28,7 +28,7 @@ _OBSOLETE = re.compile(r"[0-9a-f]{64}|tmp\w{8}")
 """Entries and temporary files of older versions, whose saved plans held weights."""
 _GENERATOR_PACKAGES = ("core", "jit", "runtime", "kernels")
 _PLANNER_PACKAGES = ("reference", "graph", "api.model", "onnx")
-_BYTES_BETWEEN_PRUNINGS = 2**19
+_BYTES_BETWEEN_PRUNINGS = 2**22
 
 
 def folder() -> Path:

@@ -202,7 +202,7 @@ def _array(files: Files, view: View) -> Array:
     """What is only packed is read where it lies, aligned or not, and one weight at a time."""
     if view.block.nbytes >= LEAST_MAPPED_BYTES // 16:
         _release(files)
-    return view.placement.within(view.block.memory(files, {}))
+    return view.placement.within(view.block.memory(files))
 
 
 def _lasting_memory(journal: Journal, view: View, slabs: Slabs) -> list[Array]:
@@ -210,7 +210,7 @@ def _lasting_memory(journal: Journal, view: View, slabs: Slabs) -> list[Array]:
     block, files = view.block, journal.files
     if isinstance(block.origin, Counter):
         return [journal.stream(block.origin).counter]
-    memory = block.memory(files, {})
+    memory = block.memory(files)
     if isinstance(block.origin, InFile) and block.nbytes >= LEAST_MAPPED_BYTES:
         return [memory]
     copy = slabs.empty([block.nbytes], np.uint8)

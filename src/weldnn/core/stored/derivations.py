@@ -56,17 +56,25 @@ class Block:
                 return blake2b(stream.getvalue(), digest_size=24).digest()
         return None
 
-    def memory(self, files: Files, known: dict[Block, Array]) -> Array:
-        """Its bytes, made again unless they are `known`. What it takes on the way joins those."""
-        if self not in known:
-            match self.origin:
+    def memory(self, files: Files) -> Array:
+        """Its bytes, made again. A chain of calls may be too long for recursion."""
+        known, pending = dict[Block, Array](), [self]
+        while pending:
+            if (block := pending.pop()) in known:
+                continue
+            match block.origin:
                 case Call() as call:
-                    known[self] = call.repeated(self.nbytes, lambda b: b.memory(files, known))
+                    if missing := [source for source in call.sources() if source not in known]:
+                        pending += block, *missing
+                    else:
+                        known[block] = call.repeated(block.nbytes, known)
                 case InFile(location, offset):
                     contents = files[location].contents
-                    known[self] = np.frombuffer(contents, np.uint8, self.nbytes, offset)
+                    known[block] = np.frombuffer(contents, np.uint8, block.nbytes, offset)
                 case Repeated(pattern):
-                    known[self] = np.frombuffer(pattern * (self.nbytes // len(pattern)), np.uint8)
+                    known[block] = np.frombuffer(pattern * (block.nbytes // len(pattern)), np.uint8)
+                case _:
+                    raise AssertionError("a block without a recipe cannot be made again")
         return known[self]
 
 
@@ -124,8 +132,13 @@ class Call(NamedTuple):
     """Which of its results fills the block."""
     placement: Placement
 
-    def repeated(self, nbytes: int, memory_of: Callable[[Block], Array]) -> Array:
-        arguments = _map(lambda v: v.placement.within(memory_of(v.block)), View, self.arguments)
+    def sources(self) -> list[Block]:
+        views: list[View] = []
+        _map(views.append, View, self.arguments)
+        return [view.block for view in views]
+
+    def repeated(self, nbytes: int, known: Mapping[Block, Array]) -> Array:
+        arguments = _map(lambda v: v.placement.within(known[v.block]), View, self.arguments)
         with np.errstate(all="ignore"):
             result = np.asarray(_listed(self.function(*arguments))[self.number])
         if _fills(result, nbytes) and result.strides == self.placement.strides:
@@ -181,7 +194,7 @@ class Journal:
             return None
         is_checked = (checked := self._checked.get(name)) and checked() is owner
         if not (is_checked or isinstance(view.block.origin, Counter)):
-            if not np.array_equal(view.block.memory(self.files, {}), bytes_of(owner)):
+            if not np.array_equal(view.block.memory(self.files), bytes_of(owner)):
                 return None
             self._checked[name] = weakref.ref(owner)
         return view
@@ -240,7 +253,7 @@ class Journal:
             case Call(np.asarray, [View(Block(_, Call(np.asarray, [View(block, _), _])), _), _]):
                 owner = owner_of(result)
                 is_candidate = isinstance(block.origin, InFile) and block.nbytes == owner.nbytes
-                if is_candidate and np.array_equal(block.memory(self.files, {}), bytes_of(owner)):
+                if is_candidate and np.array_equal(block.memory(self.files), bytes_of(owner)):
                     return block.origin
         return None
 
@@ -264,7 +277,7 @@ def in_file(tensor: Array, place: InFile | None = None) -> Array:
         offset = journal.find(bytes_of(tensor).data)
         place = InFile("", offset) if offset >= 0 else None
     if place and is_large:
-        memory = Block(tensor.nbytes, place).memory(journal.files, {})
+        memory = Block(tensor.nbytes, place).memory(journal.files)
         tensor = np.ndarray(tensor.shape, tensor.dtype, memory)
     elif place:
         tensor = np.require(tensor, requirements="A")
