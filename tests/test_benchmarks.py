@@ -36,7 +36,7 @@ def test_first_answers_are_summarized_by_their_geometric_mean_and_their_worst(mo
 
 def test_onnx_runtime_starts_warm_from_the_graph_that_it_saved(tmp_path):
     onnx.save(parse("(float[2] x) => (float[2] y)", "y = Neg(x)"), tmp_path / "model.onnx")
-    case = startup.Case(tmp_path / "model.onnx", {"x": np.float32([1, 2])}, np.float64([-1, -2]))
+    case = startup.Case(tmp_path / "model.onnx", [{"x": np.float32([1, 2])}], np.float64([-1, -2]))
     answer = startup._answers(Options(), tmp_path)["warm", "onnxruntime"]
     startup._first_answer(answer, case, tmp_path, {})
     case.path.unlink()

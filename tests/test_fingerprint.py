@@ -57,14 +57,14 @@ def test_it_sees_a_changed_constant():
 def test_it_sees_the_guards_of_a_general_plan():
     def with_sizes(*lengths):
         g = weldnn.GraphBuilder()
-        model = g.compile(-g.input("x", (5,), varying=[0]))
-        run = lambda: [model(np.zeros(n, np.float32)) for n in lengths]  # noqa: E731
+        model = g.compile(g.input("x", (5,), varying=[0]) + g.input("y", (5,), varying=[0]))
+        run = lambda: [model(*np.zeros((2, n), np.float32)) for n in lengths]  # noqa: E731
         return record([Case("case", run, ["avx2"])])["plans"]["case, avx2"]
 
-    exact, general, same_class = with_sizes(5), with_sizes(5, 100), with_sizes(5, 100, 101)
+    single, general, more = with_sizes(1), with_sizes(5), with_sizes(5, 100)
     assert general["guards"]
-    assert not exact["guards"]
-    assert general == same_class
+    assert not single["guards"]
+    assert general == more
 
 
 def test_it_passes_over_what_leaves_the_machine_code_alone():

@@ -275,3 +275,10 @@ def test_narrow_phases_of_a_transposed_convolution_merge(
     )
     assert ran(f"weight={weight_shape[0]}x{weight_shape[1] * geometry[0][-1]}x")
     np.testing.assert_array_equal(np.moveaxis(add, axis, 1), expected)
+
+
+def test_a_long_depthwise_filter_of_equal_taps_stays_accurate(target):
+    x, weight = np.full((1, 8010, 16), 0.7, np.float32), np.full((16, 1, 8000), 0.1, np.float32)
+    layer = weldnn.Conv(weight, groups=16, channel_axis=-1)
+    assert "depthwise" in layer.explain(x)
+    np.testing.assert_allclose(layer(x), 8000 * float(x[0, 0, 0]) * float(weight[0, 0, 0]), 2e-5)

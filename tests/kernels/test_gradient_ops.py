@@ -5,6 +5,7 @@ import pytest
 from support import assert_close, guarded, signed, small_integers
 
 from weldnn.core.dtype import FLOAT32
+from weldnn.core.sizes.symbolic import Span
 from weldnn.core.window import make_window
 from weldnn.graph.ir import Graph, Value, make_node
 from weldnn.graph.ops.conv import ConvTranspose
@@ -107,7 +108,7 @@ def test_weight_gradient_band_by_band(target, groups, kernel, stride):
     x, dy = (constant(guarded(np.moveaxis(array, 1, -1))) for array in (x, dy))
     actual, steps = np.empty(expected.shape, np.float32), []
     for rows in (range(2), range(2, window.output[0])):
-        inputs, band = window.band(rows)
+        inputs, band = window.band(Span(rows.start, len(rows)))
         images = dy[:, rows.start : rows.stop], x[:, inputs.start : inputs.stop]
         steps.append(schedule.band_step(GradientBand(band, *images, not steps, images), sums))
     Program([fuse([steps], 3), *schedule.finish_steps(sums, constant(actual))]).run()

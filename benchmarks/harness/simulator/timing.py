@@ -34,11 +34,15 @@ class Memory:
     """One arena, scratch and set of slots for programs of the same graph, full of noise."""
 
     def __init__(self, programs: Sequence[Program]) -> None:
-        phases = [phase for program in programs for phase in program.plan.phases.values()]
+        slots = [
+            (p, slot) for p in programs for phase in p.plan.phases.values() for slot in phase.slots
+        ]
         self._arrays = {
             "arena": _noise(max(program.arena_bytes for program in programs)),
-            "scratch": _noise(max(phase.scratch_bytes for phase in phases)),
-            **{_identity(slot): _noise(_span(slot)) for phase in phases for slot in phase.slots},
+            "scratch": _noise(
+                max(p._sized_phase(n).scratch_bytes for p in programs for n in p.plan.phases)
+            ),
+            **{_identity(slot): _noise(_span(program, slot)) for program, slot in slots},
         }
         self.arena, self.scratch = (address_of(self._arrays[name]) for name in ("arena", "scratch"))
         self.prepared = {
@@ -166,9 +170,10 @@ def _identity(slot: Slot) -> tuple:
     return slot.role, slot.is_output, slot.position
 
 
-def _span(slot: Slot) -> int:
+def _span(program: Program, slot: Slot) -> int:
     """In bytes, from its first element to past its last."""
-    last = sum((size - 1) * stride for size, stride in zip(slot.shape, slot.strides, strict=True))
+    axes = zip(program._sized(slot.shape), program._sized(slot.strides), strict=True)
+    last = sum((size - 1) * stride for size, stride in axes)
     return (last + 1) * slot.dtype.itemsize
 
 

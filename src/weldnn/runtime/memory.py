@@ -25,13 +25,14 @@ _SLAB_BYTES = 16 * 2**20
 _SLACK = 1.5
 
 
-_word_at, _DATA_FIELD = ctypes.c_ssize_t.from_address, object.__basicsize__
+_WORD = ctypes.sizeof(ctypes.c_ssize_t)
+_words_after_header = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_ssize_t))
 
 
 def address_of(array: Array) -> int:
     """`array.ctypes.data`, ten times sooner: in NumPy's C ABI it follows the object's header."""
     assert isinstance(array, np.ndarray)
-    return _word_at(id(array) + _DATA_FIELD).value
+    return _words_after_header[id(array) // _WORD]  # type: ignore[no-any-return]
 
 
 def array_at(address: int, shape: Shape, dtype: DType, strides: Shape | None = None) -> Array:

@@ -114,7 +114,7 @@ class Pool:
             self.stop()
 
     def allowed_threads(self) -> int:
-        return min(self.threads, _limit.get())
+        return min(self._threads or self.threads, _limit.get())
 
     def team(self) -> _Workers:
         """An idle team, of as many as fit in the pool side by side, or else one to wait for."""

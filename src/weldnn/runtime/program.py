@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import accumulate, pairwise
 from operator import attrgetter
@@ -16,6 +16,8 @@ import numpy as np
 from weldnn.core.arrays import Array, Shape
 from weldnn.core.dtype import UINT8
 from weldnn.core.errors import ArgumentError
+from weldnn.core.integers import round_up
+from weldnn.core.target import CACHE_LINE
 from weldnn.jit.compiler import stored_form
 from weldnn.runtime.assembly import Assembly, Draft, Port, assemble
 from weldnn.runtime.loading import load_kernels, native_entry
@@ -34,6 +36,8 @@ if TYPE_CHECKING:  # it needs the kernel language, which a saved plan does not
 # Nanoseconds after which Python gets a turn between two steps, to notice Ctrl-C or a request to
 # stop. Each turn may have to wait for the GIL, so only runs that can be stopped take many.
 _TIME_SLICE, _STOPPABLE_TIME_SLICE = 250_000_000, 20_000_000
+_SMALL_WORKSPACE = 2**14  # bytes
+_LEAST_SHARED_WORK = 200_000  # operations and bytes: less takes no longer than handing it out
 _BRIEF_RUN = 200e-6  # seconds
 _BYTES_PER_ENTRY = 1024  # about what Python's objects take
 _ALL_STEPS, _NO_WORKSPACE = range(2**62), (np.empty(0, UINT8), 0)
@@ -62,6 +66,10 @@ class _SizedPhase:
     is_parallel: bool
     outputs: list[Callable[[], Array]]
     """Each makes a new array."""
+    is_small: bool
+    """Whether it runs on one thread in one call, in a workspace that is not worth giving back."""
+    idle_calls: list[tuple[Callable[..., bytes], bytes, Array]] = field(default_factory=list)
+    """If it is small: a packer, the entry's arguments that never change, and their workspace."""
     is_brief: bool = False
     """Whether its latest run was too short to be worth waiting for a team."""
 
@@ -155,7 +163,7 @@ class Program:
         given, call = np.array(sizes, np.int64), [0] * len(CALL)
         call[CALL.words], call[CALL.sizes] = self._addresses[0], address_of(given)
         call[CALL.sized_words] = address = address_of(words)
-        if self._entry(_packer(0)(*call)) != DONE:
+        if self._entry(_packer(len(CALL))(*call)) != DONE:
             return None
         program = object.__new__(Program)
         program.__dict__.update(self.__dict__, _words=words, _phases={}, _latest=None)
@@ -196,11 +204,17 @@ class Program:
         A backward phase needs what the forward one left in its `arena`, which is aligned to a cache
         line. It uses that up, unless it gets it as `saved_arena` and so works on a copy.
         """
-        prepared, own = (
-            prepared or self._prepared,
-            self._phases.get(phase) or self._sized_phase(phase),
-        )
+        own = self._phases.get(phase) or self._sized_phase(phase)
+        prepared = prepared or self._prepared
         assert prepared, "weights that come in slots have to be prepared"
+        if own.is_small and steps is _ALL_STEPS and not (arena or saved_arena or timestamps):
+            try:
+                idle = own.idle_calls.pop()
+            except IndexError:
+                idle = self._small_call(own)
+            self._entry(idle[0](prepared.address, idle[1], *addresses))
+            own.idle_calls.append(idle)
+            return
         team = _team_for(own) if own.is_parallel else None
         workers, threads = (team.address, team.threads) if team else (0, 1)
         own_arena = 0 if arena else own.arena_bytes
@@ -211,11 +225,11 @@ class Program:
         if status and self.plan.faults:  # the entry clears them only at a phase's start
             workspace[faults:nbytes] = 0
         limit = _STOPPABLE_TIME_SLICE if stop_request.get() else _TIME_SLICE
-        before = *self._addresses, prepared.address, 0, 0, own.phase.number
+        before = prepared.address, *self._addresses, 0, 0, own.phase.number
         after = steps.stop, workers, timestamps, limit, saved_arena, saved_arena and own_arena
         memory = own.scratch_bytes, start + own_arena, arena, start + faults
         while True:
-            call = _packer(len(addresses))(*before, status, *after, *memory, *addresses)
+            call = _packer(len(CALL) + len(addresses))(*before, status, *after, *memory, *addresses)
             if team:
                 with team.lock:
                     started, status = perf_counter(), team.run(self._entry, call)
@@ -252,9 +266,24 @@ class Program:
         first = self._words[len(HEADER) + phase.number * len(PHASE) + PHASE.first_record]
         records = self._words[first : first + phase.steps * len(RECORD)].reshape(-1, len(RECORD))
         is_parallel = bool((records[:, RECORD.items] > records[:, RECORD.grain]).any())
+        if self.plan.entries and not self.plan.symbols:  # its figures are for these very sizes
+            is_parallel &= sum(e.flops + e.nbytes for e in self.plan.entries) > _LEAST_SHARED_WORK
         arena, scratch = self._sized([phase.arena_bytes, phase.scratch_bytes])
-        self._phases[name] = sized = _SizedPhase(phase, arena, scratch, is_parallel, outputs)
+        is_plain = not (is_parallel or phase.pauses or self.plan.faults)
+        is_small = is_plain and arena + scratch <= _SMALL_WORKSPACE
+        sized = self._phases[name] = _SizedPhase(
+            phase, arena, scratch, is_parallel, outputs, is_small
+        )
         return sized
+
+    def _small_call(self, own: _SizedPhase) -> tuple[Callable[..., bytes], bytes, Array]:
+        workspace = np.empty(own.arena_bytes + own.scratch_bytes + CACHE_LINE, UINT8)
+        arena, call = round_up(address_of(workspace), CACHE_LINE), [0] * len(CALL)
+        call[CALL.words : CALL.sizes], call[CALL.phase] = self._addresses, own.phase.number
+        call[CALL.last_step] = call[CALL.time_slice] = _ALL_STEPS.stop
+        call[CALL.arena], call[CALL.scratch] = arena, arena + own.arena_bytes
+        fixed = _packer(len(call) - 1)(*call[CALL.words :])
+        return struct.Struct(f"q{len(fixed)}s{len(own.phase.slots)}q").pack, fixed, workspace
 
 
 def _team_for(phase: _SizedPhase) -> Team | None:
@@ -263,5 +292,5 @@ def _team_for(phase: _SizedPhase) -> Team | None:
 
 
 @cache
-def _packer(slots: int) -> Any:
-    return struct.Struct(f"{len(CALL) + slots}q").pack
+def _packer(words: int) -> Any:
+    return struct.Struct(f"{words}q").pack

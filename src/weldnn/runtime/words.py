@@ -15,12 +15,12 @@ class PhaseWords(NamedTuple):
 class Call(NamedTuple):
     """The position of each of the entry's arguments. The addresses of the slots follow."""
 
-    words: int = 0
+    prepared: int = 0
+    words: int = 1
     """The plan's, or their copy for the sizes at hand."""
-    code: int = 1
-    constants: int = 2
-    prepared: int = 3
-    """These three are tables of addresses."""
+    code: int = 2
+    constants: int = 3
+    """These two, and `prepared`, are tables of addresses."""
     sizes: int = 4
     sized_words: int = 5
     """With sizes, a copy for them is made here first, and that is run."""

@@ -6,6 +6,7 @@ runs, so integers are multiplied as floats, which is exact for short sums.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,7 +18,19 @@ from weldnn.core.epilogue import Epilogue
 from weldnn.core.integers import ceil_div
 from weldnn.core.sizes.symbolic import typical
 from weldnn.core.target import Target
-from weldnn.jit import F32, I64, Accumulators, Index, Kernel, Type, Value, View, fma, shuffle
+from weldnn.jit import (
+    F32,
+    I64,
+    Accumulators,
+    Index,
+    Kernel,
+    Type,
+    Value,
+    View,
+    fma,
+    minimum,
+    shuffle,
+)
 from weldnn.kernels.common.epilogue import Destination
 from weldnn.kernels.common.schedule import Algorithm, ConvOperands, Declined, ImageSchedule, Packing
 from weldnn.kernels.common.windows import Sliding, padding_run, pixels_or_spare, window_cells
@@ -117,7 +130,7 @@ def convolve_narrow(
         )
         for group, count in covered:
             acc, filters = k.accumulators(strip.pixels, 1, F32), weights[group // groups.per_vector]
-            for line in k.each(lines, unroll_up_to=3 // groups.inputs):
+            for line in _lines_in_chunks(k, lines, strip.taps, groups.inputs, acc):
                 _multiply_line(
                     k, table[line], src.element, group, count, filters[line], acc, strip, groups
                 )
@@ -127,6 +140,25 @@ def convolve_narrow(
             ][::-1]
             sums, c = [acc[cell] for cell in acc], group * groups.outputs
             Destination(epilogue, pixels).store(sums, c, count * groups.outputs)
+
+
+def _lines_in_chunks(
+    k: Kernel, lines: int, taps: int, inputs: int, acc: Accumulators
+) -> Iterator[Index]:
+    """A long sum starts from zero in each chunk, which keeps it accurate."""
+    if lines <= (chunk := _CHUNK_TERMS // (taps * inputs)):
+        yield from k.each(lines, unroll_up_to=3 // inputs)
+        return
+    totals = k.local(acc.pixels, k.lanes, element=F32)
+    for p, _ in acc:
+        totals[p].store(k.zeros(F32))
+    for first in k.loop(0, lines, chunk):
+        for cell in acc:
+            acc[cell] = k.zeros(F32)
+        yield from k.loop(first, minimum(first + chunk, lines))
+        for p, v in acc:
+            acc[p, v] += totals[p].load()
+            totals[p].store(acc[p, v])
 
 
 def _multiply_line(
@@ -156,6 +188,7 @@ def _multiply_line(
                 k.forget_loads()
 
 
+_CHUNK_TERMS = 1024
 _MOST_UNROLLED_TAPS = 7
 _EXACT_BITS = 24  # sums that float32 holds exactly: with their sign, and a bit for the offset
 
