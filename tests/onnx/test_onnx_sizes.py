@@ -225,9 +225,9 @@ def test_explain_names_what_pinned_a_size():
 
 @pytest.mark.parametrize("target", ['"", scales', '"", "", sizes'])
 @pytest.mark.parametrize("coordinates", OPEN_COORDINATES)
-@pytest.mark.parametrize("mode", ["linear", *ROUNDINGS])
+@pytest.mark.parametrize("mode", ["linear", "cubic", *ROUNDINGS])
 def test_one_plan_resizes_at_any_size_as_fixed_ones_do(mode, coordinates, target):
-    how = 'mode = "linear"' if mode == "linear" else f'nearest_mode = "{mode}"'
+    how = f'nearest_mode = "{mode}"' if mode in ROUNDINGS else f'mode = "{mode}"'
     body = f"""sizes = Shape(like)
         y = Resize<{how}, coordinate_transformation_mode = "{coordinates}">(x, {target})"""
 
@@ -239,7 +239,7 @@ def test_one_plan_resizes_at_any_size_as_fixed_ones_do(mode, coordinates, target
     for h, w, *new in (9, 12, 20, 7), (6, 30, 4, 45), (14, 8, 21, 2):
         feed = signed(RNG, 1, 3, h, w), np.zeros((1, 3, *new), np.float32)
         fixed = load(f"{h}, {w}", "{}, {}".format(*new))(*feed)
-        np.testing.assert_allclose(model(*feed), fixed, atol=1e-6 * (mode == "linear"), rtol=0)
+        np.testing.assert_allclose(model(*feed), fixed, atol=1e-6 * (mode not in ROUNDINGS), rtol=0)
     assert model._plans.misses == 1
 
 
@@ -304,3 +304,66 @@ def test_thumbnails_get_algorithms_of_their_own():
     model = agree(proto, *feeds)
     assert model._plans.misses == 2
     assert ["Winograd" in "".join(kernels(model, **feed)) for feed in feeds[:2]] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("line", "exact"),
+    [
+        ("q = Div(real, seven) y = Ceil(q)", lambda n: -(-n // 7)),
+        ("q = Mul(fraction, real) y = Floor(q)", lambda n: 3 * n // 8),
+        ("q = Div(real, seven) i = Cast<to = 7>(q) y = Cast<to = 1>(i)", lambda n: n // 7),
+        ("q = Div(real, seven) u = Mul(q, zero) y = Add(u, real)", None),
+        ("q = Sub(real, seven) y = Clip(q, seven)", lambda n: max(n - 7, 7)),
+        ("q = Neg(sizes) i = Mod(q, window) y = Cast<to = 1>(i)", lambda n: -n % 7),
+    ],
+)
+def test_rounded_fractions_of_sizes_stay_open(line, exact):
+    """Without `exact`, the fraction is not rounded at once, and so needs the very size."""
+    body = f"""sizes = Shape(x) real = Cast<to = 1>(sizes) {line}
+        count = Cast<to = 7>(y) pads = Concat<axis = 0>(count, count) z = Pad(x, pads)"""
+    numbers = {"seven": 7.0, "fraction": 0.375, "zero": 0.0, "window": 7}
+    used = {name: number for name, number in numbers.items() if name in body}
+    proto = parse("(float[n] x) => (float[] z)", body, **used)
+    sizes = 9, 14, 15, 20, 700, 4095
+    model = agree(proto, *({"x": signed(RNG, n)} for n in sizes))
+    if exact:
+        assert [len(model(np.ones(n))) for n in sizes] == [n + 2 * exact(n) for n in sizes]
+        assert model._plans.misses == 1
+
+
+PADDED_TO_FOUR = """s = Shape<start = 2>(x) m = Neg(s) rest = Mod(m, four)
+    pads = Concat<axis = 0>(origin, rest)"""
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "a = Conv<strides = [2, 2]>(x, point) b = Conv(a, point) y = Add(b, a)",
+        "a = Conv<strides = [2, 2]>(x, point) y = Mul(a, gain)",
+        """a = MaxPool<kernel_shape = [2, 2], strides = [2, 2], ceil_mode = 1>(x)
+        y = Conv<pads = [1, 1, 1, 1]>(a, square)""",
+        "y = MaxPool<kernel_shape = [3, 3], strides = [2, 2], ceil_mode = 1>(x)",
+        "y = Conv<pads = [6, 6, 6, 6], dilations = [6, 6]>(x, square)",
+        'y = Conv<auto_pad = "SAME_UPPER", strides = [2, 2]>(x, square)',
+        f'{PADDED_TO_FOUR} y = Pad<mode = "edge">(x, pads, "", image)',
+        f'{PADDED_TO_FOUR} a = Pad(x, pads, "", image) b = Cos(a) y = Slice(b, origin, s, image)',
+    ],
+)
+def test_a_side_or_a_padding_that_comes_to_little_needs_no_other_plan(body):
+    constants = {"square": weight(32, 32, 3, 3), "point": weight(32, 32, 1, 1)}
+    constants |= {"gain": weight(32, 1, 1), "four": [4], "origin": [0, 0], "image": [2, 3]}
+    used = {name: array for name, array in constants.items() if name in body}
+    proto = parse("(float[1, 32, h, w] x) => (float[] y)", body, 19, **used)
+    sizes = (19, 30), (2, 2), (2, 41), (16, 2), (8, 12), (7, 5)
+    model = agree(proto, *({"x": guarded(signed(RNG, 1, 32, *size))} for size in sizes))
+    assert model._plans.misses == 1
+
+
+def test_a_long_side_takes_little_memory_for_its_padding():
+    body = "cells = Reshape(x, flat) y = Conv<pads = [1, 1]>(cells, taps)"
+    proto = parse(
+        "(float[1, 3, h, w] x) => (float[] y)", body, flat=[1, 3, -1], taps=weight(8, 3, 3)
+    )
+    model = agree(proto, {"x": signed(RNG, 1, 3, 4100, 2)})
+    (slot,) = model._plans._slots.values()
+    assert sum(slot.entry.program.allocations.values()) < 2**23

@@ -7,7 +7,7 @@ from weldnn.core.activation import Activation
 from weldnn.core.arrays import Shape, check_size
 from weldnn.core.dtype import FLOAT32, DType
 from weldnn.core.errors import ArgumentError
-from weldnn.core.sizes.symbolic import of_class, pinned
+from weldnn.core.sizes.symbolic import known, of_class, pinned
 from weldnn.core.window import Window, make_window, whole_number
 
 
@@ -173,4 +173,6 @@ def check_result(result: Shape, bias: Shape | None, add: Shape | None) -> None:
 
 def broadcasts_to(shape: Shape, whole: Shape) -> bool:
     axes = zip(reversed(shape), reversed(whole), strict=False)
-    return len(shape) <= len(whole) and all(size in (1, full) for size, full in axes)
+    return len(shape) <= len(whole) and all(
+        known(size) == 1 or size in (full, 1) for size, full in axes
+    )

@@ -23,12 +23,17 @@ class TapRule(NamedTuple):
     """Stands for the `Taps` of an axis whose size is open."""
 
     mode: str
-    """Either "linear", one of `ROUNDINGS` for the nearest cell, or a mode of NumPy's `pad`."""
+    """A blend ("linear", "cubic"), one of `ROUNDINGS`, or a mode of NumPy's `pad`."""
     coordinates: str = ""
     """One of `OPEN_COORDINATES`. Padding has none."""
     scale: float | None = None
     first: int = 0
     """For padding, where the first output lies in the input."""
+    cubic_a: float = 0.0
+
+    @property
+    def taps(self) -> int:
+        return {"linear": 2, "cubic": 4}.get(self.mode, 1)
 
 
 OPEN_COORDINATES = "align_corners", "asymmetric", "half_pixel", "pytorch_half_pixel"

@@ -52,7 +52,8 @@ class Window(NamedTuple):
 
     @property
     def is_padded(self) -> bool:
-        return any(self.before) or any(self.after)
+        """Open padding counts, though it may be 0 at some sizes."""
+        return any(known(side) != 0 for side in self.before + self.after)
 
     @property
     def is_pointwise(self) -> bool:

@@ -1,5 +1,6 @@
 """Operations on symbolic sizes that keep a plan valid for many sizes. All also take plain ints."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import fields, is_dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -64,10 +65,10 @@ def always_equal(a: Any, b: Any) -> bool:
 
 
 def same_shape(a: Sequence[Any], b: Sequence[Any]) -> bool:
-    """`==`, with guards only if all else is equal. Tuples compare sizes before their lengths."""
-    pairs = [*zip(a, b, strict=False)]
-    differs = any(type(x) is type(y) is int and x != y for x, y in pairs)
-    return len(a) == len(b) and not differs and all(x == y for x, y in pairs)
+    """`==` for a shortcut, with guards only if all else is equal. No open size counts as 1."""
+    numbers = zip(map(known, a), map(known, b), strict=False)
+    differs = any(x != y and (1 in {x, y} or None not in {x, y}) for x, y in numbers)
+    return len(a) == len(b) and not differs and all(map(operator.eq, a, b))
 
 
 def ceiling(size: Any) -> Any:

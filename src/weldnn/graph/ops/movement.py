@@ -12,7 +12,7 @@ import numpy as np
 from weldnn.core.arrays import Array, Shape
 from weldnn.core.dtype import DType
 from weldnn.core.errors import ArgumentError, ArgumentTypeError
-from weldnn.core.sizes.symbolic import Span, known, typical
+from weldnn.core.sizes.symbolic import Span, at_least, is_positive, known, typical
 from weldnn.core.stored.derivations import derived
 from weldnn.graph.ir import Node, Value
 from weldnn.graph.lowering import KernelOp, Lowering, channels_last
@@ -150,10 +150,15 @@ class PadOp(Movement):
         plan.copy(x, src, dst[inside])
         steps = []
         for axis in dst.axis_order:
-            for side in slice(0, inside[axis].start), slice(inside[axis].stop, y.shape[axis]):
-                part[axis] = side
-                if dst[tuple(part)].size:
-                    steps += self.border_steps(plan, dst[inside], dst, tuple(part))
+            for width, is_after in (self.before[axis], False), (self.after[axis], True):
+                # An open width may be 0. Its steps are for one cell then, and have no items.
+                cells = at_least(width, 1)
+                start = y.shape[axis] - cells if is_after else 0
+                part[axis] = slice(start, start + cells)
+                if known(width) != 0 and dst[tuple(part)].size:
+                    for step in self.border_steps(plan, dst[inside], dst, tuple(part)):
+                        step.items *= is_positive(width)
+                        steps.append(step)
             part[axis] = inside[axis]
         plan.emit(node, self.label, steps)
 

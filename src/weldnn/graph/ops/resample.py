@@ -108,14 +108,13 @@ class Resize(Resampling):
         return [*map(self._taps, self.axes(x))]
 
     def rules(self, x: Shape) -> Sequence[TapRule | None] | None:
-        is_plain = not (self.antialias or self.exclude_outside or self.mode == "cubic")
-        if not is_plain or self.coordinates not in OPEN_COORDINATES:
+        if self.antialias or self.exclude_outside or self.coordinates not in OPEN_COORDINATES:
             return None
         mode = self.rounding if self.mode == "nearest" else self.mode
         return [
             None
             if scale in {None, 1} and always_equal(size, new_size)
-            else TapRule(mode, self.coordinates, scale)
+            else TapRule(mode, self.coordinates, scale, cubic_a=self.cubic_a)
             for size, new_size, scale in zip(
                 x, self.shape, self.scales or [None] * len(x), strict=True
             )

@@ -4,7 +4,6 @@ Winograd and AMX do. Winograd's output transform can also do the 2×2 max pool t
 """
 
 from weldnn.core.arrays import Shape
-from weldnn.core.window import make_window
 from weldnn.graph.fusion.group import subgraph
 from weldnn.graph.fusion.winograd_group import WinogradGroup
 from weldnn.graph.ir import Graph, Node, Value
@@ -74,5 +73,7 @@ def _zoom(node: Node) -> int | None:
 
 
 def _is_max_pool_2x2(node: Node) -> bool:
-    size = node.operands[0].shape[2:] if isinstance(node.op, Pool) else ()
-    return len(size) == 2 and all(n > 1 for n in size) and node.op == Pool(make_window(size, 2, 2))
+    if not isinstance(node.op, Pool) or node.op.counted or node.op.window.is_padded:
+        return False
+    size, kernel, stride, dilation, *_ = node.op.window
+    return kernel == stride == (2, 2) and dilation == (1, 1) and all(n > 1 for n in size)

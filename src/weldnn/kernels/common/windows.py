@@ -18,6 +18,7 @@ from weldnn.jit import Index, Kernel, Value, View, maximum, minimum, select
 from weldnn.runtime import Region, constant
 
 _MOST_GROWTH = 16  # of an open size over its typical value, before that takes another plan
+_LONGEST_GUESS = 2**20 - 1  # a product of typical sizes may be far beyond any real one
 
 
 class Sliding(NamedTuple):
@@ -83,7 +84,8 @@ def select_view(condition: Value, view: View, other: View) -> View:
 def padding_run(length: int, value: float = 0.0, dtype: DType = FLOAT32) -> Region:
     """At least `length` copies of a value, for a kernel to read in place of padding."""
     length = ceiling(length)
-    enough = 1 << max(typical(length) * (_MOST_GROWTH if is_open(length) else 1), 1024).bit_length()
+    expected = min(typical(length) * _MOST_GROWTH, _LONGEST_GUESS) if is_open(length) else length
+    enough = 1 << max(int(expected), 1024).bit_length()
     while length > enough:
         enough *= _MOST_GROWTH
     return _run(enough, value, dtype)

@@ -178,5 +178,5 @@ def _table(taps: Taps, stride: int) -> tuple[Region, Region | None]:
 
 def _count(taps: Taps | TapRule | None) -> int:
     if isinstance(taps, TapRule):
-        return 1 + (taps.mode == "linear")
+        return taps.taps
     return taps.indices.shape[1] if taps else 1

@@ -34,9 +34,20 @@ def fill_taps(
             store(0, _rounded(centre, rule.mode).to(I64))
             continue
         low = centre.apply("floor")
-        for tap, weight in enumerate([1.0 - (centre - low), 1.0 - (low + 1.0 - centre)]):
-            store(tap, low.to(I64) + tap)
-            weights[tap, i].store(weight.to(F32))
+        for tap, shift in enumerate(range(1 - rule.taps // 2, 1 + rule.taps // 2)):
+            cell = low + float(shift)
+            distance = cell - centre if shift > 0 else centre - cell
+            store(tap, cell.to(I64))
+            weights[tap, i].store(_weight(distance, rule, is_inner=shift in {0, 1}).to(F32))
+
+
+def _weight(d: Value, rule: TapRule, *, is_inner: bool) -> Value:
+    if rule.mode == "linear":
+        return 1.0 - d
+    a = rule.cubic_a
+    if is_inner:
+        return ((a + 2) * d - (a + 3)) * d * d + 1.0
+    return a * (d - 1.0) * ((d - 2.0) * (d - 2.0))
 
 
 def _extended(cell: Value, size: Value, mode: str) -> Value:
@@ -50,7 +61,7 @@ def _extended(cell: Value, size: Value, mode: str) -> Value:
 def _centre(i: Value, size: Value, count: Value, rule: TapRule) -> Value:
     """Nearest neighbours are found in float32, unless the scale is the ratio of the sizes."""
     has_corners = rule.coordinates == "align_corners"
-    real = F32 if rule.mode != "linear" and (rule.scale or has_corners) else F64
+    real = F32 if rule.taps == 1 and (rule.scale or has_corners) else F64
     if has_corners:
         return i.to(real) * (size - 1).to(real) / maximum(count - 1, 1).to(real)
     cell = i.to(real) + (0.0 if rule.coordinates == "asymmetric" else 0.5)

@@ -12,7 +12,7 @@ from operator import attrgetter, itemgetter
 from weldnn.core.conv import ConvProblem
 from weldnn.core.dtype import BFLOAT16, FLOAT32, INT16, DType
 from weldnn.core.integers import ceil_div, round_up, trailing_zeros
-from weldnn.core.sizes.symbolic import known, typical
+from weldnn.core.sizes.symbolic import at_most, known, typical
 from weldnn.core.target import CACHE_LINE, LINE_FLOATS, Target
 from weldnn.core.window import Window
 from weldnn.kernels.common.schedule import (
@@ -326,7 +326,7 @@ def _extremes(blocks: int, tiles: int, private: bool) -> Extremes:
 def tile_grid(batch: int, window: Window, axes: Axes) -> tuple[int, int, int]:
     """The number of images, and of tiles down and across each."""
     down, across = (
-        min(step, size) if size <= step else step * ceil_div(ceil_div(size, step), axis.outputs)
+        at_most(step * ceil_div(ceil_div(size, step), axis.outputs), size)
         for size, step, axis in zip(window.output, window.dilation, axes, strict=True)
     )
     return batch, down, across

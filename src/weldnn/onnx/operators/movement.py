@@ -6,7 +6,7 @@ from itertools import accumulate
 from weldnn.core.dtype import BOOL
 from weldnn.core.errors import ModelError
 from weldnn.core.integers import ceil_div
-from weldnn.core.sizes.symbolic import Span, at_least, at_most, known
+from weldnn.core.sizes.symbolic import Span, always_equal, at_least, at_most, known
 from weldnn.graph.compose import axes_of, axis_of
 from weldnn.graph.ir import Value
 from weldnn.graph.ops.movement import Expand, Slice, broadcast_shape
@@ -89,7 +89,11 @@ def slice_of(
 
 
 def _narrow(g: Scope, x: Value, cells: dict[int, Span]) -> Value:
-    parts = {axis: s.as_slice for axis, s in cells.items() if s != Span(0, x.shape[axis])}
+    parts = {
+        axis: span.as_slice
+        for axis, span in cells.items()
+        if not all(map(always_equal, span, Span(0, x.shape[axis])))
+    }
     slices = [parts.get(axis, slice(None, None, 1)) for axis in range(len(x.shape))]
     return g.add(Slice(tuple((s.start, s.stop, s.step) for s in slices)), x) if parts else x
 

@@ -153,7 +153,7 @@ def _padded_to_one_window(window: Window, *, ceil_mode: bool) -> Window:
     after = list(window.after)
     for axis, (size, stride) in enumerate(zip(window.size, window.stride, strict=True)):
         lacking = window.reach[axis] - window.before[axis] - size - after[axis]
-        if 0 < lacking < 2 * stride and (lacking > stride or (size and not ceil_mode)):
+        if stride * ceil_mode < lacking < 2 * stride and (size or lacking > stride):
             after[axis] += lacking % stride
     return window._replace(after=tuple(after))
 

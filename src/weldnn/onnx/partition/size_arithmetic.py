@@ -10,13 +10,15 @@ import numpy as np
 
 from weldnn.core.arrays import Array
 from weldnn.core.dtype import BOOL, COMPUTED, FLOAT32, FLOAT64, INT32, INT64, DType
+from weldnn.core.integers import ceil_div
 from weldnn.core.sizes.arrays import OpenArray, size_array
-from weldnn.core.sizes.symbolic import at_least, at_most
+from weldnn.core.sizes.symbolic import always_equal, at_least, at_most
 from weldnn.onnx.network import Operation
 from weldnn.onnx.read.tensors import element_type
 
 _MOST_ELEMENTS = 64
 _EXACT_IN_FLOAT32 = 2**24
+_FINEST_FRACTION = 64  # multiples of its reciprocal are exact
 _MOVEMENTS = frozenset(
     {"Concat", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze"}
     | {"Tile", "Transpose", "Unsqueeze"}
@@ -65,7 +67,12 @@ def compute_symbolically(
     ):
         result = np.full((1,) * operation.attributes.get("keepdims", 1), None)
         result[...] = math.prod(arrays[0])
-    elif kind in _FUNCTIONS or (kind in _DIVISIONS and _divides_like_python(dtype, *arrays)):
+    elif kind == "Clip" and not operation.attributes:
+        result = arrays[0]
+        for name, bound in zip(operation.inputs[1:], ("Max", "Min"), strict=False):
+            if name:
+                result = np.frompyfunc(_FUNCTIONS[bound], 2, 1)(result, _elements(known[name]))
+    elif kind in _FUNCTIONS or (kind in _DIVISIONS and _divides_exactly(operation, dtype, *arrays)):
         result = np.frompyfunc((_FUNCTIONS | _DIVISIONS)[kind], len(arrays), 1)(*arrays)
         dtype = BOOL if kind.endswith(("Equal", "Greater", "Less")) else dtype
     else:
@@ -78,6 +85,43 @@ def compute_symbolically(
         -most <= n <= most for n in result.flat
     )
     return {operation.outputs[0]: size_array(result, dtype)} if is_exact else None
+
+
+def as_whole_numbers(
+    fraction: Operation, reader: Operation, known: Mapping[str, Any]
+) -> Array | OpenArray | None:
+    """What can stand for a float Div or Mul of sizes in `reader`, which may be about to round it.
+
+    Exporters write `ceil(height / 2)` so. None if the result is not certain to be the same.
+    """
+    if fraction.domain or fraction.type not in {"Div", "Mul"}:
+        return None
+    if not all(name in known for name in fraction.inputs):
+        return None
+    a, b = (known[name] for name in fraction.inputs)
+    a, b = (b, a) if fraction.type == "Mul" and isinstance(b, OpenArray) else (a, b)
+    if not (isinstance(a, OpenArray) and a.dtype in {FLOAT32, FLOAT64}):
+        return None
+    if fraction.type == "Div" and _holds_few_integers(b):
+        above, below = a.elements, _elements(b)
+    elif fraction.type == "Mul" and isinstance(b, np.ndarray) and _has_short_fractions(b):
+        above, below = np.frompyfunc(float.as_integer_ratio, 1, 2)(b.astype(object))
+        above = a.elements * np.asarray(above, object)
+    else:
+        return None
+    pairs = [*np.broadcast(np.asarray(above, object), np.asarray(below, object))]
+    # Within this range, no quotient rounds to a whole number that it is not.
+    if not all(q > 0 and 0 <= p < _EXACT_IN_FLOAT32 // 2 for p, q in pairs):
+        return None
+    truncates = reader.type == "Cast" and element_type(reader.attributes["to"]) in {INT32, INT64}
+    if not (truncates or reader.type in {"Ceil", "Floor"} or all(p % q == 0 for p, q in pairs)):
+        return None
+    divide = ceil_div if reader.type == "Ceil" else operator.floordiv
+    return size_array(np.frompyfunc(divide, 2, 1)(above, below), a.dtype)
+
+
+def _has_short_fractions(array: Array) -> bool:
+    return _holds_few_integers(np.asarray(array.astype(FLOAT64) * _FINEST_FRACTION))
 
 
 def _moved(operation: Operation, known: Mapping[str, Any], fold: Fold) -> dict[str, Any] | None:
@@ -117,9 +161,11 @@ def _elements(tensor: Array | OpenArray) -> Array:
     return np.array([*map(int, tensor.flat)], object).reshape(tensor.shape)
 
 
-def _divides_like_python(dtype: DType, a: Array, b: Array) -> bool:
-    """Whether Python's `//` and `%` agree with ONNX's Div and Mod on these operands."""
+def _divides_exactly(operation: Operation, dtype: DType, a: Array, b: Array) -> bool:
+    """Whether Python's `//` or `%` agrees with this Div or Mod on these operands."""
     pairs = [*np.broadcast(a, b)]
-    if not all(p >= 0 and q > 0 for p, q in pairs):
+    floors = operation.type == "Mod" and not operation.attributes.get("fmod")
+    if not all(q > 0 and (floors or p >= 0) for p, q in pairs):
         return False
-    return dtype.kind != "f" or all(p % q == 0 for p, q in pairs)
+    is_fraction = operation.type == "Div" and dtype.kind == "f"
+    return not is_fraction or all(always_equal(p % q, 0) for p, q in pairs)

@@ -31,7 +31,7 @@ from weldnn.onnx.operators.registry import (
     Trimmed,
     check_shape_limits,
 )
-from weldnn.onnx.partition.size_arithmetic import compute_symbolically
+from weldnn.onnx.partition.size_arithmetic import as_whole_numbers, compute_symbolically
 from weldnn.onnx.partition.support import NEVER_FOLDED
 from weldnn.onnx.size_guard import guard_size
 
@@ -155,13 +155,20 @@ class Translator:
 
         The ways are: folding, arithmetic on symbols, kernels, and folding with the sizes pinned.
         """
-        if self._is_foldable(operation):
-            if not any(isinstance(self.known[name], OpenArray) for name in operation.reads):
-                self.known.update(self._fold(operation))
-                return
-            if results := compute_symbolically(operation, self.known, self._fold_with):
-                self.known.update(results)
-                return
+        if self._is_foldable(operation) and not any(
+            isinstance(self.known[name], OpenArray) for name in operation.reads
+        ):
+            self.known.update(self._fold(operation))
+            return
+        inputs = {
+            name: self.known[name]
+            if name in self.known
+            else as_whole_numbers(self._from_sizes[name], operation, self.known)
+            for name in operation.reads
+        }
+        if results := compute_symbolically(operation, inputs, self._fold_with):
+            self.known.update(results)
+            return
         if operation not in self._context.unsupported:
             with suppress(Declined):
                 results = self._apply(operation, self.scope)
