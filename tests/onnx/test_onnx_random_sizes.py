@@ -36,6 +36,12 @@ MOVING = {
         y = Pad(x, pads, "", #[3])""",
     "square": """side = {Min|Max}(h, w) ends = Concat<axis = 0>(side, side)
         y = Slice(x, #[0, 0], ends, #[2, 3])""",
+    "difference": """a = Sub({w, h|h, w|#[40], w}) b = Abs(a) end = Add(b, #[5])
+        part = Slice(x, #[0], end, #[{2|3}]) y = Neg(part)""",
+    "drop_image": "a = Concat<axis = 0>(x, x) y = Slice(a, #[1], #[9223372036854775807])",
+    "ceil_pad": """f = Cast<to = 1>(w) q = Div(f, #{2.0|7.0}) r = {Ceil|Floor}(q)
+        a = Cast<to = 7>(r) b = Mod(a, #[3]) pads = Concat<axis = 0>(b, a)
+        y = Pad<mode = "{constant|edge}">(x, pads, "", #[{2|3}])""",
     "tile": "y = Tile(x, #[{1|2}, 1, {1|2}, 2])",
     "concat": "a = Neg(x) y = Concat<axis = {0|2|3}>(x, a)",
     "upsample": 'y = Resize(x, "", #[1.0, 1.0, 2.0, {1.0|2.0}])',
@@ -100,6 +106,9 @@ ROUNDING = {
     "layer_norm": f"""a = LayerNormalization<epsilon = 0.1>(tokens, @[$c], @[$c])
         b = MatMul(a, @[$c, $c]) t = Gelu(b) {BACK}""",
     "linear": 'y = Resize<mode = "linear">(x, "", #[1.0, 1.0, 2.0, 2.0])',
+    "pyramid": f"""a = MaxPool<kernel_shape = [3, 3], strides = [2, 2], {SAME}, ceil_mode = 1>(x)
+        b = Conv(a, @[$c, $c, 1, 1]) u = Resize<mode = "{{linear|cubic}}">(b, "", "", shape)
+        y = Add(u, x)""",
     "cum_sum": "y = CumSum<exclusive = {0|1}>(x, #{0|2|3})",
     "scale": """a = Cast<to = 1>(width) b = {Sqrt|Reciprocal|Neg}(a) r = Cast<to = 1>(columns)
         s = Cos(r) m = Mul(x, b) y = Add(m, s)""",
@@ -110,7 +119,8 @@ ROUNDING = {
         y = MatMul(p, x)""",
     "self_attention": f"""q = Tanh(tokens) k = Tanh(cells) s = MatMul(q, k) d = Div(s, #4.0)
         p = Softmax(d) t = MatMul(p, tokens) {BACK}""",
-    "lstm": """a = Tanh(x) b = ReduceMean<keepdims = 0>(a, #[2]) t = Transpose<perm = [2, 0, 1]>(b)
+    "lstm": """a = Sigmoid(x) b = ReduceMean<keepdims = 0>(a, #[2])
+        t = Transpose<perm = [2, 0, 1]>(b)
         o = LSTM<hidden_size = $c, direction = "bidirectional">(t, @[2, 4 * $c, $c],
             @[2, 4 * $c, $c])
         y = Transpose<perm = [2, 3, 1, 0]>(o)""",
@@ -160,6 +170,7 @@ def shapes(rng, channels):
     for _ in range(6):
         sides = (rng.integers(side // 2, side) + 1 for side in (high, wide))
         yield rng.choice(batches), channels, *sides
+    yield batches[0], channels, *rng.permutation([5, rng.integers(112, 200)])
     yield rng.integers(1, 7), channels, *rng.integers(1, 20, 2)
     batch, *sides = rng.permutation([rng.integers(3), 5, 6])
     yield batch, channels, *sides

@@ -367,3 +367,30 @@ def test_a_long_side_takes_little_memory_for_its_padding():
     model = agree(proto, {"x": signed(RNG, 1, 3, 4100, 2)})
     (slot,) = model._plans._slots.values()
     assert sum(slot.entry.program.allocations.values()) < 2**23
+
+
+@pytest.mark.parametrize("tail", ["y = Neg(part)", "y = Conv<pads = [1, 1, 1, 1]>(part, square)"])
+@pytest.mark.parametrize("difference", ["Sub(wide, high)", "Sub(limit, wide)"])
+def test_a_size_may_be_zero_at_the_sizes_that_plans_are_tuned_to(difference, tail):
+    body = f"""high = Shape<start = 2, end = 3>(x) wide = Shape<start = 3>(x) rest = {difference}
+        end = Max(rest, zero) cut = Slice(x, zero, end, last) part = Cos(cut) {tail}"""
+    constants = {"zero": [0], "last": [3], "limit": [60], "square": weight(16, 16, 3, 3)}
+    used = {name: array for name, array in constants.items() if name in body}
+    proto = parse("(float[1, 16, h, w] x) => (float[] y)", body, **used)
+    sizes = (9, 40), (5, 35), (30, 50), (2, 59), (31, 32)
+    model = agree(proto, *({"x": guarded(signed(RNG, 1, 16, *size))} for size in sizes))
+    assert model._plans.misses <= 2
+
+
+@pytest.mark.parametrize("batches", [(2, 3, 4), (4, 3, 2)])
+def test_a_chain_serves_a_computed_batch_that_comes_to_one(batches):
+    proto = inverted_residual("n, 16, h, w", 1, "pads = [2, 2, 2, 2]")
+    rest = parse("() => ()", "rest = Slice(x, second, end)", second=[1], end=[2**62]).graph
+    proto.graph.node[0].input[0] = "rest"
+    proto.graph.node.insert(0, rest.node[0])
+    proto.graph.initializer.extend(rest.initializer)
+    feeds = [{"x": guarded(signed(RNG, n, 16, 40, 130))} for n in batches]
+    with using_target(active_target()._replace(l2=2**18)):
+        model = agree(proto, *feeds)
+        assert model._plans.misses == 1
+        assert any(" → " in kernel for kernel in kernels(model, **feeds[0]))

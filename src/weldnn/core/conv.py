@@ -67,12 +67,13 @@ class ConvProblem(NamedTuple):
 
     def of_class(self) -> "ConvProblem":
         """The problem at its size class's representative, so that a class shares one schedule."""
-        window, sizes = self.window, tuple(map(of_class, self.window.size))
-        sides = {side: tuple(map(of_class, getattr(window, side))) for side in ("before", "after")}
-        window = window._replace(size=sizes, **sides)
-        if min(window.output, default=1) < 1:
-            window = self.window
-        return pinned(self._replace(batch=of_class(self.batch), window=window))  # type: ignore[no-any-return]
+        window = self.window
+        before, after = (tuple(of_class(n) for n in side) for side in (window.before, window.after))
+        # Crops and unpadded layers may have left too little of the representative for one window.
+        axes = zip(window.size, window.reach, before, after, strict=True)
+        sizes = tuple(of_class(n, least=max(reach - b - a, 1)) for n, reach, b, a in axes)
+        window = window._replace(size=sizes, before=before, after=after)
+        return pinned(self._replace(batch=of_class(self.batch, least=1), window=window))  # type: ignore[no-any-return]
 
     def __str__(self) -> str:
         return self.named("conv")

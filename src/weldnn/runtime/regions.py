@@ -13,8 +13,8 @@ from numpy.typing import DTypeLike
 
 from weldnn.core.arrays import Array, Shape
 from weldnn.core.dtype import FLOAT32, DType
-from weldnn.core.sizes.symbolic import Span, always_equal, ceiling, known
-from weldnn.core.sizes.trace import in_loop, probes_of
+from weldnn.core.sizes.symbolic import Span, always_equal, ceiling, known, magnitude
+from weldnn.core.sizes.trace import in_loop
 
 
 class Storage(Enum):
@@ -180,7 +180,7 @@ def dense_strides(shape: Sequence[int]) -> Shape:
 
 def order_of(strides: Sequence[int]) -> Shape:
     """The axes from the slowest in memory to the fastest."""
-    return tuple(sorted(range(len(strides)), key=lambda axis: -abs(probes_of(strides[axis])[-1])))
+    return tuple(sorted(range(len(strides)), key=lambda axis: -magnitude(strides[axis])))
 
 
 def strides_in_order(shape: Sequence[int], order: Sequence[int]) -> Shape:

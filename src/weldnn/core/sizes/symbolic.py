@@ -1,5 +1,6 @@
 """Operations on symbolic sizes that keep a plan valid for many sizes. All also take plain ints."""
 
+import math
 import operator
 from collections.abc import Sequence
 from dataclasses import fields, is_dataclass
@@ -38,9 +39,9 @@ def pinned(thing: Any) -> Any:
     return thing
 
 
-def of_class(size: Any) -> int:
+def of_class(size: Any, least: int = 0) -> int:
     """The representative of a size's class, for choices that change a result's bits."""
-    return size.probes.middle if is_open(size) else int(size)
+    return max(size.probes.middle, least) if is_open(size) else int(size)
 
 
 def typical(number: _Number) -> _Number:
@@ -49,6 +50,15 @@ def typical(number: _Number) -> _Number:
     if type(size) is Estimate:
         return size.middle  # type: ignore[return-value]
     return max(size.probes.middle, 1) if type(size) is Size else size
+
+
+def magnitude(size: Any) -> int:
+    """For ordering strides. Each open factor counts as at least 2, whatever it is at the probes."""
+    if type(size := settled(size)) is not Size:
+        return abs(int(size))
+    if size.factors:
+        return abs(size.scale) * math.prod(map(magnitude, size.factors))
+    return max(abs(size.probes.high), 2)
 
 
 def known(size: Any) -> int | None:

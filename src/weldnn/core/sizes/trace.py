@@ -283,6 +283,7 @@ def _narrow(size: Any, least: int, most: int) -> None:
     """Note what a guard has shown, which spares later guards."""
     if type(size) is Size:
         size.least, size.most = max(size.least, least), min(size.most, most)
+        size.is_pinned |= size.least == size.most
         if size.base is not None:
             _narrow(size.base, size.least - size.offset, size.most - size.offset)
 

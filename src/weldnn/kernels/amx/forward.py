@@ -107,7 +107,7 @@ class OnMatrixUnit(ImageSchedule):
         is_rows = is_rows and window.size[1] >= SIDE
         is_whole = images[0].dtype == self.dot.inputs and not self._depth % self._chunk
         product = self._product(window)._replace(is_in_place=is_rows and is_whole)
-        _, cut = choose_cut(product, self.target, by_image=rounds > 1)
+        _, cut = choose_cut(product, self.target, by_image=known(rounds) != 1)
         axes = product.axes(cut)
         blocks = [
             ceil_div(size, axis.block) for size, axis in zip(window.output, axes, strict=True)

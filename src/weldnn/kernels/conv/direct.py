@@ -8,6 +8,7 @@ from weldnn.core.arrays import Shape
 from weldnn.core.conv import ConvProblem
 from weldnn.core.dtype import DType
 from weldnn.core.integers import round_up
+from weldnn.core.sizes.symbolic import known
 from weldnn.core.target import Target
 from weldnn.core.window import Window
 from weldnn.kernels.common.schedule import Algorithm, ConvOperands, Declined, ImageSchedule, Packing
@@ -57,7 +58,7 @@ class Direct(ImageSchedule):
         problem, (src, (packed,), epilogue, dst) = self.problem, operands
         groups, panels, *_, depth, width = packed.shape
         window: Window | None = problem.window
-        lead = (rounds,) if rounds > 1 else ()
+        lead = (rounds,) if known(rounds) != 1 else ()
 
         images = [by_group(image, groups) for image in (src, *epilogue.images(dst))]
         if rows := as_pixel_rows(problem, images, lead):

@@ -98,7 +98,7 @@ def elementwise_steps(
 ) -> list[Step]:
     """The steps that store a formula in `dst`, which must have an axis of stride 1.
 
-    The operands broadcast to `dst`, and may include it. If `rounds` is over 1, it is the size of
+    The operands broadcast to `dst`, and may include it. Unless `rounds` is 1, it is the size of
     the first axis, which the work items then go through in order.
     """
     if not dst.size:
@@ -114,10 +114,11 @@ def cut_into_blocks(
 ) -> tuple[list[Region], tuple[int, int], int]:
     """The regions and the block for `runs_of_blocks`, and the count of its items."""
     whole = [region.broadcast_to(dst.shape) for region in (dst, *operands)]
-    regions = in_memory_order(*(region[0] if rounds > 1 else region for region in whole))
-    for _ in range(regions[0].rank, _LEAST_RANK - (rounds > 1)):
+    has_rounds = known(rounds) != 1
+    regions = in_memory_order(*(region[0] if has_rounds else region for region in whole))
+    for _ in range(regions[0].rank, _LEAST_RANK - has_rounds):
         regions = [region.new_axis(0) for region in regions]
-    if rounds > 1:
+    if has_rounds:
         regions = [
             part.restrided((rounds, *part.shape), (region.strides[0], *part.strides))
             for part, region in zip(regions, whole, strict=True)
