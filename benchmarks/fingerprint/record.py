@@ -17,7 +17,7 @@ from types import SimpleNamespace
 import weldnn
 from benchmarks.fingerprint.cases import Case, all_cases
 from benchmarks.fingerprint.targets import TARGETS
-from weldnn.core.sizes.trace import Opcode, Size
+from weldnn.core.sizes.size import Opcode, Size
 from weldnn.jit.host import using_target
 
 HOOKS = Path(__file__).with_name("hooks.py")

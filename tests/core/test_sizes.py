@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from weldnn.core.integers import ceil_div, even_share
+from weldnn.core.sizes.size import Opcode, settled
 from weldnn.core.sizes.symbolic import Span, at_least, at_most, is_open, typical
-from weldnn.core.sizes.trace import Opcode, SizeTrace, settled
+from weldnn.core.sizes.trace import SizeTrace
 from weldnn.runtime import Program, external
 from weldnn.runtime.assembly import Draft, Port, assemble
 from weldnn.runtime.plan import FORWARD

@@ -1,7 +1,7 @@
 """Rounding and splitting of whole numbers."""
 
+from weldnn.core.sizes.size import Size
 from weldnn.core.sizes.symbolic import at_least
-from weldnn.core.sizes.trace import Size
 
 
 def ceil_div(count: int, size: int) -> int:

@@ -18,7 +18,7 @@ from typing import Any, final
 from weldnn.core.arrays import MAX_ELEMENTS, Array, Shape, check_size
 from weldnn.core.dtype import FLOAT32, DType
 from weldnn.core.errors import ArgumentTypeError
-from weldnn.core.sizes.trace import settled
+from weldnn.core.sizes.size import settled
 from weldnn.core.stored.derivations import derived
 
 

@@ -15,8 +15,8 @@ import numpy as np
 
 from weldnn.core.arrays import Array, Shape
 from weldnn.core.dtype import FLOAT32, INT64, DType
+from weldnn.core.sizes.size import value_of
 from weldnn.core.sizes.symbolic import always_equal, known
-from weldnn.core.sizes.trace import value_of
 from weldnn.core.stored.derivations import copied
 from weldnn.core.target import Target
 from weldnn.graph.ir import Node, Op, Value

@@ -10,8 +10,9 @@ import numpy as np
 
 from weldnn.core.arrays import Array
 from weldnn.core.integers import round_up
+from weldnn.core.sizes.size import Size, value_of
 from weldnn.core.sizes.symbolic import is_open, pinned
-from weldnn.core.sizes.trace import Size, SizeTrace, value_of
+from weldnn.core.sizes.trace import SizeTrace
 from weldnn.jit.code import Source
 from weldnn.runtime.arena import plan_arena
 from weldnn.runtime.plan import (

@@ -13,8 +13,8 @@ from numpy.typing import DTypeLike
 
 from weldnn.core.arrays import Array, Shape
 from weldnn.core.dtype import FLOAT32, DType
+from weldnn.core.sizes.size import in_loop
 from weldnn.core.sizes.symbolic import Span, always_equal, ceiling, known, magnitude
-from weldnn.core.sizes.trace import in_loop
 
 
 class Storage(Enum):

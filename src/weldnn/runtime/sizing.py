@@ -4,7 +4,7 @@ A plan's words start with a `Header`. They end with the rows of that arithmetic,
 patches: each an open word's position and its row. A copy for some sizes ends with the results.
 """
 
-from weldnn.core.sizes.trace import LARGEST_PRODUCT, Opcode
+from weldnn.core.sizes.size import LARGEST_PRODUCT, Opcode
 from weldnn.jit import F64, I64, Kernel, Value, View, maximum, minimum, select
 from weldnn.runtime.words import HEADER
 

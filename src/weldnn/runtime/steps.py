@@ -13,8 +13,9 @@ from weldnn.core.activation import Activation
 from weldnn.core.arrays import Array
 from weldnn.core.dtype import DType
 from weldnn.core.integers import ceil_div
+from weldnn.core.sizes.size import Estimate, Size
 from weldnn.core.sizes.symbolic import known, pinned, typical
-from weldnn.core.sizes.trace import Estimate, Size, SizeTrace
+from weldnn.core.sizes.trace import SizeTrace
 from weldnn.jit import F32, F64, I64, Index, Kernel, Type, Value, View, select
 from weldnn.jit.code import Source
 from weldnn.jit.system import flushing_denormals

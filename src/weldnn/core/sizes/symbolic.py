@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from dataclasses import fields, is_dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from weldnn.core.sizes.trace import (
+from weldnn.core.sizes.size import (
     Estimate,
-    GuardInLoop,
     Opcode,
     Size,
     bounds_of,
@@ -17,6 +16,7 @@ from weldnn.core.sizes.trace import (
     probes_of,
     settled,
 )
+from weldnn.core.sizes.trace import GuardInLoop
 
 _Number = TypeVar("_Number", int, float)
 

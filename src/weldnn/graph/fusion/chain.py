@@ -17,8 +17,9 @@ from typing import NamedTuple
 from weldnn.core.arrays import Shape
 from weldnn.core.expression import Operand
 from weldnn.core.integers import ceil_div, round_up
+from weldnn.core.sizes.size import Probes
 from weldnn.core.sizes.symbolic import Span, at_least, at_most, is_open, known
-from weldnn.core.sizes.trace import GuardInLoop, Probes, SizeTrace
+from weldnn.core.sizes.trace import GuardInLoop, SizeTrace
 from weldnn.core.target import Target
 from weldnn.core.window import Window
 from weldnn.graph.fusion.group import Group

@@ -11,8 +11,8 @@ from weldnn.core.arrays import Shape
 from weldnn.core.conv import ConvProblem
 from weldnn.core.dtype import FLOAT32, DType
 from weldnn.core.integers import ceil_div, round_up
+from weldnn.core.sizes.size import in_loop
 from weldnn.core.sizes.symbolic import known, typical
-from weldnn.core.sizes.trace import in_loop
 from weldnn.core.target import CACHE_LINE, Target
 from weldnn.core.window import Window, make_window
 from weldnn.jit.amx import ROWS

@@ -12,8 +12,8 @@ from weldnn.core.dtype import BFLOAT16, COMPUTED, FLOAT32, HALVES, INT64, DType
 from weldnn.core.errors import ModelError
 from weldnn.core.integers import ceil_div
 from weldnn.core.sizes.arrays import OpenArray, size_array
+from weldnn.core.sizes.size import value_of
 from weldnn.core.sizes.symbolic import at_least
-from weldnn.core.sizes.trace import value_of
 from weldnn.graph.compose import axis_of, inferred_shape
 from weldnn.graph.ir import Value
 from weldnn.onnx.operators.registry import (

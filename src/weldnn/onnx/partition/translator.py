@@ -13,7 +13,8 @@ from weldnn.core.arrays import Array
 from weldnn.core.dtype import BYTES, COMPUTED, FLOAT32, HALVES, UINT16
 from weldnn.core.errors import ModelError, WeldnnError
 from weldnn.core.sizes.arrays import OpenArray
-from weldnn.core.sizes.trace import attributing, settled
+from weldnn.core.sizes.size import settled
+from weldnn.core.sizes.trace import attributing
 from weldnn.core.stored.derivations import derived
 from weldnn.graph.compose import shared_constant
 from weldnn.graph.compose.layers import LARGE_TABLE
