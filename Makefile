@@ -48,13 +48,14 @@ test-arm: .venv-arm/installed
 
 # The tests that need no PyTorch under Wine, and ResNet-18's bits there against those here.
 # Needs Debian or Ubuntu on x86-64, and micromamba.
-# ONNX Runtime itself crashes under Wine when it throws, so one comparison with it is left out.
+# ONNX Runtime itself crashes under Wine when it throws, so two comparisons with it are left out.
 test-windows: .venv/installed .venv-windows/installed
 	$(BIN)/python tests/resnet18_bits.py > .venv-windows/linux-bits.txt
 	.venv-windows/python tests/resnet18_bits.py > .venv-windows/windows-bits.txt
 	diff --strip-trailing-cr .venv-windows/linux-bits.txt .venv-windows/windows-bits.txt
 	.venv-windows/python -m pytest --numprocesses auto @tests/portable.txt \
-		--deselect "tests/ort/test_ort.py::test_errors_have_onnx_runtimes_classes[onnxruntime]" $(ARGS)
+		--deselect "tests/ort/test_ort.py::test_errors_have_onnx_runtimes_classes[onnxruntime]" \
+		--deselect tests/ort/test_run_options.py::test_active_adapters_supply_their_inputs $(ARGS)
 
 # Needs micromamba.
 lint-workflows: .venv-actionlint/bin/actionlint

@@ -149,7 +149,7 @@ def test_a_run_in_the_background(ort, tmp_path):
 
 @pytest.mark.parametrize("name", ["float", "float16", "int32", "int64", "bool"])
 def test_types_convert_as_in_onnx_runtime(name):
-    pytest.importorskip("torch")
+    pytest.importorskip("torch.nn")  # the folder tests/torch would pass for `torch`
     helpers = [
         importlib.import_module(f"{package}.transformers.io_binding_helper").TypeHelper
         for package in ("weldnn.ort", "onnxruntime")

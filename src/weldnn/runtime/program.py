@@ -146,6 +146,7 @@ class Program:
             return arrays
 
         for part in preparations:
+            stop_if_requested()
             if self._store and part.recipe:
                 key = part.recipe, *(versions[number] for number in part.slots)
                 sources = [self._constants[number] for number in part.constants]

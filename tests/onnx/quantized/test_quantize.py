@@ -11,6 +11,7 @@ from click.testing import CliRunner
 import weldnn
 from tests.onnx_models import parse, session
 from tests.quantized_models import multiplies_integers
+from tests.support import needs_links
 from weldnn.cli.main import main
 from weldnn.graph.passes.quantized import requantization
 
@@ -54,16 +55,14 @@ def distance(run, original, samples=SAMPLES):
     return np.linalg.norm(found - expected) / np.linalg.norm(expected)
 
 
+@needs_links
 def test_external_data_may_be_linked_as_in_a_download_cache(tmp_path):
     blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshot"
     blobs.mkdir(), snapshot.mkdir()
     settings = {"save_as_external_data": True, "location": "data", "size_threshold": 0}
     onnx.save(network(), blobs / "model.onnx", **settings)
-    try:
-        for name in "model.onnx", "data":
-            (snapshot / name).symlink_to(blobs / name)
-    except OSError:
-        pytest.skip("this user may not make links")
+    for name in "model.onnx", "data":
+        (snapshot / name).symlink_to(blobs / name)
     linked, plain = (weldnn.quantize(f / "model.onnx", SAMPLES) for f in (snapshot, blobs))
     assert linked == plain
 
