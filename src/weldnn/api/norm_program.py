@@ -22,8 +22,8 @@ from weldnn.kernels.norm.mask import Mask, move_tails
 from weldnn.kernels.norm.sweep import Sweep, outgrows_cache
 from weldnn.kernels.reduce.digest import digest_steps
 from weldnn.runtime import Program, Region, Step, external, planning_target, temporary
-from weldnn.runtime.assembly import Port
-from weldnn.runtime.plan import Role
+from weldnn.runtime.assembly import Draft, Port, assemble
+from weldnn.runtime.plan import FORWARD, Entry, Role
 
 _OUTPUTS = ("y", "dx", "dadd")
 _CYCLIC_CHANNELS = (1, 2, 3, 4, 6, 8, 12, 16)
@@ -163,7 +163,9 @@ def _plan(
         + (f", reorders {' '.join(reordered)}" if reordered else ""),
     )
     ports = [Port(region, name, *_role(name, problem)) for name, region in outside.items()]
-    return Program(staging.before + steps + staging.after, ports)
+    steps, nbytes = staging.before + steps + staging.after, 4 * math.prod(problem.shape)
+    entry = Entry("", "batch norm", problem.shape, nbytes=nbytes, steps=len(steps))
+    return Program.load(assemble({FORWARD: Draft(steps, ports)}, entries=[entry]))
 
 
 def _role(name: str, problem: NormProblem) -> tuple[Role, bool]:
