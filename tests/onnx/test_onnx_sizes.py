@@ -16,6 +16,12 @@ def weight(*shape):
     return signed(RNG, *shape) / np.float32(np.prod(shape[1:]) ** 0.5)
 
 
+@pytest.fixture
+def no_small_images(monkeypatch):
+    """So that the usual plan meets the smallest sizes too."""
+    monkeypatch.setattr("weldnn.api.model.requests._LEAST_FULL_SIDE", 0)
+
+
 def detector():
     body = """
         stem = Conv<pads = [1, 1, 1, 1], strides = [2, 2]>(x, first)
@@ -84,7 +90,7 @@ def stretcher():
 
 
 @pytest.mark.parametrize("make", [detector, encoder, stretcher])
-def test_new_sizes_need_no_new_plans(make, set_threads):
+def test_new_sizes_need_no_new_plans(make, set_threads, no_small_images):
     proto, feed = make()
     feeds = [feed(i) for i in range(12)]
     model = agree(proto, *feeds)
@@ -193,7 +199,9 @@ def stem(shape, stride, padding):
 @pytest.mark.parametrize("padding", ["pads = [1, 2, 2, 0]", 'auto_pad = "SAME_UPPER"'])
 @pytest.mark.parametrize("stride", [1, 2])
 @pytest.mark.parametrize("make", [inverted_residual, stem])
-def test_one_chain_serves_every_height_and_width(make, stride, padding, set_threads):
+def test_one_chain_serves_every_height_and_width(
+    make, stride, padding, set_threads, no_small_images
+):
     proto, channels = make("n, 16, h, w", stride, padding), 3 if make is stem else 16
     sizes = [(2, 40, 150), (3, 5, 900), (2, 301, 6), (5, 33, 130), (2, 90, 701)]
     feeds = [{"x": guarded(signed(RNG, n, channels, h, w))} for n, h, w in sizes]
@@ -294,15 +302,15 @@ def test_numbers_that_change_need_no_new_plans(signature, body, feed, partitions
     assert model._plans.misses == partitions
 
 
-def test_thumbnails_get_algorithms_of_their_own():
+def test_thumbnails_and_low_images_get_algorithms_of_their_own():
     body = "deep = MaxPool<kernel_shape = [32, 32], strides = [32, 32]>(x)"
     body += " y = Conv<pads = [1, 1, 1, 1]>(deep, square)"
     proto = parse("(float[1, 64, h, w] x) => (float[] y)", body, square=weight(64, 64, 3, 3))
     feeds = [
-        {"x": signed(RNG, 1, 64, *size)} for size in [(70, 111), (64, 112), (96, 96), (300, 70)]
+        {"x": signed(RNG, 1, 64, *size)} for size in [(70, 111), (300, 70), (96, 96), (64, 112)]
     ]
     model = agree(proto, *feeds)
-    assert model._plans.misses == 2
+    assert model._plans.misses == 3
     assert ["Winograd" in "".join(kernels(model, **feed)) for feed in feeds[:2]] == [False, True]
 
 

@@ -27,7 +27,7 @@ class Request:
         self.tensors, self._rest, self._determining = tensors, rest, determining
         self.sketches: dict[str, Sketch | None] = {}
         """Enough to plan for the tensors again, without keeping them. None for what is no array."""
-        form: list[Hashable] = [self._are_thumbnails()]
+        form: list[Hashable] = [self._small_axes()]
         symbols: list[int] = []
         for name, array in tensors.items():
             if not isinstance(array, np.ndarray):
@@ -53,10 +53,10 @@ class Request:
 
     def stand_ins(self, trace: SizeTrace, *, pins: bool) -> Tensors:
         """The tensors to plan with, whose open sizes are symbols, or with `pins` guarded ints."""
-        given, is_small = dict(self.tensors), self._are_thumbnails()
+        given, small = dict(self.tensors), self._small_axes()
 
         def symbol(value: int, axis: int | None = None) -> int:
-            size: int = trace.symbol(int(value), axis, is_small=is_small)
+            size: int = trace.symbol(int(value), axis, is_small=axis in small)
             return int(size) if pins else size
 
         for name, array in self.tensors.items():
@@ -78,14 +78,21 @@ class Request:
         is_short = is_whole and array.size <= _MOST_OPEN_ELEMENTS
         return is_short and array.max(initial=0) <= MAX_ELEMENTS
 
-    def _are_thumbnails(self) -> bool:
-        """Whether there are images of open sizes, all so small that other algorithms suit them."""
-        largest = []
-        for name, axes in self._rest.open_axes.items():
-            if len(axes) > 1 and len(shape := getattr(self.tensors.get(name), "shape", ())) > 3:
-                sides = [size for axis, size in enumerate(shape) if axis and axis in axes]
-                largest += [max(sides)] if len(sides) > 1 else []
-        return 0 < max(largest, default=0) < _LEAST_FULL_SIDE
+    def _small_axes(self) -> Shape:
+        """The axes along which the largest open image is so small that other algorithms suit it.
+
+        They are all its sides, or its height alone, as for a line of text.
+        """
+        images = [
+            {axis: size for axis, size in enumerate(shape) if axis and axis in axes}
+            for name, axes in self._rest.open_axes.items()
+            if len(axes) > 1 and len(shape := getattr(self.tensors.get(name), "shape", ())) > 3
+        ]
+        sides = max(images, key=lambda image: (len(image) > 1, sum(image.values())), default={})
+        small = tuple(axis for axis, size in sides.items() if size < _LEAST_FULL_SIDE)
+        if len(sides) < 2 or (height := [*sides][-2]) not in small:
+            return ()
+        return small if len(small) == len(sides) else (height,)
 
 
 def blank(shape: Shape, dtype: DType, strides: Shape, kept: Array | None) -> Array:
