@@ -9,6 +9,7 @@ from unittest import mock
 
 import numpy as np
 
+from weldnn.api import norm_program
 from weldnn.core.sizes.trace import SizeTrace
 from weldnn.graph.plan import planner
 from weldnn.jit import I64, Kernel, Value
@@ -48,6 +49,7 @@ def intercepting(on_run: Callable, on_trace: Callable) -> Iterator[None]:
     with (
         mock.patch.object(program.Program, "run_at", run_at),
         mock.patch.object(planner, "assemble", assemble),
+        mock.patch.object(norm_program, "assemble", assemble),
         mock.patch.multiple(
             program, assemble=assemble, load_kernels=lambda kernels: [code] * len(kernels)
         ),

@@ -51,6 +51,7 @@ def cases() -> Iterator[Case]:
         ),
     }
     yield from (Case(name, run) for name, run in calls.items())
+    yield Case("a few pixels", partial(weldnn.conv, noise(1, 64, 4, 4), noise(64, 64, 3, 3)))
     yield Case("the limits of `weldnn profile`", measure_limits, ["avx2"])
 
 

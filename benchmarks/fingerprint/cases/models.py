@@ -112,7 +112,8 @@ _OPEN_IMAGES = """
     a = Conv<pads=[1,1,1,1]>(x, w_32_16_3_3, bias_32)  b = Relu(a)
     c = MaxPool<kernel_shape=[2,2], strides=[2,2]>(b)
     d = Conv<group=32, pads=[1,1,1,1]>(c, w_32_1_3_3)
-    e = Resize(d, , up)  f = Conv(e, w_16_32_1_1)  y = GlobalAveragePool(f)
+    blended = Resize<mode="linear">(d, , up)  e = Resize(blended, , up)
+    f = Conv(e, w_16_32_1_1)  y = GlobalAveragePool(f)
 }"""
 _OPSET = 20
 
@@ -131,7 +132,7 @@ def cases() -> Iterator[Case]:
     lengths = [{"T": 20}, {"T": 50}]
     yield Case("transformer, open sizes", _onnx(_TRANSFORMER, lengths))
     yield Case("transformer in bfloat16", _onnx(_TRANSFORMER, lengths[1:], "bfloat16"), BFLOAT16)
-    images = [{"N": 1, "H": 24, "W": 24}, {"N": 3, "H": 50, "W": 44}]
+    images = [{"N": 1, "H": 24, "W": 24}, {"N": 3, "H": 150, "W": 144}]
     yield Case("images, open sizes", _onnx(_OPEN_IMAGES, images))
     yield Case("inverted residual", _inverted_residual)
     yield Case("inverted residual in bfloat16", partial(_inverted_residual, "bfloat16"), BFLOAT16)
@@ -149,7 +150,7 @@ def network_case(name: str) -> Case:
 
 
 def _onnx(text: str, sizes: Sequence[dict[str, int]] = ({},), precision: str = "float32"):
-    """A run for each of `sizes`. The first gets an exact plan, and the others general ones.
+    """A run for each of `sizes`.
 
     A name such as `w_8_3` stands for weights of that shape, and `codes_8_3` for int8 ones.
     """
