@@ -43,10 +43,10 @@ def _run_steps(k: Kernel, call: View, words: View) -> Value:
     for table in Table.CODE, Table.CONSTANTS, Table.PREPARED:
         frame[table].store(call[getattr(CALL, table.name.lower())].scalar())
     frame[executor.SCRATCH_BYTES].store(call[CALL.scratch_bytes].scalar())
-    team, timestamps = call[CALL.team].follow(I64), call[CALL.timestamps].follow(I64)
+    wanted, timestamps = call[CALL.team].follow(I64), call[CALL.timestamps].follow(I64)
     started, status = nanoseconds(k), k.var(DONE)
     clock = k.var(started)
-    with standard_float_state(k), executor.leading(k, team), k.repeat() as leave_if:
+    with standard_float_state(k), executor.leading(k, wanted) as team, k.repeat() as leave_if:
         leave_if((done.value >= end) | (status.value > 0))
         record = records[done.value * len(RECORD) :]
         executor.run_step(k, team, frame, record)

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from weldnn.jit import I64, Index, Kernel, Value, View, maximum, minimum, select
+from weldnn.jit import I64, Index, Kernel, Value, View, constant, maximum, minimum, select
 from weldnn.jit.system import (
     atomic_add,
     atomic_load,
@@ -34,6 +34,7 @@ from weldnn.runtime.team_words import (
     CLAIMS,
     CONDITION,
     EXECUTE,
+    HAS_LEADER,
     MAILBOX,
     MAILBOXES,
     MUTEX,
@@ -68,11 +69,19 @@ SCRATCH_BYTES, FRAME = len(Table), len(Table) + 1
 
 
 @contextmanager
-def leading(k: Kernel, pool: View) -> Iterator[None]:
-    """The caller runs steps within this. Afterwards its workers, if it has any, soon sleep."""
-    yield
+def leading(k: Kernel, pool: View) -> Iterator[View]:
+    """Yield the pool to run steps on, or a null one if another caller has it.
+
+    Afterwards its workers soon sleep.
+    """
+    own = k.var(0)
     with k.when(pool.address.differs(0)):
+        is_free = compare_and_swap(pool[HAS_LEADER], constant(0), constant(1))
+        own.value = select(is_free, pool.address, 0)
+    yield View.at(own.value, I64)
+    with k.when(own.value.differs(0)):
         atomic_store(pool[PATIENCE], _SPIN_AFTER_RUN)
+        atomic_store(pool[HAS_LEADER], 0)
 
 
 def run_step(k: Kernel, pool: View, frame: View, record: View) -> None:

@@ -4,7 +4,7 @@ LINE = 16
 """Words in a pair of cache lines, which processors fetch together."""
 
 # The pool's words. Only the caller writes the first line, and then come the mailboxes.
-ANNOUNCEMENT, STEP, RUN_FRAME, CLAIMS, PATIENCE, STOPPING, THREADS = range(7)
+ANNOUNCEMENT, STEP, RUN_FRAME, CLAIMS, PATIENCE, STOPPING, THREADS, HAS_LEADER = range(8)
 MAILBOXES, MAILBOX = LINE, 3 * LINE
 # A mailbox's words. Those that change at different moments lie in different lines.
 RANGE, REPORTS, ASLEEP = range(0, MAILBOX, LINE)

@@ -29,6 +29,7 @@ class Call(NamedTuple):
     last_step: int = 8
     """Not included. It may lie past the phase's end."""
     team: int = 9
+    """Null, or the threads to share steps with. While another call has them, this works alone."""
     timestamps: int = 10
     time_slice: int = 11
     """In nanoseconds. It pauses after the first step that ends later."""
