@@ -37,7 +37,7 @@ FULL = [
     *["inference", *VARIANTS, "thread_scaling", "real_models", "streams", "startup"],
     *["int8", "quantizer", *FURTHER],
     *["large_image", "denormals", "holes", "calls", "planning", "tiny_models", "batch_norm"],
-    *["training", "training_memory", "first_step", "torch_inference", "interleaved"],
+    *["training", "recipes", "training_memory", "first_step", "torch_inference", "interleaved"],
 ]
 
 
