@@ -5,8 +5,9 @@ from weldnn.core.sizes.symbolic import at_least
 
 
 def ceil_div(count: int, size: int) -> int:
-    # The first form shows a trace of sizes that the result is positive.
-    return (count - 1) // size + 1 if isinstance(size, Size) else (count + size - 1) // size
+    if isinstance(size, Size):  # these forms show a trace of sizes that the result is positive
+        return 1 if count is size else (count - 1) // size + 1
+    return (count + size - 1) // size
 
 
 def round_up(count: int, size: int) -> int:

@@ -61,6 +61,26 @@ def magnitude(size: Any) -> int:
     return max(abs(size.probes.high), 2)
 
 
+def largest(size: Any) -> int:
+    """The most that it can be at any sizes. Use it for a count that `at_most` has limited."""
+    return bounds_of(settled(size))[1]
+
+
+def common_factor(*sizes: Any) -> int:
+    """A number that divides all of these at any sizes, as far as their forms show."""
+    return math.gcd(*map(_factor_of, sizes))
+
+
+def _factor_of(size: Any) -> int:
+    if type(size := settled(size)) is not Size:
+        return int(size)
+    if size.base is not None:
+        return common_factor(size.base, size.offset)
+    if size.factors:
+        return size.scale * math.prod(map(_factor_of, size.factors))
+    return common_factor(*size.terms) or 1
+
+
 def known(size: Any) -> int | None:
     """None if it is open. Use it to take a shortcut, such as for a size of 1, without a guard."""
     return None if type(size := settled(size)) is Size else size

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from weldnn.core.arrays import Shape
 from weldnn.core.dtype import BFLOAT16, FLOAT32
 from weldnn.core.errors import ArgumentError
+from weldnn.core.sizes.symbolic import Span
 from weldnn.graph.ir import Node, Value
 from weldnn.graph.lowering import Lowering
 from weldnn.graph.ops.banded import Band, Banding, BandOp, Work
@@ -21,7 +22,7 @@ class SweepPart(NamedTuple):
 
     sweep: Sweep
     images: Mapping[Value, Region]
-    sums: slice
+    sums: Span
     """Which of the partial sums this step writes."""
     streams: bool
     """Whether its result is to bypass the caches."""
@@ -53,10 +54,10 @@ class SweepOp(BandOp):
             images = {value: band.source(value) for value in images_among(node.operands)} | results
             if not banding:
                 streams = any(bypasses_cache(plan, region) for region in results.values())
-                return [step(SweepPart(whole, images, slice(None), streams))]
-            pixels = images[node.operands[0]].size // (batch * channels)
+                return [step(SweepPart(whole, images, Span(0, parts), streams))]
+            pixels = math.prod(images[node.operands[0]].shape[1:-1])
             sweep = Sweep.over_images(batch, pixels, channels, plan.target)
-            own = slice(band.number * batch, (band.number + 1) * batch)
+            own = Span(band.number * batch, batch)
             return [step(SweepPart(sweep, images, own, not band.streamed.isdisjoint(results)))]
 
         return Work(self.label, steps, before=before, after=after)

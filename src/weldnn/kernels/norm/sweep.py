@@ -11,6 +11,7 @@ import numpy as np
 from weldnn.core.arrays import Shape
 from weldnn.core.dtype import FLOAT32
 from weldnn.core.integers import ceil_div, even_share, round_up
+from weldnn.core.sizes.symbolic import at_least, at_most, common_factor, known, typical
 from weldnn.core.target import LINE_FLOATS, Target
 from weldnn.kernels.norm.mask import Mask
 from weldnn.kernels.norm.totals import SLOTS
@@ -41,19 +42,18 @@ class Sweep:
     @staticmethod
     def over_pixels(pixels: int, channels: int, target: Target) -> "Sweep":
         """For channels-last regions whose pixels, those of all images, have one pitch."""
-        kind = _sweep_kind(0, channels, target)
-        columns = round_up(even_share(channels, SLOTS), kind.block)
+        one = Sweep.over_images(1, pixels, channels, target)
         # Each part costs a merge, which is worth about as much as twenty rows.
-        wanted = min(max(pixels // 8, _FEWEST_ROWS), 4 * _FEWEST_ROWS)
-        rows = even_share(pixels, max(wanted, _ITEM // columns, pixels // _MOST_PARTS))
-        item = ItemShape(1, round_up(rows, DEPTH), columns)
-        return Sweep((1, pixels, channels), channels, kind, item, target)
+        wanted = at_most(at_least(pixels // 8, _FEWEST_ROWS), 4 * _FEWEST_ROWS)
+        most = at_least(at_least(wanted, _ITEM // one.item.columns), pixels // _MOST_PARTS)
+        return replace(one, item=one.item._replace(rows=round_up(even_share(pixels, most), DEPTH)))
 
     @staticmethod
     def over_images(batch: int, pixels: int, channels: int, target: Target) -> "Sweep":
         """For channels-last regions. Each image is one part, and the items go image by image."""
-        one = Sweep.over_pixels(pixels, channels, target)
-        return replace(one, shape=(batch, pixels, channels), item=one.item._replace(rows=pixels))
+        kind = _sweep_kind(0, channels, target)
+        item = ItemShape(1, pixels, round_up(even_share(channels, SLOTS), kind.block))
+        return Sweep((batch, pixels, channels), channels, kind, item, target)
 
     @staticmethod
     def over_blocks(batch: int, channels: int, pixels: int, block: int, target: Target) -> "Sweep":
@@ -100,7 +100,9 @@ class Sweep:
 
     def new_partials(self, sums: int, parts: int | None = None) -> Region:
         """Memory for each part's results: three moments forward, or two sums backward."""
-        return temporary((parts or self.parts, sums, self.padded_channels), np.float64)
+        return temporary(
+            (self.parts if parts is None else parts, sums, self.padded_channels), np.float64
+        )
 
     def new_table(self) -> Region:
         """Memory for the per-channel coefficients of either direction."""
@@ -112,7 +114,7 @@ class Sweep:
 
     @property
     def _has_bundles_for_all(self) -> bool:
-        return self.bundles >= 4 * self.target.threads or self.parts == 1
+        return self.bundles >= 4 * self.target.threads or known(self.parts) == 1
 
     @property
     def goes_backwards(self) -> bool:
@@ -123,11 +125,11 @@ class Sweep:
         written = [self.shaped(region) for region in outputs if region]
         in_place = {region.buffer for region in inputs if region} & {r.buffer for r in written}
         steps = [step for region in written for step in (region.offset, *region.strides[:2])]
-        lanes = math.gcd(self.kind.width, *steps)
+        lanes = common_factor(self.kind.width, *steps)
         return lanes if not in_place and lanes >= _NARROWEST_STREAM else 0
 
     def kind_for(self, *tensors: Region) -> SweepKind:
-        pitch = max(self.shaped(tensor).strides[1] for tensor in tensors)
+        pitch = max(typical(self.shaped(tensor).strides[1]) for tensor in tensors)
         return self.kind._replace(dense=not self.kind.period and pitch <= self.item.columns)
 
     def shaped(self, tensor: Region) -> Region:
@@ -136,7 +138,8 @@ class Sweep:
         assert view is not None, "the pixels must have one pitch"
         view = view.transpose(1, 0, 2) if self.kind.period else view
         assert view.has_adjacent_last_axis
-        strides = [0 if n == 1 else s for n, s in zip(view.shape, view.strides, strict=True)]
+        axes = zip(view.shape, view.strides, strict=True)
+        strides = [0 if known(n) == 1 else stride for n, stride in axes]
         return view.restrided(self.shape, (*strides[:2], 1))
 
     def shaped_mask(self, mask: Region) -> Mask[Region]:
@@ -157,7 +160,7 @@ class Sweep:
 
 def outgrows_cache(nbytes: int, target: Target) -> bool:
     """Whether a training step's four tensors of this size (x, y, dx and dy) exceed L3."""
-    return 4 * nbytes > target.l3
+    return 4 * typical(nbytes) > target.l3
 
 
 def _sweep_kind(period: int, length: int, target: Target) -> SweepKind:

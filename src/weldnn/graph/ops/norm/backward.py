@@ -88,7 +88,7 @@ class NormSums(SweepOp):
                 dy,
                 x,
                 mean,
-                sums[part.sums],
+                sums.spanned(0, part.sums),
                 activation=self.activation,
                 mask=mask,
                 gated=gated,

@@ -46,7 +46,9 @@ class Statistics(SweepOp):
         moments = whole.new_partials(3, parts)
 
         def step(part: SweepPart) -> Step:
-            return moments_step(part.sweep, part.images[node.operands[0]], moments[part.sums])
+            return moments_step(
+                part.sweep, part.images[node.operands[0]], moments.spanned(0, part.sums)
+            )
 
         table = whole.new_table()
         merge = coefficients_step(whole, moments, ChannelVectors(mean, variance), table, 1.0)
