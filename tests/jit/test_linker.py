@@ -81,6 +81,6 @@ def test_cpuid_keeps_the_register_that_other_systems_callers_count_on(triple):
 @pytest.mark.skipif(not host_targets()["generic"].is_x86, reason="only x86 has cpuid")
 def test_cpuid_agrees_with_llvm():
     present = llvm.get_host_cpu_features()
-    assert cpuid.features() == {name for name in cpuid._FEATURES if present[name]}
+    assert cpuid.features() == {name for name in cpuid.FEATURES if present[name]}
     halved = {"znver1": "avx2", "znver4": "avx512"}.get(llvm.get_host_cpu_name())
     assert cpuid.halved_instruction_set() == halved

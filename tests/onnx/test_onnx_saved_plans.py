@@ -35,8 +35,8 @@ def readings(monkeypatch, tmp_path):
 
 @pytest.fixture
 def plannings(monkeypatch):
-    found, build = [], Plans._build
-    monkeypatch.setattr(Plans, "_build", lambda *a, **k: found.append(None) or build(*a, **k))
+    found, build = [], Plans.build
+    monkeypatch.setattr(Plans, "build", lambda *a, **k: found.append(None) or build(*a, **k))
     return found
 
 

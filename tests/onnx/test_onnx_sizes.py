@@ -19,7 +19,7 @@ def weight(*shape):
 @pytest.fixture
 def no_small_images(monkeypatch):
     """So that the usual plan meets the smallest sizes too."""
-    monkeypatch.setattr("weldnn.api.model.requests._LEAST_FULL_SIDE", 0)
+    monkeypatch.setattr("weldnn.api.model.requests.LEAST_FULL_SIDE", 0)
 
 
 def detector():

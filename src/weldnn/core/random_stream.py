@@ -13,7 +13,7 @@ class Stream:
     """One node's random generator: a counter of its runs, which all its plans share."""
 
     def __init__(self, seed: float | None = None) -> None:
-        self.counter = np.zeros(1, np.uint64)
+        self.counter, self.is_seeded = np.zeros(1, np.uint64), seed is not None
         if seed is None:
             self.reseed()
             _unseeded.add(self)

@@ -28,14 +28,15 @@ _loaded = LruCache(capacity=2048, byte_limit=32 * 2**20)
 
 def load(source: Source, target: Target) -> Code:
     """The code for `source`, from memory, else from the disk cache, else compiled."""
+    return _loaded.get((source, target), lambda: _load_object(object_file(source, target)))
 
-    def make() -> Code:
-        identity = None
-        with suppress(_UnknownCode):
-            identity = _describe((source.emit, source.constants))
-        return _load_object(identity, lambda: source, target)
 
-    return _loaded.get((source, target), make)
+def object_file(source: Source, target: Target) -> bytes:
+    """The object file for `source`, from the disk cache or else compiled. Any target will do."""
+    identity = None
+    with suppress(_UnknownCode):
+        identity = _describe((source.emit, source.constants))
+    return _cached_object(identity, lambda: source, target)
 
 
 @cache
@@ -45,11 +46,12 @@ def load_routine(module: str, name: str) -> Code:
     It stays loaded, and is for any processor of the host's architecture.
     """
     assert disk_cache.covers(module)
-    return _load_object(
+    image = _cached_object(
         (module, name),
         lambda: Source(getattr(import_whole(module), name)),
         GENERIC._replace(triple=host_triple()),
     )
+    return _load_object(image)
 
 
 @contextmanager
@@ -90,8 +92,8 @@ def _backend() -> Any:
     return import_whole("weldnn.jit.backend")
 
 
-def _load_object(identity: object, source: Callable[[], Source], target: Target) -> Code:
-    """Load an object file from the disk cache, or else a new one. `identity` None has no entry."""
+def _cached_object(identity: object, source: Callable[[], Source], target: Target) -> bytes:
+    """An object file from the disk cache, or else a new one. `identity` None has no entry."""
     processor = target.triple, target.cpu, target.features, target.lanes, target.registers
     description = repr((identity, processor))
     image = disk_cache.read(disk_cache.key_for(description)) if identity else None
@@ -99,6 +101,10 @@ def _load_object(identity: object, source: Callable[[], Source], target: Target)
         image = _backend().compile_object(source(), target)
         if identity:  # the key is made again, for the llvmlite that has been imported meanwhile
             disk_cache.write(disk_cache.key_for(description), image)
+    return image
+
+
+def _load_object(image: bytes) -> Code:
     (code,) = load_stored(stored_form([image]))
     code.image, code.nbytes = image, code.nbytes + len(image)
     return code

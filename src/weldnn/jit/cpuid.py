@@ -5,10 +5,10 @@ import ctypes
 from weldnn.jit.compiler import load_routine
 
 _EAX, _EBX, _ECX, _EDX = range(4)
-_EXTENDED = 0x80000000
-_OSXSAVE = 27
+EXTENDED_LEAVES = 0x80000000
+OSXSAVE = 27
 _YMM, _ZMM, _TILES = 0x6, 0xE6, 0x60000
-_FEATURES = {
+FEATURES = {
     # LLVM's name: leaf, subleaf, register, bit, and the registers that the system has to save
     "fma": (1, 0, _ECX, 12, _YMM),
     "movbe": (1, 0, _ECX, 22, 0),
@@ -27,8 +27,8 @@ _FEATURES = {
     "amx-int8": (7, 0, _EDX, 25, _TILES),
     "avxvnni": (7, 1, _EAX, 4, _YMM),
     "avx512bf16": (7, 1, _EAX, 5, _ZMM),
-    "lzcnt": (_EXTENDED + 1, 0, _ECX, 5, 0),
-    "sse4a": (_EXTENDED + 1, 0, _ECX, 6, 0),
+    "lzcnt": (EXTENDED_LEAVES + 1, 0, _ECX, 5, 0),
+    "sse4a": (EXTENDED_LEAVES + 1, 0, _ECX, 6, 0),
 }
 _ZEN_1_AND_2, _ZEN_3_AND_4 = 0x17, 0x19  # AMD's families
 _FIRST_ZEN_2 = 0x30  # model
@@ -36,13 +36,13 @@ _FIRST_ZEN_2 = 0x30  # model
 
 def features() -> set[str]:
     """Those that weldnn can use, and that both the processor and the system support."""
-    leaves = {leaf: _cpuid(*leaf) for leaf in {place[:2] for place in _FEATURES.values()}}
+    leaves = {leaf: _cpuid(*leaf) for leaf in {place[:2] for place in FEATURES.values()}}
     saved = 0
-    if leaves[1, 0][_ECX] >> _OSXSAVE & 1:
+    if leaves[1, 0][_ECX] >> OSXSAVE & 1:
         saved = load_routine("weldnn.jit.system", "read_xcr0").function(ctypes.c_int64)()
     return {
         name
-        for name, (leaf, subleaf, register, bit, state) in _FEATURES.items()
+        for name, (leaf, subleaf, register, bit, state) in FEATURES.items()
         if leaves[leaf, subleaf][register] >> bit & 1 and saved & state == state
     }
 
@@ -62,7 +62,7 @@ def _cpuid(leaf: int, subleaf: int = 0) -> list[int]:
     registers, number = (ctypes.c_uint32 * 4)(), ctypes.c_int64
     code = load_routine("weldnn.jit.system", "read_cpuid")
     read = code.function(None, number, number, ctypes.c_void_p)
-    read(leaf & _EXTENDED, 0, registers)
+    read(leaf & EXTENDED_LEAVES, 0, registers)
     if leaf > registers[_EAX]:
         return [0] * 4
     read(leaf, subleaf, registers)

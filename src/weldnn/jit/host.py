@@ -13,13 +13,13 @@ from weldnn.jit import cpuid
 from weldnn.jit.compiler import host_triple
 
 _LEVEL_3 = {"avx2", "fma", "bmi", "bmi2", "f16c", "lzcnt", "movbe"}
-_NEEDS = {
+NEEDED_FEATURES = {
     "avx512": _LEVEL_3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"},
     "avx2": _LEVEL_3,
 }
-_AMX = {"amx-tile", "amx-bf16", "amx-int8"}
+AMX_FEATURES = {"amx-tile", "amx-bf16", "amx-int8"}
 _DOT_PRODUCTS = {
-    "avx512": {"avx512vnni", "avx512bf16", *_AMX},
+    "avx512": {"avx512vnni", "avx512bf16", *AMX_FEATURES},
     "avx2": {"avxvnni"},
     "neon": {"dotprod", "bf16"},
     "generic": set(),
@@ -33,9 +33,9 @@ def host_targets() -> dict[str, Target]:
     triple, halved = host_triple(), None
     if triple.startswith("x86_64"):
         features, halved = cpuid.features(), cpuid.halved_instruction_set()
-        names = [name for name, needs in _NEEDS.items() if needs <= features]
-        if not (features >= _AMX and system.request_amx()):
-            features -= _AMX
+        names = [name for name, needs in NEEDED_FEATURES.items() if needs <= features]
+        if not (features >= AMX_FEATURES and system.request_amx()):
+            features -= AMX_FEATURES
     else:
         features, names = system.arm_features(), ["neon"]
     sizes, default = system.cache_sizes(), TARGETS["generic"]

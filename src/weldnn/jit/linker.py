@@ -1,7 +1,8 @@
 """Links LLVM's ELF objects for x86-64 or AArch64 into one position-independent block.
 
-An object has one function and its constants, and refers to nothing else but functions of the
-system. It calls those through stubs, each of which jumps to the address in its last word.
+An object has one function and its constants, and refers to nothing else but the block's start and
+functions of the system. It calls those through stubs, each of which jumps to the address in its
+last word.
 """
 
 import struct
@@ -11,10 +12,14 @@ from typing import NamedTuple
 from weldnn.core.target import CACHE_LINE
 from weldnn.jit.code import Block
 
-_X86, _ARM = 62, 183
+BLOCK_START = "weldnn_block"
+"""The symbol through which a function finds the block that it is in."""
+X86, ARM = 62, 183
+"""ELF's numbers for the processors."""
+JUMP_BYTES = 8
 _JUMPS = {
-    _X86: bytes.fromhex("ff2502000000 cccc"),  # jmp [rip + 2], and padding
-    _ARM: struct.pack("<2I", 0x58000050, 0xD61F0200),  # ldr x16, .+8; br x16
+    X86: bytes.fromhex("ff2502000000 cccc"),  # jmp [rip + 2], and padding
+    ARM: struct.pack("<2I", 0x58000050, 0xD61F0200),  # ldr x16, .+8; br x16
 }
 _SYMBOLS, _RELOCATIONS = 2, 4  # kinds of section
 _ALLOCATED = 2  # a section's flag
@@ -42,12 +47,14 @@ class _Section(NamedTuple):
 
 def link(images: Sequence[bytes]) -> Block:
     """The block's entries are in the order of the object files."""
-    linker = _Linker()
+    linker = Linker()
     entries = tuple(map(linker.add_object, images))
     return Block(bytes(linker.contents), entries, linker.imports)
 
 
-class _Linker:
+class Linker:
+    """A block that is being filled."""
+
     def __init__(self) -> None:
         self.contents = bytearray()
         self.imports: dict[str, int] = {}
@@ -62,7 +69,7 @@ class _Linker:
             return struct.iter_unpack(layout, image[section.offset : section.offset + section.size])
 
         starts = {
-            number: self._append(image[s.offset : s.offset + s.size], max(s.alignment, CACHE_LINE))
+            number: self.append(image[s.offset : s.offset + s.size], max(s.alignment, CACHE_LINE))
             for number, s in enumerate(sections)
             if s.flags & _ALLOCATED
         }
@@ -74,7 +81,8 @@ class _Linker:
             if section:
                 return starts[section] + value
             name += sections[symbol_table.link].offset
-            return self._stub(image[name : image.index(0, name)].decode(), _JUMPS[machine])
+            text = image[name : image.index(0, name)].decode()
+            return 0 if text == BLOCK_START else self._stub(text, _JUMPS[machine])
 
         for section in sections:
             if section.kind == _RELOCATIONS:
@@ -83,14 +91,15 @@ class _Linker:
         (function,) = (n for n, s in enumerate(symbols) if s[1] == _GLOBAL_FUNCTION and s[2])
         return offset_of(function)
 
-    def _append(self, data: bytes, alignment: int) -> int:
+    def append(self, data: bytes, alignment: int) -> int:
+        """Return the offset of the data."""
         self.contents += bytes(-len(self.contents) % alignment) + data
         return len(self.contents) - len(data)
 
     def _stub(self, name: str, jump: bytes) -> int:
         if name not in self.imports:
-            self.imports[name] = self._append(jump + bytes(8), 16) + len(jump)
-        return self.imports[name] - len(jump)
+            self.imports[name] = self.append(jump + bytes(8), 16) + JUMP_BYTES
+        return self.imports[name] - JUMP_BYTES
 
     def _relocate(self, kind: int, place: int, target: int) -> None:
         """Make the 32 bits at `place` refer to `target`. LLVM has left zeros in their field."""

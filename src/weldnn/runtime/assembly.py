@@ -167,11 +167,13 @@ class _Encoder:
         self._words: list[Any] = [0] * (len(HEADER) + phases * len(PHASE))
         self._phases = 0
         self._places: _Places = {}
+        self._used: set[int] = set()
+        """The numbers of the present phase's kernels."""
 
     def add_phase(self, draft: Draft, places: _Places, arena: int, scratch: int) -> Phase:
         (steps, ports), number = draft, self._phases
         slots = {p.region.buffer: (base(Table.CALL, i), 0) for i, p in enumerate(ports, FIRST_SLOT)}
-        self._places, self._phases = places | slots, number + 1
+        self._places, self._phases, self._used = places | slots, number + 1, set()
         at = len(HEADER) + number * len(PHASE)
         self._words[at : at + len(PHASE)] = self._add_records(steps, rounds=1), len(steps)
         pauses = {}
@@ -183,8 +185,8 @@ class _Encoder:
                     len(self.interludes), _number(offset), pinned(tensor.shape), tensor.dtype
                 )
                 self.interludes.append(function)
-        memory = _number(arena), _number(scratch)
-        return Phase(number, len(steps), tuple(map(_slot, ports)), *memory, pauses)
+        memory, kernels = (_number(arena), _number(scratch)), tuple(sorted(self._used))
+        return Phase(number, len(steps), tuple(map(_slot, ports)), *memory, pauses, kernels)
 
     def finish(self, trace: SizeTrace | None, faults: int) -> bytes:
         """Call it last, since all that computes with a size may add a guard to the trace."""
@@ -218,6 +220,7 @@ class _Encoder:
         first = len(self._words)
         for step in steps:
             kernel = self.kernels.setdefault(step.source, len(self.kernels))
+            self._used.add(kernel)
             flags = int(step.flushes), int(bool(step.interlude))
             self._words += (kernel, 0, step.items // rounds, step.grain, *flags)
         for record, step in zip(range(first, len(self._words), len(RECORD)), steps, strict=True):

@@ -17,6 +17,7 @@ from weldnn.jit.compiler import StoredCode
 
 PREPARE, FORWARD, BACKWARD = "prepare", "forward", "backward"
 """The names of the phases. Preparing computes all that follows from the weights alone."""
+_LEAST_SHARED_WORK = 200_000  # operations and bytes
 
 
 class Role(Enum):
@@ -71,6 +72,8 @@ class Phase(NamedTuple):
     """For each thread."""
     pauses: Mapping[int, Pause]
     """By the number of steps that are done by then."""
+    kernels: tuple[int, ...]
+    """The numbers of those that its steps use."""
 
     def positions(self, *roles: Role, is_output: bool = False) -> list[int]:
         """Those of its inputs, or outputs, that have one of these roles."""
@@ -124,6 +127,13 @@ class Plan:
     """The message for each kind of bad data that its kernels can meet."""
     entries: tuple[Entry, ...]
     """Of the forward and the backward phase."""
+
+    @property
+    def is_worth_sharing(self) -> bool:
+        """False if a run is known to take no longer than handing it to other threads."""
+        if self.symbols or not self.entries:  # the entries' figures are for one set of sizes
+            return True
+        return sum(entry.flops + entry.nbytes for entry in self.entries) > _LEAST_SHARED_WORK
 
     def explain(self) -> str:
         rows = [("#", "node", "kernel", "shape", "layout", "types", "fused")]

@@ -37,7 +37,6 @@ if TYPE_CHECKING:  # it needs the kernel language, which a saved plan does not
 # stop. Each turn may have to wait for the GIL, so only runs that can be stopped take many.
 _TIME_SLICE, _STOPPABLE_TIME_SLICE = 250_000_000, 20_000_000
 _SMALL_WORKSPACE = 2**14  # bytes
-_LEAST_SHARED_WORK = 200_000  # operations and bytes: less takes no longer than handing it out
 _BRIEF_RUN = 200e-6  # seconds
 _BYTES_PER_ENTRY = 1024  # about what Python's objects take
 _ALL_STEPS, _NO_WORKSPACE = range(2**62), (np.empty(0, UINT8), 0)
@@ -267,8 +266,7 @@ class Program:
         first = self._words[len(HEADER) + phase.number * len(PHASE) + PHASE.first_record]
         records = self._words[first : first + phase.steps * len(RECORD)].reshape(-1, len(RECORD))
         is_parallel = bool((records[:, RECORD.items] > records[:, RECORD.grain]).any())
-        if self.plan.entries and not self.plan.symbols:  # its figures are for these very sizes
-            is_parallel &= sum(e.flops + e.nbytes for e in self.plan.entries) > _LEAST_SHARED_WORK
+        is_parallel &= self.plan.is_worth_sharing
         arena, scratch = self._sized([phase.arena_bytes, phase.scratch_bytes])
         is_plain = not (is_parallel or phase.pauses or self.plan.faults)
         is_small = is_plain and arena + scratch <= _SMALL_WORKSPACE

@@ -26,6 +26,7 @@ from weldnn.core.dtype import DType, bfloat16
 from weldnn.core.errors import WeldnnError, printable
 from weldnn.core.sizes.symbolic import pinned
 from weldnn.core.sizes.trace import SizeTrace
+from weldnn.core.target import Target
 from weldnn.core.verbose import log_primitive
 from weldnn.runtime import Program, planning_target
 from weldnn.runtime.assembly import Assembly
@@ -141,6 +142,10 @@ class Plans(PlanCache):
         tensors = self.run(tensors, remember=remember)
         return [tensors[name] for name in names]
 
+    def first_request(self, tensors: Tensors) -> Request:
+        """What the model's inputs ask of its first partition."""
+        return Request(tensors, self._start.rest, self._determining)
+
     def evict(self) -> None:
         super().evict()
         self._repeats = {}
@@ -229,7 +234,7 @@ class Plans(PlanCache):
         with self._planning, self._saved.recording() if self._saved else nullcontext():
             trace = SizeTrace()
             try:
-                graph, partition, assembly = self._build(before.rest, request, trace)
+                graph, partition, assembly = self.build(request, trace)
                 before.fixed_by |= trace.pinned_by
             except WeldnnError as error:
                 if not trace.rows:
@@ -237,7 +242,7 @@ class Plans(PlanCache):
                 # Plain numbers either give the error that the user should see, or a plan for them.
                 trace.close()
                 trace = SizeTrace()
-                graph, partition, assembly = self._build(before.rest, request, trace, pins=True)
+                graph, partition, assembly = self.build(request, trace, pins=True)
                 before.fixed_by[f"this reason: {error}"] = None
                 log_primitive("# sizes are fixed", f"as symbols they gave {error!r}")
             finally:
@@ -261,9 +266,15 @@ class Plans(PlanCache):
             planned.progress = self._progresses.get(rest.key, lambda: Progress(rest, plans, nbytes))
         return planned
 
-    def _build(
-        self, rest: Continuation, request: Request, trace: SizeTrace, *, pins: bool = False
+    def build(
+        self,
+        request: Request,
+        trace: SizeTrace,
+        *,
+        pins: bool = False,
+        target: Target | None = None,
     ) -> tuple[Graph, Partition, Assembly]:
+        """Plan for a request, and neither load nor keep the plan. `pins` fixes its open sizes."""
         # A saved plan needs no compiler, whose import would take longer than all the rest.
         import_whole("weldnn.graph.passes.bfloat16")
         import_whole("weldnn.graph.plan.planner")
@@ -271,7 +282,7 @@ class Plans(PlanCache):
         from weldnn.graph.plan.planner import PlanOptions, plan_graph
 
         given = request.stand_ins(trace, pins=pins)
-        graph, partition = rest.build(given)
+        graph, partition = request.rest.build(given)
         if self._precision == bfloat16():
             graph = permit_bfloat16(graph)
         trace.finds_constants = False
@@ -283,6 +294,7 @@ class Plans(PlanCache):
             trace=trace,
             disabled=self._disabled,
             store=self._store,
+            target=target,
         )
         return graph, partition, plan_graph(graph, options)
 

@@ -10,7 +10,8 @@ from weldnn.core.dtype import DType
 from weldnn.core.sizes.trace import SizeTrace
 from weldnn.runtime.regions import dense_strides, strides_in_order
 
-_LEAST_FULL_SIDE = 112
+LEAST_FULL_SIDE = 112
+"""Images with a shorter side may get plans of their own."""
 _MOST_OPEN_ELEMENTS = 32
 
 Sketch = tuple[Shape, DType, Shape, Array | None]
@@ -24,7 +25,7 @@ class Request:
     """
 
     def __init__(self, tensors: Tensors, rest: Continuation, determining: frozenset[str]) -> None:
-        self.tensors, self._rest, self._determining = tensors, rest, determining
+        self.tensors, self.rest, self._determining = tensors, rest, determining
         self.sketches: dict[str, Sketch | None] = {}
         """Enough to plan for the tensors again, without keeping them. None for what is no array."""
         form: list[Hashable] = [self._small_axes()]
@@ -66,13 +67,13 @@ class Request:
                 elements = np.array([*map(symbol, array.flat)], object)
                 given[name] = OpenTensor(array.shape, array.dtype, elements.reshape(array.shape))
             elif not determines_shapes(self._determining, name, array):
-                axes, sizes = self._rest.open_axes.get(name, ()), enumerate(array.shape)
+                axes, sizes = self.rest.open_axes.get(name, ()), enumerate(array.shape)
                 shape = tuple(symbol(size, a) if a in axes else size for a, size in sizes)
                 given[name] = OpenTensor(shape, array.dtype) if axes else array
         return given
 
     def _holds_sizes(self, name: str, array: Array) -> bool:
-        if name in self._rest.sizes:
+        if name in self.rest.sizes:
             return True
         is_whole = name in self._determining and array.dtype.kind == "i"
         is_short = is_whole and array.size <= _MOST_OPEN_ELEMENTS
@@ -85,11 +86,11 @@ class Request:
         """
         images = [
             {axis: size for axis, size in enumerate(shape) if axis and axis in axes}
-            for name, axes in self._rest.open_axes.items()
+            for name, axes in self.rest.open_axes.items()
             if len(axes) > 1 and len(shape := getattr(self.tensors.get(name), "shape", ())) > 3
         ]
         sides = max(images, key=lambda image: (len(image) > 1, sum(image.values())), default={})
-        small = tuple(axis for axis, size in sides.items() if size < _LEAST_FULL_SIDE)
+        small = tuple(axis for axis, size in sides.items() if size < LEAST_FULL_SIDE)
         if len(sides) < 2 or (height := [*sides][-2]) not in small:
             return ()
         return small if len(small) == len(sides) else (height,)

@@ -63,6 +63,8 @@ class Partition:
     """A line for each operation that `finish` computes."""
     following: Continuation | None = None
     nbytes: int = 0
+    needs_python: str = ""
+    """The first node that the graph cannot complete, and why. It is empty if there is none."""
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ from typing import Any
 from weldnn.core.sizes.size import UNBOUNDED, Opcode, Probes, Size
 
 _LONG = 4096
+CLASS_STARTS = 1, 2, _LONG
+"""The sizes at which `size_class` changes."""
 _SMALL_SIDE = 64
 _BATCH, _SIDE, _LENGTH = Probes(3, 8, 61), Probes(65, 320, 1535), Probes(8193, 48000, 393215)
 """However often a side is halved, rounding up or down, it is odd at one and even at another."""

@@ -17,7 +17,10 @@ from weldnn.core.target import KIB
 
 _CLOCK_MONOTONIC = 1
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
-_ARM_FEATURES = {"dotprod": (_AT_HWCAP, 20), "bf16": (_AT_HWCAP2, 14)}
+ARM_FEATURES = {"dotprod": (_AT_HWCAP, 20), "bf16": (_AT_HWCAP2, 14)}
+"""Each one's word of `getauxval`, and its bit."""
+AMX_REQUEST = 158, 0x1023, 18
+"""The system call `arch_prctl`, with ARCH_REQ_XCOMP_PERM for AMX's tile data."""
 _CPUS = Path("/sys/devices/system/cpu")
 _PINNING_VARIABLES = {"OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"}
 
@@ -49,7 +52,7 @@ class Linux(Posix):
 
     def arm_features(self) -> set[str]:
         read = self.libc.getauxval
-        return {name for name, (word, bit) in _ARM_FEATURES.items() if read(word) >> bit & 1}
+        return {name for name, (word, bit) in ARM_FEATURES.items() if read(word) >> bit & 1}
 
     def cache_folder(self) -> str:
         return f"{os.environ.get('XDG_CACHE_HOME', '').strip() or '~/.cache'}/weldnn"
@@ -66,8 +69,7 @@ class Linux(Posix):
 
     def request_amx(self) -> bool:
         """Linux kills a process that uses AMX without this request."""
-        arch_prctl, request_permission, tile_data = 158, 0x1023, 18
-        return not self.libc.syscall(arch_prctl, request_permission, tile_data)
+        return not self.libc.syscall(*AMX_REQUEST)
 
     def start_threads(self, threads: Sequence[Thread], code: int, arguments: Sequence[int]) -> None:
         super().start_threads(threads, code, arguments)

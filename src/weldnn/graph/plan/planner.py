@@ -7,6 +7,7 @@ from typing import Any
 from weldnn.core.arrays import Shape
 from weldnn.core.sizes.symbolic import is_open
 from weldnn.core.sizes.trace import SizeTrace, attributing
+from weldnn.core.target import Target
 from weldnn.graph.autodiff.joint import Joint, differentiate
 from weldnn.graph.ir import Graph, Node, Value
 from weldnn.graph.lowering import KernelOp, Lowering
@@ -31,7 +32,7 @@ _Results = Sequence[tuple[Value, Region]]
 
 @dataclass(frozen=True, kw_only=True)
 class PlanOptions:
-    """What a plan depends on besides its graph and the target. All of these combine."""
+    """What a plan depends on besides its graph. All of these combine."""
 
     input_strides: Sequence[Shape] | None = None
     output_strides: Sequence[Shape] | None = None
@@ -49,6 +50,8 @@ class PlanOptions:
     is_scheduled: bool = False
     """Whether the graph has its schedules already, and is to be lowered without any pass."""
     store: Store = shared_store
+    target: Target | None = None
+    """By default, the one that a run from here would have."""
 
 
 def load_graph(graph: Graph, recycler: Recycler = shared_recycler, **options: Any) -> Program:
@@ -59,10 +62,8 @@ def load_graph(graph: Graph, recycler: Recycler = shared_recycler, **options: An
 
 def plan_graph(graph: Graph, options: PlanOptions) -> Assembly:
     """This compiles and runs nothing."""
-    lowering, disabled = (
-        Lowering(planning_target(), options.store, options.disabled),
-        options.disabled,
-    )
+    disabled = options.disabled
+    lowering = Lowering(options.target or planning_target(), options.store, disabled)
     inputs = _ports(graph.inputs, options.input_strides, options.weights, is_output=False)
     outputs = _ports(graph.outputs, options.output_strides, (), is_output=True)
     joint = Joint(graph, [], [])

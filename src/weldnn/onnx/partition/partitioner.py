@@ -3,7 +3,7 @@
 import hashlib
 import pickle
 import warnings
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from inspect import currentframe
@@ -282,7 +282,18 @@ class Partitioner:
             following,
             _BYTES_PER_NAME * len(read)
             + sum(getattr(array, "nbytes", 0) for array in folded.values()),
+            next(_reasons_for_python(translator, operations), ""),
         )
+
+
+def _reasons_for_python(translator: Translator, operations: list[Operation]) -> Iterator[str]:
+    for operation, reason in translator.fallbacks.items():
+        yield f"{operation} runs in Python: {reason}"
+    for operation in with_branches(operations) if translator.to_trim else ():
+        if not translator.to_trim.keys().isdisjoint(operation.outputs):
+            yield f"{operation} has a result whose size depends on the data"
+    for operation in translator.deferred:
+        yield f"{operation} takes a shape or a branch from the data"
 
 
 def _callers_stacklevel() -> int:
