@@ -33,8 +33,15 @@ def spelled(cut):
 
 
 def test_a_node_runs_in_the_earliest_turn_that_its_inputs_allow():
-    text = "x passive, a known x, u unknown a, b known u, c known x, v unknown x, d known b c v"
+    text = "x passive, a known x, u unknown a, b known u, c known a, v unknown x, d known b c v"
     assert spelled(cutter(text, "d")) == "xv AC u BD"
+
+
+def test_a_whole_branch_waits_for_the_turn_that_reads_it():
+    text = "x passive, t passive, a known x, v view a, b known v, e known t, u unknown e, "
+    assert spelled(cutter(text + "c known b u", "c")) == "xt E u ABC"
+    assert spelled(cutter(text + "c known u, w unknown b c", "w")) == "xt E u ABC w"
+    assert spelled(cutter(text + "c known b u", "c", draws="a")) == "xt ABE u C"
 
 
 def test_one_of_several_results_stays_with_its_operator():

@@ -1,7 +1,9 @@
 """Cuts a framework's graph into turns, which the framework and weldnn take alternately.
 
-Each node runs in the earliest turn that its inputs allow. Views belong to no turn: each side makes
-those that it reads, so a view that the caller gets is a true view.
+Each node runs in the earliest turn that its inputs allow, but a whole branch of weldnn's nodes
+waits for the turn that first reads it. So a side input that needs the framework, such as a
+diffusion model's time embedding, does not cut the main branch in two. Views belong to no turn: each
+side makes those that it reads, so a view that the caller gets is a true view.
 
 To a framework's autograd a segment is one node, which runs once and has no inside. So in training,
 weldnn's turn is cut into segments whose nodes all take their gradients from the same results. Then
@@ -90,13 +92,23 @@ class Cutter(Generic[N]):
     def _nodes_by_place(self) -> dict[int, dict[int, list[N]]]:
         """By turn and then by piece. The framework has the even turns, each of one piece."""
         origins = self._gradient_origins()
+        earliest = {node: turn for node, (turn, _) in self._places(origins, {}).items()}
+        nodes: dict[int, dict[int, list[N]]] = defaultdict(lambda: defaultdict(list))
+        for node, (turn, piece) in self._places(origins, self._postponed(earliest)).items():
+            if self._facts[node].kind is not Kind.VIEW:
+                nodes[turn][piece].append(node)
+        return nodes
+
+    def _places(
+        self, origins: Mapping[N, frozenset[N]], least_turns: Mapping[N, int]
+    ) -> dict[N, tuple[int, int]]:
+        """The earliest turn and piece of each node."""
         places: dict[N, tuple[int, int]] = {}
         origins_at: dict[tuple[int, int], frozenset[N]] = {}
         latest: dict[str, tuple[int, int]] = {}
-        nodes: dict[int, dict[int, list[N]]] = defaultdict(lambda: defaultdict(list))
         for node, (kind, sources, _, sequences) in self._facts.items():
             earlier = [places[x] for x in sources] + [latest[s] for s in sequences if s in latest]
-            turn, piece = max(earlier, default=(0, 0))
+            turn, piece = max([(least_turns.get(node, 0), 0), *earlier])
             if kind is Kind.UNKNOWN:
                 turn, piece = turn + turn % 2, 0
             elif kind is Kind.KNOWN:
@@ -106,9 +118,28 @@ class Cutter(Generic[N]):
                     piece += 1
             places[node] = turn, piece
             latest |= dict.fromkeys(sequences, places[node])
-            if kind is not Kind.VIEW:
-                nodes[turn][piece].append(node)
-        return nodes
+        return places
+
+    def _postponed(self, earliest: Mapping[N, int]) -> dict[N, int]:
+        """The turns, once each branch has moved to weldnn's last turn before it is read."""
+        turns, seen = dict(earliest), set[N]()
+        for first in sorted(earliest, key=earliest.__getitem__, reverse=True):
+            if first in seen or earliest[first] % 2 == 0:
+                continue
+            seen |= (branch := self._branch(first, earliest))
+            readers = {reader for node in branch for reader in self._readers[node]} - branch
+            if readers and not any(self._facts[node].sequences for node in branch):
+                turns |= dict.fromkeys(branch, (min(turns[x] for x in readers) - 1) | 1)
+        return turns
+
+    def _branch(self, first: N, turns: Mapping[N, int]) -> set[N]:
+        """The nodes that are connected to this one within its turn."""
+        branch, pending = {first}, [first]
+        for node in pending:
+            neighbours = {*self._facts[node].sources, *self._readers[node]} - branch
+            pending += (own := [x for x in neighbours if turns[x] == turns[first]])
+            branch.update(own)
+        return branch
 
     def _gradient_origins(self) -> dict[N, frozenset[N]]:
         """For each node that needs a gradient, the results from which one can flow back to it."""
