@@ -64,6 +64,25 @@ def test_winograd_gradients(target, algorithm, monkeypatch, capsys):
         assert "Winograd F" in data or "stride" in data
 
 
+def test_winograd_weight_gradient_of_volumes(target, monkeypatch, capsys):
+    """Sparse operands fail the check, so the direct repair runs too."""
+    monkeypatch.setenv("WELDNN_VERBOSE", "1")
+    rng = np.random.default_rng(target.lanes)
+    cases = [(21, 3, {}, 1), (72, 2, {"dilation": 2}, 0.02), (16, 3, {"stride": (2, 1, 1)}, 1)]
+    for inputs, planes, options, density in cases:
+        options |= {"padding": rng.integers(0, 3, (3, 2)).tolist()}
+        shapes = (2, inputs, 6, 9, 11), (20, inputs, planes, 3, 3)
+        dy, x, weight = random_arrays(rng, signed, *shapes, options)
+        dy, x = (guarded(image * (rng.random(image.shape) < density)) for image in (dy, x))
+        actual = weldnn.conv_backward(
+            dy, x, weight, algorithm="winograd_f4", only="dweight", **options
+        ).dweight
+        expected = conv_weight_gradient(dy, x, window_of(x, weight, **options))
+        assert_close(actual, expected)
+        assert not actual[expected == 0].any()
+        assert "Winograd F" in capsys.readouterr().err
+
+
 def test_winograd_weight_gradient_with_every_overhang_of_its_tiles():
     rng, options = np.random.default_rng(0), {"padding": 1}
     for size in np.ndindex(7, 7):

@@ -78,7 +78,7 @@ class Winograd(ImageSchedule):
         (src, packed, epilogue, dst), window, steps = operands, self.problem.window, []
         if window.rank < 3:
             return self.steps_from([InputPart(src)], operands)
-        firsts = [z * window.dilation[0] - window.before[0] for z in range(_planes(window))]
+        firsts = [z * window.dilation[0] - window.before[0] for z in range(filter_planes(window))]
         for n in range(self.problem.batch):
             sources = [InputPart(src[n], planes=(window.stride[0], first)) for first in firsts]
             volume = ConvOperands(src[n], packed, epilogue.with_add(itemgetter(n)), dst[n])
@@ -107,7 +107,7 @@ class Winograd(ImageSchedule):
         by, parts = choose_split(problem, self.product, typical(count), self.target)
         block_tiles = self.product.block_tiles(count, parts)
         blocks = ceil_div(count, block_tiles)
-        depth = problem.in_channels * _planes(problem.window)
+        depth = problem.in_channels * filter_planes(problem.window)
         repeats = by is SplitBy.SLICE and known(blocks) == 1 and self._repeats_transform()
         dtype, private = self.product.dot.inputs, by is SplitBy.BLOCK or repeats
         inputs = transformed_tiles(blocks, self.axes, block_tiles, depth, dtype, private=private)
@@ -268,7 +268,7 @@ def with_tiles_of(
         weight_bytes = math.prod(product.packing.shape) * dot.weights.itemsize
         streaming = weight_bytes / target.costs.cold_bytes
         input_lines = ceil_div(problem.in_channels * dot.inputs.itemsize, CACHE_LINE) + 1
-        lines = _planes(problem.window) * input_lines
+        lines = filter_planes(problem.window) * input_lines
         lines += ceil_div(math.prod(product.slices), LINE_FLOATS) + problem.groups
         lines *= 1 + (problem.groups > 1)  # few panels read a line, so its latency is not hidden
         transforming = tiles * tall.size * wide.size * lines * target.costs.transform
@@ -342,6 +342,6 @@ def planar_image(image: Region) -> Region:
     return image if image.rank == 4 else image.new_axis(1)
 
 
-def _planes(window: Window) -> int:
+def filter_planes(window: Window) -> int:
     """The number of 2-D filters that this one consists of."""
     return math.prod(window.kernel[:-2])

@@ -1,19 +1,23 @@
 """The weight gradient by Winograd's method: `Gᵀ Σ (A dy) ⊙ (Bᵀ x)` along each axis.
 
-The sum runs over all tiles of all images, so the output transform is done only once.
+The sum runs over all tiles of all images, so the output transform is done only once. In a
+volume the images are its planes, and the planes of the filter count as further inputs.
 """
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from itertools import product
 from operator import or_
+from typing import Any, NamedTuple
 
 from weldnn.core.conv import ConvProblem
 from weldnn.core.integers import ceil_div, round_up
 from weldnn.core.target import LINE_FLOATS, Target
 from weldnn.jit import F32, I64, Index, Kernel, Value, View, maximum, minimum
+from weldnn.jit.kernel import unravel
+from weldnn.jit.values import as_value
 from weldnn.kernels.common.prefetch import Lookahead
 from weldnn.kernels.common.schedule import Algorithm, Declined, GradientSchedule
 from weldnn.kernels.common.windows import padding_run
@@ -36,6 +40,7 @@ from weldnn.kernels.movement.adjacent import with_adjacent_channels
 from weldnn.kernels.winograd import checks
 from weldnn.kernels.winograd.forward import (
     Winograd,
+    filter_planes,
     planar_image,
     planar_window,
     tile_grid,
@@ -48,6 +53,38 @@ from weldnn.kernels.winograd.recompute_gradient import Failures
 from weldnn.kernels.winograd.tiles import CHANNELS_AT_ONCE, Patch, Tiles, channel_runs
 from weldnn.runtime import Region, Step, kernel
 
+_Place = tuple[Index, Index, Value, Value]
+"""A tile's volume and plane, and its first row and column, in dy."""
+
+
+class Planes(NamedTuple):
+    """How a filter's planes meet those of a volume."""
+
+    dilation: Index
+    before: Index
+
+
+class _Run(NamedTuple):
+    """Adjacent input channels under one plane of the filter, and their place in a block."""
+
+    plane: Index
+    channel: Index
+    column: Index
+    length: Index
+
+
+def _runs(k: Kernel, block: SumBlock, channels: Index, planes: Planes | None) -> Iterator[_Run]:
+    """The runs of a block's columns. In a volume, each plane's start at a whole vector."""
+    if not planes:
+        for first, length in channel_runs(k, block.columns):
+            yield _Run(0, block.left + first, first, length)
+        return
+    pitch, right = (channels + k.lanes - 1) // k.lanes * k.lanes, block.left + block.columns
+    for plane in k.loop(block.left // pitch, (right + pitch - 1) // pitch, never_empty=True):
+        left = maximum(plane * pitch, block.left)
+        for first, length in channel_runs(k, minimum(plane * pitch + channels, right) - left):
+            yield _Run(plane, left + first - plane * pitch, left + first - block.left, length)
+
 
 @kernel
 def sum_winograd_gradient(
@@ -59,6 +96,7 @@ def sum_winograd_gradient(
     tiles: Tiles,
     before: tuple[Value, Value],
     margins: tuple[Value, Value],
+    planes: Planes | None,
     factors: View,
     vectors: View,
     sums: View,
@@ -70,64 +108,84 @@ def sum_winograd_gradient(
 ) -> None:
     """An item is (share, *block). The tiles start `margins` before the first pixel of dy.
 
-    dy, x:            [image, y, x, channel]
-    dst:              [share, output, y, x, input]
+    dy, x:            [volume, plane, y, x, channel]. Without `planes`, each volume has just one.
+    dst:              [share, output, plane, y, x, input]
     factors, vectors: [row, column, tile in chunk, channel in block]: dy and x, transformed
     sums:             [row, column, output in block, input in block]
     """
     tall, wide = axes
-    shares, outputs, _, _, channels = dst.shape
-    positions, (images, rows, columns) = tall.size * wide.size, tiles.grid
+    shares, outputs, depth, _, _, channels = dst.shape
+    columns = _columns(depth, channels, k.lanes) if planes else channels
+    positions, count = tall.size * wide.size, math.prod(tiles.grid)
     half = k.local(tall.size, max(wide.span, wide.size), CHANNELS_AT_ONCE, element=sums.element)
     filled = k.local(tall.size, wide.size, element=I64)
     failures = Failures(k, axes)
     dy_matrices = [_transposed(axis.output_matrix) for axis in axes]
+    x_matrices = [axis.input_matrix for axis in axes]
 
-    def patches(
-        row: Value, column: Value, start: Value, stop: Value
-    ) -> Iterator[tuple[Patch, Patch]]:
-        """Yield the patches of dy and x for a range of tiles, from the channels given."""
+    def places(start: Value, stop: Value) -> Iterator[_Place]:
         for _, image, down, across in tiles.between(k, start, stop, axes):
-            top, left = down - margins[0], across - margins[1]
-            gradients = Patch(dy[image, :, :, row:], (top, left), tiles.dilation, zeros)
-            origin = top - before[0], left - before[1]
-            inputs = Patch(x[image, :, :, column:], origin, tiles.dilation, zeros)
-            yield gradients, inputs
+            volume, plane = unravel(image, dy.shape[:2]) if planes else (image, 0)
+            yield volume, plane, down - margins[0], across - margins[1]
+
+    def gradients(place: _Place, output: Index) -> Patch:
+        volume, plane, top, left = place
+        return Patch(dy[volume, plane, :, :, output:], (top, left), tiles.dilation, zeros)
+
+    def cells(place: _Place, run: _Run) -> Patch:
+        volume, plane, top, left = place
+        plane = as_value(plane + run.plane * planes.dilation - planes.before) if planes else 0
+        is_real = plane.within(x.shape[1]) if isinstance(plane, Value) else True
+        image, corner = x[volume, plane, :, :, run.channel :], (top - before[0], left - before[1])
+        return Patch(image, corner, tiles.dilation, zeros, is_real=is_real)
 
     for share, down, across in k.work(shares, *blocking.blocks):
-        block = SumBlock(k, blocking, tiling, (down, across), (outputs, channels))
-        target = dst[share, block.top :, :, :, block.left :]
-        for chunk in chunks(k, blocking, share, images * rows * columns):
+        block = SumBlock(k, blocking, tiling, (down, across), (outputs, columns))
+        target, runs = dst[share, block.top :], partial(_runs, k, block, channels, planes)
+        for chunk in chunks(k, blocking, share, count):
             for at in k.grid(filled.shape):
                 filled[at].store(0)
-            for gradients, cells in patches(block.top, block.left, chunk.start, chunk.stop):
-                _transform_patch(k, dy_matrices, gradients, half, factors, filled, block.rows)
-                matrices = [axis.input_matrix for axis in axes]
-                _transform_patch(k, matrices, cells, half, vectors, filled, block.columns)
-                _count_terms(filled, gradients, dy_matrices)
+            for place in places(chunk.start, chunk.stop):
+                for first, length in channel_runs(k, block.rows):
+                    patch, own = gradients(place, block.top + first), factors[:, :, :, first:]
+                    _transform_patch(k, dy_matrices, patch, half, own, filled, length)
+                for run in runs():
+                    patch, own = cells(place, run), vectors[:, :, :, run.column :]
+                    _transform_patch(k, x_matrices, patch, half, own, filled, run.length)
+                _count_terms(filled, gradients(place, 0), dy_matrices)
             ahead = Lookahead(k, lines)
-            for gradients, cells in patches(block.top, block.left, chunk.stop, chunk.next_stop):
-                _prefetch_patch(k, ahead, gradients, [range(a.outputs) for a in axes], block.rows)
+            for place in places(chunk.stop, chunk.next_stop):
+                whole = [range(a.outputs) for a in axes]
+                _prefetch_patch(k, ahead, gradients(place, block.top), whole, block.rows)
                 fresh = [range(a.taps - 1, a.span) for a in axes]  # earlier tiles read the rest
-                _prefetch_patch(k, ahead, cells, fresh, block.columns)
+                for run in runs():
+                    _prefetch_patch(k, ahead, cells(place, run), fresh, run.length)
             with k.when(chunk.is_last):
-                for row in k.loop(block.rows):
-                    for tap in k.grid(dst.shape[2:4], 0, tall.taps * wide.taps):
-                        ahead.add(target[row, *tap], block.columns)
+                for run in runs():
+                    for row, *tap in k.grid((block.rows, tall.taps, wide.taps)):
+                        ahead.add(target[row, run.plane, *tap, run.channel :], run.length)
             ahead.spread(positions * block.iterations(chunk.terms))
             for at in k.grid(sums.shape[:2], 0, positions):
                 side = factor_rows(factors[at])
                 terms = maximum(filled[at].scalar(), 1)  # an uncounted term is zero
                 block.add_products(side, vectors[at], sums[at], terms, chunk.is_first, ahead)
         start, stop = share * blocking.share, (share + 1) * blocking.share
-        for first, run in channel_runs(k, block.columns):
+        for run in runs():
             for top in k.loop(0, block.rows, failures.outputs, never_empty=True):
                 group = slice(top, minimum(top + failures.outputs, block.rows))
-                filters = target[group, :, :, first : first + run]
-                _transform_back(k, axes, sums[:, :, group, first:], half, filters, failures)
-                for c in k.loop(0, run, k.lanes, never_empty=True):
-                    own = patches(block.top + top, block.left + first, start, stop)
-                    failures.repair(c, own, filters)
+                filters = target[group, run.plane, :, :, run.channel : run.channel + run.length]
+                _transform_back(k, axes, sums[:, :, group, run.column :], half, filters, failures)
+                for c in k.loop(0, run.length, k.lanes, never_empty=True):
+                    pairs = (
+                        (gradients(place, block.top + top), cells(place, run))
+                        for place in places(start, stop)
+                    )
+                    failures.repair(c, pairs, filters)
+
+
+def _columns(planes: Index, channels: Index, lanes: int) -> Any:
+    """The columns of the sums: each plane's input channels, all but the last in whole vectors."""
+    return (planes - 1) * ((channels + lanes - 1) // lanes * lanes) + channels
 
 
 def _count_terms(filled: View, gradients: Patch, matrices: Sequence[Matrix]) -> None:
@@ -168,19 +226,16 @@ def _transform_patch(
 ) -> None:
     """`target[:, :, filled] = down @ patch @ acrossᵀ`, with zeros up to the end of a vector."""
     down, across = matrices
-    for first, run in channel_runs(k, channels):
-        for j in k.loop(len(across[0])):
-            column = [patch.cell(i, j, first) for i in range(len(down[0]))]
-            for c, count in k.vectors(run):
-                _store_all(
-                    transform(down, [pixel[c].load(count) for pixel in column]), half[:, j, c]
-                )
-        for i in k.loop(len(down)):
-            places = [target[i, j, filled[i, j].scalar(), first:] for j in range(len(across))]
-            for c in k.loop(0, run, k.lanes, never_empty=True):
-                row = [half[i, j, c].load() for j in range(len(across[0]))]
-                for place, value in zip(places, transform(across, row), strict=True):
-                    place[c].store(value)
+    for j in k.loop(len(across[0])):
+        column = [patch.cell(i, j) for i in range(len(down[0]))]
+        for c, count in k.vectors(channels):
+            _store_all(transform(down, [pixel[c].load(count) for pixel in column]), half[:, j, c])
+    for i in k.loop(len(down)):
+        places = [target[i, j, filled[i, j].scalar()] for j in range(len(across))]
+        for c in k.loop(0, channels, k.lanes, never_empty=True):
+            row = [half[i, j, c].load() for j in range(len(across[0]))]
+            for place, value in zip(places, transform(across, row), strict=True):
+                place[c].store(value)
 
 
 def _transform_back(
@@ -233,13 +288,19 @@ class WinogradGradient(GradientSchedule):
 
     @property
     def grid(self) -> tuple[int, int, int]:
-        return tile_grid(self.problem.batch, planar_window(self.problem.window), self.axes)
+        images = math.prod((self.problem.batch, *self.problem.window.output[:-2]))
+        return tile_grid(images, planar_window(self.problem.window), self.axes)
+
+    @property
+    def columns(self) -> int:
+        planes = filter_planes(self.problem.window)
+        return int(_columns(planes, self.problem.in_channels, self.target.lanes))
 
     @property
     def cycles(self) -> float:
         """The estimated time on one core. Each block transforms its own channels."""
         problem, target, (tall, wide) = self.problem, self.target, self.axes
-        tiles, outputs, inputs = math.prod(self.grid), problem.out_channels, problem.in_channels
+        tiles, outputs, inputs = math.prod(self.grid), problem.out_channels, self.columns
         multiplying = tiles * outputs * ceil_div(inputs, target.lanes) / target.costs.fma_rate
         input_lines = 2 + ceil_div(inputs, LINE_FLOATS) * ceil_div(outputs, _LIMITS.rows)
         input_lines += ceil_div(outputs, LINE_FLOATS) * ceil_div(inputs, _LIMITS.columns)
@@ -248,8 +309,8 @@ class WinogradGradient(GradientSchedule):
 
     def steps(self, dy: Region, x: Region, dst: Region) -> list[Step]:
         axes, target, window = self.axes, self.target, planar_window(self.problem.window)
-        outputs, inputs = self.problem.weight_shape[:2]
-        split = split_sum(math.prod(self.grid), outputs, inputs, 1, _LIMITS, target)
+        (outputs, inputs), whole = self.problem.weight_shape[:2], self.problem.window
+        split = split_sum(math.prod(self.grid), outputs, self.columns, 1, _LIMITS, target)
         steps: list[Step] = []
         images = [with_adjacent_channels(image, steps, target) for image in (dy, x)]
         positions = [axis.size for axis in axes]
@@ -260,23 +321,27 @@ class WinogradGradient(GradientSchedule):
 
         def make_step(shares: Region) -> Step:
             step = sum_winograd_gradient(
-                *map(planar_image, images),
+                *(
+                    image if image.rank == 5 else planar_image(image).new_axis(1)
+                    for image in images
+                ),
                 shares,
                 split.blocking,
                 Tiles(self.grid, (window.dilation[0], window.dilation[1])),
                 window.before,
                 margins,
+                Planes(whole.dilation[0], whole.before[0]) if whole.rank == 3 else None,
                 spread_scratch(*positions, split.chunk, round_up(split.block_rows, target.lanes)),
                 spread_scratch(*positions, split.chunk, split.block_columns),
                 spread_scratch(*positions, split.block_rows, split.block_columns),
-                lookahead_table(split, pixels, taps=window.taps),
+                lookahead_table(split, pixels, runs=filter_planes(whole) - 1, taps=whole.taps),
                 padding_run(CHANNELS_AT_ONCE),
                 axes=axes,
                 tiling=split.tiling,
             )
             return step.over(split.items, cycles=self.cycles / split.items)
 
-        shape = (outputs, *window.kernel, inputs)
+        shape = (outputs, filter_planes(whole), *window.kernel, inputs)
         return steps + summed_shares(make_step, split.shares, shape, dst.move_axis(1, -1), target)
 
 
@@ -284,8 +349,8 @@ def schedule_winograd_gradient(
     problem: ConvProblem, target: Target, algorithm: Algorithm
 ) -> WinogradGradient | Declined:
     """The quickest of the tiles that the forward pass accepts, if it beats the direct gradient."""
-    if max(problem.window.stride, default=1) > 1 or problem.groups > 1 or problem.window.rank > 2:
-        return Declined("it takes stride 1, one group and up to two spatial axes")
+    if max(problem.window.stride, default=1) > 1 or problem.groups > 1:
+        return Declined("it takes stride 1 and one group")
     tilings = [with_tiles_of(outputs, problem, target) for outputs in algorithm.tiles]
     accepted = [
         WinogradGradient(problem, target, t.axes) for t in tilings if isinstance(t, Winograd)
