@@ -18,7 +18,7 @@ import weldnn.torch
 from tests.eager import Of, compiled, fresh_compiler, unsettled  # noqa: F401
 from tests.support import assert_close, guarded, signed
 from weldnn.core.window import make_window
-from weldnn.graph.fusion.slices import can_slice, slices_of_inputs
+from weldnn.graph.fusion.slices import Slicing, can_slice
 from weldnn.jit.host import active_target, using_target
 from weldnn.reference.gradients import conv_transpose, conv_weight_gradient
 
@@ -195,7 +195,9 @@ def test_gradients_of_slices_add_up(kernel, stride, dilation, before, after, ext
     rng = np.random.default_rng(0)
     x, dy, weight = (signed(rng, 1, 1, n) for n in (size, *window.output, kernel))
     dx, dweight = [], 0
-    for inputs, outputs, part in slices_of_inputs(window, rows):
+    slicing = Slicing(window, rows, backward=True)
+    for reads, writes, part in map(slicing.slice, range(slicing.count)):
+        inputs, outputs = (range(span.start, span.stop) for span in (writes, reads))
         assert part.output == (len(outputs),)
         assert outputs
         assert min(*part.before, *part.after) >= 0

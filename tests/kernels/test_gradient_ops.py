@@ -110,7 +110,7 @@ def test_weight_gradient_band_by_band(target, groups, kernel, stride):
     for rows in (range(2), range(2, window.output[0])):
         inputs, band = window.band(Span(rows.start, len(rows)))
         images = dy[:, rows.start : rows.stop], x[:, inputs.start : inputs.stop]
-        steps.append(schedule.band_step(GradientBand(band, *images, not steps, images), sums))
+        steps.append(schedule.band_step(GradientBand(band, *images, len(steps), images), sums))
     Program([fuse([steps], 3), *schedule.finish_steps(sums, constant(actual))]).run()
     np.testing.assert_array_equal(actual, expected)
 

@@ -36,7 +36,10 @@ class TapRule(NamedTuple):
         return {"linear": 2, "cubic": 4}.get(self.mode, 1)
 
 
-OPEN_COORDINATES = "align_corners", "asymmetric", "half_pixel", "pytorch_half_pixel"
+OPEN_COORDINATES = (
+    *("align_corners", "asymmetric", "half_pixel", "pytorch_half_pixel"),
+    *("pytorch_nearest", "pytorch_nearest_exact"),
+)
 
 
 class AxisResize(NamedTuple):

@@ -7,6 +7,7 @@ from weldnn.core.activation import Activation
 from weldnn.core.arrays import Shape
 from weldnn.core.conv import ConvProblem, check_result, describe_conv
 from weldnn.core.errors import ArgumentError
+from weldnn.core.integers import ceil_div
 from weldnn.core.sizes.symbolic import Span, at_least, at_most
 from weldnn.core.window import (
     Padding,
@@ -96,17 +97,22 @@ class Phase(NamedTuple):
 
 
 def phases(window: Window, axis: int) -> list[Phase]:
-    """The phases along an axis, ordered by first cell. A cell in no phase has a zero gradient."""
-    size, kernel, stride, dilation, before, _ = (field[axis] for field in window)
-    common = math.gcd(stride, dilation)
-    found = []
-    for first_tap in range(min(kernel, stride // common)):
-        taps = range(first_tap, kernel, stride // common)[::-1]
-        shift, first_cell = divmod(taps[0] * dilation - before, stride)
-        cells, step = Span.of(size, slice(first_cell, None, stride)), dilation // common
-        start, stop = -shift, cells.length - shift + (len(taps) - 1) * step
-        first, last = at_least(start, 0), at_most(stop, window.output[axis])
-        if cells.length and first < last:
-            spans = cells, Span(taps.start, len(taps), taps.step), Span(first, last - first)
-            found.append(Phase(*spans, step if len(taps) > 1 else 1, first - start, stop - last))
-    return sorted(found, key=lambda phase: phase.cells.start)
+    """The phases along an axis. A cell in no phase has a zero gradient."""
+    kernel, stride, dilation = window.kernel[axis], window.stride[axis], window.dilation[axis]
+    period, found = stride // math.gcd(stride, dilation), []
+    for first_tap in range(min(kernel, period)):
+        taps = range(first_tap, kernel, period)[::-1]
+        found.append(phase_of(window, axis, Span(taps.start, len(taps), taps.step)))
+    return [phase for phase in found if phase.cells.length > 0 and phase.sources.length > 0]
+
+
+def phase_of(window: Window, axis: int, taps: Span) -> Phase:
+    """The phase that meets these taps. It may have no cells, or no sources."""
+    size, _, stride, dilation, before, _ = (field[axis] for field in window)
+    shift, first_cell = divmod(taps.start * dilation - before, stride)
+    cells = Span(first_cell, ceil_div(size - first_cell, stride), stride)
+    step = dilation // math.gcd(stride, dilation) if taps.length > 1 else 1
+    start, stop = -shift, cells.length - shift + (taps.length - 1) * step
+    first = at_least(start, 0)
+    sources = Span(first, at_least(at_most(stop, window.output[axis]) - first, 0))
+    return Phase(cells, taps, sources, step, first - start, stop - first - sources.length)

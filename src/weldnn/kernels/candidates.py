@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from weldnn.core.conv import ConvProblem
 from weldnn.core.dtype import BFLOAT16, FLOAT32
 from weldnn.core.errors import ArgumentError, check_choice
-from weldnn.core.sizes.symbolic import is_open
+from weldnn.core.sizes.symbolic import is_open, varies_widely
 from weldnn.core.target import Target
 from weldnn.kernels.amx.forward import schedule_on_matrix_unit
 from weldnn.kernels.amx.gradient import schedule_gradient_on_matrix_unit
@@ -102,9 +102,9 @@ def _choose_for_types(
     direction: Direction, problem: ConvProblem, target: Target, algorithm: Algorithm
 ) -> Any:
     """Choose a schedule for the problem's own types, on vectors or on AMX."""
-    if direction is Direction.FORWARD and is_open(problem):
+    if direction is not Direction.DATA_GRADIENT and is_open(problem):  # its phases choose so
         is_heavy = math.prod(problem.weight_shape) > _MOST_WEIGHTS_TO_EXPAND
-        if is_heavy and is_open(problem.window.size) and not algorithm.is_forced:
+        if is_heavy and any(map(varies_widely, problem.window.size)) and not algorithm.is_forced:
             algorithm = algorithm._replace(is_compact=True)
         chosen = _choose_for_types(direction, problem.of_class(), target, algorithm)
         return chosen if isinstance(chosen, Declined) else replace(chosen, problem=problem)

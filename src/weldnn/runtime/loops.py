@@ -1,5 +1,9 @@
 """Repeats some steps natively, with arguments that are computed anew for each turn."""
 
+from collections.abc import Callable
+
+from weldnn.core.sizes.size import Probes
+from weldnn.core.sizes.symbolic import is_open
 from weldnn.core.sizes.trace import SizeTrace
 from weldnn.jit import I64, Kernel, Value, View
 from weldnn.runtime.regions import scratch
@@ -7,12 +11,44 @@ from weldnn.runtime.sizing import fit_to_sizes
 from weldnn.runtime.steps import Step, Subroutine, fuse, kernel
 from weldnn.runtime.words import HEADER, RECORD
 
+_MOST_UNROLLED_TURNS = 32
 
-def looping(steps: list[Step], trace: SizeTrace, turns: int, parts: int, rounds: int) -> Step:
-    """As `fuse` of so many parts, each of which runs `steps` for `turns` turns, at least one.
 
-    The symbols of `trace` are the numbers of the part and of the turn.
+def repeated(
+    steps: Callable[[int, int], list[Step]],
+    turns: Callable[[int], int],
+    parts: int,
+    rounds: int,
+    *,
+    is_fixed: bool,
+) -> Step:
+    """As `fuse` of so many parts, each of which runs `steps(part, turn)` for its `turns`.
+
+    A part has at least one turn. If their shapes are fixed, a few turns get steps of their own,
+    whose kernels fit them exactly. Otherwise `steps` is called once, with symbols, and raises
+    GuardInLoop if it branches on them.
     """
+    if is_fixed and not is_open(parts):
+        counts = [*map(turns, range(parts))]
+        if sum(counts) <= _MOST_UNROLLED_TURNS:
+            return unrolled(steps, counts, rounds)
+    trace = SizeTrace(is_loop=True)
+    part, turn = (trace.counter(0, Probes(0, 0, 0), least=0) for _ in range(2))
+    count = turns(part)
+    return _looping(steps(part, turn), trace, count, parts, rounds)
+
+
+def unrolled(steps: Callable[[int, int], list[Step]], turns: list[int], rounds: int) -> Step:
+    """As `repeated`, with steps for each turn. `turns` has the count for each part."""
+    bands = [
+        [step for turn in range(count) for step in steps(part, turn)]
+        for part, count in enumerate(turns)
+    ]
+    return fuse(bands, rounds)
+
+
+def _looping(steps: list[Step], trace: SizeTrace, turns: int, parts: int, rounds: int) -> Step:
+    """The symbols of `trace` are the numbers of the part and of the turn."""
     body = fuse([steps], rounds)
     body.loop = trace, turns
     # Assembly adds a few rows for each region and step.

@@ -93,11 +93,14 @@ class Region:
     def narrow(self, axis: int, start: int, stop: int) -> Region:
         return self.spanned(axis, Span.of(self.shape[axis], slice(start, stop)))
 
-    def spanned(self, axis: int, span: Span) -> Region:
-        """As `narrow`, for cells that are known to exist."""
-        shape = list(self.shape)
-        shape[axis] = span.length
-        return self.restrided(shape, self.strides, span.start * self.strides[axis])
+    def spanned(self, first_axis: int, *spans: Span) -> Region:
+        """As slices of consecutive axes, for cells that are known to exist."""
+        shape, strides, shift = list(self.shape), list(self.strides), 0
+        for axis, (start, length, step) in enumerate(spans, first_axis):
+            shift += start * strides[axis]
+            # A single cell keeps its stride, since its step could overflow.
+            shape[axis], strides[axis] = length, strides[axis] * (1 if known(length) == 1 else step)
+        return self.restrided(shape, strides, shift)
 
     def transpose(self, *axes: int) -> Region:
         return self.restrided([self.shape[a] for a in axes], [self.strides[a] for a in axes])

@@ -112,6 +112,11 @@ def fuse(bands: Sequence[Sequence[Step]], rounds: int = 1) -> Step:
     return Step(Source(_run_bands), bands=bands, rounds=rounds).over(len(bands) * rounds)
 
 
+def only_if(flag: int, steps: Sequence[Step]) -> list[Step]:
+    """The steps, with no work items at the sizes for which `flag` is 0 and not 1."""
+    return [replace(step, items=flag * step.items) for step in steps]
+
+
 def interlude(function: Callable[[Array], None], tensor: Region) -> Step:
     """A step at which the run pauses, and Python calls `function` on a dense temporary."""
     step = Step(Source(_run_bands), items=0, interlude=(function, tensor))

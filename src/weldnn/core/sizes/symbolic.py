@@ -66,6 +66,11 @@ def largest(size: Any) -> int:
     return bounds_of(settled(size))[1]
 
 
+def varies_widely(size: Any) -> bool:
+    """Whether a choice that suits its typical value may be far off for others in its class."""
+    return bool(largest(size) > 4 * typical(size))
+
+
 def common_factor(*sizes: Any) -> int:
     """A number that divides all of these at any sizes, as far as their forms show."""
     return math.gcd(*map(_factor_of, sizes))

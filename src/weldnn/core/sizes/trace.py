@@ -11,6 +11,7 @@ _LONG = 4096
 CLASS_STARTS = 1, 2, _LONG
 """The sizes at which `size_class` changes."""
 _SMALL_SIDE = 64
+_FIRST_MIDDLE = 14
 _BATCH, _SIDE, _LENGTH = Probes(3, 8, 61), Probes(65, 320, 1535), Probes(8193, 48000, 393215)
 """However often a side is halved, rounding up or down, it is odd at one and even at another."""
 
@@ -18,6 +19,19 @@ _BATCH, _SIDE, _LENGTH = Probes(3, 8, 61), Probes(65, 320, 1535), Probes(8193, 4
 def size_class(size: int) -> int:
     """Sizes from 2 to 4,095 are one class, and larger ones another. Others are their own."""
     return min(size, 2) if size < _LONG else _LONG
+
+
+def typical_size(size: int) -> int:
+    """The middle of a size's narrow class, which reaches from half of that to twice it.
+
+    They are 4, 14, 56, 224, 896 and so on, and 0 and 1 are their own.
+    """
+    if size < _FIRST_MIDDLE // 2:
+        return size if size < 2 else 4
+    middle = _FIRST_MIDDLE
+    while size >= 2 * middle:
+        middle *= 4
+    return middle
 
 
 class GuardInLoop(Exception):
@@ -64,6 +78,17 @@ class SizeTrace:
         probes = Probes(low + 64 * (axis or 0), middle, high)  # a height is not taken for a width
         bounds = (2, _LONG - 1) if value < _LONG else (_LONG, UNBOUNDED)
         return self.counter(value, probes, *bounds)
+
+    def narrow_symbol(self, value: int) -> Any:
+        """As `symbol`, but tuned to the `typical_size`, which the caller puts in the plan's key.
+
+        Training runs long enough to repay a plan for each such class.
+        """
+        if value < 2:
+            return self.symbol(value)
+        middle = typical_size(value)
+        probes = Probes(_SIDE.low + 64 * self.symbols, middle, _SIDE.high)
+        return self.counter(value, probes, middle // 2, 2 * middle - 1)
 
     def counter(self, value: int, probes: Probes, least: int, most: int = UNBOUNDED) -> Any:
         """The next symbol, which stays within these bounds."""

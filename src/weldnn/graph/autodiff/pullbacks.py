@@ -6,6 +6,7 @@ from functools import singledispatch
 
 from weldnn.core.errors import WeldnnError
 from weldnn.core.expression import Expression, Operand, applied, multiply, subtract
+from weldnn.core.sizes.symbolic import Span, at_least
 from weldnn.core.window import Window
 from weldnn.graph.autodiff.derivatives import chain_rule, is_differentiable
 from weldnn.graph.autodiff.tape import Tape
@@ -84,7 +85,7 @@ def _conv_transpose(op: ConvTranspose, node: Node, dy: Value, tape: Tape) -> Gra
 
 
 def _without_cropping(window: Window) -> Window:
-    return window._replace(after=tuple(max(cells, 0) for cells in window.after))
+    return window._replace(after=tuple(at_least(cells, 0) for cells in window.after))
 
 
 @pull_back.register
@@ -144,7 +145,7 @@ def _reduce(op: Reduce, node: Node, dy: Value, tape: Tape) -> Gradients:
         raise NoGradientError(f"{op.label} has no gradient")
     shape = broadcast_shape(*(value.shape for value in node.operands))
     if op.function == "mean":
-        dy = tape.apply("multiply", dy, 1 / math.prod(shape[axis] for axis in op.axes))
+        dy = tape.apply("divide", dy, math.prod(shape[axis] for axis in op.axes))
     _pull_formula(op.expression, node.operands, tape.expand(dy, shape), None, tape)
     return ()
 
@@ -193,7 +194,7 @@ def _expand(op: Expand, node: Node, dy: Value, tape: Tape) -> Gradients:
 @pull_back.register
 def _slice(op: Slice, node: Node, dy: Value, tape: Tape) -> Gradients:
     shape = node.operands[0].shape
-    kept = [range(size)[part] for size, part in zip(shape, op.key, strict=True)]
+    kept = [Span.of(size, part) for size, part in zip(shape, op.key, strict=True)]
     if any(cells.step != 1 for cells in kept):
         raise NoGradientError("a slice with steps has no gradient")
     after = tuple(size - cells.stop for size, cells in zip(shape, kept, strict=True))

@@ -17,23 +17,21 @@ from typing import NamedTuple
 from weldnn.core.arrays import Shape
 from weldnn.core.expression import Operand
 from weldnn.core.integers import ceil_div, round_up
-from weldnn.core.sizes.size import Probes
 from weldnn.core.sizes.symbolic import Span, at_least, at_most, is_open, known
-from weldnn.core.sizes.trace import GuardInLoop, SizeTrace
+from weldnn.core.sizes.trace import GuardInLoop
 from weldnn.core.target import Target
 from weldnn.core.window import Window
 from weldnn.graph.fusion.group import Group
 from weldnn.graph.ir import Node, Value
 from weldnn.graph.lowering import Lowering, channels_last
-from weldnn.graph.ops.banded import Band, Rows, Work, band_op, rows_of
+from weldnn.graph.ops.banded import Band, Work, band_op, rows_of
 from weldnn.graph.ops.elementwise import aligned
 from weldnn.kernels.pointwise.elementwise import elementwise_steps
-from weldnn.runtime import Region, Step, fuse, scratch
-from weldnn.runtime.loops import looping
+from weldnn.runtime import Region, Step, scratch
+from weldnn.runtime.loops import repeated
 
 _LEAST_BAND_PIXELS = 48  # fewer would fill too few microtiles
 _LEAST_SEGMENT_ROWS = 32
-_MOST_UNROLLED_BANDS = 32
 
 
 class Chain(Group):
@@ -83,7 +81,7 @@ class _Link(NamedTuple):
     def steps(self, src: Region, dst: Region, window: Window, rows: Span) -> list[Step]:
         """The steps that compute these rows of the result, from `src` into `dst`."""
 
-        def find(value: Value, _: Rows | None) -> Region:
+        def find(value: Value, _: Span | None) -> Region:
             if value in {self.source, self.result}:
                 return src if value is self.source else dst
             shape = self.result.shape
@@ -118,19 +116,12 @@ class _Bands:
         self._segments = at_most(ceil_div(target.threads * each, batch), grains)
 
     def step(self) -> Step:
-        (batch, height, *_), segments = self._dst.shape, self._segments
-        if not is_open([height, segments, self._rows]):
-            counts = [self._band_count(self._segment(number)) for number in range(segments)]
-            if sum(counts) <= _MOST_UNROLLED_BANDS:
-                parts = [
-                    [step for band in range(count) for step in self._steps(segment, band)]
-                    for segment, count in enumerate(counts)
-                ]
-                return fuse(parts, batch)
-        trace = SizeTrace(is_loop=True)
-        segment, band = (trace.counter(0, Probes(0, 0, 0), least=0) for _ in range(2))
-        count = self._band_count(self._segment(segment))
-        return looping(self._steps(segment, band), trace, count, segments, batch)
+        def bands(segment: int) -> int:
+            return self._band_count(self._segment(segment))
+
+        batch, height = self._dst.shape[:2]
+        is_fixed = not is_open([height, self._rows])
+        return repeated(self._steps, bands, self._segments, batch, is_fixed=is_fixed)
 
     def _segment(self, number: int) -> Span:
         return self._part(Span(0, self._dst.shape[1]), number, self._segments)

@@ -1,21 +1,20 @@
 """Cuts a window into slices of rows, each a smaller window that runs without the others.
 
-Either the output rows or the input rows are divided among the slices. On the other side, each slice
-takes all the rows that its own rows touch, so neighbours overlap there.
+The rows of the side that is written are divided among the slices. On the other side, each slice
+takes all the rows that its own rows touch, so neighbours overlap there. A slice is a formula of its
+number, which may be a native loop's counter.
 """
 
-from collections.abc import Sequence
-from itertools import pairwise
 from typing import NamedTuple
 
-from weldnn.core.integers import ceil_div, round_up
-from weldnn.core.sizes.symbolic import Span
+from weldnn.core.integers import ceil_div
+from weldnn.core.sizes.symbolic import Span, at_least, at_most, is_positive, known
 from weldnn.core.window import Window
 
 
 class RowSlice(NamedTuple):
-    inputs: range
-    outputs: range
+    reads: Span
+    writes: Span
     window: Window
     """The window between just those rows."""
 
@@ -26,44 +25,80 @@ def can_slice(window: Window) -> bool:
         return False
     size, _, stride, _, before, after = (field[0] for field in window)
     reach = window.reach[0]
-    return max(before, after) < reach <= size and (reach >= stride or not before)
+    is_tall = at_least(before, after) < reach and max(reach, stride) <= size
+    return is_tall and (reach >= stride or not before)
 
 
-def slices_of_outputs(window: Window, rows: int) -> list[RowSlice]:
-    """Slices that divide the output rows, about `rows` to each."""
-    bands = _even_ranges(window.output[0], rows, 1)
-    parts = [(band, *window.band(Span(band.start, len(band)))) for band in bands]
-    return [RowSlice(range(read.start, read.stop), band, part) for band, read, part in parts]
+class Slicing:
+    """Slices that write about `rows` rows each: the window's inputs, if data flow `backward`."""
 
-
-def slices_of_inputs(window: Window, rows: int) -> list[RowSlice]:
-    """Slices that divide the input rows, about `rows` to each, for a backward pass."""
-    size, _, stride, _, before, _ = (field[0] for field in window)
-    reach, count = window.reach[0], window.output[0]
-    bands = _even_ranges(min(size, (count - 1) * stride - before + reach), rows, stride)
-    slices = []
-    for band in *bands[:-1], range(bands[-1].start, size):
-        first = max(ceil_div(band.start + before - reach + 1, stride), 0)
-        stop = min(ceil_div(band.stop + before, stride), count)
-        part = window._replace(
-            size=(len(band), *window.size[1:]),
-            before=(band.start + before - first * stride, *window.before[1:]),
-            after=(max((stop - 1) * stride - before + reach - band.stop, 0), *window.after[1:]),
+    def __init__(self, window: Window, rows: int, *, backward: bool) -> None:
+        self._window, self._backward = window, backward
+        size, _, stride, _, before, _ = (field[0] for field in window)
+        reach, outputs = window.reach[0], window.output[0]
+        self._read_height, self._height = (outputs, size) if backward else (size, outputs)
+        # Slices start at multiples of the unit, within the rows that some window covers.
+        self._unit = stride if backward else 1
+        covered = at_most(size, (outputs - 1) * stride - before + reach) if backward else outputs
+        self._units = at_least(
+            at_most(ceil_div(covered, self._unit), self._height // self._unit), 1
         )
-        slices.append(RowSlice(band, range(first, stop), part))
-    return slices
+        self.count = at_most(ceil_div(self._units * self._unit, rows), self._units)
+        left_over = at_least(self._height - self._units * self._unit, 0)
+        self.most_written = ceil_div(self._units, self.count) * self._unit + left_over
+        self.most_read = (
+            ceil_div(self.most_written + reach - 1, stride)
+            if backward
+            else self.most_written * stride + reach - 1
+        )
+        """Bounds on the rows of `writes` and of `covering`."""
+
+    def slice(self, number: int) -> RowSlice:
+        start, stop = self._first_row(number), self._first_row(number + 1)
+        stop = at_least(stop, self._is_last(number) * self._height)
+        writes = _within(start, stop, self.most_written)
+        if self._backward:
+            return self._slice_of_inputs(writes)
+        reads, window = self._window.band(writes)
+        return RowSlice(reads, writes, window)
+
+    def covering(self, number: int) -> Span:
+        """The rows that a slice reads, extended so that each row is in at least one slice."""
+        reads, following = self.slice(number).reads, self._first_read(self._first_row(number + 1))
+        end = at_least(following, self._is_last(number) * self._read_height)
+        stop = at_most(at_least(reads.stop, end), self._read_height)
+        return _within(is_positive(number) * reads.start, stop, self.most_read)
+
+    def _first_row(self, number: int) -> int:
+        return self._units * number // self.count * self._unit
+
+    def _is_last(self, number: int) -> int:
+        return is_positive(number + 2 - self.count)
+
+    def _first_read(self, row: int) -> int:
+        """The first row that is read for this one."""
+        window = self._window
+        stride, before, reach = window.stride[0], window.before[0], window.reach[0]
+        first = (row + before - reach) // stride + 1 if self._backward else row * stride - before
+        return at_least(first, 0)
+
+    def _slice_of_inputs(self, rows: Span) -> RowSlice:
+        window = self._window
+        stride, before, reach = window.stride[0], window.before[0], window.reach[0]
+        size = rows.length, *window.size[1:]
+        if reach == stride == 1 and known(before) == known(window.after[0]) == 0:
+            return RowSlice(rows, rows, window._replace(size=size))  # which is visibly pointwise
+        first = self._first_read(rows.start)
+        stop = at_most(ceil_div(rows.stop + before, stride), window.output[0])
+        overhang = (stop - 1) * stride - before + reach - rows.stop
+        part = window._replace(
+            size=size,
+            before=(rows.start + before - first * stride, *window.before[1:]),
+            after=(at_least(overhang, at_most(window.after[0], 0)), *window.after[1:]),
+        )
+        return RowSlice(_within(first, stop, self.most_read), rows, part)
 
 
-def covering(bands: Sequence[range], size: int) -> list[range]:
-    """The bands, extended so that each of the `size` rows is in at least one."""
-    ends = [*(band.start for band in bands[1:]), size]
-    return [
-        range(band.start if number else 0, max(band.stop, end))
-        for number, (band, end) in enumerate(zip(bands, ends, strict=True))
-    ]
-
-
-def _even_ranges(size: int, rows: int, unit: int) -> list[range]:
-    """`range(size)` in pieces of about `rows`, which start at multiples of `unit`."""
-    step = round_up(ceil_div(size, ceil_div(size, rows)), unit)
-    return [range(start, stop) for start, stop in pairwise([*range(0, size, step), size])]
+def _within(start: int, stop: int, most: int) -> Span:
+    """The rows from `start` to `stop`, in a form that shows that they are from 1 to `most`."""
+    return Span(start, at_most(at_least(stop - start, 1), most))

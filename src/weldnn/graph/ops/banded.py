@@ -8,36 +8,37 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import ClassVar, NamedTuple
 
-from weldnn.core.sizes.symbolic import Span
+from weldnn.core.sizes.symbolic import Span, always_equal
 from weldnn.core.window import Window
 from weldnn.graph.ir import Node, Value
 from weldnn.graph.lowering import KernelOp, Lowering
 from weldnn.runtime import Region, Step
-
-Rows = range | Span
 
 
 class Banding(NamedTuple):
     """How an image is cut into bands, which an operation that sums over them must know."""
 
     bands: int
-    per_item: int
-    """The number of consecutive bands in one work item."""
+    items: int
+    """The number of work items for each image. Each has consecutive bands."""
 
 
 class Band(NamedTuple):
     """The rows that an operation is to work on, in every image. By default, all rows."""
 
-    find: Callable[[Value, Rows | None], Region]
+    find: Callable[[Value, Span | None], Region]
     """Returns the given rows of a value, or all for None, as a channels-last region."""
     window: Window | None = None
     """The operation's window, cut to these rows."""
-    reads: Rows | None = None
-    writes: Rows | None = None
+    reads: Span | None = None
+    writes: Span | None = None
     rounds: int = 1
     """If more than 1, the batch size: the steps' items must then go through the images in order."""
     number: int = 0
     """The band's index in its image."""
+    item: int = 0
+    turn: int = 0
+    """The index of its work item in the image, and its own among that item's bands."""
     streamed: frozenset[Value] = frozenset()
     """The results that are to be stored past the caches."""
     uncached: Sequence[Value] = ()
@@ -91,7 +92,7 @@ class BandOp(KernelOp):
         work = self.work(plan, node)
 
         @cache
-        def find(value: Value, _: Rows | None) -> Region:
+        def find(value: Value, _: Span | None) -> Region:
             return plan.write_image(value) if value in node.outputs else work.read(plan, value)
 
         steps = [*work.before, *work.steps(Band(find)), *work.after]
@@ -103,9 +104,11 @@ def band_op(node: Node) -> BandOp:
     return node.op
 
 
-def rows_of(image: Region, rows: Rows | None) -> Region:
-    return image if rows is None else image.spanned(1, as_span(rows))
+def has_same_pixels(value: Value, image: Value) -> bool:
+    """Whether they differ at most in their channels, at any sizes."""
+    ours, theirs = (x.shape[:1] + x.shape[2:] for x in (value, image))
+    return len(ours) == len(theirs) and all(map(always_equal, ours, theirs))
 
 
-def as_span(rows: Rows) -> Span:
-    return Span(rows.start, len(rows)) if isinstance(rows, range) else rows
+def rows_of(image: Region, rows: Span | None) -> Region:
+    return image if rows is None else image.spanned(1, rows)

@@ -7,11 +7,11 @@ from weldnn.core.arrays import Array, Shape
 from weldnn.core.conv import ConvProblem, describe_conv
 from weldnn.core.dtype import FLOAT32, DType
 from weldnn.core.errors import ArgumentError
-from weldnn.core.integers import ceil_div
+from weldnn.core.sizes.symbolic import Span, is_positive
 from weldnn.core.window import Window
 from weldnn.graph.ir import Node
 from weldnn.graph.lowering import KernelOp, Lowering
-from weldnn.graph.ops.banded import Band, Banding, BandOp, Work
+from weldnn.graph.ops.banded import Band, Banding, BandOp, Work, has_same_pixels
 from weldnn.graph.ops.conv import schedule_for
 from weldnn.kernels.candidates import Direction
 from weldnn.kernels.common.schedule import BandedGradient, GradientBand, Schedule
@@ -61,20 +61,20 @@ class WeightGradient(BandOp):
         """For a sliced group, on the bands of its data gradient. Each work item sums apart."""
         assert banding
         schedule: BandedGradient = node.schedule
-        (dy, x), batch, items = node.operands, schedule.problem.batch, ceil_div(*banding)
-        sums = temporary((items * batch, *schedule.sums_shape), node.output.dtype)
+        (dy, x), batch = node.operands, schedule.problem.batch
+        sums = temporary((banding.items * batch, *schedule.sums_shape), node.output.dtype)
 
         def steps(band: Band) -> list[Step]:
             assert band.window
-            item, place = divmod(band.number, banding.per_item)
-            sides = {self.window.size: band.result, self.window.output: band.source}
             banded = [
-                sides[value.shape[2:]](value)
+                band.source(value) if has_same_pixels(value, dy) else band.result(value)
                 for value in band.uncached
-                if value.shape[2:] in sides and value.shape[0] == batch and value.dtype == dy.dtype
+                if value.dtype == dy.dtype
+                and (has_same_pixels(value, dy) or has_same_pixels(value, x))
             ]
-            rows = GradientBand(band.window, band.source(dy), band.result(x), not place, banded)
-            return [schedule.band_step(rows, sums.split_axis(0, items, batch)[item])]
+            images, adds = (band.source(dy), band.result(x)), is_positive(band.turn)
+            own = sums.spanned(0, Span(band.item * batch, batch))
+            return [schedule.band_step(GradientBand(band.window, *images, adds, banded), own)]
 
         after = schedule.finish_steps(sums, plan.write_anyhow(node.output))
         return Work(schedule.name, steps, schedule.problem.flops, after=after)

@@ -18,6 +18,7 @@ from weldnn.graph.ir import Node, Value
 from weldnn.graph.lowering import KernelOp, Lowering, channels_last
 from weldnn.kernels.movement.reorder import reorder_steps
 from weldnn.runtime import Region, Step, constant
+from weldnn.runtime.steps import only_if
 
 
 class Movement(KernelOp):
@@ -156,9 +157,8 @@ class PadOp(Movement):
                 start = y.shape[axis] - cells if is_after else 0
                 part[axis] = slice(start, start + cells)
                 if known(width) != 0 and dst[tuple(part)].size:
-                    for step in self.border_steps(plan, dst[inside], dst, tuple(part)):
-                        step.items *= is_positive(width)
-                        steps.append(step)
+                    border = self.border_steps(plan, dst[inside], dst, tuple(part))
+                    steps += only_if(is_positive(width), border)
             part[axis] = inside[axis]
         plan.emit(node, self.label, steps)
 

@@ -12,7 +12,7 @@ from weldnn.core.sizes.symbolic import at_most, is_positive
 from weldnn.core.window import Window, check_fit
 from weldnn.graph.ir import Node
 from weldnn.graph.lowering import Lowering
-from weldnn.graph.ops.banded import Band, Banding, BandOp, Work, as_span
+from weldnn.graph.ops.banded import Band, Banding, BandOp, Work
 from weldnn.kernels.common.pooling import typical_cells
 from weldnn.kernels.pool.forward import pool_steps
 from weldnn.reference.pool import average_pool, max_pool
@@ -52,7 +52,7 @@ class Pool(BandOp):
         def steps(band: Band) -> list[Step]:
             src, dst = band.source(node.operands[0]), band.result(node.output)
             counted = self.counted
-            counted = counted.band(as_span(band.writes))[1] if counted and band.writes else counted
+            counted = counted.band(band.writes)[1] if counted and band.writes else counted
             return pool_steps(src, dst, band.window or self.window, counted, plan.target)
 
         flops = math.prod(node.output.shape) * typical_cells(self.window)

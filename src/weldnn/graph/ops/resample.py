@@ -47,13 +47,16 @@ class Resampling(KernelOp):
         """What stands for `taps` at open sizes, or None if the sizes have to be pinned."""
         return None
 
+    def taps_or_rules(self, x: Shape, y: Shape) -> Sequence[Taps | TapRule | None]:
+        return (is_open([x, y]) and self.rules(x)) or self.taps(x)
+
     def evaluate(self, x: Array) -> Sequence[Array]:
         (shape,) = self.shapes(x.shape)
         return [np.empty(shape) if 0 in shape else resample(x, self.taps(x.shape))]
 
     def lower(self, plan: Lowering, node: Node) -> None:
         (x,), y = node.operands, node.output
-        taps = (is_open([x.shape, y.shape]) and self.rules(x.shape)) or self.taps(x.shape)
+        taps = self.taps_or_rules(x.shape, y.shape)
         if not any(taps):
             plan.bind(y, plan.read(x))
             return
@@ -197,16 +200,20 @@ class Extend(PadOp, Resampling):
             for size, *sides in zip(*pinned((x, self.before, self.after)), strict=True)
         ]
 
+    def rules(self, x: Shape) -> Sequence[TapRule | None]:
+        return self._rules([0] * len(x))
+
+    def _rules(self, starts: Sequence[int]) -> list[TapRule | None]:
+        """For the part of the result that starts at these cells."""
+        return [
+            None if known(before) == known(after) == 0 else TapRule(self.mode, first=start - before)
+            for before, after, start in zip(self.before, self.after, starts, strict=True)
+        ]
+
     def border_steps(
         self, plan: Lowering, src: Region, dst: Region, border: tuple[slice, ...]
     ) -> list[Step]:
-        order, axes = order_like(dst), zip(self.before, self.after, border, strict=True)
-        parts: list[Taps | TapRule | None] = [
-            None
-            if known(before) == known(after) == 0
-            else TapRule(self.mode, first=cells.start - before)
-            for before, after, cells in axes
-        ]
+        order, parts = order_like(dst), self._rules([cells.start for cells in border])
         src, dst = src.transpose(*order), dst[border].transpose(*order)
         return resample_steps(src, dst, [parts[axis] for axis in order])
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from weldnn.core.arrays import Array, Shape
 from weldnn.core.errors import ArgumentError
+from weldnn.core.sizes.symbolic import known
 from weldnn.graph.ir import Node
 from weldnn.graph.lowering import KernelOp, Lowering
 from weldnn.graph.ops.movement import order_like
@@ -42,9 +43,9 @@ class ResampleGradient(KernelOp):
         order = order_like(plan.read(dy))
         if 0 in dy.shape:
             plan.emit(node, self.label, zero_steps(plan.write(dx, order), plan.target))
-        elif any(taps := self.forward.taps(self.shape)):
+        elif any(taps := self.forward.taps_or_rules(self.shape, dy.shape)):
             # Vectors run along the axes that stay as they are, so one of these has to be last.
-            kept = [axis for axis in order if not taps[axis] and self.shape[axis] > 1]
+            kept = [axis for axis in order if not taps[axis] and known(self.shape[axis]) != 1]
             order = (*(axis for axis in order if axis not in kept[-1:]), *kept[-1:])
             src = plan.read_as(dy, order, dense=True).transpose(*order)
             dst = plan.write(dx, order, dense=True).transpose(*order)

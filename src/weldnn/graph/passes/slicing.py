@@ -7,6 +7,7 @@ anchor's result run after it, in the same group.
 
 from collections.abc import Iterable, Sequence
 
+from weldnn.core.sizes.symbolic import same_shape, typical
 from weldnn.graph.fusion.group import subgraph
 from weldnn.graph.fusion.sliced import Sliced, image_to_weight_ratio
 from weldnn.graph.fusion.slices import can_slice
@@ -65,7 +66,7 @@ class _Grouper:
         if not isinstance(op, BandOp) or isinstance(op, Elementwise) or 0 in anchor.output.shape:
             return False
         window, backward = op.band_window(anchor), op.flows_backward
-        if not (window and can_slice(window) and self._is_large(anchor)):
+        if not (window and self._is_large(anchor) and can_slice(window)):
             return False
         source, *others = anchor.operands
         self._place_each(self._waiting_for(others))
@@ -77,7 +78,7 @@ class _Grouper:
         inside = set(members)
         outputs = [v for v in made if v in self._results or not inside.issuperset(self._readers[v])]
         # The anchor's shape comes first, since `explain` shows the first output.
-        outputs.sort(key=lambda value: value.shape != anchor.output.shape)
+        outputs.sort(key=lambda value: not same_shape(value.shape, anchor.output.shape))
         group = Sliced(subgraph(members, outputs), len(leading), window, backward)
         self.nodes.append(group.as_node(anchor.name))
         self._mark_placed(members)
@@ -90,9 +91,9 @@ class _Grouper:
         op, dy = anchor.op, anchor.operands[0]
         gradient = WeightGradient(op.window, op.groups, precision=op.precision)
         node = self._weight_gradients.get((gradient, dy))
-        if not node or node in self._placed or image_to_weight_ratio(node) < _LEAST_IMAGE_TO_WEIGHT:
+        if not node or node in self._placed or not node.schedule.runs_on_bands:
             return []
-        if not node.schedule.runs_on_bands:
+        if typical(image_to_weight_ratio(node)) < _LEAST_IMAGE_TO_WEIGHT:
             return []
         nodes, missing = [node], set(node.operands[1:]) - self._available
         while missing:
@@ -143,8 +144,8 @@ class _Grouper:
         if len(shape) < 3 or 0 in shape:
             return False
         if isinstance(node.op, Elementwise):
-            is_thin = shape[1] < self._plan.target.lanes
-            return not is_thin and all(value.shape == shape for value in node.operands)
+            is_thin = typical(shape[1]) < self._plan.target.lanes
+            return not is_thin and all(same_shape(value.shape, shape) for value in node.operands)
         return isinstance(node.op, SweepOp)
 
     def _may_wait(self, node: Node) -> bool:
@@ -153,4 +154,5 @@ class _Grouper:
 
     def _is_large(self, anchor: Node) -> bool:
         """Whether its images overflow L2. Smaller ones stay in cache without a group."""
-        return max(anchor.operands[0].nbytes, anchor.output.nbytes) > 2 * self._plan.target.l2
+        nbytes = max(typical(value.nbytes) for value in (anchor.operands[0], anchor.output))
+        return nbytes > 2 * self._plan.target.l2

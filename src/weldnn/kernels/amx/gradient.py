@@ -83,7 +83,7 @@ class GradientOnMatrixUnit(OuterProductGradient):
         problem = self.problem._replace(window=band.window)
         window, images = as_blocks(problem, [band.dy, band.x], problem.batch)
         axes, blocks = self._cut(problem, window, by_image=True)
-        split = Shares(blocks, math.prod(blocks[1:]), int(not band.is_first))
+        split = Shares(blocks, math.prod(blocks[1:]), band.adds)
         return self._step(window, images, axes, split, self.target._replace(threads=1), sums)
 
     @property

@@ -177,7 +177,8 @@ class GradientBand(NamedTuple):
     window: Window
     dy: Region
     x: Region
-    is_first: bool
+    adds: int
+    """1 if it adds to the sums, and 0 if it overwrites them."""
     from_memory: Sequence[Region] = ()
     """This band's rows of the images that are not in cache. The next band's are prefetched."""
 
@@ -197,7 +198,7 @@ class BandedGradient(GradientSchedule):
     def band_step(self, band: GradientBand, sums: Region) -> Step:
         """Add each image's band to its entry of `sums`, which is (batch, *sums_shape).
 
-        The first band overwrites the sums. Work items go image by image.
+        Work items go image by image.
         """
 
     @abstractmethod

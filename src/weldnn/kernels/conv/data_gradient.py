@@ -4,16 +4,16 @@ There is one for each phase of the result, with stride 1 and some of the flipped
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
-from operator import itemgetter
+from operator import methodcaller
 from typing import NamedTuple
 
 from weldnn.core.conv import ConvProblem
 from weldnn.core.dtype import DType
-from weldnn.core.sizes.symbolic import Span
+from weldnn.core.sizes.symbolic import Span, at_least
 from weldnn.core.target import Target
-from weldnn.core.transposed import Phase, phases
+from weldnn.core.transposed import Phase, phase_of, phases
 from weldnn.core.window import Window
 from weldnn.kernels.common.schedule import (
     Algorithm,
@@ -64,7 +64,6 @@ class ByPhases(ImageSchedule):
 
     pieces: Mapping[tuple[Phase, ...], ImageSchedule]
     """The forward schedules, keyed by their phase along each axis."""
-    choose: Choose
 
     @property
     def name(self) -> str:
@@ -102,24 +101,28 @@ class ByPhases(ImageSchedule):
         ]
 
     def for_band(self, window: Window) -> ImageSchedule:
-        """Schedule the band anew: it may start at another phase, and so need other packings."""
-        band = self.problem._replace(window=window)
-        target = self.target._replace(threads=1)
-        schedule = schedule_phases(band, target, Algorithm(tiles=()), choose=self.choose)
-        assert isinstance(schedule, ByPhases)
-        return schedule
+        """The band starts at a multiple of the stride, and has a row of each phase."""
+        pieces = {}
+        for (down, *others), schedule in self.pieces.items():
+            own = phase_of(window, 0, down.taps)
+            cells = down.cells._replace(length=at_least(own.cells.length, 1))
+            chosen = own._replace(cells=cells), *others
+            pieces[chosen] = schedule.for_band(_window_of(chosen))
+        return replace(self, problem=self.problem._replace(window=window), pieces=pieces)
 
     def steps(self, operands: ConvOperands, rounds: int = 1) -> list[Step]:
         (src, packed, epilogue, dst), steps = operands, list[Step]()
         remaining = iter(packed)
         for chosen, schedule in self.pieces.items():
             weights = [next(remaining) for _ in schedule.packings]
-            cells = itemgetter((slice(None), *(phase.cells.as_slice for phase in chosen)))
-            image = src[:, *(phase.sources.as_slice for phase in chosen)]
+            cells = methodcaller("spanned", 1, *(phase.cells for phase in chosen))
+            image = src.spanned(1, *(phase.sources for phase in chosen))
             image = image if schedule.reads(image) else dense_copy(image, steps, self.target)
             piece = ConvOperands(image, weights, epilogue.with_add(cells), cells(dst))
             steps += schedule.steps(piece, rounds) if piece.dst.size else []
-        return steps + zero_fill_steps(epilogue, dst, _phases_by_axis(self.problem.window))
+        axes = range(self.problem.window.rank)
+        reached = [[*dict.fromkeys(chosen[axis].cells for chosen in self.pieces)] for axis in axes]
+        return steps + zero_fill_steps(epilogue, dst, reached)
 
 
 def schedule_phases(
@@ -128,16 +131,8 @@ def schedule_phases(
     """If some phase cannot use a forced algorithm, all phases choose as with "auto"."""
     swapped = problem._replace(in_channels=problem.out_channels, out_channels=problem.in_channels)
     pieces = {}
-    for chosen in product(*_phases_by_axis(problem.window)):
-        window = Window(
-            size=tuple(phase.sources.length for phase in chosen),
-            kernel=tuple(phase.taps.length for phase in chosen),
-            stride=(1,) * len(chosen),
-            dilation=tuple(phase.dilation for phase in chosen),
-            before=tuple(phase.before for phase in chosen),
-            after=tuple(phase.after for phase in chosen),
-        )
-        schedule = choose(swapped._replace(window=window), target, algorithm)
+    for chosen in product(*(phases(problem.window, axis) for axis in range(problem.window.rank))):
+        schedule = choose(swapped._replace(window=_window_of(chosen)), target, algorithm)
         if isinstance(schedule, Declined):
             if algorithm.is_forced:
                 return schedule_phases(problem, target, Algorithm(), choose=choose)
@@ -145,8 +140,16 @@ def schedule_phases(
         pieces[chosen] = schedule
     # A note that holds for only some phases would contradict the name.
     notes = [set(piece.notes) for piece in pieces.values()] or [set()]
-    return ByPhases(problem, target, pieces, choose, notes=tuple(sorted(set.intersection(*notes))))
+    return ByPhases(problem, target, pieces, notes=tuple(sorted(set.intersection(*notes))))
 
 
-def _phases_by_axis(window: Window) -> list[Sequence[Phase]]:
-    return [phases(window, axis) for axis in range(window.rank)]
+def _window_of(chosen: Sequence[Phase]) -> Window:
+    """The window of the forward convolution that computes these phases' cells."""
+    return Window(
+        size=tuple(phase.sources.length for phase in chosen),
+        kernel=tuple(phase.taps.length for phase in chosen),
+        stride=(1,) * len(chosen),
+        dilation=tuple(phase.dilation for phase in chosen),
+        before=tuple(phase.before for phase in chosen),
+        after=tuple(phase.after for phase in chosen),
+    )

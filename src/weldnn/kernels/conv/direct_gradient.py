@@ -4,6 +4,7 @@ A row of the result is an output channel, and a column is one input channel unde
 inputs of a chunk of pixels are copied side by side first, so the product needs no window.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import partial, reduce
 from operator import and_
@@ -12,6 +13,7 @@ from typing import NamedTuple
 from weldnn.core.arrays import Shape
 from weldnn.core.conv import ConvProblem
 from weldnn.core.integers import ceil_div
+from weldnn.core.sizes.symbolic import typical
 from weldnn.core.target import Target
 from weldnn.core.window import Window
 from weldnn.jit import Index, Kernel, Value, View, maximum, minimum
@@ -195,33 +197,33 @@ class DirectGradient(OuterProductGradient):
 
     def steps(self, dy: Region, x: Region, dst: Region) -> list[Step]:
         window, target = self.problem.window, self.target
-        split = self._split(self.problem.pixels, target)
+        split = self._split(self.problem.pixels, _LIMITS, target)
         steps: list[Step] = []
         slides = True
-        dy = in_shares(as_rows(dy, steps, target), split.share)
+        dy = in_shares(as_rows(dy, steps, target), split.shares, split.share)
         x = with_adjacent_channels(x, steps, target)
         if window.is_pointwise and (rows := x.reshape(self.problem.pixels, x.shape[-1])):
-            x, slides = in_shares(rows, split.share), False
-        make_step = partial(self._step, split, window, dy, x, [], slides=slides, first=True)
+            x, slides = in_shares(rows, split.shares, split.share), False
+        make_step = partial(self._step, split, window, dy, x, [], slides=slides, adds=0)
         ordered = dst.move_axis(1, -1)
         return steps + summed_shares(make_step, split.shares, self.sums_shape, ordered, target)
 
     def band_step(self, band: GradientBand, sums: Region) -> Step:
-        window, dy, x, is_first, from_memory = band
-        images, pixels = dy.shape[0], dy[0].size // dy.shape[-1]
+        window, dy, x, adds, from_memory = band
+        images, pixels = dy.shape[0], math.prod(dy.shape[1:-1])
         alone = self.target._replace(threads=1)  # a band is part of one work item
-        split = self._split(pixels, alone)._replace(shares=images, share=pixels)
+        split = self._split(pixels, _LIMITS._replace(share=None), alone)._replace(shares=images)
         slides = not window.is_pointwise
         x = x if slides else viewed(x, images, pixels, x.shape[-1])
         dy = viewed(dy, images, pixels, dy.shape[-1])
         upcoming = [*map(next_band, from_memory)]
-        return self._step(split, window, dy, x, upcoming, sums, slides=slides, first=is_first)
+        return self._step(split, window, dy, x, upcoming, sums, slides=slides, adds=adds)
 
-    def _split(self, pixels: int, target: Target) -> SplitK:
+    def _split(self, pixels: int, limits: Limits, target: Target) -> SplitK:
         groups, outputs, columns = self.sums_shape
         # A small microtile is bound by its loop's overhead, and by operands that lie far apart.
         is_small = target.has_few_registers and min(outputs, columns) >= _WORTH_COPIES
-        limits = _LIMITS._replace(rows=256, chunk=128, unroll=4) if is_small else _LIMITS
+        limits = limits._replace(rows=256, chunk=128, unroll=4) if is_small else limits
         return split_sum(pixels, outputs, columns, groups, limits, target)
 
     def _step(
@@ -234,7 +236,7 @@ class DirectGradient(OuterProductGradient):
         sums: Region,
         *,
         slides: bool,
-        first: bool,
+        adds: int,
     ) -> Step:
         groups, outputs, _ = self.sums_shape
         inputs, lanes = self.problem.group_inputs, self.target.lanes
@@ -243,13 +245,15 @@ class DirectGradient(OuterProductGradient):
         patches = spread_scratch(split.chunk, split.block_columns + lanes)
         copies = split.tiling.unroll > 1
         runs = ceil_div(split.block_columns, inputs) + 2
-        needs_patches = copies or slides or inputs % lanes or x.strides[-2] % _ALIASING_PITCH == 0
+        needs_patches = (
+            copies or slides or inputs % lanes or typical(x.strides[-2]) % _ALIASING_PITCH == 0
+        )
         needs_sums = sums.shape[-1] % lanes != 0
         step = sum_weight_gradient(
             dy.split_axis(-1, groups, outputs),
             x.split_axis(-1, groups, inputs),
             sums,
-            int(not first),
+            adds,
             split.blocking,
             self.problem._replace(window=window).pixels,
             patches if needs_patches else None,

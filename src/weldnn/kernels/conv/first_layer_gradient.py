@@ -7,11 +7,13 @@ and each row of the result broadcasts one channel under one tap, straight from a
 import math
 from collections.abc import Sequence
 from functools import partial
+from operator import mul
 
 import numpy as np
 
 from weldnn.core.conv import ConvProblem
 from weldnn.core.integers import ceil_div, even_share
+from weldnn.core.sizes.symbolic import at_most
 from weldnn.core.target import Target
 from weldnn.jit import Index, Kernel, Value, View, minimum
 from weldnn.kernels.common.prefetch import Lookahead
@@ -26,7 +28,7 @@ from weldnn.kernels.gemm.split_k import (
     summed_shares,
 )
 from weldnn.kernels.movement.adjacent import with_adjacent_channels, zero_padded
-from weldnn.runtime import Region, Step, constant, kernel
+from weldnn.runtime import Region, Step, kernel, scratch
 
 
 @kernel
@@ -34,6 +36,7 @@ def sum_first_layer_gradient(
     k: Kernel,
     dy: View,
     windows: View,
+    cells: View,
     offsets: View,
     dst: View,
     blocking: SumBlocking,
@@ -49,13 +52,18 @@ def sum_first_layer_gradient(
     piece_counts: the pieces in all, and in each row
     dy:      [image, *spatial, output]
     windows: [image, *spatial], the first element of each window
-    offsets: [row], from there to the element that this row stands for
+    cells:   [*tap, channel], the first window, which has an element for each row
+    offsets: [row], scratch for the distance of each from the first
     dst:     [share, row, output]
     vectors: [pixel in piece, output in block]
     """
     shares, rows, outputs = dst.shape
     (pieces, per_row), piece_pixels = piece_counts, vectors.shape[0]
     *outer, width, _ = dy.shape
+    row = k.var(0)
+    for cell in k.grid(cells.shape):
+        offsets[row.value].store((cells[cell].address - cells.address) // cells.element.nbytes)
+        row.value += 1
     for share, down, across in k.work(shares, *blocking.blocks):
         block = SumBlock(k, blocking, tiling, (down, across), (rows, outputs))
         first, is_first = share * blocking.share, k.var(1)
@@ -94,19 +102,20 @@ class FirstLayerGradient(GradientSchedule):
             sides = dict(enumerate(zip(window.before, window.after, strict=True), 1))
             x = zero_padded(x, sides, x.axis_order, steps, self.target)
         image, *spatial, channel = x.strides
-        windows = x.restrided(dy.shape[:-1], (image, *np.multiply(spatial, window.stride).tolist()))
-        cells = np.indices((*window.kernel, x.shape[-1]), np.int64).reshape(window.rank + 1, -1)
-        offsets = np.multiply((*spatial, channel), (*window.dilation, 1)) @ cells
-        piece = even_share(window.output[-1], _PIECE)
+        windows = x.restrided(dy.shape[:-1], (image, *map(mul, spatial, window.stride)))
+        tap_strides = map(mul, spatial, window.dilation)
+        cells = x.restrided((*window.kernel, x.shape[-1]), (*tap_strides, channel))
+        piece = at_most(even_share(window.output[-1], _PIECE), _PIECE)
         per_row = ceil_div(window.output[-1], piece)
         pieces = math.prod(dy.shape[:-2]) * per_row
-        split = split_sum(pieces, len(offsets), outputs, 1, _LIMITS, self.target)
+        split = split_sum(pieces, cells.size, outputs, 1, _LIMITS, self.target)
 
         def make_step(shares: Region) -> Step:
             step = sum_first_layer_gradient(
                 dy,
                 windows,
-                constant(offsets),
+                cells,
+                scratch((cells.size,), np.int64),
                 shares,
                 split.blocking,
                 (pieces, per_row),
@@ -118,7 +127,7 @@ class FirstLayerGradient(GradientSchedule):
             cycles = self.problem.flops / split.items / self.target.lanes
             return step.over(split.items, cycles=cycles)
 
-        shape = (len(offsets), outputs)
+        shape = (cells.size, outputs)
         return steps + summed_shares(make_step, split.shares, shape, by_tap(dst), self.target)
 
 

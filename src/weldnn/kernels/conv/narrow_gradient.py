@@ -13,6 +13,7 @@ import numpy as np
 from weldnn.core.arrays import Shape
 from weldnn.core.conv import ConvProblem
 from weldnn.core.integers import ceil_div
+from weldnn.core.sizes.symbolic import at_least, at_most, typical
 from weldnn.core.target import CACHE_LINE, Target
 from weldnn.core.window import Window
 from weldnn.jit import Index, Kernel, Value, View, fma, minimum
@@ -24,7 +25,7 @@ from weldnn.kernels.gemm.split_k import (
     MOST_CHUNKS,
     add_shares,
     by_tap,
-    equal_share,
+    equal_shares,
     in_shares,
     next_band,
     summed_shares,
@@ -137,18 +138,17 @@ class NarrowGradient(BandedGradient):
         window, pixels = problem.window, problem.pixels
         steps: list[Step] = []
         dy, x = as_rows(dy, steps, target), with_adjacent_channels(x, steps, target)
-        wanted = min(pixels // _LEAST_SHARE, _ENOUGH_SHARES)
-        share = equal_share(pixels, max(wanted, ceil_div(pixels, MOST_CHUNKS * _RUN)))
-        shares = ceil_div(pixels, share)
-        upcoming = [_ahead(dy, shares, share / pixels, _RUN * dy.strides[0])]
-        upcoming.append(_ahead(x, shares, share / pixels, window.reach[0] * x.strides[1]))
-        make_step = partial(self._step, window, in_shares(dy, share), x, upcoming, first=True)
+        wanted = at_most(pixels // _LEAST_SHARE, _ENOUGH_SHARES)
+        shares, share = equal_shares(pixels, at_least(wanted, ceil_div(pixels, MOST_CHUNKS * _RUN)))
+        upcoming = [_ahead(dy, shares, _RUN * dy.strides[0])]
+        upcoming.append(_ahead(x, shares, window.reach[0] * x.strides[1]))
+        make_step = partial(self._step, window, in_shares(dy, shares, share), x, upcoming, adds=0)
         return steps + summed_shares(make_step, shares, self.sums_shape, by_tap(dst), target)
 
     def band_step(self, band: GradientBand, sums: Region) -> Step:
-        window, dy, x, is_first, from_memory = band
-        rows = viewed(dy, dy.shape[0], math.prod(window.output), dy.shape[-1])
-        return self._step(window, rows, x, [*map(next_band, from_memory)], sums, first=is_first)
+        window, dy, x, adds, from_memory = band
+        rows = viewed(dy, dy.shape[0], math.prod(dy.shape[1:-1]), dy.shape[-1])
+        return self._step(window, rows, x, [*map(next_band, from_memory)], sums, adds=adds)
 
     def finish_steps(self, sums: Region, dst: Region) -> list[Step]:
         return add_shares(sums, by_tap(dst), self.target)
@@ -161,7 +161,7 @@ class NarrowGradient(BandedGradient):
         upcoming: list[Region],
         sums: Region,
         *,
-        first: bool,
+        adds: int,
     ) -> Step:
         (shares, share, _), groups = dy.shape, self.groups
         fitting = max(self.target.registers * 3 // 4 // groups.inputs, 1)
@@ -169,19 +169,19 @@ class NarrowGradient(BandedGradient):
             n for n in range(min(fitting, _MOST_TILE_TAPS), 0, -1) if window.taps % n == 0
         )
         vectors = ceil_div(self.problem.groups, groups.per_vector)
-        iterations = share * vectors * window.taps // tile_taps
+        iterations = share * vectors * (window.taps // tile_taps)
         paces = [memory.dtype.itemsize * memory.shape[1] // iterations for memory in upcoming]
-        counts = tuple(min(round(pace / CACHE_LINE) or 1, _MOST_PREFETCHES) for pace in paces)
+        counts = tuple(min(round(typical(p) / CACHE_LINE) or 1, _MOST_PREFETCHES) for p in paces)
         step = sum_narrow_gradient(
             dy,
             x,
             sums,
-            int(not first),
+            adds,
             Sliding.of(window, padding_run(self.problem.in_channels)),
             (x.shape[0], *window.output),
             scratch((_RUN, window.taps), np.int64),
             [
-                (m, min(pace // n, CACHE_LINE))
+                (m, at_most(pace // n, CACHE_LINE))
                 for m, pace, n in zip(upcoming, paces, counts, strict=True)
             ],
             kernel_size=window.kernel,
@@ -201,7 +201,7 @@ def schedule_narrow_gradient(
     return NarrowGradient(problem, target, groups)
 
 
-def _ahead(tensor: Region, shares: int, fraction: float, lead: int) -> Region:
+def _ahead(tensor: Region, shares: int, lead: int) -> Region:
     """What to prefetch, as (share, element): roughly each share's memory, `lead` elements on."""
-    span = max(round(tensor.shape[0] * tensor.strides[0] * fraction), 1)
+    span = at_least(tensor.shape[0] * tensor.strides[0] // shares, 1)
     return tensor.restrided((shares, span), (span, 1), lead + _PREFETCH_DISTANCE)

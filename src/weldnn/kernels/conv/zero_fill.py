@@ -1,12 +1,13 @@
 """Empty sums: cells that no tap of a transposed convolution reaches, and empty images."""
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from weldnn.core.conv import ConvProblem
 from weldnn.core.epilogue import Epilogue
+from weldnn.core.sizes.symbolic import Span, at_least, at_most, known
 from weldnn.core.target import Target
-from weldnn.core.transposed import Phase
 from weldnn.jit import Kernel, View
 from weldnn.kernels.common.epilogue import Destination
 from weldnn.kernels.common.schedule import Algorithm, Declined, GradientSchedule
@@ -24,36 +25,38 @@ def fill_zero_sums(k: Kernel, epilogue: Epilogue[View], dst: View) -> None:
 
 
 def zero_fill_steps(
-    epilogue: Epilogue[Region], dst: Region, by_axis: Sequence[Sequence[Phase]]
+    epilogue: Epilogue[Region], dst: Region, reached: Sequence[Sequence[Span]]
 ) -> list[Step]:
-    """Steps that apply the epilogue to zero, in the cells of `dst` that lie in no phase."""
-    if epilogue == Epilogue(add=dst):
-        return []
-    steps, channels = [], dst.shape[-1]
-    for *addend, gap in zip(*(_gaps(t, by_axis) for t in epilogue.images(dst)), strict=True):
-        if gap.size:
+    """Steps that apply the epilogue to zero, in the cells of `dst` that lie in no phase.
+
+    `reached` has the cells of each phase, for each spatial axis.
+    """
+    steps = []
+    for *addend, gap in zip(*(_gaps(t, reached) for t in epilogue.images(dst)), strict=True):
+        if known(pixels := math.prod(gap.shape[:-1])) != 0 and epilogue != Epilogue(add=dst):
             step = fill_zero_sums(epilogue._replace(add=addend[0]) if addend else epilogue, gap)
-            steps.append(step.over(gap.size // channels, cycles=4 + channels / 2))
+            steps.append(step.over(pixels, cycles=4 + dst.shape[-1] / 2))
     return steps
 
 
-def _gaps(image: Region, by_axis: Sequence[Sequence[Phase]]) -> Iterator[Region]:
-    """Views that together hold the cells outside all phases. `by_axis` is for the last axes."""
-    if not by_axis:
-        return
-    axis, (reached, *later) = image.rank - 1 - len(by_axis), by_axis
+def _gaps(image: Region, reached: Sequence[Sequence[Span]]) -> Iterator[Region]:
+    """Views that together hold the cells outside all phases. `reached` is for the last axes."""
     if not reached:
+        return
+    axis, (phases, *later) = image.rank - 1 - len(reached), reached
+    if not phases:
         yield image
         return
-    size, stride = image.shape[axis], reached[0].cells.step
-    firsts = [phase.cells.start for phase in reached]
-    periods, rest = divmod(size, stride)
-    whole, last = image.split_axis(axis, periods, stride), image.narrow(axis, size - rest, size)
-    for previous, following in pairwise([-1, *firsts, stride]):
-        yield whole.narrow(axis + 1, previous + 1, following)
-        yield last.narrow(axis, previous + 1, following)
-    for phase in reached:
-        yield from _gaps(image[*(slice(None),) * axis, phase.cells.as_slice], later)
+    if len(phases) < (stride := phases[0].step):
+        periods, rest = divmod(image.shape[axis], stride)
+        whole, firsts = image.split_axis(axis, periods, stride), sorted(p.start for p in phases)
+        for previous, following in pairwise([-1, *firsts, stride]):
+            if following > (start := previous + 1):
+                yield whole.spanned(axis + 1, Span(start, following - start))
+                length = at_least(at_most(following, rest) - start, 0)
+                yield image.spanned(axis, Span(periods * stride + start, length))
+    for cells in phases:
+        yield from _gaps(image.spanned(axis, cells), later)
 
 
 class EmptyGradient(GradientSchedule):

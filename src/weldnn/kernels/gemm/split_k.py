@@ -11,6 +11,7 @@ import numpy as np
 
 from weldnn.core.dtype import FLOAT32
 from weldnn.core.integers import ceil_div, even_share, round_up
+from weldnn.core.sizes.symbolic import at_least, at_most, is_positive, known, largest, typical
 from weldnn.core.target import LINE_FLOATS, Target
 from weldnn.kernels.common.prefetch import Lookahead
 from weldnn.kernels.gemm.microkernel import choose_microtile
@@ -19,10 +20,12 @@ from weldnn.kernels.movement.reorder import reorder_steps
 from weldnn.kernels.reduce.row_sums import row_sum_steps
 from weldnn.runtime import Region, Step, scratch, temporary
 from weldnn.runtime.regions import viewed
+from weldnn.runtime.steps import only_if
 
 MOST_CHUNKS = 128
 """The most chunks in a share. They are added in float32, where more could lose accuracy."""
 _ENOUGH_ITEMS = 32
+_MOST_DOUBLINGS = 10
 _LEAST_ROWS = 32  # in a block cut for more threads, since each block copies its columns again
 
 
@@ -32,7 +35,8 @@ class Limits(NamedTuple):
     rows: int
     columns: int
     chunk: int
-    share: int
+    share: int | None
+    """With None, all terms are one share."""
     unroll: int = 1
 
 
@@ -64,12 +68,15 @@ def split_sum(
     block_panels = even_share(ceil_div(columns, panels.width), ceil_div(most.columns, panels.width))
     block_columns = block_panels * panels.width
     down, across = ceil_div(rows, most.rows), ceil_div(columns, block_columns)
-    wanted = min(ceil_div(_ENOUGH_ITEMS, groups * down * across), terms // most.share)
-    share = equal_share(terms, max(wanted, ceil_div(terms, MOST_CHUNKS * most.chunk)))
-    shares, chunk = ceil_div(terms, share), even_share(share, most.chunk)
+    shares, share = 1, terms
+    if most.share:
+        wanted = at_most(ceil_div(_ENOUGH_ITEMS, groups * down * across), terms // most.share)
+        needed = ceil_div(terms, MOST_CHUNKS * most.chunk)
+        shares, share = equal_shares(terms, at_least(wanted, needed))
+    chunk = at_most(even_share(share, most.chunk), most.chunk)
 
     # The shares are settled, so shorter blocks for threads that would idle change no bits.
-    threads_each = target.threads // (groups * shares * down * across)
+    threads_each = target.threads // (groups * typical(shares) * down * across)
     down *= max(min(threads_each, rows // down // _LEAST_ROWS), 1)
     tops = [min(block_top(number, down, rows, target.lanes), rows) for number in range(down + 1)]
     sizes = {bottom - top for top, bottom in pairwise(tops)}
@@ -82,14 +89,19 @@ def split_sum(
     return SplitK(tiling, shares, share, chunk, (down, across), max(sizes), block_columns)
 
 
-def equal_share(terms: int, shares: int) -> int:
-    """The terms in a share, when `shares` is rounded up to a power of two to suit thread counts."""
-    return ceil_div(terms, 1 << (max(shares, 1) - 1).bit_length())
+def equal_shares(terms: int, wanted: int) -> tuple[int, int]:
+    """The number of shares, about a power of two to suit thread counts, and the terms in each."""
+    power = 1
+    for doublings in range(min((largest(wanted) - 1).bit_length(), _MOST_DOUBLINGS)):
+        power += 2**doublings * is_positive(wanted - 2**doublings)
+    most = at_least(power, wanted)
+    share = ceil_div(terms, most)
+    return at_most(ceil_div(terms, share), most), share
 
 
-def in_shares(rows: Region, share: int) -> Region:
+def in_shares(rows: Region, shares: int, share: int) -> Region:
     """View `rows` as (shares, share, ...). The kernel must not overrun a short last share."""
-    return rows.split_axis(0, ceil_div(rows.shape[0], share), share)
+    return rows.split_axis(0, shares, share)
 
 
 def by_tap(weight: Region) -> Region:
@@ -102,24 +114,24 @@ def lookahead_table(
 ) -> Region:
     """Scratch for a `Lookahead` over a chunk's pixels, the result's block or `upcoming` rows."""
     down, across = (ceil_div(size, LINE_FLOATS) for size in (split.block_rows, split.block_columns))
-    lines = max(pixels * (down + across + runs), split.block_rows * taps * across)
-    lines = max(lines, sum(ceil_div(run.shape[1], LINE_FLOATS) for run in upcoming))
+    lines = at_least(pixels * (down + across + runs), split.block_rows * taps * across)
+    lines = at_least(lines, sum(ceil_div(run.shape[1], LINE_FLOATS) for run in upcoming))
     return scratch((lines + Lookahead.SPARE,), np.int64)
 
 
 def next_band(images: Region) -> Region:
     """The next band's memory as (image, element): each image's rows, moved by their own span."""
-    span = max(images.shape[1] * images.strides[1], 1)
+    span = at_least(images.shape[1] * images.strides[1], 1)
     return images.restrided((images.shape[0], span), (images.strides[0], 1), span)
 
 
 def spread_scratch(*shape: int) -> Region:
     """Scratch whose strides are odd numbers of cache lines, so that it uses all cache sets."""
-    strides, span = [1], shape[-1]
+    strides, span = [1], largest(shape[-1])
     for size in shape[-2::-1]:
         lines = ceil_div(span, LINE_FLOATS)
         strides.insert(0, (lines | (lines > 4)) * LINE_FLOATS)
-        span = size * strides[0]
+        span = largest(size) * strides[0]
     return scratch((span,), FLOAT32).restrided(shape, strides)
 
 
@@ -134,20 +146,20 @@ def summed_shares(
 
     `shape` has the elements of `dst` in the same order.
     """
-    view = dst.reshape(*shape)
-    if shares == 1 and view and view.has_adjacent_last_axis:
-        return [make_step(view.new_axis(0))]
+    view, several = dst.reshape(*shape), is_positive(shares - 1)
+    can_write_directly = view and view.has_adjacent_last_axis and known(several) != 1
+    direct = [make_step(view.new_axis(0))] if view and can_write_directly else []
+    if direct and known(several) == 0:
+        return direct
     sums = temporary((shares, *shape), dst.dtype)
-    return [make_step(sums), *add_shares(sums, dst, target)]
+    steps = [make_step(sums), *add_shares(sums, dst, target)]
+    return [*only_if(1 - several, direct), *only_if(several, steps)] if direct else steps
 
 
 def add_shares(sums: Region, dst: Region, target: Target) -> list[Step]:
     """Sum dense `sums` over its first axis. Each entry has the elements of `dst` in order."""
-    rows, steps = viewed(sums, sums.shape[0], dst.size), []
-    total = rows[0]
-    if sums.shape[0] > 1:
-        if flat := dst.reshape(dst.size):
-            return row_sum_steps(rows, flat, target)
-        total = temporary((dst.size,), dst.dtype)
-        steps = row_sum_steps(rows, total, target)
-    return steps + reorder_steps(viewed(total, *dst.shape), dst, target)
+    rows, several = viewed(sums, sums.shape[0], dst.size), is_positive(sums.shape[0] - 1)
+    if known(several) != 0 and (flat := dst.reshape(dst.size)):
+        return row_sum_steps(rows, flat, target)
+    steps = only_if(several, row_sum_steps(rows, rows[0], target)) if known(several) != 0 else []
+    return steps + reorder_steps(viewed(rows[0], *dst.shape), dst, target)

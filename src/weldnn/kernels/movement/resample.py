@@ -12,7 +12,7 @@ from weldnn.core.sizes.symbolic import at_most, typical
 from weldnn.core.stored.derivations import from_sizes
 from weldnn.jit import Index, Kernel, Value, View, fma, minimum
 from weldnn.jit.values import sum_of_products
-from weldnn.kernels.movement.taps import fill_taps
+from weldnn.kernels.movement.taps import tap_tables
 from weldnn.runtime import Region, Step, constant, kernel, temporary
 
 
@@ -150,14 +150,9 @@ def _steps(src: Region, dst: Region, axes: Sequence[Taps | TapRule | None]) -> l
     steps, tables = list[Step](), list[Any]()
     for taps, size, stride, new_size in zip(axes, src.shape, src.strides, dst.shape, strict=True):
         if isinstance(taps, TapRule):
-            shape = _count(taps), new_size
-            table = (
-                temporary(shape, np.int64),
-                temporary(shape, np.float32) if shape[0] > 1 else None,
-            )
-            filling = fill_taps(*table, size, stride, taps.first, rule=taps._replace(first=0))
-            steps.append(filling.over(new_size, cycles=20))
-        tables.append(table if isinstance(taps, TapRule) else taps and _table(taps, int(stride)))
+            tables.append(tap_tables(taps, size, new_size, stride, steps))
+        else:
+            tables.append(taps and _table(taps, int(stride)))
     if max(counts) > _MOST_TERMS:
         axis = counts.index(max(counts))
         if not (is_last := axis == src.rank - 1):

@@ -3,10 +3,11 @@
 `core/sampling.py` and NumPy's `pad` have the definitions, whose roundings this follows.
 """
 
+from weldnn.core.dtype import FLOAT32, INT64
 from weldnn.core.sampling import TapRule
-from weldnn.jit import F32, F64, I64, Kernel, Value, View, maximum, minimum, select
+from weldnn.jit import F32, F64, I64, Kernel, Value, View, constant, maximum, minimum, select
 from weldnn.jit.values import as_value
-from weldnn.runtime import kernel
+from weldnn.runtime import Region, Step, kernel, temporary
 
 
 @kernel
@@ -41,6 +42,17 @@ def fill_taps(
             weights[tap, i].store(_weight(distance, rule, is_inner=shift in {0, 1}).to(F32))
 
 
+def tap_tables(
+    rule: TapRule, size: int, new_size: int, stride: int, steps: list[Step]
+) -> tuple[Region, Region | None]:
+    """An axis's offsets and weights. The step that fills them is appended to `steps`."""
+    shape = rule.taps, new_size
+    tables = temporary(shape, INT64), temporary(shape, FLOAT32) if rule.taps > 1 else None
+    filling = fill_taps(*tables, size, stride, rule.first, rule=rule._replace(first=0))
+    steps.append(filling.over(new_size, cycles=20))
+    return tables
+
+
 def _weight(d: Value, rule: TapRule, *, is_inner: bool) -> Value:
     if rule.mode == "linear":
         return 1.0 - d
@@ -60,6 +72,10 @@ def _extended(cell: Value, size: Value, mode: str) -> Value:
 
 def _centre(i: Value, size: Value, count: Value, rule: TapRule) -> Value:
     """Nearest neighbours are found in float32, unless the scale is the ratio of the sizes."""
+    if rule.coordinates.startswith("pytorch_nearest"):
+        step = constant(1 / rule.scale, F64) if rule.scale else size.to(F64) / count.to(F64)
+        real, half = F32 if rule.taps == 1 else F64, 0.5 * rule.coordinates.endswith("exact")
+        return (i.to(real) + half) * step.to(F32).to(real)
     has_corners = rule.coordinates == "align_corners"
     real = F32 if rule.taps == 1 and (rule.scale or has_corners) else F64
     if has_corners:

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from weldnn.core.integers import ceil_div
+from weldnn.core.sizes.symbolic import at_most, typical
 from weldnn.core.target import Target
-from weldnn.core.window import Window, cell_counts
+from weldnn.core.window import Window
 from weldnn.jit import F32, I32, Kernel, Value, View, select
 from weldnn.jit.values import as_value
 from weldnn.kernels.common.pooling import (
@@ -19,7 +20,7 @@ from weldnn.kernels.common.pooling import (
     typical_cells,
 )
 from weldnn.kernels.common.windows import VECTORS, Axis, covering_windows, vector_runs
-from weldnn.runtime import Region, Step, constant, kernel, scratch
+from weldnn.runtime import Region, Step, kernel, scratch
 
 CELL, TAP, CHOICES = range(3)  # the columns of a table
 DIVISOR = CHOICES
@@ -70,7 +71,7 @@ def gather_pool_gradient(
     k: Kernel,
     dy: View,
     choices: View | None,
-    counts: tuple[View, ...],
+    counted: tuple[PoolAxis, ...] | None,
     dx: View,
     before: tuple[Value, ...],
     table: View,
@@ -80,7 +81,7 @@ def gather_pool_gradient(
 ) -> None:
     """An item is one input pixel, which sums over the windows that cover it.
 
-    Without `choices` the pool is an average, whose divisor is the product of each axis's `counts`.
+    Without `choices` the pool is an average, whose divisor is the number of `counted` cells.
     """
     table = table.with_rows_of(3)
     for image, *position in k.work(*dx.shape[:-1]):
@@ -91,9 +92,9 @@ def gather_pool_gradient(
             if choices:
                 entry[TAP].store(tap)
                 entry[CHOICES].store(choices[image, *window].address)
-            else:
-                along = (count[at].scalar() for count, at in zip(counts, window, strict=True))
-                entry[DIVISOR].store(math.prod(along, start=as_value(1)))
+            elif counted:
+                cells = cells_inside(window, counted, [axis.dilation for axis in axes])
+                entry[DIVISOR].store(math.prod(map(Cells.length, cells), start=as_value(1)))
             found.value += 1
         for pieces in vector_runs(k, dx.shape[-1], last_channels):
             totals = [k.var(k.zeros(F32)) for _ in pieces]
@@ -136,12 +137,13 @@ def pool_gradient_step(
     step = gather_pool_gradient(
         dy,
         None if is_average else chosen,
-        tuple(map(constant, cell_counts(chosen))) if isinstance(chosen, Window) else (),
+        pool_axes(chosen) if isinstance(chosen, Window) else None,
         dx,
         window.before,
-        scratch((math.prod(map(min, window.kernel, window.output)), 3), np.int64),
+        scratch((math.prod(map(at_most, window.kernel, dy.shape[1:-1])), 3), np.int64),
         axes=tuple(map(Axis, window.kernel, window.stride, window.dilation)),
         last_channels=channels % (VECTORS * target.lanes),
     )
-    windows = math.prod(map(min, map(ceil_div, window.kernel, window.stride), window.output))
+    overlaps = map(ceil_div, window.kernel, window.stride)
+    windows = math.prod(map(min, overlaps, map(typical, window.output)))
     return step.over(dx.size // channels, cycles=windows * (8 + 2 * channels / target.lanes))

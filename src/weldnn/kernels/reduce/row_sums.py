@@ -4,6 +4,7 @@ The order of the terms never depends on the threads.
 """
 
 from weldnn.core.integers import ceil_div
+from weldnn.core.sizes.symbolic import typical
 from weldnn.core.target import Target
 from weldnn.jit import F32, F64, Index, Kernel, Value, View, minimum
 from weldnn.kernels.movement.adjacent import as_rows
@@ -41,19 +42,23 @@ _ROWS_AT_ONCE = 4  # few enough streams for the processor to prefetch
 
 
 def row_sum_steps(src: Region, dst: Region, target: Target) -> list[Step]:
-    """`src` is (..., columns) and `dst` is (columns,), both with any strides."""
+    """`src` is (..., columns) and `dst` is (columns,), both with any strides.
+
+    `dst` may be a row of `src`.
+    """
     if not src.size:
         return zero_steps(dst, target)
     steps: list[Step] = []
     rows = as_rows(src, steps, target)
     while True:
         count, columns = rows.shape
-        shares = ceil_div(count, _SHARE_ROWS)
-        is_last = shares == 1 and dst.has_adjacent_last_axis
+        is_whole = typical(count) <= _SHARE_ROWS
+        share_rows = count if is_whole else _SHARE_ROWS
+        shares, is_last = ceil_div(count, share_rows), is_whole and dst.has_adjacent_last_axis
         sums = dst.new_axis(0) if is_last else temporary((shares, columns), dst.dtype)
-        cycles = min(count, _SHARE_ROWS) * ceil_div(min(columns, _RUN), target.lanes) * 4
-        step = sum_rows(rows, sums, _SHARE_ROWS, _RUN)
+        cycles = typical(share_rows) * ceil_div(min(columns, _RUN), target.lanes) * 4
+        step = sum_rows(rows, sums, share_rows, _RUN)
         steps.append(step.over(shares * ceil_div(columns, _RUN), cycles=cycles))
-        if shares == 1:
+        if is_whole:
             return steps if is_last else steps + reorder_steps(sums[0], dst, target)
         rows = sums

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from weldnn.core.conv import ConvProblem
 from weldnn.core.integers import ceil_div, round_up
+from weldnn.core.sizes.symbolic import is_positive
 from weldnn.core.target import LINE_FLOATS, Target
 from weldnn.jit import F32, I64, Index, Kernel, Value, View, maximum, minimum
 from weldnn.jit.kernel import unravel
@@ -317,7 +318,7 @@ class WinogradGradient(GradientSchedule):
         pixels = split.chunk * math.prod(axis.outputs for axis in axes)
         # If the tiles overhang an axis by two cells, one goes to each end, and saves a product.
         spare = zip(self.grid[1:], axes, window.output, window.dilation, strict=True)
-        margins = [int(d == 1 and n * axis.outputs - size > 1) for n, axis, size, d in spare]
+        margins = [is_positive(n * f.outputs - size - 1) * (d == 1) for n, f, size, d in spare]
 
         def make_step(shares: Region) -> Step:
             step = sum_winograd_gradient(
