@@ -6,7 +6,6 @@ import struct
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from itertools import accumulate, pairwise
 from operator import attrgetter
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -251,8 +250,10 @@ class Program:
         """Run the forward phase once, and return the seconds that each of the entries took."""
         elapsed, outputs = np.zeros(self.plan.phases[FORWARD].steps, np.int64), self.new_outputs()
         self.run_at([*map(address_of, (*inputs, *outputs))], timestamps=elapsed.ctypes.data)
-        bounds = accumulate((entry.steps for entry in self.plan.entries), initial=0)
-        return [float(elapsed[start:stop].sum()) * 1e-9 for start, stop in pairwise(bounds)]
+        # This is quick, since workers that fell asleep here would slow the next run's first step.
+        bounds = np.cumsum([0, *(entry.steps for entry in self.plan.entries)])
+        seconds: list[float] = np.diff(np.append(0, elapsed).cumsum()[bounds] * 1e-9).tolist()
+        return seconds
 
     def _sized(self, sizes: Sequence[Any], factor: int = 1) -> Shape:
         results = self._words[self._words[HEADER.words] :]
