@@ -131,6 +131,15 @@ def test_suppression_sorts_more_boxes_when_it_runs_out(target, most, overlap, le
     exact_within_length(NonMaxSuppression(most, overlap, least), 0, boxes, scores)
 
 
+@pytest.mark.parametrize("wild", [(), (np.nan, np.inf, -np.inf, 3e38)])
+def test_suppression_finds_neighbours_in_other_stripes(target, wild):
+    starts = rng.integers(0, 60, (1, 900, 2)) + 100 * rng.integers(-2, 3, (1, 900, 1))
+    boxes = np.concatenate([starts, starts + rng.integers(1, 20, starts.shape)], 2).astype("f")
+    boxes[0, : len(wild), ::2] = np.reshape(wild, (-1, 1))
+    scores = rng.random((1, 1, 900), np.float32)
+    assert 300 < exact_within_length(NonMaxSuppression(900, 0.25, -np.inf), 0, boxes, scores) < 800
+
+
 def test_a_pool_finds_the_first_of_its_maxima(target):
     window = make_window((7, 6), (3, 2), (2, 1), ((1, 2), (0, 1)), (1, 2))
     exact(IndexedMaxPool(window), channels_last(with_special_values(2, 19, 7, 6).round()))
