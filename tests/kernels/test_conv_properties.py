@@ -10,6 +10,7 @@ from weldnn.core.target import AVX512
 from weldnn.core.transposed import make_transposed_window
 from weldnn.core.window import make_window
 from weldnn.jit.host import using_target
+from weldnn.kernels.conv.narrow import choose_patch
 from weldnn.reference.conv import conv as reference
 from weldnn.reference.gradients import conv_transpose
 
@@ -117,6 +118,16 @@ def test_planar_depthwise(target, x_shape, weight_shape, options, ran):
     for activation in None, Activation("clip", -7, 9), None:
         np.testing.assert_array_equal(*run_both(rng, small_integers, *problem, activation, "auto"))
     assert ran("planar depthwise")
+
+
+@pytest.mark.parametrize(("size", "taps", "stride"), [((8, 13), 3, 1), ((11, 9), 5, 2)])
+def test_depthwise_microtiles_of_several_rows(target, size, taps, stride):
+    rng, shapes = np.random.default_rng(size), [(2, 275, *size), (275, 1, taps, taps)]
+    options = {"groups": 275, "stride": stride, "padding": taps // 2, "dilation": 1}
+    np.testing.assert_array_equal(*run_both(rng, small_integers, *shapes, options, None, "direct"))
+    output = make_window(size, taps, stride, taps // 2).output
+    patch = choose_patch(*output, (taps, taps), (stride, stride), (1, 1), 1, target)
+    assert (patch.down.pixels == 1) == target.has_few_registers
 
 
 def test_planar_and_channels_last_depthwise_give_the_same_bits(target, ran):

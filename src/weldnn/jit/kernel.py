@@ -182,6 +182,13 @@ class Kernel:
             vector.type, f'call {vector.type} asm "", "={{{name}{register}}},0"({vector})'
         )
 
+    def settle(self, vector: Value) -> Value:
+        """Return `vector`, computed here. LLVM might put that off, and spill its operands."""
+        if 8 * vector.type.nbytes != self.target.register_bits:
+            return vector
+        kind = "v" if self.target.is_x86 else "w"
+        return compute(vector.type, f'call {vector.type} asm sideeffect "", "={kind},0"({vector})')
+
     def fence(self) -> None:
         """Make streamed stores visible to other threads."""
         if self.target.is_x86:
