@@ -14,9 +14,9 @@ from weldnn.core.dtype import DType
 from weldnn.core.epilogue import Epilogue
 from weldnn.core.integers import round_up
 from weldnn.core.sizes.symbolic import known
-from weldnn.core.target import Target
+from weldnn.core.target import CACHE_LINE, Target
 from weldnn.core.window import Window
-from weldnn.jit import F32, I64, Kernel, Value, View, maximum, minimum, select
+from weldnn.jit import F32, I64, Index, Kernel, Type, Value, View, maximum, minimum, select
 from weldnn.kernels.common.epilogue import Destination
 from weldnn.kernels.common.schedule import Algorithm, ConvOperands, Declined, ImageSchedule, Packing
 from weldnn.kernels.common.windows import (
@@ -104,6 +104,9 @@ def convolve_image(
             is_edge = (left < 0) | (left + span > src.shape[-2])
             with k.when(is_edge):
                 _copy_patch(k, lines, left, src.shape[-2], patch, span, pitch, sliding.padding)
+            if outer_kernel:
+                below = sliding.stride[-2] * src.strides[-3] + left * pitch
+                _prefetch(k, lines, src.element, below, height * stride * pitch)
             table = select_view(is_edge, edge_lines, lines)
             shift = select(is_edge, 0, left * pitch)
             for panel in k.loop(weights.shape[0]):
@@ -119,6 +122,16 @@ def convolve_image(
                     rows = [t[image, *row, :, column:] for t in epilogue.images(dst)]
                     pixels = [pixels_or_spare(row, x, height, spare) for row in rows]
                     Destination(epilogue, pixels, column).store_microtile(k, acc, channels)
+
+
+def _prefetch(k: Kernel, lines: View, element: Type, start: Index, count: int) -> None:
+    """Prefetch a part of each line.
+
+    The image is rarely in cache, and its rows are too short for the processor's own prefetcher.
+    """
+    for line in k.each(lines.shape[0]):
+        for offset in range(0, count, CACHE_LINE // element.nbytes):
+            lines[line].follow(element)[start + offset].prefetch(level=2)
 
 
 def _copy_patch(
@@ -208,6 +221,8 @@ def schedule_first_layer(
         return Declined("nothing multiplies these types")
     taps, dot = window.kernel[-1], dots[0]
     tile = choose_microtile(problem.out_channels, target, dot)
+    if tile.vectors == 1 and not target.has_few_registers:  # its pixels share one address register
+        tile = tile._replace(pixels=2 * tile.pixels)
     span = RowFilter.of(window, tile).span(taps)
     patch = window.taps // taps * problem.in_channels * span * MOST_CHANNELS
     if taps > _MOST_UNROLLED_TAPS * dot.terms or patch > _MOST_PATCH * dot.terms:
