@@ -264,6 +264,21 @@ def test_profile_accounts_for_time_and_work(monkeypatch):
     assert len(command(*words, "--top=1").stdout.splitlines()) == 3
 
 
+@pytest.mark.skipif(not active_target().skips_zeros, reason="this processor skips no zeros")
+def test_profile_shows_the_share_that_was_skipped(monkeypatch):
+    monkeypatch.setattr(profile, "measure_limits", lambda: Limits(gflops=100, bandwidth=10))
+    model = save_model(
+        "(float[20,64,1] x, float[128,64,1] w) => (float[20,128,1] y)"
+        "{ positive = Relu(x)  y = Conv(positive, w) }"
+    )
+    np.save("x.npy", np.resize(np.float32([1, -1, 0, -2]), (20, 64, 1)))
+    words = ["profile", model, "x=x.npy", "--seconds=0"]
+    for step in (steps := data(*words)["steps"]):
+        assert step["% skipped"] == (75 if step["kernel"].endswith("skips zeros") else 0)
+    assert any(step["% skipped"] for step in steps)
+    assert "skip" not in command(*words, "--disable=skip_zeros").stdout
+
+
 def test_check_passes_a_model_and_can_fail_it():
     report = data("check", "model.onnx", "x.npy")
     assert all(0 < row["error"] < 1e-5 for row in report["results"])

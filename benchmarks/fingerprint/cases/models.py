@@ -88,6 +88,11 @@ _PRODUCTS = """
     c = MatMul(a, b)
     d = Gemm<transB=1>(row, w_10_256, bias_10)
 }"""
+_ZEROS = """
+(float[1,96,9,9] x) => (y) {
+    a = Relu(x)  b = Conv(a, w_200_96_1_1, bias_200)
+    c = Relu(b)  y = Conv<strides=[3,3]>(c, w_128_200_3_3)
+}"""
 _QUANTIZED = """
 (float[1,3,56,56] x) => (y) <float s = {0.05}, float t = {0.002}, uint8 z = {120}, int8 o = {0}> {
     q = QuantizeLinear(x, s, z)
@@ -126,6 +131,7 @@ def cases() -> Iterator[Case]:
     yield Case("sizes from the data", _onnx(_SIZES_FROM_DATA))
     yield Case("sampling", _onnx(_SAMPLING))
     yield Case("products", _onnx(_PRODUCTS))
+    yield Case("skipping zeros", _onnx(_ZEROS))
     yield Case("quantized", _onnx(_QUANTIZED), INTEGER)
     yield Case("quantized residual and product", _onnx(_QUANTIZED_RESIDUAL), INTEGER)
     yield Case("recurrent, open sizes", _onnx(_RECURRENT, [{"T": 5}, {"T": 11}]))

@@ -31,6 +31,8 @@ class ConvProblem(NamedTuple):
     """The padding value for integer inputs."""
     sum_bits: int = 32
     """The bits, including the sign, that any sum of integer products is known to fit."""
+    density: float = 1.0
+    """The share of the inputs that is expected not to be zero."""
 
     @property
     def is_integer(self) -> bool:

@@ -66,6 +66,8 @@ class Target(NamedTuple):
     threads: int = 2
     """How finely to cut work. Nothing that changes a result's bits may depend on it."""
     costs: Costs = Costs()
+    skips_zeros: bool = False
+    """Whether products may skip zeros. That pays where one instruction gives a vector's mask."""
 
     @property
     def is_x86(self) -> bool:
@@ -109,8 +111,8 @@ class Target(NamedTuple):
 
 
 _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
-AVX512 = Target("avx512", _X86, "x86-64-v4", lanes=16, registers=32, reserved=1)
-AVX2 = Target("avx2", _X86, "x86-64-v3", lanes=8, registers=16, reserved=1)
+AVX512 = Target("avx512", _X86, "x86-64-v4", lanes=16, registers=32, reserved=1, skips_zeros=True)
+AVX2 = Target("avx2", _X86, "x86-64-v3", lanes=8, registers=16, reserved=1, skips_zeros=True)
 NEON = Target("neon", _ARM, "generic", lanes=4, registers=32, reserved=6)
 GENERIC = Target("generic", _X86, "generic", lanes=4, registers=16, reserved=2)
 

@@ -49,7 +49,9 @@ class Lowering:
     def __init__(
         self, target: Target, store: Store, disabled: frozenset[str] = frozenset()
     ) -> None:
-        self.target, self.disabled = target.without_amx() if "amx" in disabled else target, disabled
+        target = target.without_amx() if "amx" in disabled else target
+        target = target._replace(skips_zeros=False) if "skip_zeros" in disabled else target
+        self.target, self.disabled = target, disabled
         self.steps: list[Step] = []
         self.entries: list[Entry] = []
         self.preparations: list[tuple[str | None, list[Step]]] = [(None, [])]

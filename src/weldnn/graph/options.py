@@ -8,6 +8,7 @@ from weldnn.core.errors import ArgumentError, check_choice
 OPTIMIZATIONS = (
     "winograd",
     "amx",
+    "skip_zeros",
     "fold_norm",
     "fuse_pad",
     "fuse_add",

@@ -189,6 +189,10 @@ class Kernel:
         kind = "v" if self.target.is_x86 else "w"
         return compute(vector.type, f'call {vector.type} asm sideeffect "", "={kind},0"({vector})')
 
+    def opaque(self, scalar: Value) -> Value:
+        """Return an integer or a pointer in a register, without LLVM knowing how it was made."""
+        return compute(scalar.type, f'call {scalar.type} asm "", "=r,0"({scalar})')
+
     def fence(self) -> None:
         """Make streamed stores visible to other threads."""
         if self.target.is_x86:

@@ -106,6 +106,11 @@ def count_lanes(mask: Value) -> Value:
     return pack_mask(mask).to(I64).apply("ctpop")
 
 
+def lowest_bit(bits: Value) -> Value:
+    """The position of the lowest bit that is set. There must be one."""
+    return bits.apply("cttz", constant(1, BOOL))
+
+
 def unpack_mask(bits: Value, lanes: int) -> Value:
     """The lowest `lanes` bits of an integer as a mask."""
     return bits.to(_integer(lanes)).bits_as(BOOL)

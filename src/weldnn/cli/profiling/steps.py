@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from importlib.util import find_spec
+from itertools import chain, repeat
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,13 @@ import numpy as np
 from weldnn.api.model.plans import Part
 from weldnn.cli.job import Job
 from weldnn.cli.profiling.limits import Limits, measure_limits
+from weldnn.cli.profiling.skipped import skipped_products
 from weldnn.cli.race import median_seconds
 from weldnn.cli.report import Report
 from weldnn.cli.table import format_cell, format_shape, format_table
 from weldnn.core.errors import ArgumentError
 from weldnn.core.system.files import refuse_to_overwrite
+from weldnn.kernels.gemm.skipping import SKIPS_ZEROS
 from weldnn.runtime.plan import Entry
 from weldnn.runtime.pool import get_num_threads
 
@@ -56,6 +59,10 @@ def profile(job: Job, seconds: float, top: int | None, roofline: Path | None) ->
         {"#": number, **_description(entry), **_rates(entry, taken, total, limits)}
         for number, (entry, taken) in enumerate(zip(entries, times, strict=True), 1)
     ]
+    if any(SKIPS_ZEROS in entry.kernel for entry in entries):
+        counts = chain(skipped_products(job), repeat(0))  # fallbacks come last
+        for step, entry, count in zip(steps, entries, counts, strict=False):
+            step["% skipped"] = 100 * count / max(entry.flops / 2, 1)
     if roofline:
         from weldnn.cli.profiling.roofline import draw_roofline
 

@@ -68,6 +68,8 @@ class Convolution(BandOp):
     """The narrowest type to which inputs and weights may be rounded before they are multiplied."""
     may_flush: bool = False
     """Whether it may flush denormals to zero, since that changes no result of the graph."""
+    density: float = 1.0
+    """The share of its input that is expected not to be zero."""
     note: str = ""
     """Why a pass did not replace it by something quicker, such as a convolution of integers."""
 
@@ -94,7 +96,7 @@ class Convolution(BandOp):
     def typed_problem(self, inputs: ConvInputs) -> ConvProblem:
         x, weight, bias, add, *_ = inputs
         problem = self.problem(x.shape, weight.shape, bias and bias.shape, add and add.shape)
-        return problem._replace(dtypes=(self.precision, self.precision))
+        return problem._replace(dtypes=(self.precision, self.precision), density=self.density)
 
     def weight_gain(self, node: Node) -> Value | None:
         return ConvInputs.of(node).gain

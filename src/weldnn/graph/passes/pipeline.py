@@ -25,6 +25,7 @@ from weldnn.graph.passes.schedules import choose_schedules
 from weldnn.graph.passes.slicing import form_sliced_groups
 from weldnn.graph.passes.views import move_views
 from weldnn.graph.passes.winograd_groups import group_around_winograd
+from weldnn.graph.passes.zeros import expect_zeros
 
 
 def optimize(graph: Graph, plan: Lowering) -> Graph:
@@ -52,7 +53,7 @@ def optimize(graph: Graph, plan: Lowering) -> Graph:
         graph = merge_formulas(graph)
     if "recompute" not in plan.disabled:
         graph = recompute_norms(graph)
-    graph = store_in_bfloat16(choose_schedules(permit_flushing(graph), plan))
+    graph = store_in_bfloat16(choose_schedules(expect_zeros(permit_flushing(graph)), plan))
     if "fuse_training" not in plan.disabled:
         graph = form_sliced_groups(fuse_gradient_gates(graph), plan)
     graph = group_around_winograd(graph, plan)

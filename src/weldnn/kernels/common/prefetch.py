@@ -47,18 +47,20 @@ class Prefetcher:
 
 
 class Streams:
-    """Prefetches `COUNT` equal parts of an array side by side.
+    """Prefetches `count` equal parts of an array side by side.
 
     The hardware prefetcher follows each part, which gives a third more bandwidth than one stream.
     """
 
     COUNT = 8
 
-    def __init__(self, k: Kernel, start: View, length: Index, step: Index) -> None:
-        self._address, self._step = k.var(start.address), step
-        self._part = length * start.element.nbytes // self.COUNT
+    def __init__(
+        self, k: Kernel, start: View, length: Index, step: Index, count: int = COUNT
+    ) -> None:
+        self._address, self._step, self._count = k.var(start.address), step, count
+        self._part = length * start.element.nbytes // count
 
     def advance(self) -> None:
-        for stream in range(self.COUNT):
+        for stream in range(self._count):
             View.at(self._address.value + stream * self._part, U8).prefetch(level=2)
         self._address.value += self._step

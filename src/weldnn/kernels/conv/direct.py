@@ -12,10 +12,11 @@ from weldnn.core.sizes.symbolic import known
 from weldnn.core.target import Target
 from weldnn.core.window import Window
 from weldnn.kernels.common.schedule import Algorithm, ConvOperands, Declined, ImageSchedule, Packing
-from weldnn.kernels.gemm.blocking import product_step
+from weldnn.kernels.gemm.blocking import Zeros, product_step
 from weldnn.kernels.gemm.dot import FMA, WIDENING_FMA, fitting_dots
 from weldnn.kernels.gemm.microkernel import Microtile, choose_split_microtile
-from weldnn.kernels.gemm.packing import interleaved, panel_packing
+from weldnn.kernels.gemm.packing import CheckedPacking, interleaved, panel_packing
+from weldnn.kernels.gemm.skipping import SKIPS_ZEROS, Strips, choose_strips, relative_time
 from weldnn.runtime import Region, Step
 from weldnn.runtime.regions import viewed
 
@@ -26,14 +27,26 @@ class Direct(ImageSchedule):
 
     @property
     def name(self) -> str:
-        return f"{product_kind(self.problem.window)}, {self.microtile.name}"
+        skips = SKIPS_ZEROS * bool(self.strips)
+        return f"{product_kind(self.problem.window)}, {self.microtile.name}{skips}"
+
+    @property
+    def strips(self) -> Strips | None:
+        """Those in which it skips zeros, or None if it does not."""
+        return self._fitting_strips if self.target.skips_zeros else None
+
+    @property
+    def _fitting_strips(self) -> Strips | None:
+        problem = self.problem
+        sizes = problem.group_outputs, problem.group_inputs
+        return choose_strips(self.microtile, *sizes, self.target) if problem.density < 1 else None
 
     @property
     def packings(self) -> list[Packing]:
         problem, lanes, terms = self.problem, self.target.lanes, self.microtile.terms
         width = self.microtile.width(lanes)
         plain = panel_packing(problem.weight_shape, problem.groups, width, round_up(width, lanes))
-        return [interleaved(plain, terms, width)]
+        return [CheckedPacking(plain) if self.strips else interleaved(plain, terms, width)]
 
     @property
     def packed_dtype(self) -> DType:
@@ -45,6 +58,8 @@ class Direct(ImageSchedule):
         nbytes = math.prod(problem.weight_shape) * self.packed_dtype.itemsize
         terms = problem.group_inputs * problem.window.taps
         each = self.microtile.cycles(problem.group_outputs, terms, self.target)
+        if strips := self.strips:
+            each *= min(relative_time(problem.density, strips.panels * self.microtile.vectors), 1)
         return max(problem.pixels * problem.groups * each, nbytes / self.target.costs.cold_bytes)
 
     def with_float16_weights(self) -> "Direct | None":
@@ -56,9 +71,13 @@ class Direct(ImageSchedule):
 
     def steps(self, operands: ConvOperands, rounds: int = 1) -> list[Step]:
         problem, (src, (packed,), epilogue, dst) = self.problem, operands
-        groups, panels, *_, depth, width = packed.shape
         window: Window | None = problem.window
         lead = (rounds,) if known(rounds) != 1 else ()
+        (packing,), zeros = self.packings, None
+        if self.strips and isinstance(packing, CheckedPacking):
+            packed, checks = packing.parts(packed)
+            zeros = Zeros(self.strips, checks.broadcast_to((*lead, *checks.shape)))
+        groups, panels, *_, depth, width = packed.shape
 
         images = [by_group(image, groups) for image in (src, *epilogue.images(dst))]
         if rows := as_pixel_rows(problem, images, lead):
@@ -74,7 +93,16 @@ class Direct(ImageSchedule):
             images = [image[0] for image in images]
         epilogue = epilogue._replace(add=epilogue.add and images[1])
         operands = ConvOperands(images[0], [weights], epilogue, images[-1])
-        return [product_step(operands, window, self.microtile, self.target, fill=problem.fill)]
+        step = product_step(
+            operands,
+            window,
+            self.microtile,
+            self.target,
+            fill=problem.fill,
+            zeros=zeros,
+            drops_sign_of_zero=bool(self._fitting_strips),  # so that the switch changes no bits
+        )
+        return [step]
 
 
 def schedule_direct(

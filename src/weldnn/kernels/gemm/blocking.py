@@ -14,15 +14,29 @@ from weldnn.core.target import CACHE_LINE, Target
 from weldnn.core.window import Window
 from weldnn.kernels.common.schedule import ConvOperands
 from weldnn.kernels.common.windows import Sliding, padding_run
-from weldnn.kernels.gemm.indirect import FIRST_TAP, Blocking, Tiling, convolve
-from weldnn.kernels.gemm.microkernel import Microtile
-from weldnn.runtime import Step, scratch
+from weldnn.kernels.gemm.indirect import convolve
+from weldnn.kernels.gemm.loops import FIRST_TAP, Blocking, Tiling
+from weldnn.kernels.gemm.microkernel import Microtile, Panels
+from weldnn.kernels.gemm.skip_counter import skip_counter
+from weldnn.kernels.gemm.skipping import Strips
+from weldnn.kernels.gemm.strips import STREAMS, Skipping, StripTiling
+from weldnn.runtime import Region, Step, scratch
 
 _CHUNK_DEPTH = 256
 """The terms summed in registers at once. It fixes the order of sums, so it ignores cache sizes."""
 _UNROLLINGS = 4, 3, 5, 2, 1
 _MOST_BLOCK_TILES = 32
 _ENOUGH_ITEMS = 8  # for each thread, so that a remainder matters little
+_LEAST_SKIPPING_PIXELS = 192  # in a block, since each brings all the weights into L1 anew
+_LEAST_PREFETCHING_PIXELS = 8  # fewer leave many rows of weights unread
+
+
+class Zeros(NamedTuple):
+    """What a product needs in order to skip zeros."""
+
+    strips: Strips
+    checks: Region
+    """[*batch, group, panel]: whether the weights are finite, as `CheckedPacking` notes it."""
 
 
 def product_step(
@@ -34,6 +48,8 @@ def product_step(
     fill: int = 0,
     one_block: bool = False,
     unrollings: tuple[int, ...] = _UNROLLINGS,
+    zeros: Zeros | None = None,
+    drops_sign_of_zero: bool = False,
 ) -> Step:
     """A step of `convolve`, whose docstring gives the operands' shapes.
 
@@ -51,7 +67,8 @@ def product_step(
     chunk_depth = round_up(even_share(depth, _CHUNK_DEPTH * tile.terms), grain)
     chunk_taps = even_share(taps, _CHUNK_DEPTH * tile.terms // depth) if taps > 1 else 1
     has_chunks = is_open(depth) or chunk_taps * chunk_depth < taps * depth
-    block_tiles = tiles if one_block else _block_tiles(operands, tiles, height, target)
+    in_item = zeros.strips.panels if zeros else 1
+    block_tiles = tiles if one_block else _block_tiles(operands, tiles, height, zeros, target)
 
     iteration_bytes = unroll * width * weights.dtype.itemsize
     prefetches = ceil_div(iteration_bytes, CACHE_LINE * min(typical(block_tiles), 2))
@@ -62,28 +79,46 @@ def product_step(
     has_short_tiles = height > 1 and (height == tile.pixels or tall_tiles < tiles)
     heights = height, has_short_tiles, is_open(pixels) and not one_block
     block_pixels, cut = block_tiles * height, tile.panels(dst.shape[-1], target.lanes)
+    sums = block_pixels, in_item * round_up(width, target.lanes)
+    skipping, strip_tiling = _skipping(zeros, operands, sums) if zeros else (None, None)
     step = convolve(
         src,
         weights,
         epilogue,
         dst,
         Blocking(tiles, tall_tiles, blocks, block_tiles, chunk_taps, chunk_depth, prefetch_step),
-        scratch((block_pixels, round_up(width, target.lanes)), tile.dot.sums)
-        if has_chunks
-        else None,
+        scratch(sums, tile.dot.sums) if has_chunks else None,
         window
         and Sliding.of(
             window, padding_run(groups * at_least(src.strides[-2], depth), fill, src.dtype)
         ),
         window and scratch((block_pixels, FIRST_TAP + taps), np.int64),
+        skipping,
         kernel_size=window.kernel if window else (),
-        tiling=Tiling(*heights, cut, tile.dot, tile.split, unroll, prefetches),
+        tiling=Tiling(*heights, cut, tile.dot, tile.split, unroll, prefetches, drops_sign_of_zero),
+        strip_tiling=strip_tiling,
     )
-    cycles = block_pixels * tile.vectors * (taps * depth / tile.terms + 4) / 2
-    return step.over(math.prod(batch) * blocks * groups * panels, cycles=cycles)
+    cycles = block_pixels * in_item * tile.vectors * (taps * depth / tile.terms + 4) / 2
+    return step.over(math.prod(batch) * blocks * groups * ceil_div(panels, in_item), cycles=cycles)
 
 
-def _block_tiles(operands: ConvOperands, tiles: int, height: int, target: Target) -> int:
+def _skipping(
+    zeros: Zeros, operands: ConvOperands, sums: tuple[int, int]
+) -> tuple[Skipping, StripTiling]:
+    """The arguments of the form that skips zeros, for a block whose `sums` have this shape."""
+    (pixels, width), (weights,) = sums, operands.packed
+    stream_bytes = zeros.strips.run * weights.shape[-1] * weights.dtype.itemsize // STREAMS
+    prefetches = 1 if stream_bytes <= CACHE_LINE * typical(pixels) else 2
+    step = min(ceil_div(stream_bytes, prefetches * typical(pixels)), CACHE_LINE)
+    prefetches *= typical(pixels) >= _LEAST_PREFETCHING_PIXELS
+    widths = Panels(width, (operands.dst.shape[-1] - 1) % width + 1)
+    skipping = Skipping(zeros.checks, scratch(sums, np.float32), step, skip_counter())
+    return skipping, StripTiling(zeros.strips, widths, prefetches)
+
+
+def _block_tiles(
+    operands: ConvOperands, tiles: int, height: int, zeros: Zeros | None, target: Target
+) -> int:
     """The microtiles in a block, whose inputs stay in cache while all the weights pass.
 
     Weights that fit L2 are cheap to read again, so blocks are small and outputs are written
@@ -93,7 +128,9 @@ def _block_tiles(operands: ConvOperands, tiles: int, height: int, target: Target
     weight_bytes = groups * panels * taps * depth * width * operands.packed[0].dtype.itemsize
     tile_bytes = height * groups * depth * min(taps, 4) * operands.src.dtype.itemsize
     budget = target.l1 // 2 if weight_bytes <= target.l2 // 4 else target.l2 // 2
-    most = min(max(budget // tile_bytes, 4), _MOST_BLOCK_TILES)
+    least = ceil_div(_LEAST_SKIPPING_PIXELS, height) if zeros else 4
+    most = min(max(budget // tile_bytes, least), _MOST_BLOCK_TILES)
+    panels = ceil_div(panels, zeros.strips.panels) if zeros else panels  # as work items see them
     blocks, count = ceil_div(tiles, most), typical(tiles)
     product = _Product(count, typical(blocks), groups * panels, count * tile_bytes, weight_bytes)
     threads = target.threads // math.gcd(

@@ -3,7 +3,7 @@
 It updates a microtile of MR pixels by NR vectors of output channels, as in Van Zee and van de
 Geijn, "BLIS: A Framework for Rapidly Instantiating BLAS Functionality" (2015). Each step of its
 reduction loads one row of packed weights, and broadcasts the inputs of each pixel. Inputs may thus
-lie anywhere. docs/architecture.md has the contract.
+lie anywhere. docs/architecture.md has the contract, and `skipping.py` a second form.
 
 AMX has its own in `kernels/amx/`. Depthwise and narrow groups, Winograd's on-the-fly product and
 its direct recomputation also multiply in loops of their own.
@@ -53,13 +53,25 @@ def multiply_row(
     """One step of the reduction: the next inputs of each pixel, times a row of weights."""
     lanes = k.lanes * dot.terms
     row = [weights[v * lanes].load(lanes=lanes) for v in range(acc.vectors)]
+    multiply_vectors(k, inputs, row, acc, dot, split)
+    k.forget_loads()  # or LLVM loads later rows early, and spills
+
+
+def multiply_vectors(
+    k: Kernel,
+    inputs: Sequence[View],
+    row: Sequence[Value],
+    acc: Accumulators,
+    dot: Dot,
+    split: int = 1,
+) -> None:
+    """As `multiply_row`, for a row of weights that has been loaded."""
     for p, source in enumerate(inputs):
-        x = source.broadcast(split * dot.terms, lanes=lanes)
+        x = source.broadcast(split * dot.terms, lanes=k.lanes * dot.terms)
         for v, w in enumerate(row):
             total = dot.emit(x, w, acc[p, v])
             # Left alone, LLVM regroups the additions that follow their products, and spills.
             acc[p, v] = k.pin(total, p * acc.vectors + v) if dot.temporaries else total
-    k.forget_loads()  # or LLVM loads later rows early, and spills
 
 
 def microkernel(

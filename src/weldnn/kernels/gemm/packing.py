@@ -9,7 +9,18 @@ from typing import NamedTuple
 from weldnn.core.arrays import Shape
 from weldnn.core.integers import ceil_div
 from weldnn.core.target import Target
-from weldnn.jit import Index, Kernel, Value, View, minimum, transpose
+from weldnn.jit import (
+    F32,
+    I32,
+    Index,
+    Kernel,
+    Value,
+    View,
+    maximum,
+    minimum,
+    reduce_lanes,
+    transpose,
+)
 from weldnn.jit.vectors import from_scalars
 from weldnn.kernels.common.schedule import Packing
 from weldnn.kernels.movement.reorder import reorder_steps
@@ -174,6 +185,46 @@ def panel_packing(
     axes = axes or (*range(2, len(weight)), 1)
     reduction = tuple(weight[axis] for axis in axes)
     return PanelPacking(groups, weight[0] // groups, step, width, axes, reduction)
+
+
+@kernel
+def check_panels(k: Kernel, weights: View, checks: View) -> None:
+    """An item is a panel. Its check is zero if all its weights are finite, and otherwise NaN.
+
+    weights: [group, panel, element], in whole vectors
+    checks:  [group, panel]
+    """
+    for panel in k.work(*checks.shape):
+        # Sizes order as their bits do, and comparing those takes one cycle.
+        largest = k.var(k.zeros(I32))
+        for c in k.loop(0, weights.shape[-1], k.lanes):
+            sizes = abs(weights[*panel, c].load().widened())
+            largest.value = maximum(largest.value, sizes.bits_as(I32))
+        check = reduce_lanes(largest.value, maximum).bits_as(F32) * 0.0
+        checks[panel].store(check.to(checks.element))
+
+
+class CheckedPacking(NamedTuple):
+    """Panels with one more row each, which starts with the result of `check_panels`."""
+
+    plain: Packing
+
+    @property
+    def shape(self) -> Shape:
+        groups, panels, *reduction, width = self.plain.shape
+        return groups, panels, math.prod(reduction) + 1, width
+
+    def parts(self, packed: Region) -> tuple[Region, Region]:
+        """The plain packing's weights, and the checks as [group, panel]."""
+        return packed.split_axis(2, *self.plain.shape[2:-1]), packed[:, :, -1, 0]
+
+    def steps(
+        self, weight: Region, gain: Region | None, packed: Region, *, target: Target
+    ) -> list[Step]:
+        weights, checks = self.parts(packed)
+        flat = viewed(weights, *checks.shape, weights[0, 0].size)
+        checking = check_panels(flat, checks).over(checks.size, cycles=flat.shape[-1] / 8)
+        return [*self.plain.steps(weight, gain, weights, target=target), checking]
 
 
 class InterleavedPacking(NamedTuple):

@@ -1,0 +1,114 @@
+"""The microkernel's second form, which skips the inputs that are zero, as half are after a ReLU.
+
+One pixel meets a strip of panels, about eight vectors wide. A bit mask marks those of up to 64
+inputs that are not zero, and only their rows of weights are multiplied. The rows of that run stay
+in L1 while a block's pixels pass. See Gong et al., "SparseTrain" (2020).
+
+Both forms add the same products in the same order, and so give the same bits, with two provisos:
+
+- Zero times infinity is NaN, so nothing is skipped where a weight is not finite.
+- A skipped product could have turned a sum of -0 into +0, so both forms end by adding +0.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from weldnn.core.dtype import FLOAT32
+from weldnn.core.integers import ceil_div
+from weldnn.core.target import Target
+from weldnn.jit import I64, Accumulators, Index, Kernel, Value, View, constant, pack_mask
+from weldnn.jit.system import atomic_add
+from weldnn.jit.vectors import lowest_bit
+from weldnn.kernels.gemm.dot import FMA, Dot
+from weldnn.kernels.gemm.microkernel import Microtile, multiply_vectors
+
+SKIPS_ZEROS = ", skips zeros"
+"""The end of a schedule's name."""
+_STRIP_VECTORS = 8  # independent sums, enough to hide the latency of two FMA units
+_LEAST_VECTORS = 4  # fewer would wait for each other longer than skipping saves
+_RUNS = 64, 32
+_OVERHEAD = 0.15  # of masks and of carrying sums between runs, as a share of the dense form's time
+
+
+class Strips(NamedTuple):
+    """The shape in which a product skips zeros."""
+
+    panels: int
+    """The panels in a strip."""
+    run: int
+    """The inputs that one mask covers."""
+
+
+def choose_strips(tile: Microtile, channels: int, depth: int, target: Target) -> Strips | None:
+    """The strips for a product with this many outputs and inputs, or None if it cannot skip."""
+    vectors = ceil_div(channels, target.lanes)
+    is_plain = tile.dot.inputs == FLOAT32 and tile.split == 1
+    if not is_plain or vectors < _LEAST_VECTORS or depth < _RUNS[-1]:
+        return None
+    panels = ceil_div(min(vectors, _STRIP_VECTORS), tile.vectors)
+    row_bytes = panels * tile.width(target.lanes) * FLOAT32.itemsize
+    most = min(depth, target.l1 * 3 // 4 // row_bytes)
+    return Strips(panels, next((run for run in _RUNS if run <= most), _RUNS[-1]))
+
+
+def relative_time(density: float, vectors: int) -> float:
+    """Skipping's time over the dense form's, if the share `density` of the inputs is not zero.
+
+    Each product loads its weights, and a row of `vectors` also loads its input and finds its place.
+    """
+    return _OVERHEAD + density * (1 + 2 / vectors)
+
+
+def break_even(vectors: int) -> float:
+    """The density below which skipping is quicker."""
+    if vectors < _LEAST_VECTORS:
+        return 0
+    return (1 - _OVERHEAD) / (relative_time(1, vectors) - _OVERHEAD)
+
+
+def nonzero_mask(inputs: View, count: int) -> Value:
+    """One bit for each of `count` adjacent inputs, which is set unless it is zero. NaN is not."""
+    return pack_mask(inputs.load(lanes=count).differs(0.0)).to(I64)
+
+
+def skipping_microkernel(
+    k: Kernel,
+    inputs: View,
+    mask: Value,
+    panels: Sequence[View],
+    width: int,
+    acc: Accumulators,
+    dot: Dot = FMA,
+) -> None:
+    """Add `inputs[c] * weights[c]` for each bit `c` of `mask`, lowest first.
+
+    `acc` has one pixel. A row of weights is the rows of the `panels`, [input, width], side by side.
+    """
+    left = k.var(mask)
+    with k.when(mask.differs(0)), k.repeat() as leave_if:
+        c = lowest_bit(left.value)
+        # Loads from a plain pointer are cheaper than those with an index.
+        rows = [replace(row, pointer=k.opaque(row.pointer)) for row in (p[c] for p in panels)]
+        places = [divmod(v * k.lanes, width) for v in range(acc.vectors)]
+        weights = [rows[panel][column].load() for panel, column in places]
+        multiply_vectors(k, [inputs[c]], weights, acc, dot)
+        left.value &= left.value - 1
+        leave_if(left.value.equals(0))
+
+
+def bit_range(first: Index, count: Index) -> Value:
+    """A mask of `count` bits, from 1 to 64, that start at bit `first`."""
+    return ~(constant(-2) << count - 1) << first
+
+
+def count_skipped(counter: View | None, skipped: Value, channels: int) -> None:
+    """If there is a counter, add the products of `channels` with each input in this mask."""
+    if counter:
+        atomic_add(counter, skipped.apply("ctpop") * channels)
+
+
+def drop_sign_of_zero(acc: Accumulators) -> None:
+    """Turn sums of -0, which only an underflow leaves, into +0."""
+    for cell in acc:
+        acc[cell] += 0.0

@@ -1,0 +1,184 @@
+"""Products that skip zeros give the bits of those that do not."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+from conftest import targets_to_test
+from graphs import channels_last, graph_of, kernels, plan_for
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import assert_close, signed
+
+import weldnn
+from tests.onnx_models import parse
+from weldnn.core.activation import Activation
+from weldnn.core.conv import parse_conv
+from weldnn.core.target import AVX2, AVX512, NEON
+from weldnn.graph.ops.conv import Conv
+from weldnn.graph.ops.elementwise import Elementwise
+from weldnn.jit.host import using_target
+from weldnn.kernels.candidates import choose_schedule
+from weldnn.kernels.gemm.skip_counter import counting_skips
+
+TARGETS = {isa: t._replace(skips_zeros=True) for isa, t in targets_to_test().items()}
+RELU = Elementwise.of(Activation("relu"))
+PLAIN = "conv x=2x64x5x7 weight=128x64x1x1"
+PROBLEMS = [
+    PLAIN,
+    "conv x=1x300x15x15 weight=216x300x1x1 bias add activation=relu",  # chunks and short runs
+    "conv x=2x80x9x8 weight=288x40x3x3 stride=2 padding=1 groups=2 bias",  # a narrow last strip
+    "conv x=1x520 weight=64x520",
+]
+
+
+@pytest.fixture(params=[isa for isa in TARGETS if isa != "generic"])
+def isa(request):
+    with using_target(TARGETS[request.param]):
+        yield request.param
+
+
+def sparse(rng, shape, density):
+    """Of these numbers, the share `density` pass a ReLU. Some of the others are zeros."""
+    others = rng.choice(np.float32([-1, 0, -0.0]), shape)
+    return np.where(rng.random(shape) < density, abs(signed(rng, *shape)), others)
+
+
+def operands(text, rng, density):
+    problem = parse_conv(text)
+    x = channels_last(sparse(rng, problem.input_shape, density))
+    bias = [signed(rng, problem.out_channels)] * problem.has_bias
+    add = [channels_last(signed(rng, *problem.output_shape))] * problem.has_add
+    return [x, signed(rng, *problem.weight_shape), *bias, *add]
+
+
+@cache
+def planned(text, isa, threads, *disable):
+    """A ReLU and a convolution whose weight comes with the call, and its count of skips."""
+    problem, arrays = parse_conv(text), operands(text, np.random.default_rng(0), 1)
+    op = Conv(problem.window, problem.groups, problem.activation, algorithm="direct")
+    graph = graph_of(lambda g, x, *others: g.add(op, g.add(RELU, x), *others), *arrays)
+    with using_target(TARGETS[isa]._replace(threads=threads)), counting_skips() as counter:
+        return graph, plan_for(graph, *arrays, disable=disable), counter
+
+
+def compare(text, isa, arrays, threads=2):
+    """Check that skipping changes no bit. Return the result, and the share that was skipped."""
+    _, program, counter = planned(text, isa, threads)
+    counter[0] = 0
+    (y,), (dense,) = program.run(*arrays), planned(text, isa, 2, "skip_zeros")[1].run(*arrays)
+    assert np.array_equal(np.isnan(y), np.isnan(dense))
+    assert y[~np.isnan(y)].tobytes() == dense[~np.isnan(y)].tobytes()
+    return y, 2 * counter[0] / parse_conv(text).flops
+
+
+@pytest.mark.parametrize("text", PROBLEMS)
+def test_the_bits_are_the_same_at_any_density_and_thread_count(isa, text, set_threads):
+    @settings(max_examples=25)
+    @given(st.floats(0, 1), st.sampled_from([1, 2, 5]), st.integers(0, 99))
+    def check(density, threads, seed):
+        set_threads(threads)
+        arrays = operands(text, np.random.default_rng(seed), density)
+        y, skipped = compare(text, isa, arrays, threads)
+        graph = planned(text, isa, threads)[0]
+        assert_close(y, graph.evaluate(*arrays)[graph.outputs[0]])
+        if density < 0.4:
+            assert skipped > 0.5
+        if density > 0.9 and "padding" not in text:
+            assert skipped == 0
+
+    check()
+
+
+def test_each_block_chooses_from_its_own_inputs(isa):
+    text = "conv x=8x64x16x16 weight=128x64x1x1"
+    arrays = operands(text, np.random.default_rng(0), 1)
+    arrays[0][:4] = 0
+    assert 0.4 < compare(text, isa, arrays)[1] <= 0.5
+
+
+@pytest.mark.parametrize("bad", [np.inf, -np.inf, np.nan])
+def test_a_weight_that_is_not_finite_keeps_its_nan(isa, bad):
+    text = PROBLEMS[1]
+    arrays = operands(text, np.random.default_rng(0), 0.2)
+    arrays[0][:, -1], arrays[1][-1, -1] = 0, bad
+    y, skipped = compare(text, isa, arrays)
+    assert np.isnan(y[:, -1]).all()
+    assert np.isfinite(y[:, :-1]).all()
+    assert skipped > 0.3  # in the other strips
+
+
+def test_inputs_that_are_not_finite_are_not_skipped(isa):
+    x, weight = operands(PLAIN, np.random.default_rng(0), 0.2)
+    x[0, 3, 1, 1], x[1, 63, 4, 6] = np.nan, np.inf
+    y, skipped = compare(PLAIN, isa, [x, weight])
+    assert np.isnan(y[0, :, 1, 1]).all()
+    assert np.isinf(y[1, :, 4, 6]).all()
+    assert skipped > 0.7
+
+
+@pytest.mark.parametrize("scale", [1e-20, 1e-30, 1e-42])
+def test_sums_that_underflow_have_the_same_bits(isa, scale):
+    x, weight = operands(PLAIN, np.random.default_rng(0), 0.1)
+    x *= np.float32(scale)
+    assert compare(PLAIN, isa, [x, weight * np.float32(1e-20)])[1] > 0.8
+
+
+def test_a_chain_skips(isa):
+    """A depthwise layer hands its bands, with denormals, to a layer with a folded norm."""
+    rng, g = np.random.default_rng(0), weldnn.GraphBuilder()
+    x, ones = signed(rng, 2, 96, 40, 40), np.ones(128, np.float32)
+    y = g.conv(g.input("x", x.shape), signed(rng, 96, 1, 3, 3), padding=1, groups=96)
+    y = g.conv(g.activation(y, "relu6"), signed(rng, 128, 96, 1, 1))
+    y = g.batch_norm(y, 2 * ones, ones, ones, ones)
+    x[0, :48] *= np.float32(1e-40)
+    with counting_skips() as counter:
+        model = g.compile(y)
+        assert model(x).tobytes() == g.compile(y, disable="skip_zeros")(x).tobytes()
+    assert "→ 1×1" in model.explain(x)
+    assert counter[0] > 0.4 * x.size * 128
+
+
+def test_one_plan_skips_at_any_size_with_weights_in_float16(isa):
+    rng = np.random.default_rng(0)
+    weight = signed(rng, 128, 64, 3, 3).astype(np.float16).astype(np.float32)
+    body = "a = Relu(x)  y = Conv<strides=[3,3]>(a, w)"
+    proto = parse("(float[N,64,H,W] x) => (y)", body, w=weight)
+    with counting_skips() as counter:
+        model, dense = weldnn.load(proto), weldnn.load(proto, disable="skip_zeros")
+        for batch, height, width in (1, 3, 3), (1, 21, 3), (3, 30, 41), (1, 9, 12):
+            x, counter[0] = sparse(rng, (batch, 64, height, width), 0.3), 0
+            assert model(x).tobytes() == dense(x).tobytes()
+            assert counter[0]
+
+
+@pytest.mark.parametrize(
+    ("activation", "skips"),
+    [
+        (Activation("relu6"), True),
+        (Activation("clip", 0, 1), True),
+        (Activation("clip", -1, 1), False),
+        (Activation("silu"), False),
+    ],
+)
+def test_only_layers_that_can_meet_zeros_get_the_second_form(isa, activation, skips):
+    arrays, op = operands(PLAIN, np.random.default_rng(0), 1), Conv(parse_conv(PLAIN).window)
+    before = Elementwise.of(activation)
+    graph = graph_of(lambda g, x, weight: g.add(op, g.add(before, x), weight), *arrays)
+    assert ("skips zeros" in " ".join(kernels(plan_for(graph, *arrays)))) == skips
+
+
+@pytest.mark.parametrize(
+    ("text", "target", "name"),
+    [
+        ("x=1x256x28x28 weight=256x256x3x3 stride=2", AVX512, "skips zeros"),
+        ("x=1x512x7x7 weight=512x512x3x3", AVX512, "skips zeros"),
+        ("x=1x512x7x7 weight=512x512x3x3", AVX2, "skips zeros"),
+        ("x=1x128x28x28 weight=128x128x3x3", AVX512, "Winograd"),
+        ("x=1x256x28x28 weight=256x256x3x3 stride=2", NEON, "Winograd"),
+    ],
+)
+def test_skipping_replaces_winograd_on_strided_layers_and_small_maps(text, target, name):
+    problem = parse_conv(f"conv {text} padding=1")
+    assert "Winograd" in choose_schedule(problem, target).name
+    assert name in choose_schedule(problem._replace(density=0.4), target).name
