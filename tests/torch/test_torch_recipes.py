@@ -15,6 +15,6 @@ def gradients(engine, name):
     return trainer.gradients
 
 
-@pytest.mark.parametrize("name", [name for name in RECIPES if name != "crnn"])
+@pytest.mark.parametrize("name", RECIPES)
 def test_a_recipe_gets_eager_modes_gradients(name):
     checked_gradients(name, gradients("weldnn", name), gradients(PLAIN_EAGER, name), 1e-3)

@@ -1,9 +1,11 @@
 """All that weldnn uses of PyTorch's private names, which any release may drop."""
 
+import inspect
 import logging
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from functools import wraps
 from typing import Any
 
 import torch
@@ -16,8 +18,11 @@ try:
         _top_saved_tensors_default_hooks,
     )
     from torch._C._dynamo.guards import TensorGuards
-    from torch._dynamo import register_backend
+    from torch._dynamo import config, convert_frame, register_backend
+    from torch._dynamo.eval_frame import innermost_backend
+    from torch._dynamo.exc import Unsupported
     from torch._dynamo.source import LocalSource
+    from torch._dynamo.utils import graph_break_reasons
     from torch._higher_order_ops.wrap import tag_activation_checkpoint
     from torch._ops import HigherOrderOperator
     from torch._subclasses.fake_tensor import FakeTensorMode
@@ -25,11 +30,13 @@ try:
     from torch.distributed import distributed_c10d
     from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
     from torch.nn.modules.batchnorm import _BatchNorm
+    from torch.nn.modules.conv import _ConvNd
     from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
     from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
     from torch.utils._sympy.printers import PythonPrinter
 
     resolve_process_group: Any = distributed_c10d._resolve_process_group  # type: ignore[attr-defined]
+    _convert_frame = convert_frame._compile
     is_unstored_zero = Tensor._is_zerotensor
     _ = forward_ad._current_level, torch.ops.aten.add.Tensor._schema, Tensor._version
 except (ImportError, AttributeError) as error:
@@ -43,6 +50,7 @@ __all__ = [
     "TensorGuards",
     "TorchDispatchMode",
     "TreeSpec",
+    "Unsupported",
     "register_backend",
     "tag_activation_checkpoint",
     "tree_flatten",
@@ -51,7 +59,8 @@ __all__ = [
 ]
 
 EXTENSION_PATH = torch._C.__file__
-BatchNormBase = _BatchNorm
+BatchNormBase, ConvolutionBase = _BatchNorm, _ConvNd
+graph_breaks = graph_break_reasons
 has_storage = _has_storage
 keeps_graph = _get_current_graph_task_keep_graph
 without_dispatch_modes: Callable[[], Any] = _disable_current_modes
@@ -74,6 +83,50 @@ def without_tracing_logs() -> Iterator[None]:
         yield
     finally:
         _is_quiet.reset(token)
+
+
+def surround_conversions(
+    backend: Callable[..., Any], context: Callable[[Any, Any], AbstractContextManager[None]]
+) -> None:
+    """Have Dynamo convert each frame for `backend` within `context(code, local variables)`.
+
+    It has no hook for this that outlasts `torch.compiler.reset`. Other backends are not affected.
+    """
+    signature = inspect.signature(_convert_frame)
+
+    @wraps(_convert_frame)
+    def convert(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs).arguments
+        compiler = innermost_backend(given["compiler_fn"])
+        if getattr(compiler, "compiler_fn", compiler) is not backend:
+            return _convert_frame(*args, **kwargs)
+        with context(given["code"], given["locals"]):
+            return _convert_frame(*args, **kwargs)
+
+    convert_frame._compile = convert
+
+
+@contextmanager
+def breaking_at_calls_of(*recurrent: type[torch.nn.Module]) -> Iterator[None]:
+    """Have Dynamo break its graph where such a layer is called, and not where it is looked up.
+
+    It cannot resume from a look-up, and would skip all of `self.rnn(self.cnn(x))`.
+    """
+    forwards = [] if config.allow_rnn else [layer.forward for layer in recurrent]
+    marked = [forward for forward in forwards if not is_disabled(forward)]
+    try:
+        for forward in marked:
+            vars(forward)["_torchdynamo_disable"] = True
+        with config.patch(allow_rnn=True):
+            yield
+    finally:
+        for forward in marked:
+            vars(forward).pop("_torchdynamo_disable", None)
+
+
+def is_disabled(function: object) -> bool:
+    """Whether Dynamo leaves its calls to eager mode."""
+    return getattr(function, "_torchdynamo_disable", False)
 
 
 def has_foreign_saving_hooks() -> bool:

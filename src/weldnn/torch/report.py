@@ -24,6 +24,26 @@ class Fallback(NamedTuple):
     reason: str
 
 
+class SkippedFrame(NamedTuple):
+    """A function with convolutions that Dynamo could not capture, so that they run in PyTorch."""
+
+    function: str
+    place: str
+    """The file and the line of the graph break."""
+    cause: str
+
+    def __str__(self) -> str:
+        return (
+            f"Dynamo skips {self.function}, so PyTorch runs the convolutions that it calls, and "
+            f"not weldnn. The cause is a graph break at {self.place}: {self.cause}. Remove the "
+            "break, or move those layers into a module with a forward of its own that has none."
+        )
+
+
+skipped_frames: list[SkippedFrame] = []
+"""All since `torch.compiler.reset`. Their calls never reach the backend, so none is recorded."""
+
+
 class Explanation:
     """`str` gives every kernel with what was fused into it, and then the fallbacks."""
 
@@ -38,6 +58,11 @@ class Explanation:
         """Each module's path with a kernel that ran for it. Gradients' kernels are included."""
         return [(entry.name, entry.kernel) for p in self._programs for entry in p.plan.entries]
 
+    @property
+    def skipped(self) -> list[SkippedFrame]:
+        """The functions with convolutions that Dynamo has skipped, in this block or before it."""
+        return [*skipped_frames]
+
     def __str__(self) -> str:
         groups = defaultdict(list)
         for operator, module, reason in self.fallbacks:
@@ -48,6 +73,7 @@ class Explanation:
         ]
         parts = [f"On weldnn:\n{program.explain()}" for program in self._programs]
         parts += ["\n".join(["In PyTorch:", *lines])] if lines else []
+        parts += map(str, self.skipped)
         return "\n\n".join(parts) or "Nothing that the weldnn backend compiled was called."
 
 
