@@ -1,13 +1,15 @@
-"""Training batch norm inside graphs."""
+"""Norms and their gradients inside graphs."""
 
 import numpy as np
 import pytest
 
 from tests.support import assert_close, signed
-from weldnn.core.activation import Activation
+from weldnn.core.activation import ACTIVATION_NAMES, Activation
 from weldnn.core.dtype import FLOAT32
+from weldnn.graph.autodiff.joint import differentiate
 from weldnn.graph.autodiff.pullbacks import pull_back
 from weldnn.graph.autodiff.tape import Tape
+from weldnn.graph.compose import Composer
 from weldnn.graph.ir import Graph, Value
 from weldnn.graph.ops.elementwise import Elementwise
 from weldnn.graph.ops.norm.forward import Normalize, Statistics
@@ -65,11 +67,52 @@ def test_plans_follow_the_definitions(shape, activation, frozen):
 
 @pytest.mark.parametrize("frozen", [False, True])
 def test_the_definitions_agree_with_finite_differences(frozen):
-    graph = norm_with_gradients((3, 10, 4), Activation("relu6"), frozen)
+    assert_gradients_are_right(norm_with_gradients((3, 10, 4), Activation("relu6"), frozen), dy=4)
+
+
+def assert_gradients_are_right(graph, dy):
+    """`dy` is the position of that input."""
     arrays = [array.astype(np.float64) for array in arrays_for(graph)]
     known = graph.evaluate(*arrays)
     for index, gradient in enumerate(graph.outputs[1:]):
         step = 1e-7 * np.random.default_rng(1).standard_normal(gradient.shape)
         moved = [array + step if i == index else array for i, array in enumerate(arrays)]
         change = graph.evaluate(*moved)[graph.outputs[0]] - known[graph.outputs[0]]
-        assert (change * arrays[4]).sum() == pytest.approx((known[gradient] * step).sum(), 1e-4)
+        assert (change * arrays[dy]).sum() == pytest.approx((known[gradient] * step).sum(), 1e-4)
+
+
+NORMS = {
+    "batch": lambda g, x, *vectors: g.training_norm(x, *vectors, 1e-5)[0],
+    "instance": lambda g, x, *vectors: g.group_norm(x, x.shape[1], *vectors, 1e-5),
+    "group": lambda g, x, *vectors: g.group_norm(x, 2, *vectors, 1e-5),
+    "layer": lambda g, x, *vectors: g.layer_norm(x, -1, *vectors, 1e-5),
+}
+
+
+def activated_norm(kind, shape, activation):
+    """From x, scale, shift and dy to y and the gradients of the first three."""
+    vector = shape[-1:] if kind == "layer" else shape[1:2]
+    g = Composer(Graph([Value(own, FLOAT32) for own in (shape, vector, vector)]))
+    g.graph.outputs = [g.apply(Activation(activation), NORMS[kind](g, *g.graph.inputs))]
+    return differentiate(fuse_norm_epilogues(g.graph), range(3)).graph
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape", "activation"),
+    [
+        ("batch", (3, 20, 9), "hard_swish"),
+        ("instance", (2, 20, 40, 50), "leaky_relu"),
+        ("group", (3, 38, 4, 3, 5), "silu"),
+        ("group", (2, 1100, 5), "relu"),
+        ("layer", (3, 30, 37), "gelu"),
+    ],
+)
+def test_every_norm_takes_its_activation_forward_and_backward(target, kind, shape, activation):
+    plan = assert_plan_is_right(activated_norm(kind, shape, activation))
+    assert not [entry for entry in plan.plan.entries if "elementwise" in entry.kernel]
+
+
+@pytest.mark.parametrize("kind", NORMS)
+@pytest.mark.parametrize("activation", ACTIVATION_NAMES)
+def test_every_norms_definitions_agree_with_finite_differences(kind, activation):
+    assert_gradients_are_right(activated_norm(kind, (3, 6, 17), activation), dy=3)

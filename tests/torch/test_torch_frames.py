@@ -61,7 +61,7 @@ def test_other_backends_are_left_as_they_are(no_kernels):
     [
         (Looping, "Looping.forward", "branching"),
         (lambda conv: nn.Sequential(conv, nn.BatchNorm1d(4, momentum=None)), "Sequential", "item"),
-        (lambda conv: nn.Sequential(conv, nn.GRU(5, 4)), "Sequential", "GRU"),
+        (lambda conv: nn.Sequential(conv, nn.GRU(5, 4)), "Sequential", "recurrent"),
     ],
 )
 def test_a_skipped_frame_is_reported_once_and_explained(make, function, cause, no_kernels):

@@ -1,12 +1,19 @@
 """The benchmark's recipes, at small sizes, get eager mode's gradients."""
 
 import pytest
+import torch
+from eager import check
 from eager import fresh_compiler as fresh_compiler
 from eager import kernels_must_run as kernels_must_run
+from torch import nn
 
+import weldnn.torch
 from benchmarks.harness.pytorch import PLAIN_EAGER
 from benchmarks.harness.recipes import RECIPES, Trainer
 from benchmarks.recipes import checked_gradients
+
+PLANS = {"crnn": 2, "unet3d": 1, "diffusion": 1, "dcgan": 3, "dqn": 2}
+"""Nothing but an LSTM cuts a network. One that is called in two ways has two plans."""
 
 
 def gradients(engine, name):
@@ -15,6 +22,24 @@ def gradients(engine, name):
     return trainer.gradients
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", PLANS)
 def test_a_recipe_gets_eager_modes_gradients(name):
-    checked_gradients(name, gradients("weldnn", name), gradients(PLAIN_EAGER, name), 1e-3)
+    with weldnn.torch.explain() as explanation:
+        found = gradients("weldnn", name)
+    checked_gradients(name, found, gradients(PLAIN_EAGER, name), 1e-3)
+    assert str(explanation).count("On weldnn") == PLANS[name]
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [nn.GroupNorm(4, 32), nn.InstanceNorm2d(32, affine=True)],
+    ids=["group", "instance"],
+)
+def test_a_norm_of_each_image_runs_in_the_slices_of_its_convolutions(norm):
+    for vector in norm.parameters():
+        nn.init.uniform_(vector, 0.5, 1.5)
+    layers = nn.Sequential(nn.Conv2d(32, 32, 1), norm, nn.SiLU(), nn.Conv2d(32, 32, 1))
+    explanation = check(layers, torch.randn(2, 32, 150, 150))
+    kernels = "\n".join(kernel for _, kernel in explanation.kernels)
+    for fused in "→ statistics", "normalize →", "→ norm sums", "norm gradient →":
+        assert fused in kernels

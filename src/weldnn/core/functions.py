@@ -28,6 +28,7 @@ from weldnn.core.dtype import (
 )
 from weldnn.core.expression import (
     Expression,
+    Operand,
     add,
     applied,
     cast,
@@ -80,6 +81,15 @@ def look_up(function: str | Activation) -> tuple[Function, tuple[float, ...]]:
     if isinstance(function, Activation):
         return FUNCTIONS[function.name], function.parameters
     return FUNCTIONS.get(function) or casts()[function], ()
+
+
+def gradient_formula(activation: Activation) -> Expression:
+    """The gradient of an activation's input. Operands: its result's gradient, and the input."""
+    record, parameters = look_up(activation)
+    assert record.derivative
+    dy, x = Operand(0), Operand(1)
+    formula: Any = record.derivative(dy, applied(activation, x), x, *parameters)
+    return formula  # type: ignore[no-any-return]
 
 
 def has_trait(formula: Expression, trait: Trait) -> bool:

@@ -78,6 +78,10 @@ class NormProblem(NamedTuple):
         )
 
 
+def has_mask(activation: Activation | None) -> bool:
+    return activation is not None and activation.name in MASKED_ACTIVATIONS
+
+
 def passing_range(activation: Activation) -> tuple[float, float | None]:
     """The input range in which a masked activation has slope 1. None means no upper bound."""
     if activation.name == "clip":

@@ -11,13 +11,18 @@ from weldnn.core.arrays import Array
 from weldnn.core.dtype import BOOL, FLOAT32, DType, bfloat16
 from weldnn.core.errors import ArgumentTypeError
 from weldnn.core.expression import Expression, call, interpret
-from weldnn.core.functions import look_up
+from weldnn.core.functions import gradient_formula, look_up
 from weldnn.core.stored.derivations import derived
 
 
 def evaluate(expression: Expression, operands: Sequence[Array]) -> Array:
     """The formula's result. Floats are computed in float64, and other types as they are."""
     return derived(_evaluate, expression, operands)  # to repeat this, no compiler need be imported
+
+
+def activation_gradient(dy: Array, x: Array, activation: Activation) -> Array:
+    """The gradient of an activation's input `x`, from that of its result."""
+    return evaluate(gradient_formula(activation), [dy, x])
 
 
 def activate(x: Array, activation: Activation | None) -> Array:

@@ -1,4 +1,4 @@
-"""Batch normalization, over channels-first arrays."""
+"""Batch and group normalization, over channels-first arrays."""
 
 import numpy as np
 
@@ -12,6 +12,11 @@ def statistics(x: Array) -> tuple[Array, Array]:
     """The mean and the biased variance of each channel."""
     x = np.asarray(x, np.float64)
     return x.mean(_other_axes(x)), x.var(_other_axes(x))
+
+
+def group_average(vector: Array, size: int) -> Array:
+    """Each entry replaced by the average of its group of `size` consecutive ones."""
+    return np.asarray(vector, np.float64).reshape(-1, size).mean(1).repeat(size)
 
 
 def batch_norm(

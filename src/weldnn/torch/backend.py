@@ -141,7 +141,7 @@ def _cut(
         for node in module.graph.nodes
         if node.op in {"get_attr", "call_module"}
     }
-    *nodes, output = module.graph.nodes
+    *nodes, output = (node for node in module.graph.nodes if not private.only_logs(node))
     given = [node for node in nodes if node.op in {"placeholder", "get_attr"}]
     copies.update((node, graph.node_copy(node)) for node in given)
     reasons = {node: why(node) for node in _with_fewest_cuts(nodes) if node not in copies}

@@ -48,6 +48,7 @@ def _report_sequential(
         code = getattr(layer.forward, "__code__", None)
         return bool(code and _runs(inner, code)) if inner else private.is_disabled(layer.forward)
 
+    cause = cause if inner else "it holds a recurrent layer, or one that is not to be compiled"
     for module in modules:
         if _has_bare_convolution(module) and any(map(is_the_cause, module.modules())):
             _report("Sequential.forward", cause, stack)

@@ -162,6 +162,11 @@ def is_wrapped_float(node: torch.fx.Node) -> bool:
     return bool(argument and argument.pass_arg_as_tensor and not argument.is_tensor)
 
 
+def only_logs(node: torch.fx.Node) -> bool:
+    """Dynamo records this where a module is made, as by slicing a `ModuleList`."""
+    return node.target is torch._C._log_api_usage_once and not node.users
+
+
 def fake_mode(environment: ShapeEnv | None) -> FakeTensorMode:
     """With symbols, its cache of results costs more than it saves."""
     mode = FakeTensorMode(shape_env=environment)

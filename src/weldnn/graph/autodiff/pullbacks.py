@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import singledispatch
 
 from weldnn.core.errors import WeldnnError
@@ -97,22 +98,30 @@ def _matmul(op: MatMul, node: Node, dy: Value, tape: Tape) -> Gradients:
 @pull_back.register
 def _normalize(op: Normalize, node: Node, dy: Value, tape: Tape) -> Gradients:
     """Mean and variance get no gradient: what flows through them is part of that of x."""
-    x, scale, _, mean, variance, *_ = node.inputs
-    if op.activation:
-        dy = tape.add(ActivationGradient(op.activation), dy, node.outputs[1])
-    sums = dscale, dshift = tape.outputs_of(NormSums(op.epsilon), dy, x, mean, variance)
+    x, scale, shift, mean, variance, *_ = node.inputs
+    summing = NormSums(op.epsilon, group_size=op.group_size)
+    if op.masked:
+        dy = tape.add(ActivationGradient(op.masked), dy, node.outputs[1])
+    if op.activation and not op.masked:
+        summing = replace(summing, activation=op.activation)
+        *sums, dy = tape.outputs_of(summing, dy, x, mean, variance, scale, shift)
+    else:
+        sums = tape.outputs_of(summing, dy, x, mean, variance)
+    dscale, dshift = sums
     source = mean and tape.graph.producer(mean)
     if source and isinstance(source.op, Exchange) and source.op.adjoint:
         sums = tape.outputs_of(source.op.adjoint, dscale, dshift, source.outputs[2])[:2]
     x, *terms = (None, None, None) if op.frozen else (x, *sums)
-    dx = tape.add(NormGradient(op.epsilon), dy, x, scale, mean, variance, *terms)
+    gradient = NormGradient(op.epsilon, group_size=op.group_size)
+    dx = tape.add(gradient, dy, x, scale, mean, variance, *terms)
     return dx, dscale, dshift, None, None, dy
 
 
 @pull_back.register
 def _layer_norm(op: LayerNorm, node: Node, dy: Value, tape: Tape) -> Gradients:
-    x, scale, length = node.operands[0], node.inputs[1], dy.shape[-1]
-    dx, both = tape.outputs_of(LayerNormGradient(), dy, x, scale, node.outputs[1], tape.take(x))
+    x, (_, scale, shift), length = node.operands[0], node.inputs, dy.shape[-1]
+    operands = dy, x, scale, shift if op.activation else None, node.outputs[1], tape.take(x)
+    dx, both = tape.outputs_of(LayerNormGradient(op.activation), *operands)
     return dx, tape.narrow(both, 0, 0, length), tape.narrow(both, 0, length, 2 * length)
 
 

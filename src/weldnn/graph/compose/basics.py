@@ -1,6 +1,7 @@
 """What layers are made of: constants, formulas, changes of shape, and reductions."""
 
 import math
+import operator
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
@@ -95,7 +96,15 @@ class Basics:
 
     def reshape(self, x: Value, shape: Iterable[int]) -> Value:
         shape = tuple(shape)
-        return x if same_shape(x.shape, shape) else self.add(Reshape(shape), x)
+        if same_shape(x.shape, shape):
+            return x
+        source = self.before_reshape(x)
+        return source if same_shape(source.shape, shape) else self.add(Reshape(shape), x)
+
+    def before_reshape(self, x: Value) -> Value:
+        """What `x` is a reshape of, or else itself."""
+        node = self.graph.producer(x)
+        return node.operands[0] if node and isinstance(node.op, Reshape) else x
 
     def flatten(self, x: Value, first_axis: int = 1) -> Value:
         """Merge the axes from this one on."""
@@ -141,8 +150,15 @@ class Basics:
         """Each cell `count` times in a row, as in NumPy."""
         axis = axis_of(axis, len(x.shape))
         lead, size, rest = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-        spread = self.add(Expand((*lead, size, count, *rest)), self.unsqueeze(x, [axis + 1]))
+        spread = self.expand(self.unsqueeze(x, [axis + 1]), (*lead, size, count, *rest))
         return self.reshape(spread, (*lead, size * count, *rest))
+
+    def tile(self, x: Value, counts: Sequence[int]) -> Value:
+        """All of `x` so many times along each axis, as in NumPy."""
+        shape = (1,) * (len(counts) - len(x.shape)) + x.shape
+        apart = self.reshape(x, (n for size in shape for n in (1, size)))
+        tiles = self.expand(apart, (n for pair in zip(counts, shape, strict=True) for n in pair))
+        return self.reshape(tiles, map(operator.mul, counts, shape))
 
     def concat(self, axis: int, *parts: Value) -> Value:
         return self.add(Concat(axis_of(axis, len(parts[0].shape))), *parts)

@@ -1,5 +1,6 @@
 """Batch, layer, group and other norms. An absent scale is 1, and an absent shift 0."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,12 +9,11 @@ from weldnn.core.conv import broadcasts_to
 from weldnn.core.dtype import FLOAT32
 from weldnn.core.errors import ArgumentError
 from weldnn.core.expression import Operand, applied, call, multiply, multiply_add, substitute
-from weldnn.core.sizes.symbolic import is_open
+from weldnn.core.sizes.symbolic import is_open, same_shape
 from weldnn.core.window import whole_number
 from weldnn.graph.compose.basics import SQUARE, Basics, axes_from
 from weldnn.graph.ir import Op, Value, constant_value
-from weldnn.graph.ops.elementwise import NORMALIZE, BatchNorm
-from weldnn.graph.ops.movement import Reshape
+from weldnn.graph.ops.elementwise import BatchNorm
 from weldnn.graph.ops.norm.forward import Normalize, Statistics
 from weldnn.graph.ops.norm.layer import LayerNorm
 from weldnn.kernels.norm.rows import LONGEST_ROW
@@ -21,6 +21,7 @@ from weldnn.kernels.norm.rows import LONGEST_ROW
 Affine = Value | None
 """A scale or a shift."""
 _SHORTEST_ROW = 16  # shorter ones would leave lanes idle
+_FEWEST_CHANNELS = 4  # likewise
 _A, _B, _C, _D = map(Operand, range(4))
 _DISTANCE = call("subtract", 2)
 _SQUARED_DISTANCE = substitute(SQUARE, [_DISTANCE])
@@ -43,6 +44,12 @@ class Norms(Basics):
 
         An `exchange` turns them into those of several processes. Its further outputs follow.
         """
+        image = self.before_reshape(x)
+        as_one_image = (1, math.prod(image.shape[:2]), *image.shape[2:])
+        is_instance_norm = image is not x and same_shape(x.shape, as_one_image)  # as in PyTorch
+        if is_instance_norm and _suits_sweeps(image) and not exchange:
+            y, *statistics = self._norm_by_image(image, 1, scale, shift, epsilon)
+            return [self.reshape(y, x.shape), *statistics]
         statistics = self.outputs_of(Statistics(), x)
         statistics = self.outputs_of(exchange, *statistics) if exchange else statistics
         return [self.add(Normalize(epsilon), x, scale, shift, *statistics[:2]), *statistics]
@@ -61,19 +68,29 @@ class Norms(Basics):
 
     def standardize(self, x: Value, axes: Sequence[int], epsilon: float) -> Value:
         """`x` with mean 0 and variance 1 over these axes."""
-        return self._normalize(x, *self.moments(x, axes), None, None, epsilon)
+        mean, variance = self.moments(x, axes)
+        gain = self.formula(substitute(BatchNorm(epsilon).gain, [1.0, _A]), variance)
+        return self.formula(multiply(_DISTANCE, _C), x, mean, gain)
 
     def layer_norm(
         self, x: Value, first_axis: int, scale: Affine, shift: Affine, epsilon: float
     ) -> Value:
         """Normalize over the axes from `first_axis` on. `scale` and `shift` broadcast to `x`."""
         axes = axes_from(first_axis, x)
-        length, vectors = x.shape[-1], [value for value in (scale, shift) if value]
-        is_by_rows = len(axes) == 1 and all(v.shape == (length,) for v in vectors)
+        row, length = x.shape[axes[0] :], math.prod(x.shape[axes[0] :])
         fits = x.dtype == FLOAT32 and not is_open(length) and _SHORTEST_ROW <= length <= LONGEST_ROW
-        if is_by_rows and fits:
-            return self.add(LayerNorm(epsilon), x, scale, shift)
-        y = self.standardize(x, axes, epsilon)
+        if fits and all(value.shape == row for value in (scale, shift) if value):
+            vectors = (value and self.flatten(value, 0) for value in (scale, shift))
+            y = self.add(LayerNorm(epsilon), self.flatten(x, axes[0]), *vectors)
+            return self.reshape(y, x.shape)
+        if axes[0] == 1 and _suits_sweeps(x):
+            y = self._norm_by_image(x, x.shape[1], None, None, epsilon)[0]
+        else:
+            y = self.standardize(x, axes, epsilon)
+        return self._affine(y, scale, shift)
+
+    def _affine(self, x: Value, scale: Affine, shift: Affine) -> Value:
+        y = x
         for name, function, value in (("scale", "multiply", scale), ("shift", "add", shift)):
             if value and not broadcasts_to(value.shape, x.shape):
                 raise ArgumentError(f"{name} must broadcast to shape {x.shape}, got {value.shape}")
@@ -96,24 +113,18 @@ class Norms(Basics):
             if vector and vector.shape != x.shape[1:2]:
                 raise ArgumentError(f"{name} must have shape {x.shape[1:2]}, got {vector.shape}")
         image = self._image_before_grouping(x)
-        (batch, channels, *size), size_of_group = image.shape, image.shape[1] // groups
-        spatial, column = range(2, 2 + len(size)), (channels, *(1 for _ in size))
-
-        def over_groups(by_channel: Value) -> Value:
-            if size_of_group == 1:
-                return by_channel
-            grouped = self.reshape(by_channel, (batch, groups, size_of_group))
-            spread = self.expand(self.reduce("mean", [2], grouped), grouped.shape)
-            return self.reshape(spread, (batch, *column))
-
-        def for_image(vector: Value) -> Value:
-            return self.reshape(self.repeat(vector, 0, channels // max(x.shape[1], 1)), column)
-
-        # Channels are reduced one by one first, which fills vectors in any layout.
-        mean = over_groups(self.reduce("mean", spatial, image))
-        variance = over_groups(self.reduce("mean", spatial, image, mean, of=_SQUARED_DISTANCE))
-        scale, shift = (vector and for_image(vector) for vector in (scale, shift))
-        return self.reshape(self._normalize(image, mean, variance, scale, shift, epsilon), x.shape)
+        batch, channels, *size = image.shape
+        if _suits_sweeps(image):
+            scale, shift = (
+                vector and self.tile(self.repeat(vector, 0, channels // x.shape[1]), [batch])
+                for vector in (scale, shift)
+            )
+            y = self._norm_by_image(image, channels // groups, scale, shift, epsilon)[0]
+            return self.reshape(y, x.shape)
+        grouped = self.reshape(image, (batch, groups, channels // groups, *size))
+        y = self.reshape(self.standardize(grouped, axes_from(2, grouped), epsilon), x.shape)
+        columns = (v and self.unsqueeze(v, range(1, len(x.shape) - 1)) for v in (scale, shift))
+        return self._affine(y, *columns)
 
     def local_response_norm(
         self, x: Value, size: int, alpha: float, beta: float, bias: float
@@ -135,20 +146,21 @@ class Norms(Basics):
 
     def _image_before_grouping(self, x: Value) -> Value:
         """Undo a reshape: exporters spell group norm as instance norm of a reshaped image."""
-        node = self.graph.producer(x)
-        if node and isinstance(node.op, Reshape) and 0 not in x.shape:
-            shape = node.operands[0].shape
-            if len(shape) > 2 and shape[0] == x.shape[0] and shape[1] % x.shape[1] == 0:
-                return node.operands[0]
-        return x
+        image = self.before_reshape(x)
+        if 0 in x.shape or len(image.shape) < 3 or image.shape[0] != x.shape[0]:
+            return x
+        return x if image.shape[1] % x.shape[1] else image
 
-    def _normalize(
-        self, x: Value, mean: Value, variance: Value, scale: Affine, shift: Affine, epsilon: float
-    ) -> Value:
-        if scale:
-            gain = self.formula(BatchNorm(epsilon).gain, scale, variance)
-        else:
-            gain = self.formula(substitute(BatchNorm(epsilon).gain, [1.0, _A]), variance)
-        if shift:
-            return self.formula(NORMALIZE, x, mean, gain, shift)
-        return self.formula(multiply(_DISTANCE, _C), x, mean, gain)
+    def _norm_by_image(
+        self, x: Value, group_size: int, scale: Affine, shift: Affine, epsilon: float
+    ) -> list[Value]:
+        """y, the mean and the variance. Vectors have an entry for each channel of each image."""
+        statistics = self.outputs_of(Statistics(group_size=group_size), x)
+        normalize = Normalize(epsilon, group_size=group_size)
+        return [self.add(normalize, x, scale, shift, *statistics), *statistics]
+
+
+def _suits_sweeps(x: Value) -> bool:
+    """Whether the sweeps can take statistics of each image in `x`, with vectors along channels."""
+    is_image = len(x.shape) > 2 and 0 not in x.shape and x.dtype == FLOAT32
+    return is_image and not is_open(x.shape[1]) and x.shape[1] >= _FEWEST_CHANNELS

@@ -1,11 +1,12 @@
-"""The base of batch norm's operations, each of which is one sweep over its images."""
+"""The base of the operations of batch, group and instance norm: each sweeps its images once."""
 
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from weldnn.core.arrays import Shape
+from weldnn.core.arrays import Array, Shape
 from weldnn.core.dtype import BFLOAT16, FLOAT32
 from weldnn.core.errors import ArgumentError
 from weldnn.core.sizes.symbolic import Span
@@ -36,8 +37,31 @@ class SweepSteps(NamedTuple):
     after: list[Step]
 
 
+@dataclass(frozen=True, kw_only=True)
 class SweepOp(BandOp):
     """An operation on images of one shape, their masks, and per-channel vectors."""
+
+    group_size: int = 0
+    """The channels of one image that share statistics, or 0 for batch norm.
+
+    Unless it is 0, the vectors have an entry for each channel of each image.
+    """
+
+    def vector_shape(self, x: Shape) -> Shape:
+        return (x[0] * x[1],) if self.group_size else x[1:2]
+
+    def check_shapes(
+        self, x: Shape, *, vectors: Sequence[Shape | None] = (), images: Sequence[Shape | None] = ()
+    ) -> None:
+        if len(x) < 2:
+            raise ArgumentError(f"x must have a batch and a channel axis, got shape {x}")
+        for shapes, expected in (vectors, self.vector_shape(x)), (images, x):
+            if wrong := [shape for shape in shapes if shape not in (None, expected)]:
+                raise ArgumentError(f"beside x of shape {x}, expected {expected}, got {wrong[0]}")
+
+    def as_batch(self, x: Array) -> Array:
+        """For definitions: `x` with a channel for each entry of the vectors."""
+        return x.reshape(1, -1, *x.shape[2:]) if self.group_size else x
 
     @abstractmethod
     def sweep(self, plan: Lowering, node: Node, whole: Sweep, parts: int) -> SweepSteps:
@@ -45,8 +69,10 @@ class SweepOp(BandOp):
 
     def work(self, plan: Lowering, node: Node, banding: Banding | None = None) -> Work:
         batch, channels, *size = node.operands[0].shape
-        whole = Sweep.over_pixels(batch * math.prod(size), channels, plan.target)
-        parts = batch * banding.bands if banding else whole.parts
+        sharing = 1 if self.group_size else batch  # the images that share statistics
+        whole = Sweep.over_pixels(sharing * math.prod(size), channels, plan.target)
+        whole = whole.by_image(batch) if self.group_size else whole
+        parts = sharing * banding.bands if banding else whole.parts
         before, step, after = self.sweep(plan, node, whole, parts)
 
         def steps(band: Band) -> list[Step]:
@@ -57,7 +83,8 @@ class SweepOp(BandOp):
                 return [step(SweepPart(whole, images, Span(0, parts), streams))]
             pixels = math.prod(images[node.operands[0]].shape[1:-1])
             sweep = Sweep.over_images(batch, pixels, channels, plan.target)
-            own = Span(band.number * batch, batch)
+            sweep = sweep.by_image(batch) if self.group_size else sweep
+            own = Span(band.number * sharing, sharing)
             return [step(SweepPart(sweep, images, own, not band.streamed.isdisjoint(results)))]
 
         return Work(self.label, steps, before=before, after=after)
@@ -82,13 +109,3 @@ def images_among(values: Sequence[Value]) -> list[Value]:
 
 def read_vectors(plan: Lowering, values: Sequence[Value | None]) -> list[Any]:
     return [value and plan.read_as(value, [0]) for value in values]
-
-
-def check_shapes(
-    x: Shape, *, vectors: Sequence[Shape | None] = (), images: Sequence[Shape | None] = ()
-) -> None:
-    if len(x) < 2:
-        raise ArgumentError(f"x must have a batch and a channel axis, got shape {x}")
-    for shapes, expected in (vectors, x[1:2]), (images, x):
-        if wrong := [shape for shape in shapes if shape not in (None, expected)]:
-            raise ArgumentError(f"beside x of shape {x}, expected {expected}, got {wrong[0]}")

@@ -2,27 +2,32 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from weldnn.core.dtype import FLOAT32
 from weldnn.core.expression import (
     Expression,
     Operand,
     applied,
+    call,
     divide,
     interpret,
     multiply,
     substitute,
 )
 from weldnn.core.sizes.symbolic import same_shape
-from weldnn.graph.ir import Graph, Node, Value
+from weldnn.graph.ir import Graph, Node, Value, constant_value
 from weldnn.graph.ops.elementwise import NORMALIZE, BatchNorm, Elementwise, function_of, per_channel
-from weldnn.graph.ops.movement import broadcast_shape
+from weldnn.graph.ops.movement import Reshape, broadcast_shape
+from weldnn.graph.ops.norm.backward import NormSums
+from weldnn.graph.ops.norm.forward import Normalize
 from weldnn.graph.ops.quantized.codes import dequantizing
 from weldnn.graph.ops.reduce import Reduce
-from weldnn.graph.passes.rewrite import Rewriter, rewrite
+from weldnn.graph.passes.rewrite import Rewriter, contains, rewrite
 
 _MOST_TERMS = 24  # bounds both the registers that a formula needs and its compile time
 _DEQUANTIZING = [dequantizing(has_zero=has_zero) for has_zero in (False, True)]
-_X = Operand(0)
+_X, _ONE = Operand(0), constant_value(np.ones((), FLOAT32))
 _SQUARE, _ROOT = multiply(_X, _X), applied("sqrt", _X)
 _POWERS: dict[float | None, Expression] = {
     -1: divide(1.0, _X),
@@ -36,8 +41,22 @@ _POWERS: dict[float | None, Expression] = {
 
 
 def norms_to_formulas(graph: Graph) -> Graph:
-    """Replace the batch norms that no convolution has absorbed by elementwise formulas."""
-    return rewrite(graph, norm_as_formula, BatchNorm)
+    """Replace by formulas the batch norms that no convolution has absorbed, and the group norms
+    of a graph without their gradients. Formulas merge with their neighbours, and join chains."""
+    graph = rewrite(graph, norm_as_formula, BatchNorm)
+    return graph if contains(graph, NormSums) else rewrite(graph, _group_norm_as_formula, Normalize)
+
+
+def _group_norm_as_formula(graph: Graph, node: Node) -> Node | None:
+    assert isinstance(node.op, Normalize)
+    x, (_, scale, shift, mean, variance, *add) = node.operands[0], node.inputs
+    if not node.op.group_size or node.op.activation or add:
+        return None
+    gain = graph.add(Elementwise(BatchNorm(node.op.epsilon).gain), scale or _ONE, variance)
+    by_image = Reshape((*x.shape[:2], *(1 for _ in x.shape[2:])))
+    vectors = [graph.add(by_image, vector) for vector in (mean, gain, shift) if vector]
+    formula = NORMALIZE if shift else multiply(call("subtract", 2), Operand(2))
+    return replace(node, op=Elementwise(formula), inputs=(x, *vectors))
 
 
 def norm_as_formula(graph: Graph, node: Node) -> Node:

@@ -1,9 +1,9 @@
-"""Passes for the batch norms of training, which save memory traffic and stored tensors."""
+"""Passes for the norms of training, which save memory traffic and stored tensors."""
 
 from dataclasses import replace
 
 from weldnn.core.activation import Activation
-from weldnn.core.norm import MASKED_ACTIVATIONS
+from weldnn.core.norm import has_mask
 from weldnn.graph.ir import Graph, Node, Value, make_node
 from weldnn.graph.ops.conv import Conv
 from weldnn.graph.ops.conv_backward import WeightGradient
@@ -11,13 +11,14 @@ from weldnn.graph.ops.elementwise import Elementwise, function_of
 from weldnn.graph.ops.norm.backward import ActivationGradient, NormSums
 from weldnn.graph.ops.norm.exchange import Exchange
 from weldnn.graph.ops.norm.forward import Normalize
+from weldnn.graph.ops.norm.layer import LayerNorm
 from weldnn.graph.passes.rewrite import Rewriter, rewrite
 
 
 def fuse_norm_epilogues(graph: Graph, disabled: frozenset[str] = frozenset()) -> Graph:
     """Merge into each norm the sum and the activation after it.
 
-    Run this before differentiating, so that the gradient needs a mask and not the result.
+    Run this before differentiating, so that the gradient needs at most a mask, and no result.
     """
     norms: dict[Value, Node] = {}
 
@@ -28,13 +29,13 @@ def fuse_norm_epilogues(graph: Graph, disabled: frozenset[str] = frozenset()) ->
                 outputs = (node.output, *merged.outputs[1:])
                 node = replace(merged, outputs=outputs, fused=(*norm.fused, node.op.label))
                 break
-        if isinstance(node.op, Normalize):
+        if isinstance(node.op, Normalize | LayerNorm):
             norms[node.output] = node
         elif isinstance(node.op, Exchange):
             norms.clear()  # moving a norm past it would reorder the backward pass's exchanges
         return node
 
-    return rewrite(graph, rule, Normalize | Elementwise | Exchange)
+    return rewrite(graph, rule, Normalize | LayerNorm | Elementwise | Exchange)
 
 
 def fuse_gradient_gates(graph: Graph) -> Graph:
@@ -92,19 +93,21 @@ def recompute_norms(graph: Graph) -> Graph:
 
 def _addend(norm: Node) -> Value | None:
     """The residual that a `Normalize` adds to its result, if any."""
-    return (*norm.inputs, None)[5]
+    return next(iter(norm.inputs[5:]), None)
 
 
 def _absorb(norm: Node, node: Node, disabled: frozenset[str]) -> Node | None:
     """One node for `norm` and for `node`, which reads its result. None if they cannot be fused."""
-    assert isinstance(norm.op, Normalize)
+    assert isinstance(norm.op, Normalize | LayerNorm)
     if norm.op.activation:
         return None
     function, inputs = function_of(node), norm.inputs
-    if isinstance(function, Activation) and function.name in MASKED_ACTIVATIONS:
+    # Without a mask, the gradient computes the activation's input again, but does not add.
+    if isinstance(function, Activation) and (has_mask(function) or not _addend(norm)):
         op = replace(norm.op, activation=function)
         return None if "fuse_activation" in disabled else make_node(op, *inputs, name=norm.name)
-    if function != "add" or _addend(norm) or "fuse_add" in disabled:
+    takes_sum = isinstance(norm.op, Normalize) and not _addend(norm)
+    if function != "add" or not takes_sum or "fuse_add" in disabled:
         return None
     (other,) = (value for value in node.operands if value is not norm.output)
     fits = other.shape == norm.output.shape

@@ -26,7 +26,7 @@ _MOST_RECOMPUTED = 5  # norms in one group, each of which takes two more images 
 
 
 def form_sliced_groups(graph: Graph, plan: Lowering) -> Graph:
-    if not contains(graph, SweepOp | WeightGradient):
+    if not contains(graph, Normalize | WeightGradient):
         return graph
     grouper = _Grouper(graph, plan)
     for node in graph.nodes:

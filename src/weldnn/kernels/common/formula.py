@@ -12,6 +12,7 @@ from typing import Any
 from weldnn.core.activation import Activation
 from weldnn.core.dtype import BFLOAT16, NUMBERS
 from weldnn.core.expression import Expression, Operand, cast, interpret
+from weldnn.core.functions import gradient_formula
 from weldnn.jit import (
     BF16,
     F16,
@@ -64,6 +65,11 @@ def _apply(k: Kernel, function: str | Activation, *arguments: Any) -> Any:
 
 def activate(x: Value, activation: Activation | None) -> Value:
     return x if activation is None else emitter(activation.name)(x, *activation.parameters)
+
+
+def activation_gradient(k: Kernel, dy: Value, x: Value, activation: Activation) -> Value:
+    """The gradient of an activation's input `x`, from that of its result."""
+    return compute(k, gradient_formula(activation), [dy, x], F32)
 
 
 def emitter(name: str) -> Callable[..., Value]:

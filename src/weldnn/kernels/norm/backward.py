@@ -1,24 +1,28 @@
-"""Batch normalization backward: the sums of each work item, their merging, and the gradient.
+"""A norm's backward pass: the sums of each work item, their merging, and the gradient.
 
 With g the gradient of the activation's input and d = x - mean, over the n elements of a channel:
 
     dshift = Σ g        dscale = r Σ g d        dx = scale r (g - Σ g / n - d r² Σ g d / n)
 
 where r = 1 / sqrt(variance + epsilon). Global statistics are constants: then dx = scale r g.
+In a group norm the scale varies within the elements that share statistics, so it moves inside: it
+multiplies g, and the sums are those of the group's scaled g.
 """
 
-import math
 from collections.abc import Sequence
+from functools import partial
 
 from weldnn.core.activation import Activation
 from weldnn.core.dtype import FLOAT32
 from weldnn.jit import F32, F64, Index, Kernel, Value, View, fma
+from weldnn.kernels.common.formula import activation_gradient
 from weldnn.kernels.movement.reorder import reorder_steps
 from weldnn.kernels.norm.forward import ChannelVectors, inverse_deviation, store_columns
 from weldnn.kernels.norm.mask import Mask, gate
 from weldnn.kernels.norm.sweep import Sweep
 from weldnn.kernels.norm.totals import add_up, sum_by_channel
 from weldnn.kernels.norm.walk import (
+    Item,
     ItemShape,
     SweepKind,
     VectorSite,
@@ -35,6 +39,7 @@ def take_sums(
     dy: View,
     x: View,
     mask: Mask[View] | None,
+    table: View | None,
     gated: View | None,
     mean: View,
     sums: View,
@@ -44,12 +49,23 @@ def take_sums(
     activation: Activation | None,
     streams: int,
 ) -> None:
-    """Write Σ g and Σ g d to `sums`, [part, 2, channel]. `gated` gets g, and may be `dy`."""
+    """Write Σ g and Σ g d to `sums`, [part, 2, channel]. `gated` gets g, and may be `dy`.
 
-    def products(sites: list[VectorSite], center: Value) -> Sequence[Value]:
+    An activation needs its `mask`, or else the forward pass's `table` to compute its input again.
+    """
+
+    def gradient(item: Item, site: VectorSite, distance: Value) -> Value:
+        if table is None or activation is None:
+            return _gradient(site, dy, mask, activation)
+        entries = table[:, item.first_channel + site.column]
+        gain, offset = (entries[row].load(site.used, lanes=site.width) for row in (1, 2))
+        return activation_gradient(k, site.load(dy), fma(distance, gain, offset), activation)
+
+    def products(item: Item, sites: list[VectorSite], center: Value) -> Sequence[Value]:
         gradients, moment = [], None
         for site in sites:
-            g, d = _gradient(site, dy, mask, activation), site.trim(site.load(x) - center)
+            d = site.trim(site.load(x) - center)
+            g = gradient(item, site, d)
             moment = g * d if moment is None else fma(g, d, moment)
             gradients.append(g)
             if gated is not None:
@@ -57,13 +73,13 @@ def take_sums(
         assert moment is not None
         return add_up(gradients).to(F64), moment.to(F64)
 
-    def means(group: Index) -> View:
-        return mean[group * kind.period :]
+    def means(item: Item, group: Index) -> View:
+        return mean[item.first_channel + group * kind.period :]
 
     for item in items(k, x.shape, extent, kind):
-        for totals in sum_by_channel(k, item, kind, means, products):
+        for totals in sum_by_channel(k, item, kind, partial(means, item), partial(products, item)):
             for i, total in enumerate(totals.sums):
-                sums[item.part, i, totals.channel].store(total, totals.used)
+                sums[item.part, i, item.first_channel + totals.channel].store(total, totals.used)
     if streams:
         k.fence()
 
@@ -115,6 +131,7 @@ def apply_gradient(
     dx: View,
     dadd: View | None,
     table: View,
+    inner_scale: View | None,
     extent: ItemShape,
     *,
     kind: SweepKind,
@@ -123,13 +140,14 @@ def apply_gradient(
     backwards: bool,
 ) -> None:
     """Compute `dx`, with constant statistics if `x` is None. Outputs may overwrite `dy` or `x`."""
-    rows = [table[i] for i in range(1 if x is None else 4)]
+    rows = [table[i] for i in range(1 if x is None else 4)] + ([inner_scale] if inner_scale else [])
     for item in items(k, dy.shape, extent, kind, backwards=backwards):
         for site, (gain, *batch_terms) in elements(k, item, kind, rows):
             value = g = _gradient(site, dy, mask, activation)
             if x is not None:
-                mean, drift, slope = batch_terms
-                value = fma(site.load(x) - mean, slope, g - drift)
+                mean, drift, slope, *scale = batch_terms
+                level = fma(g, scale[0], -drift) if scale else g - drift
+                value = fma(site.load(x) - mean, slope, level)
             site.store(dx, value * gain, streams=streams)
             if dadd is not None:
                 site.store(dadd, g, streams=streams)
@@ -213,6 +231,7 @@ def sums_step(
     *,
     activation: Activation | None = None,
     mask: Mask[Region] | None = None,
+    table: Region | None = None,
     gated: Region | None = None,
     may_stream: bool = False,
 ) -> Step:
@@ -221,6 +240,7 @@ def sums_step(
         sweep.shaped(dy),
         sweep.shaped(x),
         mask,
+        table,
         gated and sweep.shaped(gated),
         mean,
         sums,
@@ -235,9 +255,8 @@ def sums_step(
 def gradient_coefficients_step(
     sweep: Sweep, sums: Region | None, vectors: ChannelVectors, table: Region | None, epsilon: float
 ) -> Step:
-    size = math.prod(sweep.shape) // sweep.padded_channels
     step = find_gradient_coefficients(
-        sums, vectors, table, float(epsilon), size, sweep.merged_at_once
+        sums, vectors, table, float(epsilon), sweep.channel_size, sweep.merged_at_once
     )
     return sweep.per_merge(step, sums)
 
@@ -249,6 +268,7 @@ def gradient_step(
     dx: Region,
     table: Region,
     *,
+    inner_scale: Region | None = None,
     dadd: Region | None = None,
     activation: Activation | None = None,
     mask: Mask[Region] | None = None,
@@ -262,6 +282,7 @@ def gradient_step(
         sweep.shaped(dx),
         dadd and sweep.shaped(dadd),
         table,
+        inner_scale,
         sweep.item,
         kind=sweep.kind,
         activation=activation,

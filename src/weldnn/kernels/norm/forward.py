@@ -1,4 +1,4 @@
-"""Batch normalization forward: the moments of each work item, their merging, and the result."""
+"""A norm's forward pass: the moments of each work item, their merging, and the result."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -58,7 +58,7 @@ def take_moments(k: Kernel, x: View, moments: View, extent: ItemShape, *, kind: 
         for channel, count, center, (s1, s2) in sum_by_channel(k, item, kind, first_values, powers):
             results = (n.splat(center.type.lanes), center + s1 / n, maximum(s2 - s1 * s1 / n, 0.0))
             for i, result in enumerate(results):
-                moments[item.part, i, channel].store(result, count)
+                moments[item.part, i, item.first_channel + channel].store(result, count)
 
     for item in items(k, x.shape, extent, kind):
         store_moments(item)

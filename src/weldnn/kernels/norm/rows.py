@@ -5,11 +5,13 @@ After Ba, Kiros and Hinton, "Layer Normalization" (2016).
 
 from collections.abc import Callable, Sequence
 
+from weldnn.core.activation import Activation
 from weldnn.core.integers import ceil_div
 from weldnn.core.target import Target
 from weldnn.jit import F32, Index, Kernel, Value, View, fma, maximum, minimum, reduce_lanes
 from weldnn.jit.values import as_value
 from weldnn.jit.vectors import fill_tail
+from weldnn.kernels.common.formula import activate, activation_gradient
 from weldnn.kernels.reduce.row_sums import row_sum_steps
 from weldnn.runtime import Region, Step, kernel, temporary
 
@@ -29,6 +31,7 @@ def normalize_rows(
     epsilon: Value,
     *,
     rest: int,
+    activation: Activation | None,
 ) -> None:
     """An item is a row. Its `statistics` are the mean and the inverse deviation."""
     length = src.shape[1]
@@ -50,7 +53,7 @@ def normalize_rows(
         for c, count in k.vectors(length, rest=rest):
             y = (x[c].load(count) - rough - error) * inverse
             y = y * scale[c].load(count) if scale else y
-            dst[row, c].store(y + shift[c].load(count) if shift else y, count)
+            dst[row, c].store(activate(y + shift[c].load(count) if shift else y, activation), count)
 
 
 @kernel
@@ -59,12 +62,14 @@ def differentiate_rows(
     dy: View,
     src: View,
     scale: View | None,
+    shift: View | None,
     statistics: View,
     add: View | None,
     dst: View,
     sums: View,
     *,
     rest: int,
+    activation: Activation | None,
 ) -> None:
     """An item is a share of the rows.
 
@@ -80,6 +85,10 @@ def differentiate_rows(
 
             def operands(c: Index, n: Index) -> tuple[Value, Value, Value]:
                 given, normal = dy[row, c].load(n), (src[row, c].load(n) - mean) * inverse  # noqa: B023
+                if activation:
+                    y = normal * scale[c].load(n) if scale else normal
+                    y = y + shift[c].load(n) if shift else y
+                    given = activation_gradient(k, given, y, activation)
                 return given, given * scale[c].load(n) if scale else given, normal
 
             def terms(c: Index, n: Index) -> list[Value]:
@@ -118,22 +127,33 @@ def layer_norm_step(
     dst: Region,
     statistics: Region,
     epsilon: float,
+    activation: Activation | None,
     target: Target,
 ) -> Step:
     """Tensors are (rows, length), and `vectors` the scale and the shift."""
     rows, length = src.shape
-    step = normalize_rows(src, *vectors, dst, statistics, epsilon, rest=length % target.lanes)
+    step = normalize_rows(
+        src, *vectors, dst, statistics, epsilon, rest=length % target.lanes, activation=activation
+    )
     return step.over(rows, cycles=40 + 4 * length / target.lanes)
 
 
 def layer_norm_gradient_steps(
-    operands: Sequence[Region | None], dx: Region, vectors: Region, target: Target
+    operands: Sequence[Region | None],
+    dx: Region,
+    vectors: Region,
+    activation: Activation | None,
+    target: Target,
 ) -> list[Step]:
-    """`operands` are dy, x, scale, statistics and an addend. `vectors` gets dscale, then dshift."""
+    """`operands` are dy, x, scale, shift, statistics and an addend. `vectors` gets both sums."""
     rows, length = dx.shape
     sums = temporary((ceil_div(rows, _SHARE_ROWS), 2 * length), dx.dtype)
     step = differentiate_rows(
-        *operands, dx, sums.split_axis(1, 2, length), rest=length % target.lanes
+        *operands,
+        dx,
+        sums.split_axis(1, 2, length),
+        rest=length % target.lanes,
+        activation=activation,
     )
     cycles = _SHARE_ROWS * (40 + 8 * length / target.lanes)
     return [step.over(sums.shape[0], cycles=cycles), *row_sum_steps(sums, vectors, target)]

@@ -1,4 +1,4 @@
-"""Cuts a batch normalization into work items.
+"""Cuts a normalization into work items.
 
 Tensors are regions with their axes in memory order. Vectors are dense, with one entry per channel.
 """
@@ -68,6 +68,19 @@ class Sweep:
             (groups, batch, length), channels, kind, ItemShape(together, rows, columns), target
         )
 
+    def by_image(self, batch: int) -> "Sweep":
+        """This channels-last sweep for `batch` images, each with statistics of its own."""
+        _, pixels, columns = self.shape
+        kind = self.kind._replace(by_image=True)
+        return replace(self, shape=(batch, pixels, columns), channels=batch * columns, kind=kind)
+
+    @property
+    def channel_size(self) -> int:
+        """The elements that are summed for each channel."""
+        if self.kind.by_image:
+            return self.shape[1]
+        return math.prod(self.shape) // self.padded_channels
+
     @property
     def padded_channels(self) -> int:
         return round_up(self.channels, self.kind.period or 1)
@@ -82,7 +95,7 @@ class Sweep:
         """The channels in a work item that merges the parts. It affects no order of sums."""
         if self._has_bundles_for_all:
             return self.bundle
-        share = ceil_div(self.padded_channels, self.target.threads)
+        share = ceil_div(typical(self.padded_channels), self.target.threads)
         return min(self.bundle, round_up(share, LINE_FLOATS))
 
     @property
@@ -92,6 +105,8 @@ class Sweep:
     @property
     def parts(self) -> int:
         """The number of work items that share a channel, each with its own partial sums."""
+        if self.kind.by_image:
+            return ceil_div(self.shape[1], self.item.rows)
         return math.prod(map(ceil_div, self.shape, self.item)) // self.bundles
 
     @property
@@ -114,7 +129,7 @@ class Sweep:
 
     @property
     def _has_bundles_for_all(self) -> bool:
-        return self.bundles >= 4 * self.target.threads or known(self.parts) == 1
+        return typical(self.bundles) >= 4 * self.target.threads or known(self.parts) == 1
 
     @property
     def goes_backwards(self) -> bool:
@@ -149,7 +164,7 @@ class Sweep:
         return Mask(view, view[:, :, -1])
 
     def per_item(self, step: Step) -> Step:
-        items = self.bundles * self.parts
+        items = math.prod(map(ceil_div, self.shape, self.item))
         return step.over(items, cycles=50 + math.prod(self.shape) / items / 4)
 
     def per_merge(self, step: Step, partials: Region | None) -> Step:

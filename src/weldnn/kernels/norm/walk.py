@@ -1,10 +1,13 @@
-"""The loops with which batch norm's kernels traverse a tensor.
+"""The loops with which the norms' kernels traverse a tensor.
 
 A tensor is seen as [group, row, column], with adjacent columns. There are two forms:
 
 - Each column is a channel, and a work item has one group. This is channels-last, with any pitch.
 - The columns cycle through the `period` channels of their group. This is NCHW with a period of 1,
   the blocked layouts with 8 or 16, and dense channels-last with very few channels.
+
+In the first form a group may be an image with statistics of its own, as in instance and group norm.
+Its columns then count as further channels, which follow those of the image before.
 """
 
 import math
@@ -36,6 +39,8 @@ class SweepKind(NamedTuple):
     """Columns left over after the last whole block."""
     dense: bool = False
     """Whether a work item's rows follow each other in memory."""
+    by_image: bool = False
+    """Whether each group is an image whose channels have their own entries in the vectors."""
 
     @property
     def span(self) -> int:
@@ -105,6 +110,8 @@ class Item(NamedTuple):
     rows: tuple[Index, Index]
     columns: tuple[Index, Index]
     part: Index
+    first_channel: Index
+    """The entry in the vectors that belongs to column 0."""
 
 
 def items(
@@ -122,13 +129,18 @@ def items(
             row = rows - 1 - row
         axes = zip((group, row, column), extent, shape, strict=True)
         bounds = [(i * size, minimum((i + 1) * size, n)) for i, size, n in axes]
-        yield Item(bounds[0], bounds[1], bounds[2], (column if kind.period else group) * rows + row)
+        if kind.by_image:
+            yield Item(bounds[0], bounds[1], bounds[2], row, group * shape[2])
+        else:
+            part = (column if kind.period else group) * rows + row
+            yield Item(bounds[0], bounds[1], bounds[2], part, 0)
 
 
 def elements(
     k: Kernel, item: Item, kind: SweepKind, tables: Sequence[View]
 ) -> Iterator[tuple[VectorSite, list[Value]]]:
     """Each vector of an item, with the entries for its channels from every one of `tables`."""
+    tables = [table[item.first_channel :] for table in tables]
     for row in k.loop(*item.rows):
         for group in k.loop(*item.groups):
             cycles = [cycle_of(table[group * kind.period], kind) for table in tables if kind.period]

@@ -41,6 +41,7 @@ TRANSLATORS: Translators = {
     "expand.default": _expand,
     "slice.Tensor": lambda g, x, dim=0, *bounds: g.narrow(x, dim, *bounds),
     "select.int": lambda g, x, dim, index: g.squeeze(g.select(x, dim, index), [dim]),
+    "repeat.default": Composer.tile,
     "cat.default": lambda g, parts, dim=0: g.concat(dim, *parts),
     "constant_pad_nd.default": partial(_pad, "constant"),
     **{f"reflection_pad{n}d.default": partial(_pad, "reflect") for n in (1, 2, 3)},

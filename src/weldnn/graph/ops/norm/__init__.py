@@ -1,1 +1,1 @@
-"""Batch normalization for training, and layer normalization."""
+"""Batch normalization for training, and group, instance and layer normalization."""

@@ -1,25 +1,30 @@
-"""The operations that make up a training batch norm's gradient."""
+"""The operations that make up the gradient of a batch, group or instance norm."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from weldnn.core.activation import Activation
 from weldnn.core.arrays import Array, Shape
-from weldnn.core.dtype import DType
+from weldnn.core.dtype import FLOAT32, DType
+from weldnn.core.norm import has_mask
 from weldnn.graph.ir import Node
 from weldnn.graph.lowering import Lowering
-from weldnn.graph.ops.sweep import SweepOp, SweepPart, SweepSteps, check_shapes, read_vectors
+from weldnn.graph.ops.sweep import SweepOp, SweepPart, SweepSteps, read_vectors
 from weldnn.kernels.norm.backward import (
     gradient_coefficients_step,
     gradient_step,
     mask_step,
     sums_step,
 )
-from weldnn.kernels.norm.forward import ChannelVectors
+from weldnn.kernels.norm.forward import ChannelVectors, coefficients_step
+from weldnn.kernels.norm.groups import pool_sums_step
 from weldnn.kernels.norm.sweep import Sweep
 from weldnn.reference import norm
-from weldnn.runtime import Step
+from weldnn.reference.elementwise import activation_gradient
+from weldnn.runtime import Step, temporary
 
 
 @dataclass(frozen=True)
@@ -51,7 +56,8 @@ class ActivationGradient(SweepOp):
 class NormSums(SweepOp):
     """The gradients of scale and shift. Inputs: dy, x, mean, variance.
 
-    With an activation it first applies `ActivationGradient`, whose mask and result come last.
+    With an activation it first finds the gradient of that one's input, which is its last output.
+    The further inputs are then the mask or, if the activation has none, the scale and the shift.
     """
 
     epsilon: float
@@ -60,29 +66,37 @@ class NormSums(SweepOp):
     label = "norm sums"
 
     def shapes(self, dy: Shape, x: Shape, *others: Shape) -> Sequence[Shape]:
-        check_shapes(x, vectors=others[:2], images=[dy])
-        return [x[1:2], x[1:2], x][: 3 if self.activation else 2]
+        self.check_shapes(x, vectors=others[:2], images=[dy])
+        return [*[self.vector_shape(x)] * 2, x][: 3 if self.activation else 2]
 
     def dtypes(self, *inputs: DType) -> Sequence[DType]:
         return super().dtypes(*inputs[:4])
 
     def evaluate(self, dy: Array, x: Array, *others: Array) -> Sequence[Array]:
-        mean, variance = others[:2]
-        dy = norm.gate(dy, others[2], self.activation) if self.activation else dy
-        sums = norm.batch_norm_backward(dy, x, None, mean, variance, self.epsilon, True)[1:]
+        (mean, variance, *rest), x = others, self.as_batch(x)
+        if self.activation and has_mask(self.activation):
+            dy = norm.gate(dy, rest[0], self.activation)
+        elif self.activation:
+            y = norm.batch_norm(x, rest[0], rest[1], mean, variance, self.epsilon)
+            dy = activation_gradient(dy, y.reshape(dy.shape), self.activation)
+        given = self.as_batch(dy)
+        sums = norm.batch_norm_backward(given, x, None, mean, variance, self.epsilon, True)[1:]
         return [*sums, dy] if self.activation else sums
 
     def sweep(self, plan: Lowering, node: Node, whole: Sweep, parts: int) -> SweepSteps:
         mean, variance = read_vectors(plan, node.inputs[2:4])
         dscale, dshift = (plan.write(value, [0]) for value in node.outputs[:2])
-        sums = whole.new_partials(2, parts)
+        sums, table, fill = whole.new_partials(2, parts), None, []
+        if self.activation and not has_mask(self.activation):
+            forward = ChannelVectors(mean, variance, *read_vectors(plan, node.inputs[4:]))
+            table = whole.new_table()
+            fill.append(coefficients_step(whole, None, forward, table, self.epsilon))
 
         def step(part: SweepPart) -> Step:
             dy, x = (part.images[value] for value in node.operands[:2])
-            mask = gated = None
-            if self.activation:
+            mask = None
+            if has_mask(self.activation):
                 mask = part.sweep.shaped_mask(part.images[node.operands[4]])
-                gated = part.images[node.outputs[2]]
             return sums_step(
                 part.sweep,
                 dy,
@@ -91,13 +105,14 @@ class NormSums(SweepOp):
                 sums.spanned(0, part.sums),
                 activation=self.activation,
                 mask=mask,
-                gated=gated,
+                table=table,
+                gated=part.images[node.outputs[2]] if self.activation else None,
                 may_stream=part.streams,
             )
 
         vectors = ChannelVectors(mean, variance, dscale=dscale, dshift=dshift)
         merge = gradient_coefficients_step(whole, sums, vectors, None, self.epsilon)
-        return SweepSteps([], step, [merge])
+        return SweepSteps(fill, step, [merge])
 
 
 @dataclass(frozen=True)
@@ -112,22 +127,35 @@ class NormGradient(SweepOp):
     label = "norm gradient"
 
     def shapes(self, dy: Shape, x: Shape | None, *vectors: Shape | None) -> Sequence[Shape]:
-        check_shapes(dy, vectors=vectors, images=[x])
+        self.check_shapes(dy, vectors=vectors, images=[x])
         return [dy]
 
     def evaluate(self, dy: Array, x: Array | None, *vectors: Any) -> Sequence[Array]:
         scale, mean, variance, dscale, dshift = vectors
-        x, sums = (dy, None) if x is None else (x, (dscale, dshift))
-        return [norm.data_gradient(dy, x, scale, mean, variance, self.epsilon, sums)]
+        given = self.as_batch(dy)
+        if self.group_size > 1:
+            scale, inner = None, 1 if scale is None else scale
+            given = given * np.reshape(inner, (-1, *(1,) * (dy.ndim - 2)))
+            dscale, dshift = (norm.group_average(v * inner, self.group_size) for v in vectors[3:])
+        x, sums = (given, None) if x is None else (self.as_batch(x), (dscale, dshift))
+        dx = norm.data_gradient(given, x, scale, mean, variance, self.epsilon, sums)
+        return [dx.reshape(dy.shape)]
 
     def sweep(self, plan: Lowering, node: Node, whole: Sweep, parts: int) -> SweepSteps:
         dy, x, table = node.operands[0], node.inputs[1], whole.new_table()
-        scale, mean, variance, dscale, dshift = read_vectors(plan, node.inputs[2:])
+        scale, mean, variance, *sums = read_vectors(plan, node.inputs[2:])
+        fill, inner = [], None
+        if self.group_size > 1:
+            pooled = [temporary(mean.shape, FLOAT32) for _ in sums]
+            fill.append(pool_sums_step(sums, scale, pooled, self.group_size))
+            sums, scale, inner = pooled, None, scale
 
         def step(part: SweepPart) -> Step:
             images = part.images[dy], x and part.images[x], part.images[node.output]
-            return gradient_step(part.sweep, *images, table, may_stream=part.streams)
+            return gradient_step(
+                part.sweep, *images, table, inner_scale=inner, may_stream=part.streams
+            )
 
-        vectors = ChannelVectors(mean, variance, scale, dscale=dscale, dshift=dshift)
-        fill = gradient_coefficients_step(whole, None, vectors, table, self.epsilon)
-        return SweepSteps([fill], step, [])
+        vectors = ChannelVectors(mean, variance, scale, None, *sums)
+        fill.append(gradient_coefficients_step(whole, None, vectors, table, self.epsilon))
+        return SweepSteps(fill, step, [])

@@ -1,4 +1,4 @@
-"""Batch normalization for training, as operations that can each be fused with a neighbour.
+"""Batch, group and instance norm, as operations that can each be fused with a neighbour.
 
 A mask has a bit for each element, which says whether the activation passes its gradient. It is
 uint8, of shape (batch, channels / 8, *spatial).
@@ -12,16 +12,17 @@ from weldnn.core.arrays import Array, Shape
 from weldnn.core.dtype import UINT8, DType
 from weldnn.core.errors import ArgumentError
 from weldnn.core.integers import ceil_div
-from weldnn.core.norm import MASKED_ACTIVATIONS
+from weldnn.core.norm import has_mask
 from weldnn.graph.ir import Node
 from weldnn.graph.lowering import Lowering
-from weldnn.graph.ops.sweep import SweepOp, SweepPart, SweepSteps, check_shapes, read_vectors
+from weldnn.graph.ops.sweep import SweepOp, SweepPart, SweepSteps, read_vectors
 from weldnn.kernels.norm.forward import (
     ChannelVectors,
     coefficients_step,
     moments_step,
     normalize_step,
 )
+from weldnn.kernels.norm.groups import pool_moments_step
 from weldnn.kernels.norm.sweep import Sweep
 from weldnn.reference import norm
 from weldnn.reference.elementwise import activate
@@ -30,16 +31,20 @@ from weldnn.runtime import Step
 
 @dataclass(frozen=True)
 class Statistics(SweepOp):
-    """The mean and the biased variance of each channel."""
+    """The mean and the biased variance of each channel, or of the group that it is in."""
 
     def shapes(self, x: Shape) -> Sequence[Shape]:
-        check_shapes(x)
+        self.check_shapes(x)
         if 0 in (x[0], *x[2:]):
             raise ArgumentError(f"x must have a value in each channel, got shape {x}")
-        return [x[1:2]] * 2
+        return [self.vector_shape(x)] * 2
 
     def evaluate(self, x: Array) -> Sequence[Array]:
-        return norm.statistics(x)
+        mean, variance = norm.statistics(self.as_batch(x))
+        if self.group_size < 2:
+            return mean, variance
+        center = norm.group_average(mean, self.group_size)
+        return center, norm.group_average(variance + (mean - center) ** 2, self.group_size)
 
     def sweep(self, plan: Lowering, node: Node, whole: Sweep, parts: int) -> SweepSteps:
         mean, variance = (plan.write(value, [0]) for value in node.outputs)
@@ -51,15 +56,17 @@ class Statistics(SweepOp):
             )
 
         table = whole.new_table()
-        merge = coefficients_step(whole, moments, ChannelVectors(mean, variance), table, 1.0)
-        return SweepSteps([], step, [merge])
+        merges = [coefficients_step(whole, moments, ChannelVectors(mean, variance), table, 1.0)]
+        if self.group_size > 1:
+            merges.append(pool_moments_step(mean, variance, self.group_size))
+        return SweepSteps([], step, merges)
 
 
 @dataclass(frozen=True)
 class Normalize(SweepOp):
     """`activation(norm(x) + add)`. Inputs: x, scale, shift, mean, variance, add.
 
-    Scale, shift and add may be None. With an activation, the second output is its mask.
+    Scale, shift and add may be None. The second output is the mask, if the activation has one.
     """
 
     epsilon: float
@@ -71,12 +78,10 @@ class Normalize(SweepOp):
     @property
     def masked(self) -> Activation | None:
         """The activation whose mask it writes, if any."""
-        return self.activation if self.leaves_mask else None
+        return self.activation if self.leaves_mask and has_mask(self.activation) else None
 
     def shapes(self, x: Shape, *others: Shape | None) -> Sequence[Shape]:
-        check_shapes(x, vectors=others[:4], images=others[4:])
-        if self.activation and self.activation.name not in MASKED_ACTIVATIONS:
-            raise ArgumentError(f"{self.activation} leaves no mask")
+        self.check_shapes(x, vectors=others[:4], images=others[4:])
         return [x, (x[0], ceil_div(x[1], 8), *x[2:])] if self.masked else [x]
 
     def dtypes(self, *inputs: DType | None) -> Sequence[DType]:
@@ -91,7 +96,8 @@ class Normalize(SweepOp):
         variance: Array,
         add: Array | None = None,
     ) -> Sequence[Array]:
-        y = norm.batch_norm(x, scale, shift, mean, variance, self.epsilon, add)
+        y = norm.batch_norm(self.as_batch(x), scale, shift, mean, variance, self.epsilon)
+        y = y.reshape(x.shape) + (0 if add is None else add)
         masks = [norm.activation_mask(y, self.masked)] if self.masked else []
         return [activate(y, self.activation), *masks]
 
