@@ -1,7 +1,7 @@
 """The block that a forward pass saves for its backward pass.
 
-It holds the plan's arena, then copies of the inputs that the caller may overwrite, and last a seal
-that shows whether the framework has altered it.
+It holds the plan's arena, then copies of the inputs that the caller may overwrite, and last the
+plan's signature and a seal that shows whether the framework has altered it.
 """
 
 from collections.abc import Collection, Sequence
@@ -17,7 +17,7 @@ from weldnn.core.target import CACHE_LINE
 from weldnn.kernels.movement.reorder import reorder_steps
 from weldnn.runtime import Program, Region, Step, empty, external, planning_target
 from weldnn.runtime.memory import address_of
-from weldnn.runtime.plan import BACKWARD, FORWARD, PREPARE, Role
+from weldnn.runtime.plan import BACKWARD, FORWARD, PREPARE, Plan, Role
 from weldnn.runtime.regions import order_of, strides_in_order
 
 _LARGE_WEIGHT_BYTES = 2**16
@@ -85,6 +85,24 @@ def check_seal(block: Array) -> None:
             "a saved-tensor hook altered the uint8 tensor that the weldnn backend saved: "
             "let it pass tensors that are not floating point as they are"
         )
+
+
+def sign(block: Array, plan: Plan) -> None:
+    """Note in the block which plan fills it. Do this before it is sealed."""
+    _signature(block)[:] = hash(plan.words)
+
+
+def check_signature(block: Array, plan: Plan) -> None:
+    """Checkpointing fills the block anew, and compares only its size with the first one's."""
+    if _signature(block)[0] != hash(plan.words):
+        raise WeldnnError(
+            "checkpointing repeated the forward pass in another way than it first ran, as it does "
+            "after a switch between train() and eval(): switch only after the backward pass"
+        )
+
+
+def _signature(block: Array) -> Array:
+    return block[-2 * DIGEST_BYTES : -DIGEST_BYTES].view(np.int64)
 
 
 def _digest(block: Array) -> bytes:

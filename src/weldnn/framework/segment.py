@@ -16,7 +16,7 @@ import numpy as np
 from weldnn.core.arrays import Array, Shape
 from weldnn.core.concurrency.lru import LruCache
 from weldnn.framework.filters import Restrictions, find_filters, judge_all, with_restrictions
-from weldnn.framework.saved import BlockLayout
+from weldnn.framework.saved import BlockLayout, sign
 from weldnn.framework.weights import Digester, LatestSnapshot, Snapshot
 from weldnn.graph.ir import Graph
 from weldnn.graph.passes.bfloat16 import NARROW
@@ -80,6 +80,7 @@ class Call(NamedTuple):
         """The outputs, and the block that `backward` needs. See `check_seal` for `seal`."""
         block = self.compiled.layout.new_block()
         outputs = self._run(FORWARD, inputs, arena=address_of(block))
+        sign(block, self.compiled.program.plan)
         self.compiled.layout.fill(block, inputs, seal=seal)
         return outputs, block
 

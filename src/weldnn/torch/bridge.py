@@ -11,7 +11,7 @@ from weldnn.core.arrays import Array, Shape
 from weldnn.core.dtype import BFLOAT16, UINT16
 from weldnn.core.errors import WeldnnError
 from weldnn.core.target import CACHE_LINE
-from weldnn.framework.saved import check_seal
+from weldnn.framework.saved import check_seal, check_signature
 from weldnn.framework.segment import Call, Segment, Signature, WeightCache
 from weldnn.torch import private
 from weldnn.torch.forms import DTYPES
@@ -158,6 +158,7 @@ def _unpack(ctx: Any, positions: Collection[int]) -> tuple[Tensor, dict[int, Ten
         block = block.clone()
     with pytorchs_threads():
         check_seal(block.numpy())
+    check_signature(block.numpy(), ctx.compiled.program.plan)
     layout, typed = ctx.compiled.layout, {dtype: block.view(dtype) for dtype in DTYPES}
     inputs = dict(zip(layout.referenced, referenced, strict=True))
     for i in layout.copies.keys() & positions:

@@ -1,7 +1,7 @@
 """A stretch of Dynamo's graph, compiled for one set of shapes, strides, types and modes."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
 from functools import lru_cache
 from typing import Any
@@ -82,16 +82,26 @@ class Specialization:
             inputs[i] = inputs[i].clone()
         with torch.autocast("cpu", enabled=False) if self._is_autocast else nullcontext():
             computed = iter(self._compiled(*inputs))
-        for i in self._trace.mutated:
-            (tensors[i].data if i in self._trace.statistics else tensors[i]).copy_(next(computed))
-        if self._copied:
-            # Checkpointing repeats a pass up to the last tensor saved, and must repeat the copies.
-            torch.ones((), requires_grad=True).exp()
+        if self._trace.mutated:
+            self._write_back(tensors, dict(zip(self._trace.mutated, computed, strict=False)))
         results = [
             next(computed) if x is Tensor else tensors[x.position] if isinstance(x, Input) else x
             for x in self._results
         ]
         return private.tree_unflatten(results, self._trace.structure)
+
+    def _write_back(self, tensors: Sequence[Tensor], values: dict[int, Tensor]) -> None:
+        """Write the new values of inputs, so that checkpointing repeats what eager mode's would."""
+        statistics, repeated = self._trace.statistics, self._trace.repeated
+
+        def write(positions: Collection[int]) -> None:
+            for i in positions:
+                (tensors[i].data if i in statistics else tensors[i]).copy_(values[i])
+
+        if repeated:
+            write(repeated)
+            torch.ones((), requires_grad=True).exp()  # saves a tensor
+        write(values.keys() - repeated)
 
     def _tensors(self, arguments: Sequence[Any]) -> Sequence[Tensor]:
         if self._is_flat:

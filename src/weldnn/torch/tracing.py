@@ -55,6 +55,8 @@ class Trace(NamedTuple):
     mutated: list[int]
     statistics: set[int]
     """Those of `mutated` that only batch norms change, which autograd is not told of."""
+    repeated: set[int]
+    """Those of `mutated` that change before autograd's last saving, where checkpointing stops."""
     writers: dict[fx.Node, str]
     """Calls that change `mutated`. They must run as written if two inputs share memory."""
     results: list[Any]
@@ -77,7 +79,7 @@ def trace(
         torch.inference_mode(False),
         torch.autocast("cpu", enabled=torch.is_autocast_enabled("cpu"), cache_enabled=False),
         torch.set_grad_enabled(recorder.has_gradients),
-        saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)),  # and not the caller's
+        saved_tensors_hooks(recorder.note_saving, lambda _: torch.empty(0)),  # not the caller's
         private.fake_mode(symbols.environment if symbols else None),
     ):
         leaves = [recorder.add_input(x) if isinstance(x, Tensor | Resized) else x for x in leaves]
@@ -102,6 +104,7 @@ class _Recorder(private.TorchDispatchMode):
         self._stale: dict[Tensor, fx.Node] = {}
         """Tensors that changed through an alias, with the call that did it."""
         self._writers: dict[Any, fx.Node] = {}
+        self._changed_before_saving: set[Any] = set()
         self._changed_openly: set[Tensor] = set()
         self._refused: dict[fx.Node, str] = {}
         self._answers: Answers = {}
@@ -189,6 +192,9 @@ class _Recorder(private.TorchDispatchMode):
         self._writers[_memory(x)] = self.call
         self._stale |= dict.fromkeys(self._aliases[_memory(x)] - {x}, self.call)
 
+    def note_saving(self, _: Tensor) -> None:
+        self._changed_before_saving.update(self._writers)
+
     def finish(self, returned: Any) -> Trace:
         results, structure = private.tree_flatten(returned)
         computed = [x for x in _tensors(results) if x not in self._inputs]
@@ -218,6 +224,7 @@ class _Recorder(private.TorchDispatchMode):
             {node for node, x in values.items() if isinstance(x, Tensor) and _memory(x) in callers},
             [self._inputs[x] for x in mutated],
             {self._inputs[x] for x in mutated if x not in self._changed_openly},
+            {self._inputs[x] for x in mutated if _memory(x) in self._changed_before_saving},
             {self._writers[_memory(x)]: _WRITES_SHARED for x in mutated},
             [self._stand_in(x) if isinstance(x, Tensor) else x for x in results],
             structure,
