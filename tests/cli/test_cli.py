@@ -264,7 +264,7 @@ def test_profile_accounts_for_time_and_work(monkeypatch):
     assert len(command(*words, "--top=1").stdout.splitlines()) == 3
 
 
-@pytest.mark.skipif(not active_target().skips_zeros, reason="this processor skips no zeros")
+@pytest.mark.skipif(not active_target().gains_by_skipping, reason="this processor skips no zeros")
 def test_profile_shows_the_share_that_was_skipped(monkeypatch):
     monkeypatch.setattr(profile, "measure_limits", lambda: Limits(gflops=100, bandwidth=10))
     model = save_model(

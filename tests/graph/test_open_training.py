@@ -15,6 +15,7 @@ from weldnn.graph.compose import Composer
 from weldnn.graph.ir import Value
 from weldnn.graph.plan.planner import load_graph
 from weldnn.jit.host import active_target, using_target
+from weldnn.kernels.gemm.skip_counter import counting_skips
 from weldnn.runtime import empty
 from weldnn.runtime.memory import address_of
 from weldnn.runtime.plan import BACKWARD, Role
@@ -69,13 +70,13 @@ def graph_for(build, batch, *size):
     return g.graph
 
 
-def open_plan(build, sizes, threads=2):
+def open_plan(build, sizes, threads=2, **options):
     """With caches so small that layers are cut into slices."""
     trace = SizeTrace()
     graph = graph_for(build, *map(trace.narrow_symbol, sizes))
     trace.finds_constants = False
     with using_target(active_target()._replace(l2=4096, l3=100_000, threads=threads)):
-        program = load_graph(graph, gradients=range(len(graph.inputs)), trace=trace)
+        program = load_graph(graph, gradients=range(len(graph.inputs)), trace=trace, **options)
     assert not trace.pinned_by
     trace.close()
     return program
@@ -134,3 +135,20 @@ def test_bits_depend_on_neither_the_first_sizes_nor_the_threads(set_threads):
         runs.append(step(open_plan(mobile, first, threads).at(IMAGES[2]), arrays))
     for result, same in zip(*runs, strict=True):
         np.testing.assert_array_equal(result, same)
+
+
+@pytest.mark.skipif(not active_target().gains_by_skipping, reason="this processor skips no zeros")
+def test_slices_skip_zeros_with_the_same_bits():
+    def rectified(g, x):
+        return g.layer(g.apply(Activation("relu"), g.layer(x, 64)), 64)
+
+    with counting_skips() as counter:
+        program = open_plan(rectified, IMAGES[0])
+    dense = open_plan(rectified, IMAGES[0], disabled=frozenset(["skip_zeros"]))
+    assert any("weight gradient, skips zeros → " in kernel for kernel in kernels(program))
+    for sizes in IMAGES[:2]:
+        arrays, counter[0] = operands(graph_for(rectified, *sizes)), 0
+        arrays[3][:] = -1  # the first norm's shift, so that most inputs of the ReLU are negative
+        results = step(program.at(sizes), arrays), step(dense.at(sizes), arrays)
+        assert all(a.tobytes() == b.tobytes() for a, b in zip(*results, strict=True))
+        assert counter[0] > 1.3 * np.prod(sizes) * 64 * 64  # more than the forward pass has

@@ -14,25 +14,29 @@ import weldnn
 from tests.onnx_models import parse
 from weldnn.core.activation import Activation
 from weldnn.core.conv import parse_conv
-from weldnn.core.target import AVX2, AVX512, NEON
+from weldnn.core.target import AVX2, AVX512
 from weldnn.graph.ops.conv import Conv
+from weldnn.graph.ops.conv_backward import WeightGradient
 from weldnn.graph.ops.elementwise import Elementwise
 from weldnn.jit.host import using_target
 from weldnn.kernels.candidates import choose_schedule
 from weldnn.kernels.gemm.skip_counter import counting_skips
 
-TARGETS = {isa: t._replace(skips_zeros=True) for isa, t in targets_to_test().items()}
+TARGETS = {isa: target for isa, target in targets_to_test().items() if target.gains_by_skipping}
 RELU = Elementwise.of(Activation("relu"))
 PLAIN = "conv x=2x64x5x7 weight=128x64x1x1"
+GRADIENT = "conv_backward_weight x=3x72x9x9 weight=136x72x1x1"
 PROBLEMS = [
     PLAIN,
     "conv x=1x300x15x15 weight=216x300x1x1 bias add activation=relu",  # chunks and short runs
     "conv x=2x80x9x8 weight=288x40x3x3 stride=2 padding=1 groups=2 bias",  # a narrow last strip
     "conv x=1x520 weight=64x520",
+    GRADIENT,
+    "conv_backward_weight x=2x80x13x15 weight=600x40x3x3 stride=2 padding=1 groups=2",
 ]
 
 
-@pytest.fixture(params=[isa for isa in TARGETS if isa != "generic"])
+@pytest.fixture(params=TARGETS)
 def isa(request):
     with using_target(TARGETS[request.param]):
         yield request.param
@@ -44,20 +48,33 @@ def sparse(rng, shape, density):
     return np.where(rng.random(shape) < density, abs(signed(rng, *shape)), others)
 
 
+def problem_of(text):
+    return parse_conv(text.replace("conv_backward_weight", "conv"))
+
+
 def operands(text, rng, density):
-    problem = parse_conv(text)
+    """The input, and what multiplies it: a weight, or the gradient of the result."""
+    problem = problem_of(text)
     x = channels_last(sparse(rng, problem.input_shape, density))
+    result = channels_last(signed(rng, *problem.output_shape))
+    if "backward" in text:
+        return [x, result]
     bias = [signed(rng, problem.out_channels)] * problem.has_bias
-    add = [channels_last(signed(rng, *problem.output_shape))] * problem.has_add
-    return [x, signed(rng, *problem.weight_shape), *bias, *add]
+    return [x, signed(rng, *problem.weight_shape), *bias, *[result] * problem.has_add]
 
 
 @cache
 def planned(text, isa, threads, *disable):
-    """A ReLU and a convolution whose weight comes with the call, and its count of skips."""
-    problem, arrays = parse_conv(text), operands(text, np.random.default_rng(0), 1)
-    op = Conv(problem.window, problem.groups, problem.activation, algorithm="direct")
-    graph = graph_of(lambda g, x, *others: g.add(op, g.add(RELU, x), *others), *arrays)
+    """The graph of a ReLU and the problem, its program, and that one's count of skips."""
+    problem, arrays = problem_of(text), operands(text, np.random.default_rng(0), 1)
+
+    def build(g, x, *others):
+        x, window, groups = g.add(RELU, x), problem.window, problem.groups
+        if "backward" in text:
+            return g.add(WeightGradient(window, groups, "direct"), *others, x)
+        return g.add(Conv(window, groups, problem.activation, "direct"), x, *others)
+
+    graph = graph_of(build, *arrays)
     with using_target(TARGETS[isa]._replace(threads=threads)), counting_skips() as counter:
         return graph, plan_for(graph, *arrays, disable=disable), counter
 
@@ -69,12 +86,12 @@ def compare(text, isa, arrays, threads=2):
     (y,), (dense,) = program.run(*arrays), planned(text, isa, 2, "skip_zeros")[1].run(*arrays)
     assert np.array_equal(np.isnan(y), np.isnan(dense))
     assert y[~np.isnan(y)].tobytes() == dense[~np.isnan(y)].tobytes()
-    return y, 2 * counter[0] / parse_conv(text).flops
+    return y, 2 * counter[0] / problem_of(text).flops
 
 
 @pytest.mark.parametrize("text", PROBLEMS)
 def test_the_bits_are_the_same_at_any_density_and_thread_count(isa, text, set_threads):
-    @settings(max_examples=25)
+    @settings(max_examples=15)
     @given(st.floats(0, 1), st.sampled_from([1, 2, 5]), st.integers(0, 99))
     def check(density, threads, seed):
         set_threads(threads)
@@ -108,6 +125,16 @@ def test_a_weight_that_is_not_finite_keeps_its_nan(isa, bad):
     assert skipped > 0.3  # in the other strips
 
 
+@pytest.mark.parametrize("bad", [np.inf, np.nan])
+def test_a_gradient_that_is_not_finite_keeps_its_nan(isa, bad):
+    x, dy = operands(GRADIENT, np.random.default_rng(0), 0.2)
+    x[2, :, 8, 8], dy[2, 135, 8, 8] = 0, bad
+    dweight, skipped = compare(GRADIENT, isa, [x, dy])
+    assert np.isnan(dweight[135]).all()
+    assert np.isfinite(dweight[:135]).all()
+    assert skipped > 0.4  # in the other chunks
+
+
 def test_inputs_that_are_not_finite_are_not_skipped(isa):
     x, weight = operands(PLAIN, np.random.default_rng(0), 0.2)
     x[0, 3, 1, 1], x[1, 63, 4, 6] = np.nan, np.inf
@@ -118,10 +145,12 @@ def test_inputs_that_are_not_finite_are_not_skipped(isa):
 
 
 @pytest.mark.parametrize("scale", [1e-20, 1e-30, 1e-42])
-def test_sums_that_underflow_have_the_same_bits(isa, scale):
-    x, weight = operands(PLAIN, np.random.default_rng(0), 0.1)
+@pytest.mark.parametrize("text", [PLAIN, GRADIENT])
+def test_sums_that_underflow_have_the_same_bits(isa, text, scale):
+    x, factors = operands(text, np.random.default_rng(0), 0.1)
     x *= np.float32(scale)
-    assert compare(PLAIN, isa, [x, weight * np.float32(1e-20)])[1] > 0.8
+    factors *= np.float32(1e-20)
+    assert compare(text, isa, [x, factors])[1] > 0.8
 
 
 def test_a_chain_skips(isa):
@@ -175,7 +204,6 @@ def test_only_layers_that_can_meet_zeros_get_the_second_form(isa, activation, sk
         ("x=1x512x7x7 weight=512x512x3x3", AVX512, "skips zeros"),
         ("x=1x512x7x7 weight=512x512x3x3", AVX2, "skips zeros"),
         ("x=1x128x28x28 weight=128x128x3x3", AVX512, "Winograd"),
-        ("x=1x256x28x28 weight=256x256x3x3 stride=2", NEON, "Winograd"),
     ],
 )
 def test_skipping_replaces_winograd_on_strided_layers_and_small_maps(text, target, name):

@@ -66,8 +66,8 @@ class Target(NamedTuple):
     threads: int = 2
     """How finely to cut work. Nothing that changes a result's bits may depend on it."""
     costs: Costs = Costs()
-    skips_zeros: bool = False
-    """Whether products may skip zeros. That pays where one instruction gives a vector's mask."""
+    skips_zeros: bool = True
+    """Whether products may skip the zeros that they expect."""
 
     @property
     def is_x86(self) -> bool:
@@ -97,6 +97,11 @@ class Target(NamedTuple):
         return self.cpu in {"x86-64-v3", "x86-64-v4"}
 
     @property
+    def gains_by_skipping(self) -> bool:
+        """Whether vectors are wide enough, and their masks cheap enough, to skip zeros."""
+        return self.cpu in {"x86-64-v3", "x86-64-v4"}
+
+    @property
     def has_few_registers(self) -> bool:
         return self.registers <= 16
 
@@ -111,8 +116,8 @@ class Target(NamedTuple):
 
 
 _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
-AVX512 = Target("avx512", _X86, "x86-64-v4", lanes=16, registers=32, reserved=1, skips_zeros=True)
-AVX2 = Target("avx2", _X86, "x86-64-v3", lanes=8, registers=16, reserved=1, skips_zeros=True)
+AVX512 = Target("avx512", _X86, "x86-64-v4", lanes=16, registers=32, reserved=1)
+AVX2 = Target("avx2", _X86, "x86-64-v3", lanes=8, registers=16, reserved=1)
 NEON = Target("neon", _ARM, "generic", lanes=4, registers=32, reserved=6)
 GENERIC = Target("generic", _X86, "generic", lanes=4, registers=16, reserved=2)
 

@@ -1,7 +1,7 @@
 """The gradients of a convolution's weight and bias. That of its input is `ConvTranspose`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from weldnn.core.arrays import Array, Shape
 from weldnn.core.conv import ConvProblem, describe_conv
@@ -28,6 +28,8 @@ class WeightGradient(BandOp):
     groups: int = 1
     algorithm: str = "auto"
     precision: DType = FLOAT32
+    density: float = field(default=1.0, compare=False)
+    """The share of x that is expected not to be zero."""
 
     label = "weight gradient"
 
@@ -48,7 +50,7 @@ class WeightGradient(BandOp):
 
     def choose(self, plan: Lowering, node: Node) -> Schedule:
         problem = self.problem(*(value.shape for value in node.operands))
-        problem = problem._replace(dtypes=(self.precision, self.precision))
+        problem = problem._replace(dtypes=(self.precision, self.precision), density=self.density)
         return schedule_for(plan, problem, Direction.WEIGHT_GRADIENT, self.algorithm)
 
     def lower(self, plan: Lowering, node: Node) -> None:

@@ -53,7 +53,9 @@ def optimize(graph: Graph, plan: Lowering) -> Graph:
         graph = merge_formulas(graph)
     if "recompute" not in plan.disabled:
         graph = recompute_norms(graph)
-    graph = store_in_bfloat16(choose_schedules(expect_zeros(permit_flushing(graph)), plan))
+    if plan.target.gains_by_skipping:
+        graph = expect_zeros(graph)
+    graph = store_in_bfloat16(choose_schedules(permit_flushing(graph), plan))
     if "fuse_training" not in plan.disabled:
         graph = form_sliced_groups(fuse_gradient_gates(graph), plan)
     graph = group_around_winograd(graph, plan)

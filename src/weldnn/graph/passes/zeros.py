@@ -12,6 +12,7 @@ from weldnn.core.activation import Activation
 from weldnn.core.expression import Apply, Expression, Operand
 from weldnn.graph.ir import Graph, Node, Value
 from weldnn.graph.ops.conv import ConvInputs, Convolution
+from weldnn.graph.ops.conv_backward import WeightGradient
 from weldnn.graph.ops.elementwise import Elementwise
 from weldnn.graph.ops.movement import Movement
 from weldnn.graph.ops.norm.forward import Normalize
@@ -26,18 +27,18 @@ _AFTER_POOLING = 0.7
 
 
 def expect_zeros(graph: Graph) -> Graph:
-    """The graph with the `density` of each convolution set."""
+    """The graph with the `density` of each convolution and weight gradient set."""
     densities: dict[Value, float] = {}
     for node in graph.nodes:
         if (density := _density(node, densities)) < 1:
             densities[node.output] = density
 
     def rule(_: Graph, node: Node) -> Node | None:
-        assert isinstance(node.op, Convolution)
-        density = densities.get(node.operands[0])
+        assert isinstance(node.op, Convolution | WeightGradient)
+        density = densities.get(node.operands[1 if isinstance(node.op, WeightGradient) else 0])
         return replace(node, op=replace(node.op, density=density)) if density else None
 
-    return rewrite(graph, rule, Convolution) if densities else graph
+    return rewrite(graph, rule, Convolution | WeightGradient) if densities else graph
 
 
 def _density(node: Node, known: Mapping[Value, float]) -> float:

@@ -7,9 +7,10 @@ gradients of some output channels are broadcast, and the inputs that they meet a
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from weldnn.jit import Index, Kernel, Value, View, minimum
+from weldnn.jit import Accumulators, Index, Kernel, Value, View, minimum
 from weldnn.kernels.common.prefetch import Lookahead
 from weldnn.kernels.gemm.microkernel import Panels, multiply_row, new_accumulators
+from weldnn.kernels.gemm.skipping import FiniteCheck, drop_sign_of_zero
 
 
 class SumTiling(NamedTuple):
@@ -91,6 +92,8 @@ class SumBlock:
         terms: Index,
         is_first: Value,
         ahead: Lookahead,
+        *,
+        drops_sign: bool = False,
     ) -> None:
         """`sums[row, column] += factor[row][term] * vectors[term, column]`, over `terms`.
 
@@ -112,11 +115,7 @@ class SumBlock:
                                 inputs = [factor[first:][term] for factor in rows]
                                 multiply_row(k, inputs, vectors[first:, column:][term], acc)
                         targets = sums[row:, column:].rows(height)
-                        with k.when(~is_first):
-                            for p, v in acc:
-                                acc[p, v] += targets[p][v * k.lanes].load()
-                        for p, v in acc:
-                            targets[p][v * k.lanes].store(acc[p, v])
+                        add_to_rows(k, acc, targets, is_first, drops_sign)
 
     def store(self, sums: View, target: View, adds: Value | bool = False) -> None:
         for adding in self._k.branch(adds):
@@ -126,12 +125,30 @@ class SumBlock:
                     place.store(total + place.load(count) if adding else total, count)
 
 
+def add_to_rows(
+    k: Kernel, acc: Accumulators, rows: Sequence[View], is_first: Value, drops_sign: bool
+) -> None:
+    """Add a chunk's sums to `rows`, or overwrite them. With `drops_sign`, no total is ever -0."""
+    for first in k.branch(is_first):
+        if first and drops_sign:
+            drop_sign_of_zero(acc)
+        for p, v in () if first else acc:
+            acc[p, v] += rows[p][v * k.lanes].load()
+    for p, v in acc:
+        rows[p][v * k.lanes].store(acc[p, v])
+
+
 def factor_rows(factors: View) -> Callable[[Index, int], list[View]]:
     """The `factors` argument of `add_products`, for a view of [term, row]."""
     return lambda row, count: [factors[:, row:][:, p] for p in range(count)]
 
 
-def copy_padded(k: Kernel, source: View, target: View, length: Index) -> None:
-    """Copy `length` elements, and zero the rest of the last vector."""
+def copy_padded(
+    k: Kernel, source: View, target: View, length: Index, check: FiniteCheck | None = None
+) -> None:
+    """Copy `length` elements, and zero the rest of the last vector. `check` gets to see them."""
     for c, count in k.vectors(length):
-        target[c].store(source[c].load(count))
+        vector = source[c].load(count)
+        target[c].store(vector)
+        if check:
+            check.include(vector)

@@ -10,19 +10,16 @@ from weldnn.core.arrays import Shape
 from weldnn.core.integers import ceil_div
 from weldnn.core.target import Target
 from weldnn.jit import (
-    F32,
-    I32,
     Index,
     Kernel,
     Value,
     View,
-    maximum,
     minimum,
-    reduce_lanes,
     transpose,
 )
 from weldnn.jit.vectors import from_scalars
 from weldnn.kernels.common.schedule import Packing
+from weldnn.kernels.gemm.skipping import FiniteCheck
 from weldnn.kernels.movement.reorder import reorder_steps
 from weldnn.runtime import Region, Step, kernel, temporary
 from weldnn.runtime.regions import viewed
@@ -195,13 +192,10 @@ def check_panels(k: Kernel, weights: View, checks: View) -> None:
     checks:  [group, panel]
     """
     for panel in k.work(*checks.shape):
-        # Sizes order as their bits do, and comparing those takes one cycle.
-        largest = k.var(k.zeros(I32))
+        check = FiniteCheck(k)
         for c in k.loop(0, weights.shape[-1], k.lanes):
-            sizes = abs(weights[*panel, c].load().widened())
-            largest.value = maximum(largest.value, sizes.bits_as(I32))
-        check = reduce_lanes(largest.value, maximum).bits_as(F32) * 0.0
-        checks[panel].store(check.to(checks.element))
+            check.include(weights[*panel, c].load())
+        checks[panel].store(check.result.to(checks.element))
 
 
 class CheckedPacking(NamedTuple):

@@ -17,9 +17,9 @@ from typing import NamedTuple
 from weldnn.core.dtype import FLOAT32
 from weldnn.core.integers import ceil_div
 from weldnn.core.target import Target
-from weldnn.jit import I64, Accumulators, Index, Kernel, Value, View, constant, pack_mask
+from weldnn.jit import F32, I32, I64, Accumulators, Index, Kernel, Value, View, constant, maximum
 from weldnn.jit.system import atomic_add
-from weldnn.jit.vectors import lowest_bit
+from weldnn.jit.vectors import lowest_bit, pack_mask, reduce_lanes
 from weldnn.kernels.gemm.dot import FMA, Dot
 from weldnn.kernels.gemm.microkernel import Microtile, multiply_vectors
 
@@ -67,6 +67,21 @@ def break_even(vectors: int) -> float:
     return (1 - _OVERHEAD) / (relative_time(1, vectors) - _OVERHEAD)
 
 
+class FiniteCheck:
+    """Finds out whether all the vectors that it is shown are finite."""
+
+    def __init__(self, k: Kernel) -> None:
+        self._largest = k.var(k.zeros(I32))  # magnitudes order as their bits do, with NaN last
+
+    def include(self, vector: Value) -> None:
+        self._largest.value = maximum(self._largest.value, abs(vector.widened()).bits_as(I32))
+
+    @property
+    def result(self) -> Value:
+        """Zero if they are, and otherwise NaN."""
+        return reduce_lanes(self._largest.value, maximum).bits_as(F32) * 0.0
+
+
 def nonzero_mask(inputs: View, count: int) -> Value:
     """One bit for each of `count` adjacent inputs, which is set unless it is zero. NaN is not."""
     return pack_mask(inputs.load(lanes=count).differs(0.0)).to(I64)
@@ -102,7 +117,7 @@ def bit_range(first: Index, count: Index) -> Value:
     return ~(constant(-2) << count - 1) << first
 
 
-def count_skipped(counter: View | None, skipped: Value, channels: int) -> None:
+def count_skipped(counter: View | None, skipped: Value, channels: Index) -> None:
     """If there is a counter, add the products of `channels` with each input in this mask."""
     if counter:
         atomic_add(counter, skipped.apply("ctpop") * channels)

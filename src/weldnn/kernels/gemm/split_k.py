@@ -38,6 +38,8 @@ class Limits(NamedTuple):
     share: int | None
     """With None, all terms are one share."""
     unroll: int = 1
+    strip: int = 1
+    """The panels of a block are a multiple of this."""
 
 
 class SplitK(NamedTuple):
@@ -66,7 +68,7 @@ def split_sum(
     tile = choose_microtile(columns, target)
     panels = tile.panels(round_up(columns, target.lanes), target.lanes)
     block_panels = even_share(ceil_div(columns, panels.width), ceil_div(most.columns, panels.width))
-    block_columns = block_panels * panels.width
+    block_columns = round_up(block_panels, most.strip) * panels.width
     down, across = ceil_div(rows, most.rows), ceil_div(columns, block_columns)
     shares, share = 1, terms
     if most.share:

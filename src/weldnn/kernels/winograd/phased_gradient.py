@@ -39,7 +39,7 @@ class PhasedGradient(GradientSchedule):
 
     @property
     def name(self) -> str:
-        kinds = (piece.name.removesuffix(" weight gradient") for piece in self.pieces)
+        kinds = (piece.name.replace(" weight gradient", "") for piece in self.pieces)
         return f"{' and '.join(dict.fromkeys(kinds))} weight gradient, by phases"
 
     def steps(self, dy: Region, x: Region, dst: Region) -> list[Step]:
