@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from benchmarks.harness import Options, machine
 from benchmarks.networks import HEADLINE
-from weldnn.cli.engines import LOADERS, NO_TELEMETRY
+from weldnn.cli.engines import NO_TELEMETRY
 from weldnn.cli.options import FILE
 from weldnn.cli.race import StartError
 from weldnn.cli.table import Row, format_table
@@ -48,7 +48,7 @@ def _names(_context: click.Context, _option: click.Parameter, text: str) -> tupl
 @click.command(context_settings={"show_default": True})
 @click.argument("tables", nargs=-1, type=click.Choice([*SUITES, *VARIANTS, *FURTHER, "full"]))
 @click.option("--networks", default="", callback=_names, help="Such as resnet18,unet.")
-@click.option("--engines", default=",".join(LOADERS), callback=_names)
+@click.option("--engines", default=",".join(Options.engines), callback=_names)
 @click.option("--threads", type=click.IntRange(1), help="[default: all cores]")
 @click.option("--batch", type=click.IntRange(1), help="[default: the suite's own]")
 @click.option("--avx2", is_flag=True, help="Hold every engine to AVX2.")

@@ -16,7 +16,7 @@ def run(options: Options) -> Iterator[Row]:
     for name in options.networks or REAL_MODELS:
         model = REAL_MODELS[name]
         path, feeds = model.path(), model.feeds(np.random.default_rng(0), model.size)
-        engines = dict.fromkeys([*options.engines, "onnxruntime"])
+        engines = dict.fromkeys([*options.onnx_engines, "onnxruntime"])
         finishes = options.race([model_entrant(e, path, feeds, options.threads) for e in engines])
         expected = finishes["onnxruntime"].output[0]
         differences = {

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import click
 from numpy.typing import ArrayLike
 
+from benchmarks.harness.ncnn_peer import NCNN
 from weldnn.cli.engines import (
     LAYER_TOLERANCE,
     LOADERS,
@@ -35,7 +36,7 @@ class Options:
     """The command line's options. Where `networks` or `batch` is empty, the suite chooses."""
 
     networks: tuple[str, ...] = ()
-    engines: tuple[str, ...] = tuple(LOADERS)
+    engines: tuple[str, ...] = (*LOADERS, NCNN)
     threads: int = field(default_factory=lambda: len(os.sched_getaffinity(0)))
     batch: int | None = None
     avx2: bool = False
@@ -50,8 +51,9 @@ class Options:
 
     @property
     def onnx_engines(self) -> list[str]:
-        """ONNX Runtime has no switch for its instruction set, so it sits out races in AVX2."""
-        return [engine for engine in self.engines if not (self.avx2 and engine == "onnxruntime")]
+        """Those that read ONNX. ONNX Runtime cannot be held to AVX2, so it sits out such races."""
+        absent = {NCNN, "onnxruntime"} if self.avx2 else {NCNN}
+        return [engine for engine in self.engines if engine not in absent]
 
     def applied_to(self, entrants: Sequence[Entrant]) -> list[Entrant]:
         """The entrants with these options' environment. Their own variables take precedence."""

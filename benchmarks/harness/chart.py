@@ -1,6 +1,8 @@
 """Draws the README's chart from the figures that `python -m benchmarks --json FILE` wrote."""
 
 import json
+from itertools import groupby
+from operator import itemgetter
 from typing import TextIO
 
 import click
@@ -12,6 +14,7 @@ ENGINES = {
     "weldnn": ("weldnn", "#d9480f"),
     "onnxruntime": ("ONNX Runtime", "#868e96"),
     "openvino": ("OpenVINO", "#ced4da"),
+    "ncnn": ("ncnn", "#495057"),
 }
 MADE_UP = {"segmenter", "odd"}  # nobody runs these
 
@@ -22,20 +25,22 @@ MADE_UP = {"segmenter", "odd"}  # nobody runs these
 def main(figures: TextIO, picture: str) -> None:
     report = json.load(figures)
     tables, machine = report["suites"], report["machine"]
-    rows = [row for row in tables["inference"] if row["network"] not in MADE_UP]
+    by_network = groupby(tables["inference"], itemgetter("network"))
+    rows = [next(own) for name, own in by_network if name not in MADE_UP]  # photographs come first
     rows += [row | {"network": row["model"].replace(" ", "\n", 1)} for row in tables["real_models"]]
     figure = Figure(figsize=(11, 3.6), layout="constrained")
     axes = figure.subplots()
-    places, width = np.arange(len(rows)), 0.27
+    places, width = np.arange(len(rows)), 0.8 / len(ENGINES)
     fastest_peer = np.array([row["speed"] * row["weldnn ms"] for row in rows])
     for index, (engine, (label, colour)) in enumerate(ENGINES.items()):
         speeds = fastest_peer / [row.get(f"{engine} ms", np.nan) for row in rows]
-        bars = axes.bar(places + (index - 1) * width, speeds, width, label=label, color=colour)
+        shift = (index - (len(ENGINES) - 1) / 2) * width
+        bars = axes.bar(places + shift, speeds, width, label=label, color=colour)
         if engine == "weldnn":
             axes.bar_label(bars, fmt="%.2f×", padding=2, weight="bold")
     axes.axhline(1, color="black", linewidth=0.6)
     axes.set_xticks(places, [row["network"] for row in rows])
-    axes.set_ylabel("speed, faster peer = 1")
+    axes.set_ylabel("speed, fastest peer = 1")
     axes.set_title(
         f"float32, batch {rows[0]['batch']}, {machine['threads']} threads, "
         f"{machine['processor']} ({machine['instruction set']})",

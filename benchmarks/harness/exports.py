@@ -9,6 +9,7 @@ import numpy as np
 import platformdirs
 from numpy.typing import NDArray
 
+from benchmarks.harness.photographs import photograph_batch
 from benchmarks.networks import NETWORKS, build
 
 FOLDER = platformdirs.user_cache_path("weldnn-benchmarks")
@@ -25,20 +26,30 @@ class Export:
 
 
 def export(
-    name: str, batch: int = 1, size: tuple[int, int] | None = None, *, any_size: bool = False
+    name: str,
+    batch: int = 1,
+    size: tuple[int, int] | None = None,
+    *,
+    any_size: bool = False,
+    noise: bool = False,
 ) -> Export:
-    """With `any_size`, the file leaves batch, height and width symbolic."""
+    """With `any_size`, the file leaves batch, height and width symbolic.
+
+    Published weights get photographs unless `noise` is asked for, and seeded ones always get noise.
+    """
     height, width = size or NETWORKS[name].size
     path = FOLDER / f"{name}-{batch}x3x{height}x{width}{'-any' * any_size}.onnx"
-    answers = path.with_suffix(".npz")
-    repeats = np.arange(batch) % DISTINCT_IMAGES
+    answers, distinct = path.with_suffix(".npz"), min(batch, DISTINCT_IMAGES)
     if not (path.exists() and answers.exists() and np.load(answers)["source"] == _source_digest()):
-        shape = (min(batch, DISTINCT_IMAGES), 3, height, width)
-        images = np.random.default_rng(0).standard_normal(shape, np.float32)
+        images = np.random.default_rng(0).standard_normal((distinct, 3, height, width), np.float32)
+        if NETWORKS[name].published:
+            images = np.concatenate([images, photograph_batch(distinct, (height, width))])
         expected = _write_model(name, path, images, batch, any_size)
         np.savez(answers, x=images, expected=expected, source=_source_digest())
     with np.load(answers) as saved:
-        return Export(path, saved["x"][repeats], saved["expected"][repeats])
+        first = 0 if noise else len(saved["x"]) - distinct
+        chosen = first + np.arange(batch) % distinct
+        return Export(path, saved["x"][chosen], saved["expected"][chosen])
 
 
 def _write_model(
@@ -64,4 +75,5 @@ def _write_model(
 
 def _source_digest() -> str:
     sources = sorted((Path(__file__).parents[1] / "networks").glob("*.py"))
+    sources.append(Path(__file__).with_name("photographs.py"))
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()

@@ -3,7 +3,8 @@
 from importlib.metadata import version
 
 from benchmarks.harness import Options
-from weldnn.cli.engines import installed_peers
+from benchmarks.harness.ncnn_peer import NCNN
+from weldnn.cli.engines import PEERS, installed_peers
 from weldnn.cli.profiling.limits import measure_limits
 from weldnn.cli.race import own_process
 from weldnn.core.system import system
@@ -20,5 +21,5 @@ def describe(options: Options) -> dict[str, object]:
         "threads": options.threads,
         "FMA peak GFLOP/s": round(limits.gflops),
         "copy GB/s": round(limits.bandwidth, 1),
-        **{peer: version(peer) for peer in installed_peers()},
+        **{peer: version(peer) for peer in installed_peers([*PEERS, NCNN])},
     }

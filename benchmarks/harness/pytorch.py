@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from benchmarks.harness import TUNED_MALLOC, Entrant, Options
+from benchmarks.harness.photographs import photograph_batch
 from benchmarks.networks import FINE_TUNED, build, find
 
 ENGINES = ("weldnn", "eager", "inductor")
@@ -36,7 +37,12 @@ def set_up(engine: str, network: str, batch: int, **options: Any) -> tuple[Any, 
     torch.manual_seed(0)
     module = build(network)
     torch.manual_seed(0)
-    x = torch.randn(batch, 3, *find(network).size)
+    size, is_published = find(network).size, find(network).published
+    x = (
+        torch.tensor(photograph_batch(batch, size))
+        if is_published
+        else torch.randn(batch, 3, *size)
+    )
     if engine.startswith("weldnn"):  # a further word only tells two entrants apart
         import weldnn.torch  # noqa: F401
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
+from benchmarks.harness.photographs import photograph
 from weldnn.cli.images import to_tensor
 
 Images = Sequence[NDArray[np.float32]]
@@ -21,11 +21,9 @@ CROPS = 6
 
 def photographs(names: Sequence[str], side: int) -> Images:
     """Seeded crops of each."""
-    from skimage import data
-
     rng, tensors = np.random.default_rng(0), []
     for name in names:
-        image = Image.fromarray(getattr(data, name)()).convert("RGB")
+        image = photograph(name)
         for _ in range(CROPS):
             size = int(min(image.size) * rng.uniform(0.5, 1))
             left, top = (int(rng.integers(whole - size + 1)) for whole in image.size)
