@@ -35,13 +35,15 @@ test-intel-openmp: .venv/installed-test
 test-oldest: .venv-oldest/installed
 	.venv-oldest/bin/pytest --numprocesses auto $(ARGS)
 
-# The kernels and the thread pool on emulated AArch64. Needs Debian's or Ubuntu's qemu-user.
+# The kernels, the thread pool and exported models on emulated AArch64, and the last on older x86.
+# Needs Debian's or Ubuntu's qemu-user, gcc-aarch64-linux-gnu and libc6-dev-arm64-cross.
 # The scenarios that fork are left out: QEMU 7.2 itself aborts when a forked child starts a thread.
 ARM_FILES := activations batch_norm bfloat16_layers conv conv_properties disk_cache dot gradient_ops \
 	linker quantized_cases quantized_layers reduce reorder runtime server teams winograd_groups
 ARM_TESTS := neon or any_address or same_bits_at_any or second_process or test_runtime or test_teams or many_threads \
 	or ctrl_c or idle_model or daemon_thread
-test-arm: .venv-arm/installed
+test-arm: .venv-arm/installed .venv/installed-test
+	QEMU=1 $(BIN)/pytest --numprocesses auto tests/exporter/test_other_processors.py
 	PYTHONPATH=$(CURDIR)/src .venv-arm/python -m pytest --numprocesses auto \
 		$(wildcard $(ARM_FILES:%=tests/*/test_%.py) $(ARM_FILES:%=tests/onnx/*/test_%.py)) \
 		-k "($(ARM_TESTS)) and not avx512 and not generic" $(ARGS)

@@ -27,6 +27,7 @@ from weldnn.core.errors import ModelError as ModelError
 from weldnn.core.errors import WeldnnError as WeldnnError
 from weldnn.core.layout import Layout as Layout
 from weldnn.core.layout import TensorDescriptor as TensorDescriptor
+from weldnn.exporter import export as export
 from weldnn.onnx import load as load
 from weldnn.onnx.quantizer import quantize as quantize
 from weldnn.runtime.pool import get_num_threads as get_num_threads

@@ -225,7 +225,7 @@ def test_plans_for_other_sizes_are_saved_and_share_their_weights(readings, plann
     model(np.concatenate([X, X], 2)[:, :, :, ::-1].transpose(0, 1, 3, 2))
     assert plannings
     programs = [slot.entry.program for slot in model._plans._slots.values()]
-    largest = {id(max(p._prepared.entries, key=lambda e: e.arrays[0].size)) for p in programs}
+    largest = {id(max(p.prepared.entries, key=lambda e: e.arrays[0].size)) for p in programs}
     assert len(programs) > 2
     assert len(largest) == 1
 

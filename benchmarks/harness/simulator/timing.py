@@ -48,7 +48,7 @@ class Memory:
         self.prepared = {
             program: program.prepare(self.slots(program, PREPARE), [*map(_identity, slots)])
             if (slots := program.plan.phases[PREPARE].slots)
-            else program._prepared
+            else program.prepared
             for program in programs
         }
 

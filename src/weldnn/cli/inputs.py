@@ -31,11 +31,8 @@ def read_feeds(
     file, or a shape to fill with seeded noise.
     """
     infos, feeds = {info.name: info for info in declared}, dict[str, Array]()
-    named = [_split_name(word, infos) for word in words]
-    for name, source in sorted(named, key=lambda pair: pair[0] is None):
-        free = name or next((other for other in infos if other not in feeds), None)
-        if free is None:
-            raise ArgumentError(f"no input is left for {source}: the model takes {[*infos]}")
+    for name, source in _named_first(words, infos):
+        free = name or _next_input(infos, feeds, source)
         found = _read(source, infos[free], pixels)
         if not isinstance(found, dict):
             found = {free: found}
@@ -47,6 +44,19 @@ def read_feeds(
             raise ArgumentError(f"the input {min(twice)} is given twice")
         feeds |= found
     return feeds
+
+
+def read_shapes(declared: Sequence[TensorInfo], words: Sequence[str]) -> dict[str, list[range]]:
+    """Return the shapes that the words give, by input name, with a range for each size."""
+    infos, shapes = {info.name: info for info in declared}, dict[str, list[range]]()
+    for name, source in _named_first(words, infos):
+        name = name or _next_input(infos, shapes, source)
+        if not _SHAPE.fullmatch(_RANGE.sub("1", source)):
+            raise ArgumentError(f"expected a shape such as 1x3x224x224 or 1x2..512, got {source}")
+        if name in shapes:
+            raise ArgumentError(f"the input {name} is given twice")
+        shapes[name] = [*map(_range_of, re.split("[x×,]", source))]
+    return shapes
 
 
 def input_files(declared: Sequence[TensorInfo], words: Sequence[str]) -> list[Path]:
@@ -66,10 +76,8 @@ def with_drawn_sizes(word: str, seed: int) -> str:
     random, (name, sign, source) = np.random.default_rng(seed), word.rpartition("=")
 
     def drawn(found: re.Match[str]) -> str:
-        first, last, step = map(int, found.groups("1"))
-        if last < first or not step:
-            raise ArgumentError(f"a range must go upward in steps of 1 or more, got {found[0]}")
-        return str(first + step * int(random.random() * ((last - first) // step + 1)))
+        sizes = _range_of(found[0])
+        return str(sizes[int(random.random() * ((sizes[-1] - sizes[0]) // sizes.step + 1))])
 
     return name + sign + _RANGE.sub(drawn, source) if has_ranges(word) else word
 
@@ -92,6 +100,27 @@ def with_noise(declared: Sequence[TensorInfo], feeds: Mapping[str, Array]) -> di
 
 def is_optional(info: TensorInfo) -> bool:
     return info.type.startswith("optional(")
+
+
+def _range_of(size: str) -> range:
+    found = _RANGE.fullmatch(size)
+    first, last, step = map(int, found.groups("1") if found else (size, size, "1"))
+    if last < first or not step:
+        raise ArgumentError(f"a range must go upward in steps of 1 or more, got {size}")
+    return range(first, last + 1, step)
+
+
+def _named_first(
+    words: Sequence[str], infos: Mapping[str, TensorInfo]
+) -> list[tuple[str | None, str]]:
+    return sorted((_split_name(word, infos) for word in words), key=lambda pair: pair[0] is None)
+
+
+def _next_input(infos: Mapping[str, TensorInfo], taken: Mapping[str, object], source: str) -> str:
+    for name in infos:
+        if name not in taken:
+            return name
+    raise ArgumentError(f"no input is left for {source}: the model takes {[*infos]}")
 
 
 def _split_name(word: str, infos: Mapping[str, TensorInfo]) -> tuple[str | None, str]:

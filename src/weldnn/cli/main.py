@@ -6,7 +6,14 @@ from typing import Any
 import click
 
 from weldnn import __version__
-from weldnn.cli.options import FILE, model_options, pixels_option, reporting
+from weldnn.cli.options import (
+    FILE,
+    disable_option,
+    model_options,
+    pixels_option,
+    precision_option,
+    reporting,
+)
 from weldnn.cli.report import Report
 
 
@@ -122,6 +129,35 @@ def quantize(**arguments: Any) -> Report:
     from weldnn.cli.quantize import quantize
 
     return quantize(**arguments)
+
+
+@main.command()
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(path_type=Path),
+    required=True,
+    metavar="FOLDER/NAME",
+    help="Write NAME.h, NAME.o and NAME.weights. The C functions start with NAME too.",
+)
+@click.option(
+    "--isa", help="Such as avx2, avx512+vnni+bf16 or neon+dotprod.  [default: this CPU's]"
+)
+@click.option("--target", help="x86_64 or aarch64, or its triple for Linux.")
+@click.argument("model", type=FILE)
+@click.argument("shapes", nargs=-1, metavar="[SHAPE]...")
+@disable_option
+@precision_option
+@reporting
+def export(**arguments: Any) -> Report:
+    """Write an ONNX model as an object file for C programs.
+
+    A SHAPE fixes an input's open sizes, as in 1x3x224x224, or gives their ranges, as in
+    1..8x3x64..1024/32x640. Shapes come in the model's order, or as NAME=SHAPE.
+    """
+    from weldnn.cli.export import export
+
+    return export(**arguments)
 
 
 @main.command()

@@ -31,6 +31,19 @@ pixels_option = click.option(
     help="Scale images by ImageNet's statistics, to 0..1, to -1..1, or not at all.  "
     "[default: imagenet, or raw for an input of integers]",
 )
+disable_option = click.option(
+    "--disable",
+    multiple=True,
+    type=click.Choice(OPTIMIZATIONS),
+    metavar="NAME",
+    help=f"Turn an optimization off; repeatable. One of {', '.join(OPTIMIZATIONS)}.",
+)
+precision_option = click.option(
+    "--precision",
+    type=click.Choice(list(PRECISIONS)),
+    default="float32",
+    help="bfloat16 permits products of that type, where they are quicker.",
+)
 
 
 def model_options(subject: str) -> Callable[[_Command], _Command]:
@@ -39,19 +52,8 @@ def model_options(subject: str) -> Callable[[_Command], _Command]:
         click.argument("subject", metavar=subject),
         click.argument("inputs", nargs=-1, metavar="[INPUT]..."),
         pixels_option,
-        click.option(
-            "--disable",
-            multiple=True,
-            type=click.Choice(OPTIMIZATIONS),
-            metavar="NAME",
-            help=f"Turn an optimization off; repeatable. One of {', '.join(OPTIMIZATIONS)}.",
-        ),
-        click.option(
-            "--precision",
-            type=click.Choice(list(PRECISIONS)),
-            default="float32",
-            help="bfloat16 permits products of that type, where they are quicker.",
-        ),
+        disable_option,
+        precision_option,
         click.option("--strict", is_flag=True, help="Refuse operators that have no kernel."),
     ]
 

@@ -1,4 +1,4 @@
-"""What the thread pool needs of the machine: atomics, waits, a clock, the floating-point state."""
+"""What native code needs of the machine: atomics, the C library, the floating-point state."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from weldnn.core.system import system_of
 from weldnn.core.system.base import Function, NativeCalls
 from weldnn.jit.kernel import Kernel
+from weldnn.jit.linker import BLOCK_START
 from weldnn.jit.listing import current
-from weldnn.jit.types import BOOL, I32, I64
+from weldnn.jit.types import BOOL, I32, I64, Type
 from weldnn.jit.values import Index, Value, as_value, compute, constant, intrinsic
 from weldnn.jit.views import View
 
@@ -42,6 +43,34 @@ def call_system(function: Function, *arguments: Index | View) -> None:
     given = (*arguments, *function.last_arguments)
     values = [a.address if isinstance(a, View) else as_value(a) for a in given]
     intrinsic(function.name, I32, *values)
+
+
+def call_c(result: Type, name: str, *arguments: Index | View | str) -> Value:
+    """Call a function of Linux's C library, variadic or not. `result` is I32 for an int, or I64.
+
+    Arguments are integers, addresses or strings. The result comes as an I64.
+    """
+    listing, values = current(), []
+    for argument in arguments:
+        if isinstance(argument, str):
+            argument = c_string(argument)
+        values.append(str(argument.address if isinstance(argument, View) else as_value(argument)))
+    listing.declarations[f"declare {result} @{name}(...)"] = None
+    return compute(result, f"call {result} (...) @{name}({', '.join(values)})").to(I64)
+
+
+def c_string(text: str) -> Value:
+    """The address of a constant copy of `text`, in UTF-8 and with a zero at its end."""
+    listing, data = current(), text.encode() + b"\0"
+    name, escaped = listing.fresh("@text"), "".join(f"\\{byte:02x}" for byte in data)
+    listing.declarations[f'{name} = private constant [{len(data)} x i8] c"{escaped}"'] = None
+    return compute(I64, f"ptrtoint ptr {name} to i64")
+
+
+def in_block(offset: Index) -> View:
+    """The words that start `offset` bytes into the block that `linker.py` puts this function in."""
+    current().declarations[f"@{BLOCK_START} = external hidden constant i8"] = None
+    return View.at(compute(I64, f"ptrtoint ptr @{BLOCK_START} to i64") + offset, I64)
 
 
 def nanoseconds(k: Kernel) -> Value:

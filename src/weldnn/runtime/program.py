@@ -108,10 +108,11 @@ class Program:
         self._phases: dict[str, _SizedPhase] = {}
         self._latest: tuple[tuple[int, ...], Program] | None = None
         lasting: Any = constants[: plan.lasting_constants]
-        self._prepared = None
+        self.prepared = None
+        """What its constant weights have become, or None if weights come in slots."""
         if not plan.phases[PREPARE].slots:
-            self._prepared = self.prepare()
-            self._constants, derived = lasting, [*derived, *self._prepared.entries]
+            self.prepared = self.prepare()
+            self._constants, derived = lasting, [*derived, *self.prepared.entries]
         self._derived, self.nbytes = derived, len(plan.words) + _BYTES_PER_ENTRY * len(plan.entries)
         """What it occupies between runs, without `allocations`, which programs may share."""
         self.allocations = allocations([*derived, Derived(lasting)])
@@ -204,7 +205,7 @@ class Program:
         line. It uses that up, unless it gets it as `saved_arena` and so works on a copy.
         """
         own = self._phases.get(phase) or self._sized_phase(phase)
-        prepared = prepared or self._prepared
+        prepared = prepared or self.prepared
         assert prepared, "weights that come in slots have to be prepared"
         if own.is_small and steps is _ALL_STEPS and not (arena or saved_arena or timestamps):
             try:

@@ -4,8 +4,8 @@ import os
 import re
 import stat
 import time
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from weldnn.core.errors import ArgumentError
@@ -27,6 +27,39 @@ def write_output(path: Path, contents: bytes | memoryview) -> None:
     if path.exists() and not path.is_file():  # a pipe or a device, which has nothing to lose
         path.write_bytes(contents)
         return
+    with _staged_output(path, contents) as (temporary, target):
+        temporary.replace(target)
+
+
+def write_outputs(files: Mapping[Path, bytes | memoryview]) -> None:
+    """Write a user's files that belong together. After a failure, all are as they were.
+
+    The old ones all go before a new one comes, so not even a killed process leaves a mixed set.
+    """
+    with ExitStack() as stack:
+        staged = []
+        for path, contents in files.items():
+            if path.exists() and not path.is_file():
+                raise ArgumentError(f"{path} is in the way, and is no regular file")
+            staged.append(stack.enter_context(_staged_output(path, contents)))
+        old = [(t, stack.enter_context(_temporary_beside(t))) for _, t in staged if t.exists()]
+        with ExitStack() as undo:
+            for source, destination in old + staged:
+                undo.callback(_move_back, source, destination)
+                source.replace(destination)
+            undo.pop_all()
+
+
+def write_atomically(path: Path, contents: bytes | memoryview, mode: int | None) -> None:
+    """Write a temporary file and rename it to `path`. A `mode` of None leaves it to the umask."""
+    with _temporary_beside(path) as temporary:
+        _create(temporary, contents, mode, is_durable=False)
+        temporary.replace(path)
+
+
+@contextmanager
+def _staged_output(path: Path, contents: bytes | memoryview) -> Iterator[tuple[Path, Path]]:
+    """Yield a temporary file with these contents, and the file that it is to replace."""
     target = Path(os.path.realpath(path))
     with suppress(OSError):
         for file in target.parent.glob(".weldnn-*"):
@@ -40,28 +73,40 @@ def write_output(path: Path, contents: bytes | memoryview) -> None:
         if path.exists():
             path.open("ab").close()  # raises if it is write-protected, which a rename would ignore
             mode = stat.S_IMODE(path.stat().st_mode)
-        write_atomically(target, contents, mode, is_durable=True)
+        with _temporary_beside(target) as temporary:
+            _create(temporary, contents, mode, is_durable=True)
+            yield temporary, target
     except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
+        is_named = error.filename and not TEMPORARY_NAME.search(error.filename)
+        raise OSError(
+            error.errno, error.strerror, error.filename if is_named else str(path)
+        ) from None
 
 
-def write_atomically(
-    path: Path, contents: bytes | memoryview, mode: int | None, *, is_durable: bool = False
-) -> None:
-    """Write a temporary file and rename it to `path`. A `mode` of None leaves it to the umask."""
+@contextmanager
+def _temporary_beside(path: Path) -> Iterator[Path]:
+    """Yield a new name in the same folder, and in the end delete any file of that name."""
     temporary = path.with_name(f".weldnn-{os.urandom(8).hex()}.tmp")
-    first_mode = 0o666 if mode is None else mode
     try:
-        with open(
-            temporary, "xb", opener=lambda name, flags: os.open(name, flags, first_mode)
-        ) as file:
-            file.write(contents)
-            if is_durable:
-                file.flush()
-                os.fsync(file.fileno())
-        if mode is not None:
-            with suppress(OSError):  # undoes the umask, on a file system that has permissions
-                temporary.chmod(mode)
-        temporary.replace(path)
+        yield temporary
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def _create(
+    path: Path, contents: bytes | memoryview, mode: int | None, *, is_durable: bool
+) -> None:
+    first_mode = 0o666 if mode is None else mode
+    with open(path, "xb", opener=lambda name, flags: os.open(name, flags, first_mode)) as file:
+        file.write(contents)
+        if is_durable:
+            file.flush()
+            os.fsync(file.fileno())
+    if mode is not None:
+        with suppress(OSError):  # undoes the umask, on a file system that has permissions
+            path.chmod(mode)
+
+
+def _move_back(source: Path, destination: Path) -> None:
+    if not source.exists():
+        destination.replace(source)

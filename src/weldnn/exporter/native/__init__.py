@@ -1,0 +1,1 @@
+"""The functions of an exported object, written in the kernel language around `run_phase`."""
