@@ -249,7 +249,7 @@ def _multiply_segment(
 ) -> None:
     """Each sum takes its taps in the same order, whatever the microtile's size."""
     down, across = patch
-    is_tight = k.target.has_few_registers  # LLVM would load far ahead, and spill
+    is_tight = k.target.has_few_registers or down.pixels > 1  # LLVM's own order would spill
     for member in range(groups.inputs):
         weight = cache(lambda *tap, member=member: filters[*tap, member].load())
         for (i, row), (j, column) in product(enumerate(down.cells), enumerate(across.cells)):
@@ -257,10 +257,7 @@ def _multiply_segment(
             for (p, tap_row), (q, tap) in product(down.readers(row), across.readers(column)):
                 pixel = p * across.pixels + q
                 total = fma(x, weight(tap_row, tap), acc[pixel, 0])
-                total = k.settle(total) if down.pixels > 1 else total
-                acc[pixel, 0] = k.pin(total, pixel) if is_tight else total
-            if is_tight and groups.inputs > 1:
-                k.forget_loads()
+                acc[pixel, 0] = k.settle(total) if is_tight else total
 
 
 _CHUNK_TERMS = 1024

@@ -70,8 +70,8 @@ def multiply_vectors(
         x = source.broadcast(split * dot.terms, lanes=k.lanes * dot.terms)
         for v, w in enumerate(row):
             total = dot.emit(x, w, acc[p, v])
-            # Left alone, LLVM regroups the additions that follow their products, and spills.
-            acc[p, v] = k.pin(total, p * acc.vectors + v) if dot.temporaries else total
+            # Left alone, LLVM puts off the products, or regroups their additions, and spills.
+            acc[p, v] = k.pin(total, p * acc.vectors + v) if dot.temporaries else k.settle(total)
 
 
 def microkernel(
