@@ -218,6 +218,28 @@ def test_scales_after_an_activation_fold_into_an_unpadded_convolution(groups):
     assert len(steps_of(network(1))) == len(steps_of(network(0), disable="fold_norm")) - 1 == 3
 
 
+@pytest.mark.parametrize(("scale", "steps"), [(-0.7, 2), (1e-3, 3), (0, 3)])
+def test_a_shared_scale_and_shift_fold_into_a_padded_depthwise_layer(scale, steps):
+    def build(g, x):
+        y = g.activation(g.conv(x, POINTWISE), "hard_swish") * scale + 0.4
+        return g.conv(y, SQUARE[:, :1], VECTOR, padding=2, stride=(1, 2), groups=16)
+
+    assert len(steps_of(build)) == steps
+
+
+def test_a_tensor_whose_slices_are_joined_again_is_written_in_place():
+    def network(*spans):
+        def build(g, x):
+            y = g.conv(x, POINTWISE)
+            parts = [y[:, start:stop] for start, stop in spans]
+            return g.max_pool(g.concat([g.conv(y[:, 8:], SQUARE[:, :8], padding=1), *parts]), 2)
+
+        return build
+
+    assert len(steps_of(network((0, 3), (3, 8), (8, 16)))) == 3
+    assert len(steps_of(network((8, 16), (0, 8)))) == len(steps_of(network((0, 8), (0, 8)))) == 5
+
+
 def test_a_transposed_convolution_takes_in_what_follows():
     def build(g, x):
         y = norm(g, g.conv_transpose(x, SQUARE[:, :8], stride=2, groups=2) + COLUMN)

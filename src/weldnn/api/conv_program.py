@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,11 +16,11 @@ from weldnn.core.expression import Operand, call
 from weldnn.core.filters import judge_filters
 from weldnn.core.layout import Layout, storage_shape
 from weldnn.graph.autodiff.derivatives import chain_rule
-from weldnn.graph.compose import reshape
-from weldnn.graph.compose.phases import has_narrow_phases, with_merged_phases
+from weldnn.graph.compose import Composer, reshape
+from weldnn.graph.compose.phases import axes_to_merge, with_merged_phases
 from weldnn.graph.ir import Graph, Value
 from weldnn.graph.lowering import Lowering, channels_last
-from weldnn.graph.ops.conv import Convolution, ConvTranspose
+from weldnn.graph.ops.conv import ConvInputs, Convolution, ConvTranspose
 from weldnn.graph.ops.conv_backward import BiasGradient, WeightGradient
 from weldnn.graph.ops.conv_unpacked import UnpackedConv
 from weldnn.graph.ops.elementwise import Elementwise
@@ -60,8 +61,9 @@ class ConvProgram:
         given = {name: _read(graph, name, *tensors[name]) for name in inputs}
         if "dy" in given:
             made = _gradients(graph, op, given)
-        elif has_narrow_phases(op, given["weight"].shape, planning_target()):
-            made = {"y": with_merged_phases(graph, op, *map(given.get, _INPUTS))}
+        elif axes := axes_to_merge(op, given["weight"].shape, planning_target()):
+            operands: Any = map(given.get, _INPUTS)
+            made = {"y": with_merged_phases(Composer(graph), op, ConvInputs(*operands), axes)}
         else:
             made = {"y": _forward(graph, _unpacked(op, tensors, keeps_weight) or op, given)}
         graph.outputs = [_written(graph, made[name], tensors[name][1]) for name in results]

@@ -27,8 +27,8 @@ class ConvProblem(NamedTuple):
 
     For floats, bfloat16 permits products in that type, however the operands are stored.
     """
-    fill: int = 0
-    """The padding value for integer inputs."""
+    fill: float = 0
+    """The padding value. For floats, only depthwise layers take another than 0."""
     sum_bits: int = 32
     """The bits, including the sign, that any sum of integer products is known to fit."""
     density: float = 1.0

@@ -17,6 +17,7 @@ OPTIMIZATIONS = (
     "fuse_producers",
     "fuse_attention",
     "concat_in_place",
+    "reshape_layers",
     "chains",
     "integers",
     "fuse_training",

@@ -62,8 +62,8 @@ class Convolution(BandOp):
     algorithm: str = "auto"
     restriction: Restriction | None = None
     """The algorithm that replaces "auto" for filters that large Winograd tiles serve badly."""
-    fill: int = 0
-    """The padding value of integer inputs."""
+    fill: float = 0
+    """The padding value. For floats, only a depthwise `Conv` takes another than 0."""
     precision: DType = FLOAT32
     """The narrowest type to which inputs and weights may be rounded before they are multiplied."""
     may_flush: bool = False
@@ -96,7 +96,8 @@ class Convolution(BandOp):
     def typed_problem(self, inputs: ConvInputs) -> ConvProblem:
         x, weight, bias, add, *_ = inputs
         problem = self.problem(x.shape, weight.shape, bias and bias.shape, add and add.shape)
-        return problem._replace(dtypes=(self.precision, self.precision), density=self.density)
+        dtypes = self.precision, self.precision
+        return problem._replace(dtypes=dtypes, fill=self.fill, density=self.density)
 
     def weight_gain(self, node: Node) -> Value | None:
         return ConvInputs.of(node).gain
@@ -158,10 +159,9 @@ class Conv(Convolution):
         x, weight, bias, add, gain, _, slope = cast(Any, ConvInputs(*inputs))
         if gain is not None:
             weight = (weight.T * gain.astype(np.float64)).T
-        if slope is None:
-            return [conv(x, weight, bias, self.window, self.groups, add, self.activation)]
-        y = conv(x, weight, bias, self.window, self.groups, add)
-        return [prelu(y, slope.reshape(-1, *(1,) * self.window.rank))]
+        activation = self.activation if slope is None else None
+        y = conv(x, weight, bias, self.window, self.groups, add, activation, self.fill)
+        return [y if slope is None else prelu(y, slope.reshape(-1, *(1,) * self.window.rank))]
 
 
 class ConvTranspose(Convolution):

@@ -12,6 +12,7 @@ from weldnn.graph.passes.denormals import permit_flushing
 from weldnn.graph.passes.epilogues import fuse_epilogues
 from weldnn.graph.passes.filters import restrict_algorithms
 from weldnn.graph.passes.formulas import merge_formulas, norms_to_formulas, simplify_powers
+from weldnn.graph.passes.geometry import reshape_layers
 from weldnn.graph.passes.norms import fuse_gradient_gates, recompute_norms
 from weldnn.graph.passes.quantized.requantization import (
     conversions_to_formulas,
@@ -23,7 +24,7 @@ from weldnn.graph.passes.rewrite import contains
 from weldnn.graph.passes.scales import fold_scales_forward
 from weldnn.graph.passes.schedules import choose_schedules
 from weldnn.graph.passes.slicing import form_sliced_groups
-from weldnn.graph.passes.views import move_views
+from weldnn.graph.passes.views import move_views, rejoin_slices
 from weldnn.graph.passes.winograd_groups import group_around_winograd
 from weldnn.graph.passes.zeros import expect_zeros
 
@@ -46,6 +47,10 @@ def optimize(graph: Graph, plan: Lowering) -> Graph:
         if "integers" not in plan.disabled:
             graph = replace_by_tables(graph)
         graph = conversions_to_formulas(fuse_requantization(graph, plan.disabled, constants))
+    if "reshape_layers" not in plan.disabled:
+        graph = reshape_layers(graph, plan.target, constants)
+    if "concat_in_place" not in plan.disabled:
+        graph = rejoin_slices(graph)
     if "fold_norm" not in plan.disabled:
         graph = fold_scales_forward(graph, constants)
     graph = constants.fold(norms_to_formulas(graph))

@@ -1,6 +1,7 @@
 """Folds a scale and shift that follow a convolution's activation into the next convolution.
 
-That one must be unpadded, since a shift would not reach its padding.
+A shift would not reach that one's padding, so it must be unpadded. A depthwise layer can instead be
+padded with the number that the scale and shift turn into zero, if all channels share those.
 """
 
 from dataclasses import replace
@@ -54,19 +55,26 @@ def fold_scales_forward(graph: Graph, constants: Constants) -> Graph:
         scales = _scale_and_shift(new, constants, path[::-1])
         if not scales or constants.is_ternary(conv.operands[1]):
             return None
+        assert isinstance(conv.op, Conv)
+        if conv.op.window.is_padded:
+            if (fill := _root(*scales)) is None:
+                return None
+            conv = replace(conv, op=replace(conv.op, fill=fill))
         return _with_scales(new, conv, x, *scales)
 
     return rewrite(graph, rule, Conv, constants.compute)
 
 
 def _may_take_scales(node: Node) -> bool:
-    """Whether it is an unpadded convolution with constant weights, and no restriction.
+    """Whether it is an unpadded or depthwise convolution with constant weights and no restriction.
 
     Filters with a restriction depend on exact zeros or zero sums, which scaling would lose.
     """
-    if type(node.op) is not Conv or node.op.window.is_padded or node.op.restriction:
+    if type(node.op) is not Conv or node.op.restriction:
         return False
-    _, weight, bias, _, gain, *_ = ConvInputs.of(node)
+    x, weight, bias, _, gain, *_ = ConvInputs.of(node)
+    if node.op.window.is_padded and not 1 < node.op.groups == x.shape[1] == weight.shape[0]:
+        return False
     return all(value is None or value.data is not None for value in (weight, bias, gain))
 
 
@@ -109,6 +117,15 @@ def _scale_and_shift(
         ):
             return None
     return scale, shift
+
+
+def _root(scale: Value, shift: Value) -> float | None:
+    """The one number that they turn into zero, if there is one of moderate size."""
+    assert scale.data is not None
+    assert shift.data is not None
+    with np.errstate(all="ignore"):
+        roots = np.unique(-shift.data / scale.data)
+    return float(roots[0]) if roots.size == 1 and abs(roots[0]) <= MOST_CANCELLATION else None
 
 
 def _with_scales(graph: Graph, conv: Node, x: Value, scale: Value, shift: Value) -> Node:

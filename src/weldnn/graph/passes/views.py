@@ -8,19 +8,62 @@ import math
 from dataclasses import replace
 
 from weldnn.core.arrays import Shape
-from weldnn.core.sizes.symbolic import same_shape
+from weldnn.core.sizes.symbolic import is_open, same_shape
 from weldnn.graph.ir import Graph, Node, Op, Value, make_node
 from weldnn.graph.ops.conv import Convolution
 from weldnn.graph.ops.elementwise import Elementwise
-from weldnn.graph.ops.movement import Pad, Reshape, Transpose
+from weldnn.graph.ops.movement import Concat, Pad, Reshape, Slice, Transpose
 from weldnn.graph.ops.quantized.conv import ConvWithZeroPoints
 from weldnn.graph.passes.rewrite import Rewriter, Values, contains, rewrite
 
 _MOST_MOVES = 8  # of one node, which bounds the recursion and the time on many views in a row
+_ALL_CELLS = {(None, None, None), (None, None, 1)}
 
 
 def move_views(graph: Graph) -> Graph:
     return rewrite(graph, _ViewMover()) if contains(graph, Reshape | Transpose) else graph
+
+
+def rejoin_slices(graph: Graph) -> Graph:
+    """Where a concatenation has all the slices of a tensor in order, let it take that tensor.
+
+    The tensor can then be written in its place, whereas the slices would have to be copied.
+    """
+
+    def rule(new: Rewriter, node: Node) -> Node | None:
+        assert isinstance(node.op, Concat)
+        parts, position = node.operands, 0
+        while position < len(parts):
+            if found := _split_tensor(new, parts[position:], node.op.axis):
+                whole, count = found
+                parts[position : position + count] = [whole]
+            position += 1
+        return None if parts == node.operands else replace(node, inputs=tuple(parts))
+
+    return rewrite(graph, rule, Concat)
+
+
+def _split_tensor(graph: Graph, parts: list[Value], axis: int) -> tuple[Value, int] | None:
+    """The tensor that the first few parts make up along the axis, and how many they are."""
+    whole, stop = None, 0
+    for count, part in enumerate(parts, 1):
+        node = graph.producer(part)
+        if not node or not (cells := _cells_along(node, axis)):
+            return None
+        whole = whole or node.operands[0]
+        if node.operands[0] is not whole or cells != range(stop, cells.stop):
+            return None
+        if (stop := cells.stop) == whole.shape[axis]:
+            return whole, count
+    return None
+
+
+def _cells_along(node: Node, axis: int) -> range | None:
+    """The cells that the node picks, if it is a fixed slice along this axis alone."""
+    if not isinstance(node.op, Slice) or is_open([node.op, size := node.operands[0].shape[axis]]):
+        return None
+    others = {*node.op.bounds[:axis], *node.op.bounds[axis + 1 :]}
+    return range(size)[node.op.key[axis]] if others <= _ALL_CELLS else None
 
 
 class _ViewMover:

@@ -45,7 +45,7 @@ def product_step(
     tile: Microtile,
     target: Target,
     *,
-    fill: int = 0,
+    fill: float = 0,
     one_block: bool = False,
     unrollings: tuple[int, ...] = _UNROLLINGS,
     zeros: Zeros | None = None,

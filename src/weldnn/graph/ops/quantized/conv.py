@@ -59,7 +59,7 @@ class IntegerConv(Conv):
     def typed_problem(self, inputs: ConvInputs) -> ConvProblem:
         dtypes = inputs.x.dtype, inputs.weight.dtype
         problem = super().typed_problem(inputs)
-        return problem._replace(dtypes=dtypes, fill=self.fill, sum_bits=self.sum_bits)
+        return problem._replace(dtypes=dtypes, sum_bits=self.sum_bits)
 
     def weight_gain(self, node: Node) -> Value | None:
         return None
