@@ -55,6 +55,10 @@ def wide(g, x):
     return g.layer(g.layer(g.layer(x, 64), 64, 3), 64, 5, 2, padding="same")
 
 
+def heavy(g, x):
+    return g.layer(g.layer(x, 128), 256, 3)
+
+
 def decoder(g, x):
     x = g.layer(x, 16)
     y = g.layer(g.pool(x, 3, 2, 1, average=True), 16, 3, 2, dilation=2)
@@ -111,9 +115,19 @@ SLICED = "→ statistics", "weight gradient → transposed"
         (mobile, [(2, 17, 12, 10), (3, 20, 9, 15)], SLICED),
         (partial(mobile, padding="same"), IMAGES, SLICED),
         (wide, IMAGES[:2], ["Winograd F(4,3) weight gradient", "weight gradient, by phases"]),
+        (heavy, [(2, 9, 12), (3, 21, 18), (2, 7, 7)], ["pack → Winograd"]),
         (decoder, IMAGES, ["resize linear gradient", "average pool gradient", "reflect gradient"]),
     ],
-    ids=["residual", "signals", "mobile", "volumes", "same padding", "Winograd", "decoder"],
+    ids=[
+        "residual",
+        "signals",
+        "mobile",
+        "volumes",
+        "same padding",
+        "Winograd",
+        "heavy",
+        "decoder",
+    ],
 )
 def test_one_plan_gives_the_gradients_at_all_sizes(build, sizes, expected):
     program = open_plan(build, sizes[0])

@@ -171,6 +171,13 @@ class Lowering:
             self._record("", "pack", steps, packed, 2 * packed.nbytes)
         return packed
 
+    def packs_in_each_run(self, *values: Value | None) -> bool:
+        """Whether a packing of these values has to be made anew in each run."""
+        buffers = {self.read(value).buffer for value in values if value and value.data is None}
+        return any(
+            not (b in self.weights or b in self._prepared or b.array is not None) for b in buffers
+        )
+
     def derive(
         self, key: Hashable, sources: Sequence[Array | None], make: Callable[[], Sequence[Array]]
     ) -> Sequence[Array]:

@@ -14,7 +14,7 @@ from weldnn.core.target import CACHE_LINE
 from weldnn.framework.saved import check_seal, check_signature
 from weldnn.framework.segment import Call, Segment, Signature, WeightCache
 from weldnn.torch import private
-from weldnn.torch.forms import DTYPES
+from weldnn.torch.forms import INPUT_DTYPES
 from weldnn.torch.report import Fallback, record_fallbacks, record_program
 from weldnn.torch.threads import pytorchs_threads
 
@@ -69,7 +69,7 @@ class Bridge:
         self, key: Hashable, inputs: Sequence[Tensor], learns: bool
     ) -> tuple[Signature, list[_Form]]:
         for x, value in zip(inputs, self.segment.graph.inputs, strict=True):
-            if (x.shape, DTYPES.get(x.dtype), x.is_cpu) != (value.shape, value.dtype, True):
+            if (x.shape, INPUT_DTYPES.get(x.dtype), x.is_cpu) != (value.shape, value.dtype, True):
                 raise WeldnnError(
                     f"{value.name or 'a tensor'} was traced as {value.dtype} of shape "
                     f"{value.shape}, but came as {x.dtype} of shape {tuple(x.shape)} on {x.device}"
@@ -159,7 +159,7 @@ def _unpack(ctx: Any, positions: Collection[int]) -> tuple[Tensor, dict[int, Ten
     with pytorchs_threads():
         check_seal(block.numpy())
     check_signature(block.numpy(), ctx.compiled.program.plan)
-    layout, typed = ctx.compiled.layout, {dtype: block.view(dtype) for dtype in DTYPES}
+    layout, typed = ctx.compiled.layout, {dtype: block.view(dtype) for dtype in INPUT_DTYPES}
     inputs = dict(zip(layout.referenced, referenced, strict=True))
     for i in layout.copies.keys() & positions:
         (shape, _, dtype), (offset, strides) = ctx.input_forms[i], layout.copies[i]

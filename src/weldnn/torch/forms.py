@@ -8,12 +8,14 @@ import torch
 from torch import Tensor, fx
 
 from weldnn.core.arrays import Shape
-from weldnn.core.dtype import BFLOAT16, FLOAT32
+from weldnn.core.dtype import BFLOAT16, FLOAT32, UINT8
 from weldnn.runtime.regions import dense_strides
 from weldnn.torch import private
 
 DTYPES = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16}
 """Those that weldnn takes."""
+INPUT_DTYPES = DTYPES | {torch.uint8: UINT8}
+"""Those of a segment's inputs. Images often come as bytes."""
 
 
 @dataclass(frozen=True, slots=True)

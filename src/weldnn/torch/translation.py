@@ -7,21 +7,24 @@ from typing import Any
 import torch
 from torch import fx
 
+from weldnn.core.dtype import FLOAT32
 from weldnn.core.errors import WeldnnError
 from weldnn.graph.autodiff.joint import differentiate
 from weldnn.graph.compose import Composer
 from weldnn.graph.ir import Graph, Value
 from weldnn.graph.ops.conv import Convolution
 from weldnn.graph.ops.elementwise import Elementwise
-from weldnn.graph.passes.bfloat16 import NARROW, WIDEN
+from weldnn.graph.passes.bfloat16 import NARROW
 from weldnn.graph.passes.training import fuse_norms
 from weldnn.torch.aten import PRODUCTS, SYNC_NORM, TRANSLATORS
 from weldnn.torch.aten.arguments import UnsupportedError
-from weldnn.torch.forms import DTYPES, Form, Sizes
+from weldnn.torch.forms import DTYPES, INPUT_DTYPES, Form, Sizes
 from weldnn.torch.report import LACKING, operator_name, path
 
 aten = torch.ops.aten
 _CAST, _COPY = aten._to_copy.default, aten.clone.default
+_WIDENING = {str(_CAST), *(f"aten.{name}.Tensor" for name in ("add", "sub", "mul", "div"))}
+"""The operators that convert bytes to their result's type, if that is a float."""
 
 
 class Translation:
@@ -84,10 +87,10 @@ class Translation:
                 raise UnsupportedError("weldnn would give it another shape")
 
     def _add_input(self, node: fx.Node) -> None:
-        x = Value(self._sizes.result(node).shape, DTYPES[_dtype(node)], path(node))
+        x = Value(self._sizes.result(node).shape, INPUT_DTYPES[_dtype(node)], path(node))
         self.inputs.append(node)
         self.graph.inputs.append(x)
-        self._values[node] = self._cast(WIDEN, x, node)
+        self._values[node] = Composer(self.graph, path(node)).cast(x, FLOAT32)
 
     def _cast(self, op: Elementwise, x: Value, node: fx.Node) -> Value:
         return self.graph.add(op, x, name=path(node)) if _dtype(node) == torch.bfloat16 else x
@@ -153,7 +156,10 @@ def why_unsupported(node: fx.Node, active: Collection[fx.Node], sizes: Sizes) ->
         return "it takes no gradient, and only a training plan can pause for other processes"
     used = [*node.users] if isinstance(node.meta["val"], tuple | list) else [node]
     for operand in (*node.all_input_nodes, *used[:1]):
-        if reason := _why_not_taken(sizes.result(operand)):
+        may_be_bytes = operand not in used and operator_name(node) in _WIDENING
+        if reason := _why_not_taken(
+            sizes.result(operand), INPUT_DTYPES if may_be_bytes else DTYPES
+        ):
             return reason
     if operator_name(node) in PRODUCTS and len({*map(_dtype, node.all_input_nodes)}) > 1:
         return "its operands' dtypes differ"
@@ -168,11 +174,11 @@ def why_unsupported(node: fx.Node, active: Collection[fx.Node], sizes: Sizes) ->
     return None
 
 
-def _why_not_taken(x: object) -> str | None:
+def _why_not_taken(x: object, dtypes: Container[torch.dtype]) -> str | None:
     if not isinstance(x, Form) or x.strides is None:
         return "an operand is not a dense tensor"
     if x.device.type != "cpu":
         return f"its device is {x.device.type}"
-    if x.dtype not in DTYPES:
+    if x.dtype not in dtypes:
         return f"its dtype is {str(x.dtype).removeprefix('torch.')}"
     return "a tensor is empty" if 0 in x.shape else None

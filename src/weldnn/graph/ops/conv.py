@@ -126,6 +126,9 @@ class Convolution(BandOp):
         schedule: ImageSchedule = node.schedule
         x, pack = ConvInputs.of(node).x, cache(partial(self.pack, plan, node))
         epilogue = self.epilogue(plan, node)
+        weights = ConvInputs.of(node).weight, self.weight_gain(node)
+        if schedule.packs_in_items and plan.packs_in_each_run(*weights):
+            return self._packing_work(plan, node, epilogue)
 
         def steps(band: Band) -> list[Step]:
             part = schedule.for_band(band.window) if band.window else schedule
@@ -140,6 +143,26 @@ class Convolution(BandOp):
 
         flops, grain = schedule.problem.flops, schedule.band_grain
         return Work(schedule.name, steps, flops, reads=schedule.reads, grain=grain)
+
+    def _packing_work(self, plan: Lowering, node: Node, epilogue: Epilogue[Region]) -> Work:
+        """For a schedule whose work items pack their own weights. It takes whole images."""
+        schedule: ImageSchedule = node.schedule
+        (x, weight, *_), gain = ConvInputs.of(node), self.weight_gain(node)
+        sources, packing_steps = (plan.read(weight), gain and plan.read(gain)), list[Step]()
+
+        def pack(packing: Packing, packed: Region) -> list[Step]:
+            packing_steps.extend(own := packing.steps(*sources, packed, target=plan.target))
+            return own
+
+        def steps(band: Band) -> list[Step]:
+            operands = ConvOperands(band.source(x), [], epilogue, band.result(node.output))
+            steps = self.with_float_state(schedule.steps_that_pack(operands, pack))
+            for step in packing_steps:  # as in a step of its own, so that the bits are the same
+                step.flushes = False
+            return steps
+
+        name = f"pack → {schedule.name}"
+        return Work(name, steps, schedule.problem.flops, reads=schedule.reads)
 
     def with_float_state(self, steps: list[Step]) -> list[Step]:
         return [step.flushing_denormals() for step in steps] if self.may_flush else steps

@@ -14,7 +14,7 @@ from weldnn.graph.lowering import KernelOp, Lowering
 from weldnn.graph.ops.movement import Concat
 from weldnn.graph.passes.dead_code import drop_unused
 from weldnn.graph.passes.pipeline import optimize
-from weldnn.graph.passes.training import fuse_norms
+from weldnn.graph.passes.training import fuse_norms, swap_dense_operands
 from weldnn.graph.plan.placement import (
     place_concatenated_inputs,
     place_sums_on_addends,
@@ -68,7 +68,9 @@ def plan_graph(graph: Graph, options: PlanOptions) -> Assembly:
     outputs = _ports(graph.outputs, options.output_strides, (), is_output=True)
     joint = Joint(graph, [], [])
     if options.gradients is not None:
-        joint = differentiate(fuse_norms(graph, disabled), options.gradients)
+        learning = {graph.inputs[i] for i in options.gradients}
+        graph = swap_dense_operands(fuse_norms(graph, disabled), learning)
+        joint = differentiate(graph, options.gradients)
     graph = joint.graph if options.is_scheduled else optimize(joint.graph, lowering)
     given = [_gradient_port(outputs[i]) for i in joint.sources]
     found = [_gradient_port(inputs[i]) for i in joint.reached]

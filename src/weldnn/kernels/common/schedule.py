@@ -1,7 +1,7 @@
 """The interfaces of schedules, which are the ways to run a convolution or one of its gradients."""
 
 from abc import abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
@@ -44,6 +44,10 @@ class Packing(Hashable, Protocol):
         self, weight: Region, gain: Region | None, packed: Region, *, target: Target
     ) -> list[Step]:
         """Pack `weight * gain[out]`. `weight` is (out, in / groups, *kernel), with any strides."""
+
+
+Pack = Callable[[Packing, Region], list[Step]]
+"""Gives the steps that fill a region with the weight at hand, in some packing."""
 
 
 @dataclass(frozen=True)
@@ -123,6 +127,15 @@ class ImageSchedule(Schedule):
     @abstractmethod
     def steps(self, operands: ConvOperands, rounds: int = 1) -> list[Step]:
         """The steps. With `rounds` set to the batch size, work items go image by image."""
+
+    @property
+    def packs_in_items(self) -> bool:
+        """Whether weights that must be packed in each run had best go to `steps_that_pack`."""
+        return False
+
+    def steps_that_pack(self, operands: ConvOperands, pack: Pack) -> list[Step]:
+        """As `steps`, but each work item packs its own weights, so `operands` has none."""
+        raise NotImplementedError
 
     @property
     def band_grain(self) -> int:

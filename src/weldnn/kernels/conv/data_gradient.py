@@ -20,6 +20,7 @@ from weldnn.kernels.common.schedule import (
     ConvOperands,
     Declined,
     ImageSchedule,
+    Pack,
     Packing,
     cycles_of_class,
 )
@@ -95,7 +96,7 @@ class ByPhases(ImageSchedule):
     @property
     def packings(self) -> list[Packing]:
         return [
-            PhasePacking(packing, self.problem.groups, tuple(p.taps for p in chosen))
+            self._of_phase(packing, chosen)
             for chosen, schedule in self.pieces.items()
             for packing in schedule.packings
         ]
@@ -111,15 +112,40 @@ class ByPhases(ImageSchedule):
         return replace(self, problem=self.problem._replace(window=window), pieces=pieces)
 
     def steps(self, operands: ConvOperands, rounds: int = 1) -> list[Step]:
-        (src, packed, epilogue, dst), steps = operands, list[Step]()
-        remaining = iter(packed)
+        remaining = iter(operands.packed)
+        weights = {c: [next(remaining) for _ in s.packings] for c, s in self.pieces.items()}
+
+        def run(chosen: tuple[Phase, ...], piece: ConvOperands) -> list[Step]:
+            return self.pieces[chosen].steps(piece._replace(packed=weights[chosen]), rounds)
+
+        return self._steps(operands, run)
+
+    @property
+    def packs_in_items(self) -> bool:
+        return bool(self.pieces) and all(s.packs_in_items for s in self.pieces.values())
+
+    def steps_that_pack(self, operands: ConvOperands, pack: Pack) -> list[Step]:
+        def run(chosen: tuple[Phase, ...], piece: ConvOperands) -> list[Step]:
+            return self.pieces[chosen].steps_that_pack(
+                piece, lambda packing, packed: pack(self._of_phase(packing, chosen), packed)
+            )
+
+        return self._steps(operands, run)
+
+    def _of_phase(self, packing: Packing, chosen: Sequence[Phase]) -> Packing:
+        return PhasePacking(packing, self.problem.groups, tuple(phase.taps for phase in chosen))
+
+    def _steps(
+        self, operands: ConvOperands, run: Callable[[tuple[Phase, ...], ConvOperands], list[Step]]
+    ) -> list[Step]:
+        """`run` gives the steps of one piece, from its operands without weights."""
+        (src, _, epilogue, dst), steps = operands, list[Step]()
         for chosen, schedule in self.pieces.items():
-            weights = [next(remaining) for _ in schedule.packings]
             cells = methodcaller("spanned", 1, *(phase.cells for phase in chosen))
             image = src.spanned(1, *(phase.sources for phase in chosen))
             image = image if schedule.reads(image) else dense_copy(image, steps, self.target)
-            piece = ConvOperands(image, weights, epilogue.with_add(cells), cells(dst))
-            steps += schedule.steps(piece, rounds) if piece.dst.size else []
+            piece = ConvOperands(image, [], epilogue.with_add(cells), cells(dst))
+            steps += run(chosen, piece) if piece.dst.size else []
         axes = range(self.problem.window.rank)
         reached = [[*dict.fromkeys(chosen[axis].cells for chosen in self.pieces)] for axis in axes]
         return steps + zero_fill_steps(epilogue, dst, reached)

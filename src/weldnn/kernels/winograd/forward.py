@@ -21,6 +21,7 @@ from weldnn.kernels.common.schedule import (
     Declined,
     ImageSchedule,
     InputPart,
+    Pack,
     Packing,
 )
 from weldnn.kernels.common.windows import padding_run
@@ -31,7 +32,7 @@ from weldnn.kernels.winograd.matrices import Axes, F, Matrix, mix_windows
 from weldnn.kernels.winograd.on_the_fly import OnTheFlyProduct
 from weldnn.kernels.winograd.prepacked import PrepackedProduct
 from weldnn.kernels.winograd.recompute import direct_row
-from weldnn.kernels.winograd.sharing import SplitBy, choose_split
+from weldnn.kernels.winograd.sharing import SplitBy, choose_split, has_slices_for_all
 from weldnn.kernels.winograd.tiles import CHANNELS_AT_ONCE, TiledInput, Tiles
 from weldnn.kernels.winograd.transforms import transform_inputs, transform_outputs
 from weldnn.runtime import Region, Step, fuse, scratch, temporary
@@ -40,6 +41,7 @@ from weldnn.runtime.regions import viewed
 _CYCLES = attrgetter("cycles")
 _MOST_REPEATS = 4  # threads that may each repeat the input transform
 _LEAST_SHARE = 64  # output channels for each of those
+_LEAST_PACKED_L2S = 4  # smaller transformed filters cost little, wherever they are stored
 _TRANSFORM_CYCLES = 12  # roughly, for one channel of a tile
 _MOST_SPAN = 12  # a column of the tile has to fit the registers
 _MOST_BFLOAT16_SPAN = 4  # F(2,3) has 1.7 times the error of a direct product, and F(4,3) 4 times
@@ -85,6 +87,25 @@ class Winograd(ImageSchedule):
             steps += self.steps_from(sources, volume)
         return steps
 
+    @property
+    def packs_in_items(self) -> bool:
+        """If the transformed filters would go to memory and back, and far outweigh the tiles."""
+        problem, target, (slices, _) = self.problem, self.target, self.product.slices
+        is_plain = isinstance(self.product, PrepackedProduct) and self.product.dot is FMA
+        if not is_plain or problem.groups > 1 or problem.window.rank > 2:
+            return False
+        tiles = math.prod(tile_grid(problem.batch, planar_window(problem.window), self.axes))
+        is_heavy = self.packed_size * FLOAT32.itemsize > _LEAST_PACKED_L2S * target.l2
+        has_few_tiles = 2 * typical(tiles) <= problem.out_channels
+        return is_heavy and has_few_tiles and has_slices_for_all(slices, target)
+
+    def steps_that_pack(self, operands: ConvOperands, pack: Pack) -> list[Step]:
+        """A slice's filters go to scratch that all layers reuse, and so stay in cache."""
+        slices, *shape = self.product.packing.shape
+        packed = scratch(shape, self.packed_dtype).new_axis(0, slices)
+        operands, packing = operands._replace(packed=[packed]), pack(self.product.packing, packed)
+        return self.steps_from([InputPart(operands.src)], operands, packing=packing)
+
     def takes_parts(self, channels: Sequence[int]) -> bool:
         return True
 
@@ -95,20 +116,29 @@ class Winograd(ImageSchedule):
         return not (is_dilated or any(axis.outputs % 2 for axis in self.axes))
 
     def steps_from(
-        self, sources: Sequence[InputPart], operands: ConvOperands, pooled: Region | None = None
+        self,
+        sources: Sequence[InputPart],
+        operands: ConvOperands,
+        pooled: Region | None = None,
+        packing: Sequence[Step] = (),
     ) -> list[Step]:
         """As `steps`, for an input that is the concatenation of `sources`.
 
-        `pooled` gets the maximum of every 2×2 square of the result.
+        `pooled` gets the maximum of every 2×2 square of the result. With `packing`, a work item
+        runs its slice's share of those steps, and then takes all the tiles.
         """
         problem, window = self.problem, planar_window(self.problem.window)
         grid = tile_grid(operands.dst.shape[0], window, self.axes)
         tiles, count = Tiles(grid, (window.dilation[0], window.dilation[1])), math.prod(grid)
         by, parts = choose_split(problem, self.product, typical(count), self.target)
         block_tiles = self.product.block_tiles(count, parts)
-        blocks = ceil_div(count, block_tiles)
+        if packing:
+            assert isinstance(self.product, PrepackedProduct)
+            by, block_tiles = SplitBy.SLICE, self.product.with_spare_tiles(count)
+        blocks = 1 if packing else ceil_div(count, block_tiles)
         depth = problem.in_channels * filter_planes(problem.window)
-        repeats = by is SplitBy.SLICE and known(blocks) == 1 and self._repeats_transform()
+        is_one_block = by is SplitBy.SLICE and known(blocks) == 1
+        repeats = is_one_block and not packing and self._repeats_transform()
         dtype, private = self.product.dot.inputs, by is SplitBy.BLOCK or repeats
         inputs = transformed_tiles(blocks, self.axes, block_tiles, depth, dtype, private=private)
         readers, extremes, input_steps, first = [], [], [], 0
@@ -144,6 +174,8 @@ class Winograd(ImageSchedule):
         if by is SplitBy.POSITION:
             return [*input_steps, *self._multiply_then_finish(inputs, operands.packed[0], finish)]
         output_step = self._multiply_and_finish(inputs, operands.packed[0], finish)
+        if packing:
+            return [*input_steps, fuse([[*packing, output_step]], output_step.items)]
         if repeats:
             return [
                 fuse(

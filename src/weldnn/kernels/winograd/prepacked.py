@@ -78,8 +78,12 @@ class PrepackedProduct(NamedTuple):
         fitting = self.target.l2 * 3 // 4 // (tall * wide * (inputs + sums))
         most = min(max(fitting, 5 * self.microtile.pixels), 8 * self.microtile.pixels)
         blocks = round_up(ceil_div(count, most), parts or 1)
-        tiles, height = ceil_div(count, blocks), self.microtile.pixels
-        if is_open(tiles):  # a few spare tiles let one height of microtile serve every size
+        return self.with_spare_tiles(ceil_div(count, blocks))
+
+    def with_spare_tiles(self, tiles: int) -> int:
+        """At open sizes, a few more tiles in a block let one height of microtile serve them all."""
+        height = self.microtile.pixels
+        if is_open(tiles):
             return at_least(tiles, ceil_div(tiles, height) * (height - 1) + 1)
         return tiles
 

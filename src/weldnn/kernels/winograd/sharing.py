@@ -29,6 +29,11 @@ class Split(NamedTuple):
     """The number of blocks is a multiple of this. Each part reads all the weights."""
 
 
+def has_slices_for_all(slices: int, target: Target) -> bool:
+    """Whether so many work items keep all threads busy."""
+    return slices >= _ENOUGH_SLICES * target.threads or slices % target.threads == 0
+
+
 def choose_split(
     problem: ConvProblem, product: PrepackedProduct | OnTheFlyProduct, tiles: int, target: Target
 ) -> Split:
@@ -40,7 +45,7 @@ def choose_split(
     break_even = 4 * target.lanes * target.costs.fma_rate / target.costs.cold_bytes
     if tiles >= threads * break_even:
         return Split(SplitBy.BLOCK, threads)
-    if slices >= _ENOUGH_SLICES * threads or slices % threads == 0:
+    if has_slices_for_all(slices, target):
         return Split(SplitBy.SLICE)
     parts = threads // math.gcd(slices, threads)
     reread = threads * problem.group_inputs * problem.out_channels
