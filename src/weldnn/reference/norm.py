@@ -16,7 +16,8 @@ def statistics(x: Array) -> tuple[Array, Array]:
 
 def group_average(vector: Array, size: int) -> Array:
     """Each entry replaced by the average of its group of `size` consecutive ones."""
-    return np.asarray(vector, np.float64).reshape(-1, size).mean(1).repeat(size)
+    averages: Array = np.asarray(vector, np.float64).reshape(-1, size).mean(1)
+    return averages.repeat(size)
 
 
 def batch_norm(

@@ -59,7 +59,8 @@ __all__ = [
 ]
 
 EXTENSION_PATH = torch._C.__file__
-BatchNormBase, ConvolutionBase = _BatchNorm, _ConvNd
+BatchNormBase = _BatchNorm
+ConvolutionBase = _ConvNd
 graph_breaks = graph_break_reasons
 has_storage = _has_storage
 keeps_graph = _get_current_graph_task_keep_graph

@@ -46,7 +46,7 @@ def _without_idle_taps(g: Composer, conv: Node, constants: Constants) -> Node | 
     assert isinstance(conv.op, Conv)
     inputs, window = ConvInputs.of(conv), conv.op.window
     axes = [*zip(*window, strict=True)]
-    idle = [_idle_taps(*axis, outputs) for axis, outputs in zip(axes, window.output, strict=True)]
+    idle = [_idle_taps(window, axis) for axis in range(window.rank)]
     # Padding times an infinite weight is NaN.
     if not any(map(any, idle)) or not math.isfinite(constants.largest_magnitude(inputs.weight)):
         return None
@@ -60,10 +60,11 @@ def _without_idle_taps(g: Composer, conv: Node, constants: Constants) -> Node | 
     return replace(conv, op=op, inputs=inputs._replace(weight=weight))
 
 
-def _idle_taps(
-    size: int, taps: int, stride: int, dilation: int, before: int, after: int, outputs: int
-) -> tuple[int, int]:
+def _idle_taps(window: Window, axis: int) -> tuple[int, int]:
     """How many can be dropped at either end of one axis. At least one stays."""
+    size, taps, stride, dilation, before, after, outputs = (
+        f[axis] for f in (*window, window.output)
+    )
     if is_open([size, before, after]):
         return 0, 0
     first = min(ceil_div(before - (outputs - 1) * stride, dilation), before // dilation, taps - 1)
@@ -114,6 +115,7 @@ def _before_upsampling(new: Rewriter, conv: Node, target: Target) -> Node | Valu
     position, others = producers.index(upsampling), [new.replacements.get(x, x) for x in parts]
     small = new.replacements.get(upsampling.operands[0], upsampling.operands[0])
     del others[position]
+    assert isinstance(upsampling.op, Resize)
     coarse = replace(op, window=make_window(small.shape[2:], 1))
     resize = replace(upsampling.op, shape=conv.output.shape)
     if not others:

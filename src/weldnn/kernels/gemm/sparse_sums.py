@@ -43,7 +43,8 @@ class SparseSums(NamedTuple):
             sample = self.factors[term, row * k.lanes].load(minimum(self.block.rows, k.lanes))
             total.value += count_lanes(sample.differs(0.0))
         most = int(break_even(self.strips.width // k.lanes) * _SAMPLED_VECTORS)
-        return (total.value < most * minimum(self.block.rows, k.lanes)) & vectors.result.equals(0.0)
+        is_sparse: Value = total.value < most * minimum(self.block.rows, k.lanes)
+        return is_sparse & vectors.result.equals(0.0)
 
     def add(
         self, sums: View, is_first: Value, ahead: Lookahead, prefetches: int, counter: View | None
