@@ -44,8 +44,8 @@ def replayed(compute, traced, other):
     program = Program.load(assemble({FORWARD: Draft([], [port])}, trace=trace))
     trace.close()
     (slot,) = program.plan.phases[FORWARD].slots
-    assert [*program.at((*traced,))._sized(slot.shape)] == [*compute(*traced)]
-    return (resized := program.at((*other,))) and [*resized._sized(slot.shape)]
+    assert [*program.at((*traced,)).sized(slot.shape)] == [*compute(*traced)]
+    return (resized := program.at((*other,))) and [*resized.sized(slot.shape)]
 
 
 @given(

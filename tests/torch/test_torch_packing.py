@@ -38,7 +38,7 @@ def test_heavy_filters_are_packed_by_the_work_items_that_use_them(monkeypatch):
 @pytest.mark.parametrize("bias", [False, True])
 def test_a_dense_layer_on_a_few_rows_packs_those_and_not_its_weight(bias):
     explanation = check(nn.Sequential(nn.Linear(1000, 300, bias), nn.ReLU()), torch.randn(5, 1000))
-    (program,) = explanation._programs
+    (program,) = explanation._programs.values()
     packed = [entry.nbytes for entry in program.plan.entries if entry.kernel == "pack"]
     assert 0 < sum(packed) < 300 * 1000 * 4
 

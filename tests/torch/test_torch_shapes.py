@@ -1,4 +1,4 @@
-"""One trace serves the shapes that pass its guards, and gives what a trace for each would."""
+"""One trace and one plan serve the shapes that pass their guards, as eager mode would."""
 
 import copy
 import gc
@@ -17,25 +17,27 @@ from torch.utils.checkpoint import checkpoint
 
 import weldnn.torch
 from weldnn.framework import segment
+from weldnn.framework.weights import LatestSnapshot
 from weldnn.torch import partition, tracer
 from weldnn.torch.backend import Stretch
 from weldnn.torch.options import parse_options
 
 WARM_UP = [(4, 12, 14), (5, 16, 10), (6, 10, 18)]
-LATER = [(2, 14, 12), (3, 12, 12), (7, 20, 16)]
+LATER = [(2, 14, 12), (3, 12, 12), (6, 21, 15)]
 
 
 @pytest.fixture
 def made(monkeypatch):
-    """Counts the traces and the partitions."""
+    """Counts the traces, the partitions and the plans."""
     counts = Counter()
 
     def count(module, name):
         make = getattr(module, name)
-        monkeypatch.setattr(module, name, lambda *a: counts.update([name]) or make(*a))
+        monkeypatch.setattr(module, name, lambda *a, **k: counts.update([name]) or make(*a, **k))
 
     count(tracer, "trace")
     count(partition, "Partition")
+    count(segment, "load_graph")
     return counts
 
 
@@ -43,10 +45,21 @@ def conv(inputs=3, **settings):
     return nn.Conv2d(inputs, 8, 3, padding=1, **settings)
 
 
-def classifier():
-    layers = conv(stride=2), nn.BatchNorm2d(8), nn.ReLU6(inplace=True), conv(8), nn.SiLU()
+def classifier(stride=2):
+    layers = conv(stride=stride), nn.BatchNorm2d(8), nn.ReLU6(inplace=True), conv(8), nn.SiLU()
     head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 4)
     return unsettled(nn.Sequential(*layers, *head))
+
+
+def signal_classifier():
+    layers = (
+        nn.Conv1d(3, 8, 9, 2),
+        nn.BatchNorm1d(8),
+        nn.ReLU(),
+        nn.MaxPool1d(2),
+        nn.Conv1d(8, 8, 3),
+    )
+    return unsettled(nn.Sequential(*layers, nn.AdaptiveAvgPool1d(1)))
 
 
 def attend(x, first, norm, dense):
@@ -70,7 +83,7 @@ MODULES = {
         conv(stride=2),
     ),
     "numbers from sizes": lambda: Of(
-        lambda x, a: a(x)[:, :, 1 : x.shape[2] // 2] * x.shape[3] / x.shape[2] ** 0.5, conv()
+        lambda x, a: a(x)[:, :, 1 : x.shape[2] // 2] * x.shape[3] / x.shape[2], conv()
     ),
     "pytorch in between": lambda: Of(
         lambda x, a, b: b(a(x).flatten(2).cumsum(2).view(len(x), 8, *x.shape[2:]) / 9),
@@ -81,8 +94,11 @@ MODULES = {
         *(conv(), nn.LayerNorm(8), conv(8)),
     ),
     "attention": lambda: Of(attend, conv(stride=2), nn.LayerNorm(8), nn.Linear(8, 24)),
+    "group norm": lambda: nn.Sequential(conv(), nn.GroupNorm(2, 8), nn.SiLU(), conv(8, stride=2)),
+    "cropped input": lambda: Of(lambda x, a: a(x.cumsum(1)[:, :, 1:].flip(1)[..., ::2]), conv()),
+    "signals": lambda: Of(lambda x, a: a(x.flatten(2)), signal_classifier()),
     "dropout": lambda: nn.Sequential(conv(), nn.Dropout(0.3), conv(8)),
-    "checkpoint": lambda: Of(lambda x, a: checkpoint(a, x, use_reentrant=False), classifier()),
+    "checkpoint": lambda: Of(lambda x, a: checkpoint(a, x, use_reentrant=False), classifier(1)),
     "a cut": lambda: Of(written_through_a_view, conv(), conv(8)),
 }
 
@@ -109,19 +125,49 @@ def later_counts(module, shapes, made):
 
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("name", MODULES)
-def test_later_shapes_are_neither_traced_nor_partitioned(name, made):
+def test_later_shapes_are_neither_traced_nor_planned(name, made):
     assert not later_counts(MODULES[name](), LATER, made)
     assert made["trace"]
 
 
 def test_dynamo_need_not_be_told(made):
     play(steps([*WARM_UP, (3, 18, 8), *LATER]), classifier())
-    assert made == {"trace": 5, "Partition": 4}  # the fourth shape is traced with symbols too
+    assert made == {"trace": 3, "Partition": 2, "load_graph": 2}  # the second shape is traced twice
 
 
-def test_two_shapes_take_no_symbols(made):
-    play(steps(WARM_UP[:2] * 2), classifier(), dynamic=True)
-    assert made["trace"] == 2
+def test_one_shape_keeps_its_exact_plan(made):
+    assert "sizes: open" not in str(play(steps(WARM_UP[:1] * 3), classifier()))
+    assert made == {"trace": 1, "Partition": 1, "load_graph": 1}
+
+
+def test_each_class_of_sizes_has_a_plan(made):
+    later = [(9, 12, 12), (15, 9, 16), (3, 30, 8), (4, 41, 27)]
+    assert later_counts(classifier(), later, made) == {"Partition": 2, "load_graph": 2}
+
+
+def test_inference_has_one_plan_and_packs_its_weights_once(made, monkeypatch):
+    module, packed, prepare = classifier().eval(), [], LatestSnapshot._prepare
+    monkeypatch.setattr(LatestSnapshot, "_prepare", lambda *a: packed.append(1) or prepare(*a))
+    fast = compiled(module, dynamic=True)
+    with torch.no_grad():
+        for batch, *sides in [*WARM_UP, *LATER]:
+            assert_near(fast(x := torch.randn(batch, 3, *sides)), module(x))
+    assert made["load_graph"] == len(packed) == 1
+
+
+def test_passes_at_several_sizes_wait_for_one_backward_pass(made):
+    def script(call, module, images):
+        inputs = [torch.randn(n, 3, h, w).to(images().dtype).requires_grad_() for n, h, w in LATER]
+        sum(call(x).square().mean() for x in inputs).backward()
+        return [x.grad for x in inputs]
+
+    play(script, nn.Sequential(nn.Tanh(), classifier()), dynamic=True)
+    assert made["load_graph"] == 1
+
+
+def test_explain_says_what_pins_a_size():
+    module = Of(lambda x, a: a(x) / x.shape[2] ** 0.5, conv())
+    assert "other plans, for a number" in str(play(steps(WARM_UP), module, dynamic=True))
 
 
 def test_floats_do_not_cut_a_dynamic_graph():
@@ -130,11 +176,11 @@ def test_floats_do_not_cut_a_dynamic_graph():
 
 
 @pytest.mark.parametrize("name", ["classifier", "channels last inside", "attention"])
-def test_the_same_bits_as_from_a_trace_of_that_shape(name, made):
+def test_bits_do_not_depend_on_earlier_shapes(name, made):
     module, results = MODULES[name](), []
-    for earlier, dynamic in ([], False), (WARM_UP, True):
+    for earlier in [], WARM_UP:
         torch.compiler.reset()
-        fast = compiled(own := copy.deepcopy(module), dynamic=dynamic)
+        fast = compiled(own := copy.deepcopy(module), dynamic=True)
         steps(earlier)(fast, own, None)
         own.zero_grad()
         made.clear()
@@ -147,7 +193,7 @@ def test_the_same_bits_as_from_a_trace_of_that_shape(name, made):
 def test_a_size_that_weldnn_cannot_take_gets_another_partition(made):
     """Windows of one size fit even images alone."""
     module = nn.Sequential(conv(), nn.AdaptiveAvgPool2d(2))
-    assert later_counts(module, [(2, 9, 12), (2, 8, 6), (3, 7, 11)], made) == {"Partition": 1}
+    assert later_counts(module, [(2, 9, 12), (2, 11, 8), (3, 7, 11)], made)["Partition"] == 1
     fast = compiled(module, dynamic=True)
     for height, is_ours in (18, True), (15, False), (22, True):
         with weldnn.torch.explain() as explanation:
@@ -209,7 +255,7 @@ def test_an_image_that_is_too_small_is_pytorchs_error(made):
 def test_symbols_are_given_up_where_they_do_not_help(made, monkeypatch):
     monkeypatch.setattr(tracer.Symbols, "close", lambda _: 1 / 0)
     shapes = [*WARM_UP, *LATER]
-    play(steps(shapes), classifier(), dynamic=True)
+    assert "refuses them" in str(play(steps(shapes), classifier(), dynamic=True))
     assert made["trace"] == len(shapes) + 2
 
 

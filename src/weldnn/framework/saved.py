@@ -4,24 +4,30 @@ It holds the plan's arena, then copies of the inputs that the caller may overwri
 plan's signature and a seal that shows whether the framework has altered it.
 """
 
+import copy
+import math
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from weldnn.api.functions.digest import DIGEST_BYTES, digest_of
-from weldnn.core.arrays import Array, Shape
+from weldnn.core.arrays import MAX_ELEMENTS, Array, Shape
 from weldnn.core.errors import WeldnnError
 from weldnn.core.integers import round_up
+from weldnn.core.sizes.size import Probes
+from weldnn.core.sizes.trace import SizeTrace
 from weldnn.core.target import CACHE_LINE
 from weldnn.kernels.movement.reorder import reorder_steps
-from weldnn.runtime import Program, Region, Step, empty, external, planning_target
+from weldnn.runtime import Program, Region, empty, external, planning_target
+from weldnn.runtime.assembly import Draft, Port, assemble
 from weldnn.runtime.memory import address_of
-from weldnn.runtime.plan import BACKWARD, FORWARD, PREPARE, Plan, Role
+from weldnn.runtime.plan import BACKWARD, FORWARD, PREPARE, OpenSize, Plan, Role, Slot
 from weldnn.runtime.regions import order_of, strides_in_order
 
 _LARGE_WEIGHT_BYTES = 2**16
 _ALIGNED_BYTES = 2**16  # `empty` aligns no smaller array
+_USUAL_COUNT = 2**18
 _NO_DIGEST = bytes.fromhex("01fe7f80a55a3cc3")  # irregular, so that rounding alters it too
 
 
@@ -51,19 +57,37 @@ class BlockLayout:
         }
         """Large frozen weights, which a second derivative checks by their digests. To copy them
         would add much to every step of fine-tuning."""
-        self.copies: dict[int, Copy] = {}
-        steps, regions = list[Step](), list[Region]()
-        offset = round_up(program.arena_bytes, CACHE_LINE)
-        for i in sorted(set(changeable) - self.checked):
-            source, copy = _source_and_copy(slots[i])
-            self.copies[i] = Copy(offset, tuple(copy.strides))
-            steps += reorder_steps(source, copy, planning_target())
-            regions += source, copy
-            offset += round_up(copy.nbytes, CACHE_LINE)
-        self.referenced = [i for i in saved if i not in self.copies]
+        copied = sorted(set(changeable) - self.checked)
+        self.referenced = [i for i in saved if i not in copied]
         """The inputs that the backward phase reads where they lie."""
+        self._fixed = {i: _source_and_copy(slots[i]) for i in copied if not _is_open(slots[i])}
+        self._open = {i: slots[i] for i in copied if i not in self._fixed}
+        self._program = (
+            _copying([*self._fixed.values()], [*self._open.values()]) if copied else None
+        )
+        if not plan.symbols:
+            self._place(program)
+
+    def at(self, program: Program) -> "BlockLayout":
+        """The layout for a copy of the program at some open sizes."""
+        layout = copy.copy(self)
+        layout._place(program)
+        return layout
+
+    def _place(self, program: Program) -> None:
+        forms = {i: (kept.nbytes, tuple(kept.strides)) for i, (_, kept) in self._fixed.items()}
+        counts = tuple(math.prod(program.sized(slot.shape)) for slot in self._open.values())
+        for (i, slot), count in zip(self._open.items(), counts, strict=True):
+            forms[i] = count * slot.dtype.itemsize, program.sized(slot.strides)
+        self.copies: dict[int, Copy] = {}
+        offset = round_up(program.arena_bytes, CACHE_LINE)
+        for i, (nbytes, strides) in forms.items():
+            self.copies[i] = Copy(offset, strides)
+            offset += round_up(nbytes, CACHE_LINE)
         self._nbytes = max(offset + CACHE_LINE, _ALIGNED_BYTES)
-        self._program = Program(steps, regions) if steps else None
+        if self._program and counts:
+            self._program = self._program.at(counts)
+            assert self._program, "a flat copy has no guard"
 
     def new_block(self) -> Array:
         return empty([self._nbytes], np.uint8)
@@ -72,7 +96,7 @@ class BlockLayout:
         """Copy the inputs from these addresses. Only with `seal` can `check_seal` find a change."""
         if self._program:
             start = address_of(block)
-            pairs = ((inputs[i], start + copy.offset) for i, copy in self.copies.items())
+            pairs = ((inputs[i], start + place.offset) for i, place in self.copies.items())
             self._program.run_at([address for pair in pairs for address in pair])
         block[-DIGEST_BYTES:] = np.frombuffer(_digest(block) if seal else _NO_DIGEST, np.uint8)
 
@@ -109,10 +133,29 @@ def _digest(block: Array) -> bytes:
     return digest_of(block[:-DIGEST_BYTES].view(np.float32))
 
 
+def _is_open(slot: Slot) -> bool:
+    return OpenSize in map(type, slot.shape)
+
+
+def _copying(fixed: Sequence[tuple[Region, Region]], open_slots: Sequence[Slot]) -> Program:
+    """Copies each pair of regions, and then each open slot, whose count of elements is a symbol.
+
+    An open slot is dense, so its copy is flat.
+    """
+    trace, pairs = SizeTrace(), [*fixed]
+    trace.finds_constants = False
+    for slot in open_slots:
+        count = trace.counter(_USUAL_COUNT, Probes(1, _USUAL_COUNT, MAX_ELEMENTS), 1, MAX_ELEMENTS)
+        pairs.append((external([count], slot.dtype), external([count], slot.dtype)))
+    steps = [step for pair in pairs for step in reorder_steps(*pair, planning_target())]
+    ports = [Port(region) for pair in pairs for region in pair]
+    return Program.load(assemble({FORWARD: Draft(steps, ports)}, trace=trace))
+
+
 def _source_and_copy(slot: Any) -> tuple[Region, Region]:
     """Regions for a slot and for a copy without its gaps. Broadcast axes stay broadcast."""
     shape = [size if stride else 1 for size, stride in zip(slot.shape, slot.strides, strict=True)]
     dense = strides_in_order(shape, order_of(slot.strides))
     kept = [new if n > 1 else old for n, old, new in zip(shape, slot.strides, dense, strict=True)]
-    source, copy = (external(shape, slot.dtype) for _ in range(2))
-    return source.restrided(shape, slot.strides), copy.restrided(shape, kept)
+    source, target = (external(shape, slot.dtype) for _ in range(2))
+    return source.restrided(shape, slot.strides), target.restrided(shape, kept)

@@ -173,7 +173,7 @@ class Program:
 
     @property
     def arena_bytes(self) -> int:
-        return self._sized([self.plan.phases[FORWARD].arena_bytes])[0]
+        return self.sized([self.plan.phases[FORWARD].arena_bytes])[0]
 
     def explain(self) -> str:
         return f"{self.plan.explain()}\narena: {self.arena_bytes / 2**20:.1f} MiB"
@@ -240,7 +240,7 @@ class Program:
                 break
             stop_if_requested()
             if pause := own.phase.pauses.get(status):
-                address = arena + self._sized([pause.offset])[0]
+                address = arena + self.sized([pause.offset])[0]
                 self._interludes[pause.interlude](array_at(address, pause.shape, pause.dtype))
         if status == BAD_DATA:
             found = workspace[faults:nbytes].view(np.int64).reshape(-1, 2)
@@ -256,20 +256,21 @@ class Program:
         seconds: list[float] = np.diff(np.append(0, elapsed).cumsum()[bounds] * 1e-9).tolist()
         return seconds
 
-    def _sized(self, sizes: Sequence[Any], factor: int = 1) -> Shape:
+    def sized(self, sizes: Sequence[Any], factor: int = 1) -> Shape:
+        """Numbers of the plan, such as a slot's shape, at the sizes that this copy is for."""
         results = self._words[self._words[HEADER.words] :]
         return tuple([factor * (results.item(n.row) if type(n) is OpenSize else n) for n in sizes])
 
     def _sized_phase(self, name: str) -> _SizedPhase:
         phase, outputs = self.plan.phases[name], []
         for slot in filter(attrgetter("is_output"), phase.slots):
-            shape, strides = self._sized(slot.shape), self._sized(slot.strides, slot.dtype.itemsize)
+            shape, strides = self.sized(slot.shape), self.sized(slot.strides, slot.dtype.itemsize)
             outputs.append(self._recycler.allocator(shape, slot.dtype, strides))
         first = self._words[len(HEADER) + phase.number * len(PHASE) + PHASE.first_record]
         records = self._words[first : first + phase.steps * len(RECORD)].reshape(-1, len(RECORD))
         is_parallel = bool((records[:, RECORD.items] > records[:, RECORD.grain]).any())
         is_parallel &= self.plan.is_worth_sharing
-        arena, scratch = self._sized([phase.arena_bytes, phase.scratch_bytes])
+        arena, scratch = self.sized([phase.arena_bytes, phase.scratch_bytes])
         is_plain = not (is_parallel or phase.pauses or self.plan.faults)
         is_small = is_plain and arena + scratch <= _SMALL_WORKSPACE
         sized = self._phases[name] = _SizedPhase(

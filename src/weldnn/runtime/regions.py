@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 
 from weldnn.core.arrays import Array, Shape
 from weldnn.core.dtype import FLOAT32, DType
-from weldnn.core.sizes.size import in_loop
+from weldnn.core.sizes.size import in_loop, without_common_factors
 from weldnn.core.sizes.symbolic import Span, always_equal, ceiling, known, magnitude
 
 
@@ -144,7 +144,10 @@ class Region:
             if known(size % extent) == 0:
                 size //= extent
             elif in_loop(size) or in_loop(extent):
-                return None
+                sides = without_common_factors(size, extent)
+                if any(map(in_loop, sides)) or sides[0] != sides[1]:
+                    return None
+                size = 1
             elif size == extent or not size % extent:
                 size = 1 if size == extent else size // extent
             else:

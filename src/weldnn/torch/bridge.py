@@ -12,10 +12,10 @@ from weldnn.core.dtype import BFLOAT16, UINT16
 from weldnn.core.errors import WeldnnError
 from weldnn.core.target import CACHE_LINE
 from weldnn.framework.saved import check_seal, check_signature
-from weldnn.framework.segment import Call, Segment, Signature, WeightCache
+from weldnn.framework.segment import Call, Segment, Signature, WeightCache, is_dense
 from weldnn.torch import private
 from weldnn.torch.forms import INPUT_DTYPES
-from weldnn.torch.report import Fallback, record_fallbacks, record_program
+from weldnn.torch.report import Fallback, record_fallbacks, record_pins, record_program
 from weldnn.torch.threads import pytorchs_threads
 
 _MOST_SIGNATURES = 64
@@ -34,10 +34,17 @@ class Eager(NamedTuple):
     fallbacks: Sequence[Fallback]
 
 
+class Sized(NamedTuple):
+    sizes: tuple[int, ...]
+    shapes: Sequence[Shape]
+    """Those of the segment's inputs, at these open sizes."""
+
+
 class Bridge:
     """`made` are the positions of the inputs that PyTorch computes on the way.
 
-    Dynamo guards the others, but the form of these is not known for sure until they arrive.
+    Dynamo guards the others, but the form of these is not known for sure until they arrive. A
+    segment with open sizes has a bridge for each set of them, which is given as `sized`.
     """
 
     def __init__(
@@ -47,20 +54,26 @@ class Bridge:
         output_strides: Sequence[Shape],
         freeze: bool,
         eager: Callable[[], Eager],
+        sized: Sized | None = None,
     ) -> None:
         self.segment, self.output_strides, self.eager = segment, output_strides, eager
-        self._made, self._freeze, self._own_cache = made, freeze, WeightCache()
+        self._made, self._freeze = made, freeze
+        self._sized = sized or Sized((), [x.shape for x in segment.graph.inputs])
         self._signatures: dict[Hashable, tuple[Signature, list[_Form]]] = {}
 
     def run(self, *inputs: Tensor) -> Sequence[Tensor]:
-        addresses, segment = _addresses(inputs), self.segment
+        segment = self.segment
+        if segment.open_inputs:
+            inputs = _with_dense(inputs, segment.open_inputs)
+        addresses = _addresses(inputs)
         learns = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
         key = learns, *(_key(inputs[i]) for i in self._made)
         signature, forms = self._signatures.get(key) or self._describe(key, inputs, learns)
-        cache = _cache_of(inputs[segment.weights[-1]]) if segment.weights else self._own_cache
+        cache = _cache_of(inputs[segment.weights[-1]]) if segment.weights else segment.own_cache
         with pytorchs_threads():
             call = segment.call(signature, addresses, cache, check=learns or not self._freeze)
             record_program(call.compiled.program)
+            record_pins(call.compiled.pinned_by)
             if not learns:
                 return [*map(_as_tensor, call.infer(addresses), self.output_strides)]
         return _Differentiable.apply((self, call, forms), *inputs)  # type: ignore[no-any-return, no-untyped-call]
@@ -68,18 +81,29 @@ class Bridge:
     def _describe(
         self, key: Hashable, inputs: Sequence[Tensor], learns: bool
     ) -> tuple[Signature, list[_Form]]:
-        for x, value in zip(inputs, self.segment.graph.inputs, strict=True):
-            if (x.shape, INPUT_DTYPES.get(x.dtype), x.is_cpu) != (value.shape, value.dtype, True):
+        sizes, shapes = self._sized
+        for x, value, shape in zip(inputs, self.segment.graph.inputs, shapes, strict=True):
+            if (x.shape, INPUT_DTYPES.get(x.dtype), x.is_cpu) != (shape, value.dtype, True):
                 raise WeldnnError(
                     f"{value.name or 'a tensor'} was traced as {value.dtype} of shape "
-                    f"{value.shape}, but came as {x.dtype} of shape {tuple(x.shape)} on {x.device}"
+                    f"{shape}, but came as {x.dtype} of shape {tuple(x.shape)} on {x.device}"
                 )
         wanted = tuple(i for i, x in enumerate(inputs) if learns and x.requires_grad)
         forms = [(tuple(x.shape), x.stride(), x.dtype) for x in inputs]
         if len(self._signatures) >= _MOST_SIGNATURES:
             self._signatures.clear()
-        self._signatures[key] = found = Signature(tuple(x.stride() for x in inputs), wanted), forms
+        signature = Signature(tuple(strides for _, strides, _ in forms), wanted, sizes)
+        self._signatures[key] = found = signature, forms
         return found
+
+
+def _with_dense(inputs: Sequence[Tensor], positions: Collection[int]) -> tuple[Tensor, ...]:
+    """The inputs, with a copy of each at these positions that has gaps or repeats."""
+    dense = [*inputs]
+    for i in positions:
+        if not ((x := inputs[i]).is_contiguous() or is_dense(x.shape, x.stride())):
+            dense[i] = x.clone()
+    return tuple(dense)
 
 
 def _cache_of(weight: Tensor) -> WeightCache:

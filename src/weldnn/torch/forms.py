@@ -48,16 +48,23 @@ class Form:
 class Sizes:
     """The open numbers of a trace, as one call has them. A trace for one shape has none."""
 
-    def __init__(self, numbers: Sequence[Any] = ()) -> None:
+    def __init__(self, numbers: Any = (), symbols: Sequence[int] = ()) -> None:
         self.numbers = numbers
+        """By position. While a graph is built for open sizes, they are weldnn's `Size`s."""
+        self.symbols = tuple(symbols)
+        """The sizes from which the numbers follow."""
 
     def fill(self, thing: Any) -> Any:
         """With plain numbers, in forms and in containers too."""
-        return fx.node.map_aggregate(thing, self._fill_leaf) if self.numbers else thing
+        return fx.node.map_aggregate(thing, self._fill_leaf) if self.symbols else thing
 
     def result(self, node: fx.Node) -> Any:
         """A form, a sequence of them, or a number."""
         return self.fill(node.meta.get("val"))
+
+    def shape(self, node: fx.Node) -> Shape:
+        """That of the node's result, which is a tensor."""
+        return self._fill_axes(node.meta["val"].shape)
 
     def _fill_leaf(self, leaf: Any) -> Any:
         if type(leaf) is Form:

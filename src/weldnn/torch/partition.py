@@ -4,7 +4,6 @@
 """
 
 import operator
-from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from functools import cache, partial
 from itertools import chain
@@ -13,42 +12,67 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from weldnn.core.arrays import Shape
-from weldnn.core.errors import WeldnnError
+from weldnn.core.sizes.symbolic import is_open
+from weldnn.core.sizes.trace import SizeTrace, typical_size
 from weldnn.framework.cutting import Cutter, Kind, NodeFacts, Piece, is_worth_a_turn
-from weldnn.framework.segment import Segment
+from weldnn.framework.segment import OpenGraph, Segment
 from weldnn.graph.ir import Graph
 from weldnn.graph.lowering import channels_last
+from weldnn.runtime import Program
+from weldnn.runtime.assembly import Draft, assemble
+from weldnn.runtime.cache import PlanCache
+from weldnn.runtime.plan import FORWARD
 from weldnn.runtime.regions import strides_in_order
 from weldnn.torch.aten import PRODUCTS, SYNC_NORM
-from weldnn.torch.bridge import Bridge, Eager
+from weldnn.torch.bridge import Bridge, Eager, Sized
 from weldnn.torch.forms import Form, Open, Sizes
 from weldnn.torch.options import Options
-from weldnn.torch.report import Fallback, fallback, is_in_place, operator_name
+from weldnn.torch.report import fallback, is_in_place, operator_name
+from weldnn.torch.symbols import Formulas
 from weldnn.torch.tracing import Trace, keeps_its_order
 from weldnn.torch.translation import Translation, is_view, unmade, why_unsupported
 
+_MOST_PARTITIONS, _MOST_GUARD_BYTES = 64, 64 * 2**20
 _BIAS_POSITIONS = {"aten.convolution.default": 2, "aten.addmm.default": 0}
 
 
-def partition(
-    trace: Trace,
-    sizes: Sizes,
-    earlier: deque["Partition"],
-    weights: Collection[int],
-    options: Options,
-) -> tuple[Callable[..., Any] | None, list[Fallback]]:
-    """The graph with segments in it, or None if it would have none; and what PyTorch runs.
+class Partitions:
+    """The partitions of one trace. With `formulas` it is general, and so are they."""
 
-    One of the trace's `earlier` partitions serves if it can. `weights` are the inputs that seldom
-    change.
-    """
-    for chosen in earlier.copy():
-        if (graphs := chosen.graphs_if_unchanged(sizes)) is not None:
-            break
-    else:
-        earlier.append(chosen := Partition(trace, sizes))
-        graphs = [translation.graph for translation in chosen.translations(sizes)]
-    return chosen.bound(graphs, sizes, weights, options) if graphs else None, chosen.fallbacks
+    def __init__(self, trace: Trace, formulas: Formulas | None = None) -> None:
+        self._trace, self._formulas = trace, formulas
+        self._guarded = PlanCache(_MOST_PARTITIONS, _MOST_GUARD_BYTES)
+
+    def find(self, sizes: Sizes, weights: frozenset[int], options: Options) -> "Partition":
+        """The one for these sizes. `weights` are the inputs that seldom change."""
+        if not (formulas := self._formulas):
+            return Partition(self._trace, sizes, weights, options)
+
+        def make(_: object) -> _Guarded:
+            guards = SizeTrace()
+            with guards.narrow_symbols(sizes.symbols) as symbols:
+                opening = _Opening(formulas, formulas.open_sizes(symbols))
+                partition = Partition(self._trace, sizes, weights, options, opening)
+                partition.pinned_by = [*guards.pinned_by]
+                program = Program.load(assemble({FORWARD: Draft([], [])}, trace=guards))
+            self._guarded.evict()
+            return _Guarded(partition, program, program.nbytes)
+
+        key = weights, *map(typical_size, sizes.symbols)
+        return self._guarded.find_sized(key, sizes.symbols, make)[0].partition
+
+
+class _Guarded(NamedTuple):
+    partition: "Partition"
+    program: Program
+    """It has no steps, and only checks the guards that translating left."""
+    nbytes: int
+
+
+class _Opening(NamedTuple):
+    formulas: Formulas
+    sizes: Sizes
+    """On symbols, whose trace records what the partition depends on."""
 
 
 class _Part(NamedTuple):
@@ -58,20 +82,31 @@ class _Part(NamedTuple):
     inputs: list[fx.Node]
     changeable: list[int]
     """The positions of the inputs that eager mode lets the caller overwrite before `backward`."""
+    graph: Graph
 
 
 class Partition:
     """A trace cut into segments. It serves all sizes at which weldnn can take the same nodes."""
 
-    def __init__(self, trace: Trace, sizes: Sizes) -> None:
-        graph, self._trace = trace.graph, trace
+    pinned_by: Sequence[str] = ()
+    """What keeps it from serving other sizes."""
+
+    def __init__(
+        self,
+        trace: Trace,
+        sizes: Sizes,
+        weights: Collection[int],
+        options: Options,
+        opening: _Opening | None = None,
+    ) -> None:
+        graph, tried = trace.graph, opening.sizes if opening else sizes
         operators = [node for node in graph.nodes if _is_operator(node)]
-        verdicts = {node: why_unsupported(node, trace.active, sizes) for node in operators}
+        verdicts = {node: why_unsupported(node, trace.active, tried) for node in operators}
         reasons = {node: reason for node, reason in verdicts.items() if reason}
         *nodes, output = graph.nodes
         facts = {node: _facts(node, trace, is_known=node not in reasons) for node in nodes}
         cutter = Cutter(facts, output.all_input_nodes)
-        rewriter = _Rewriter(trace, cutter.repeatable_views, sizes)
+        rewriter = _Rewriter(trace, cutter.repeatable_views, tried)
         for turn in cutter.turns():
             if rewriter.add_segments(turn.pieces):
                 continue
@@ -82,44 +117,36 @@ class Partition:
         rewriter.copy(output)
         self.fallbacks = [fallback(node, why) for node, why in reasons.items() if _computes(node)]
         self._forward = fx.GraphModule(trace.constants, rewriter.graph).forward
-        self._parts, self._views = rewriter.parts, rewriter.views
-        self._outside = {n: why for n, why in verdicts.items() if n not in rewriter.translated}
+        self._options, self._views = options, rewriter.views
+        given = graph.find_nodes(op="placeholder")
+        self._steady = {given[i] for i in weights}
+        self._segments = [(part, self._segment(part, sizes, opening)) for part in rewriter.parts]
 
-    def translations(self, sizes: Sizes) -> list[Translation]:
-        return [_translate(part.piece, self._views, sizes) for part in self._parts]
-
-    def graphs_if_unchanged(self, sizes: Sizes) -> list[Graph] | None:
-        """The segments' graphs at these sizes, or None if the sizes call for another partition.
-
-        Translating a segment checks its nodes, so only the nodes outside are tried one by one.
-        No tensor has become empty: the trace's guards see to that.
-        """
-        active = self._trace.active
-        if any(why_unsupported(node, active, sizes) != why for node, why in self._outside.items()):
-            return None
-        try:
-            translations = self.translations(sizes)
-            for translation in translations:
-                translation.check(active)
-        except WeldnnError:
-            return None
-        return [translation.graph for translation in translations]
-
-    def bound(
-        self, graphs: Sequence[Graph], sizes: Sizes, weights: Collection[int], options: Options
-    ) -> Callable[..., Any]:
-        """The function that runs the trace, with these graphs as its segments."""
-        given = self._trace.graph.find_nodes(op="placeholder")
-        steady = {given[i] for i in weights}
+    def bound(self, sizes: Sizes) -> Callable[..., Any] | None:
+        """The function that runs the trace at these sizes, or None if it has no segments."""
         bridges = []
-        for graph, (piece, inputs, changeable) in zip(graphs, self._parts, strict=True):
-            strides = [_strides(sizes.result(y), y in piece.passed_on) for y in piece.outputs]
-            own = [i for i, node in enumerate(inputs) if node in steady]
+        for (piece, inputs, *_), segment in self._segments:
             made = [i for i, node in enumerate(inputs) if node.op != "placeholder"]
             eager = cache(partial(_in_pytorch, inputs, piece.outputs, sizes))
-            segment = Segment(graph, strides, own, changeable, options.disabled)
-            bridges.append(Bridge(segment, made, strides, options.freeze, eager))
-        return partial(self._forward, bridges, sizes.numbers)
+            strides, sized = (
+                _output_strides(piece, sizes),
+                Sized(sizes.symbols, [*map(sizes.shape, inputs)]),
+            )
+            bridges.append(Bridge(segment, made, strides, self._options.freeze, eager, sized))
+        return partial(self._forward, bridges, sizes.numbers) if bridges else None
+
+    def _segment(self, part: _Part, sizes: Sizes, opening: _Opening | None) -> Segment:
+        (piece, inputs, changeable, graph), open_graph = part, None
+        if opening:
+            if is_open([[x.shape for x in graph.inputs], [node.op for node in graph.nodes]]):
+                build = partial(_graph_on_symbols, piece, self._views, opening.formulas)
+                open_graph = OpenGraph(
+                    build, [i for i, x in enumerate(graph.inputs) if is_open(x.shape)]
+                )
+            graph = _translate(piece, self._views, sizes).graph
+        own = [i for i, node in enumerate(inputs) if node in self._steady]
+        strides = _output_strides(piece, sizes)
+        return Segment(graph, strides, own, changeable, self._options.disabled, open_graph)
 
 
 def _is_operator(node: fx.Node) -> bool:
@@ -156,7 +183,7 @@ class _Rewriter:
     """Builds the graph in which PyTorch calls the segments, which it takes first with the sizes."""
 
     def __init__(self, trace: Trace, views: set[fx.Node], sizes: Sizes) -> None:
-        self.graph, self.parts, self.translated = fx.Graph(), list[_Part](), set[fx.Node]()
+        self.graph, self.parts = fx.Graph(), list[_Part]()
         self.views, self._trace, self._sizes = views, trace, sizes
         self._segments, self._numbers = map(self.graph.placeholder, ("segments", "sizes"))
         self._copies: dict[fx.Node, fx.Node] = {}
@@ -176,8 +203,7 @@ class _Rewriter:
             call = self.graph.call_method("run", (segment, *map(self.copy, translation.inputs)))
             self._copies |= {node: self._item(call, i) for i, node in enumerate(piece.outputs)}
             changeable = _changeable_inputs(translation, self._trace)
-            self.parts.append(_Part(piece, translation.inputs, changeable))
-            self.translated.update(translation.nodes)
+            self.parts.append(_Part(piece, translation.inputs, changeable, translation.graph))
         return True
 
     def _look_up(self, x: Any) -> Any:
@@ -193,6 +219,12 @@ def _translate(piece: Piece[fx.Node], views: set[fx.Node], sizes: Sizes) -> Tran
         translation.add(node)
     translation.give(piece.outputs)
     return translation
+
+
+def _graph_on_symbols(
+    piece: Piece[fx.Node], views: set[fx.Node], formulas: Formulas, symbols: Sequence[int]
+) -> Graph:
+    return _translate(piece, views, formulas.open_sizes(symbols)).graph
 
 
 def _changeable_inputs(translation: Translation, trace: Trace) -> list[int]:
@@ -226,6 +258,10 @@ def _gradient_reads_factor(node: fx.Node, x: fx.Node, active: Collection[fx.Node
         return False
     operands.remove(x)
     return any(isinstance(other, fx.Node) and other in active for other in operands)
+
+
+def _output_strides(piece: Piece[fx.Node], sizes: Sizes) -> list[Shape]:
+    return [_strides(sizes.result(y), y in piece.passed_on) for y in piece.outputs]
 
 
 def _strides(x: Form, is_passed_on: bool) -> Shape:

@@ -2,14 +2,20 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
-from functools import wraps
+from functools import reduce, wraps
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor
+
+from weldnn.core.sizes.symbolic import at_least, at_most
+from weldnn.core.sizes.trace import attributing
 
 try:
     from torch._C import _are_functorch_transforms_active, _has_storage
@@ -33,6 +39,7 @@ try:
     from torch.nn.modules.conv import _ConvNd
     from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
     from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
+    from torch.utils._sympy import functions as size_functions
     from torch.utils._sympy.printers import PythonPrinter
 
     resolve_process_group: Any = distributed_c10d._resolve_process_group  # type: ignore[attr-defined]
@@ -186,7 +193,7 @@ def new_symbol(environment: ShapeEnv, value: int, number: int) -> Any:
     return environment.create_symintnode(symbol, hint=value, source=source)
 
 
-def formula_of(symbolic: Any) -> Hashable:
+def formula_of(symbolic: Any) -> tuple[type, Any]:
     return symbolic.node.pytype, symbolic.node.expr
 
 
@@ -197,6 +204,19 @@ def value_at_hand(number: Any) -> Any:
 
 
 Evaluator = Callable[[Sequence[int]], list[Any] | None]
+Interpreter = Callable[[Sequence[Any], int], Any]
+FINEST_FRACTION = 2**16
+"""A product of a size with a multiple of its reciprocal is exact in a float."""
+_INTEGER_FUNCTIONS: dict[type, Callable[[Any, Any], Any]] = {
+    sympy.Add: operator.add,
+    sympy.Mul: operator.mul,
+    size_functions.FloorDiv: operator.floordiv,
+    size_functions.CleanDiv: operator.floordiv,
+    size_functions.Mod: operator.mod,
+    size_functions.PythonMod: operator.mod,
+    **dict.fromkeys([sympy.Min, size_functions.Min], at_most),
+    **dict.fromkeys([sympy.Max, size_functions.Max], at_least),
+}
 
 
 def evaluator(environment: ShapeEnv, symbols: Sequence[Any], numbers: Sequence[Any]) -> Evaluator:
@@ -204,7 +224,7 @@ def evaluator(environment: ShapeEnv, symbols: Sequence[Any], numbers: Sequence[A
     if any(environment.deferred_runtime_asserts.values()):
         raise NotImplementedError("a check on sizes was put off until the run")
     factors = [a for n in numbers for a in n.node.expr.atoms() if a.is_Float]
-    if not all((float(factor) * 2**16).is_integer() for factor in factors):
+    if not all((float(factor) * FINEST_FRACTION).is_integer() for factor in factors):
         raise NotImplementedError("a formula merges fractions, and so rounds unlike Python")
     guards = environment.produce_guards_expression(symbols, ignore_static=False) or "True"
     spell = PythonPrinter().doprint
@@ -221,6 +241,32 @@ def evaluator(environment: ShapeEnv, symbols: Sequence[Any], numbers: Sequence[A
             return None
 
     return evaluate
+
+
+def interpreter(symbols: Sequence[Any], numbers: Sequence[Any]) -> Interpreter:
+    """From weldnn's sizes for the symbols, and a number's position, to that number.
+
+    One that takes more than arithmetic on integers pins the sizes that it reads.
+    """
+    places = {symbol.node._expr: i for i, symbol in enumerate(symbols)}
+    formulas = [*map(formula_of, numbers)]
+
+    def compute(term: Any, sizes: Sequence[Any]) -> Any:
+        if term.is_Symbol or term.is_Integer:
+            return sizes[places[term]] if term.is_Symbol else int(term)
+        if term.is_Pow and term.exp.is_Integer and term.exp > 0:
+            return math.prod([compute(term.base, sizes)] * int(term.exp))
+        return reduce(_INTEGER_FUNCTIONS[type(term)], (compute(x, sizes) for x in term.args))
+
+    def interpret(sizes: Sequence[Any], position: int) -> Any:
+        kind, formula = formulas[position]
+        with suppress(KeyError):
+            return compute(formula, sizes) if kind is int else kind(compute(formula, sizes))
+        with attributing("a number that is computed from a size in floats"):
+            known = {str(x): int(sizes[places[x]]) for x in formula.free_symbols}
+        return kind(eval(PythonPrinter().doprint(formula), SYMPY_INTERP, known))
+
+    return interpret
 
 
 def checkpoint_context(body: torch.fx.GraphModule) -> dict[str, Any]:

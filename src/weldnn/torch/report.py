@@ -51,12 +51,15 @@ class Explanation:
 
     def __init__(self) -> None:
         self.fallbacks = []
-        self._programs: dict[Program, None] = {}
+        self._programs: dict[int, Program] = {}  # one for each plan, whatever its open sizes
+        self._pins: dict[str, None] = {}
 
     @property
     def kernels(self) -> list[tuple[str, str]]:
         """Each module's path with a kernel that ran for it. Gradients' kernels are included."""
-        return [(entry.name, entry.kernel) for p in self._programs for entry in p.plan.entries]
+        return [
+            (entry.name, entry.kernel) for p in self._programs.values() for entry in p.plan.entries
+        ]
 
     @property
     def skipped(self) -> list[SkippedFrame]:
@@ -71,7 +74,8 @@ class Explanation:
             f"  {len(modules)} × {operator}{_listed(modules)}: {reason}"
             for (operator, reason), modules in groups.items()
         ]
-        parts = [f"On weldnn:\n{program.explain()}" for program in self._programs]
+        parts = [f"On weldnn:\n{_explained(program)}" for program in self._programs.values()]
+        parts += ["\n".join([*self._pins][:_NAMES_SHOWN])] if self._pins else []
         parts += ["\n".join(["In PyTorch:", *lines])] if lines else []
         parts += map(str, self.skipped)
         return "\n\n".join(parts) or "Nothing that the weldnn backend compiled was called."
@@ -93,7 +97,15 @@ def explain() -> Iterator[Explanation]:
 
 def record_program(program: Program) -> None:
     if explanation := _current.get():
-        explanation._programs[program] = None
+        explanation._programs[id(program.plan)] = program
+
+
+def record_pins(causes: Iterable[str]) -> None:
+    """Note what makes each new size cost a trace or a plan of its own."""
+    if explanation := _current.get():
+        explanation._pins |= {
+            f"Other sizes need other plans, for {cause}": None for cause in causes
+        }
 
 
 def record_fallbacks(fallbacks: Iterable[Fallback]) -> None:
@@ -122,6 +134,11 @@ def path(node: fx.Node) -> str:
     source = callers[-1][0] if callers else ""
     words = re.findall(r"\w+", source.partition("]")[2])
     return ".".join(word for word in words if word not in {"_modules", "_orig_mod"})
+
+
+def _explained(program: Program) -> str:
+    note = "\nsizes: open, and the shapes above are those of the first call"
+    return program.explain() + note * bool(program.plan.symbols)
 
 
 def _listed(modules: list[str]) -> str:

@@ -11,8 +11,7 @@ from torch import Tensor, fx
 
 from weldnn.torch import private
 from weldnn.torch.options import Options
-from weldnn.torch.partition import partition
-from weldnn.torch.report import Fallback, fallback, record_fallbacks
+from weldnn.torch.report import Fallback, fallback, record_fallbacks, record_pins
 from weldnn.torch.strides import is_dense
 from weldnn.torch.tracer import Traced
 from weldnn.torch.tracing import Input
@@ -42,7 +41,7 @@ class Specialization:
         if not reason:
             try:
                 with private.without_tracing_logs():
-                    self._trace, sizes, partitions = find_trace()
+                    self._trace, sizes, partitions, pinned_by = find_trace()
             except Exception as error:  # noqa: BLE001 - PyTorch raises it again if it is the user's
                 self._failure = f"{type(error).__name__}: {error}".strip().splitlines()[0]
                 reason = f"it cannot be traced: {self._failure}"
@@ -57,9 +56,9 @@ class Specialization:
         owned = {i for i, x in enumerate(tensors) if private.belongs_to_module(x)}
         learning = {i for i in owned if tensors[i].requires_grad and torch.is_grad_enabled()}
         weights = {i for i in owned.difference(mutated, learning) if is_dense(tensors[i])}
-        self._compiled, self._fallbacks = partition(
-            self._trace, sizes, partitions, weights, options
-        )
+        partition = partitions.find(sizes, frozenset(weights), options)
+        self._compiled, self._fallbacks = partition.bound(sizes), partition.fallbacks
+        self._pinned_by = [*pinned_by, *partition.pinned_by]
         self._results = self._trace.results_at(sizes)
         self._copied = mutated if self._trace.active else []
         self._may_overlap = [i for i in mutated if i not in owned]
@@ -77,6 +76,7 @@ class Specialization:
             if self._failure:  # only now is it clear that the error was not the user's
                 _warn_once(self._failure)
             return returned
+        record_pins(self._pinned_by)
         inputs = [*tensors]
         for i in self._copied:  # the backward pass may need the old value
             inputs[i] = inputs[i].clone()

@@ -4,8 +4,9 @@ They are PyTorch's, since its own code decides what a call comes to, and leaves 
 asks about a size. They are not Dynamo's, whose guards were closed before the trace began.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -66,7 +67,8 @@ class Symbols:
         expected = {i: tuple(map(self.opened, row)) for i, row in self._expected.items()}
         places, symbols = zip(*self._symbols.values(), strict=True)
         numbers = [number for _, number in self._opened.values()]
-        return Formulas(places, expected, private.evaluator(self.environment, symbols, numbers))
+        evaluate = private.evaluator(self.environment, symbols, numbers)
+        return Formulas(places, expected, evaluate, private.interpreter(symbols, numbers))
 
     def _stand_in(self, position: int, x: Any) -> Any:
         numbers = numbers_of(x)
@@ -100,15 +102,30 @@ class Formulas:
     expected: dict[int, tuple[Any, ...]]
     """The `numbers_of` each argument that has open ones."""
     evaluate: private.Evaluator
+    interpret: private.Interpreter
 
     def sizes(self, numbers: Sequence[tuple[int, ...]]) -> Sizes | None:
         """Given the `numbers_of` each argument. None if they fail a guard."""
-        results = self.evaluate([numbers[position][index] for position, index in self.places])
-        if results is None:
+        symbols = [numbers[position][index] for position, index in self.places]
+        if (results := self.evaluate(symbols)) is None:
             return None
-        sizes = Sizes(results)
+        sizes = Sizes(results, symbols)
         is_expected = all(sizes.fill(row) == numbers[i] for i, row in self.expected.items())
         return sizes if is_expected else None
+
+    def open_sizes(self, symbols: Sequence[Any]) -> Sizes:
+        """The numbers as arithmetic on weldnn's symbols, to build a graph with."""
+        return Sizes(_OnDemand(partial(self.interpret, symbols)), symbols)
+
+
+class _OnDemand(dict[int, Any]):
+    """Computes only the numbers that are read, since a float would pin its symbols."""
+
+    def __init__(self, compute: Callable[[int], Any]) -> None:
+        self._compute = compute
+
+    def __missing__(self, position: int) -> Any:
+        return self.setdefault(position, self._compute(position))
 
 
 def _interpolate(
@@ -126,10 +143,18 @@ def _interpolate(
     )
     if scale_factor is not None:
         factors = [*map(float, factors)]
-        size = [torch.sym_int(n * f) for n, f in zip(input.shape[2:], factors, strict=True)]  # type: ignore[no-untyped-call]
+        size = [*map(_scaled, input.shape[2:], factors)]
     corners = [] if mode == "nearest" else [bool(align_corners)]
     upsample = getattr(torch.ops.aten, f"upsample_{mode}{rank}d").default
     return upsample(input, size, *corners, *([None] * rank if recompute_scale_factor else factors))
+
+
+def _scaled(size: Any, factor: float) -> Any:
+    """In integers where that is the same, since they keep a plan's sizes open."""
+    numerator, denominator = factor.as_integer_ratio()
+    if denominator <= private.FINEST_FRACTION:
+        return size * numerator // denominator
+    return torch.sym_int(size * factor)  # type: ignore[no-untyped-call]
 
 
 STAND_INS = {torch.nn.functional.interpolate: _interpolate}

@@ -56,7 +56,7 @@ def translate(
     g: Composer, x: Value, scale: Value, shift: Value, eps: float, group: str
 ) -> Sequence[Value]:
     """`sync_batch_norm` inside a plan. It makes the same calls, so processes may mix the two."""
-    count = math.prod(x.shape) // x.shape[1]
+    count = int(math.prod(x.shape) // x.shape[1])  # Python needs it, so it cannot stay open
     adjoint = Exchange(partial(_share_sums, count, group))
     exchange = Exchange(partial(_share_statistics, count, group), adjoint)
     y, mean, variance, sizes = g.training_norm(x, scale, shift, eps, exchange)

@@ -1,32 +1,32 @@
 """Finds a trace for the arguments at hand: a general one whose guards they pass, or a new one.
 
-A general trace must come to just what a trace for one shape would, so that the results' bits never
-depend on which shapes came before.
+Wherever Dynamo has left a size open, the trace and its plans are general from the first call on, so
+that the results' bits do not depend on which shapes came before.
 """
 
-from collections import deque
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import fx
 
 from weldnn.torch.forms import Sizes, kind_of, numbers_of
-from weldnn.torch.partition import Partition
+from weldnn.torch.partition import Partitions
 from weldnn.torch.strides import has_eager_strides
 from weldnn.torch.symbols import Formulas, Symbols, open_places
 from weldnn.torch.tracing import Trace, trace
 
-_SHAPES_TRACED_ALONE = 2  # symbols take several times as long, and an epoch's last batch needs none
-_MOST_GENERAL_TRACES, _MOST_IN_VAIN = 8, 2
-_MOST_PARTITIONS = 4
+_MOST_GENERAL_TRACES, _MOST_FAILURES = 32, 2
+_REFUSES_SYMBOLS = "a function of PyTorch's that takes another way with symbols, or refuses them"
 
 
 class Traced(NamedTuple):
     trace: Trace
     sizes: Sizes
-    partitions: deque[Partition]
+    partitions: Partitions
     """Those made of this trace so far."""
+    pinned_by: Sequence[str] = ()
+    """Why it is for one shape, though Dynamo's graph is for many."""
 
 
 @dataclass
@@ -35,8 +35,7 @@ class _General:
     trace: Trace
     formulas: Formulas
     degenerate: list[Any]
-    partitions: deque[Partition] = field(default_factory=lambda: deque(maxlen=_MOST_PARTITIONS))
-    has_served: bool = False
+    partitions: Partitions
 
     def sizes(self, numbers: Sequence[tuple[int, ...]]) -> Sizes | None:
         sizes = self.formulas.sizes(numbers)
@@ -50,7 +49,7 @@ class Tracer:
         self._written, self._places = written, open_places(written)
         self._open_arguments = {position for position, _ in self._places}
         self._generals: list[_General] = []
-        self._shapes = self._failures = 0
+        self._failures = 0
 
     def find(self, arguments: Sequence[Any], modes: Hashable) -> Traced:
         numbers = [*map(numbers_of, arguments)]
@@ -58,18 +57,17 @@ class Tracer:
         key = modes, *map(kind_of, arguments), *closed
         for general in self._generals:
             if general.key == key and (sizes := general.sizes(numbers)):
-                general.has_served = True
                 return Traced(general.trace, sizes, general.partitions)
-        exact = Traced(trace(self._written, arguments), Sizes(), deque())
-        self._shapes += 1
-        return (self._may_generalize() and self._generalize(key, arguments, exact)) or exact
+        exact = trace(self._written, arguments)
+        if not any(numbers[position][index] > 1 for position, index in self._places):
+            return Traced(exact, Sizes(), Partitions(exact))
+        may_generalize = (
+            len(self._generals) < _MOST_GENERAL_TRACES and self._failures < _MOST_FAILURES
+        )
+        general = self._generalize(key, arguments, exact) if may_generalize else None
+        return general or Traced(exact, Sizes(), Partitions(exact), [_REFUSES_SYMBOLS])
 
-    def _may_generalize(self) -> bool:
-        in_vain = self._failures + sum(not general.has_served for general in self._generals)
-        has_room = len(self._generals) < _MOST_GENERAL_TRACES and in_vain < _MOST_IN_VAIN
-        return bool(self._places) and self._shapes > _SHAPES_TRACED_ALONE and has_room
-
-    def _generalize(self, key: Hashable, arguments: Sequence[Any], exact: Traced) -> Traced | None:
+    def _generalize(self, key: Hashable, arguments: Sequence[Any], exact: Trace) -> Traced | None:
         """Some of PyTorch's functions refuse symbols, or take another way with them."""
         try:
             symbols = Symbols(self._places, arguments)
@@ -77,10 +75,10 @@ class Tracer:
             sizes = formulas.sizes([*map(numbers_of, arguments)])
         except Exception:  # noqa: BLE001 - plain numbers have passed, so it is not the user's
             sizes = None
-        if not sizes or _spelled_out(traced, sizes) != _spelled_out(exact.trace, exact.sizes):
+        if not sizes or _spelled_out(traced, sizes) != _spelled_out(exact, Sizes()):
             self._failures += 1
             return None
-        general = _General(key, traced, formulas, _degenerate(sizes))
+        general = _General(key, traced, formulas, _degenerate(sizes), Partitions(traced, formulas))
         self._generals.append(general)
         return Traced(traced, sizes, general.partitions)
 

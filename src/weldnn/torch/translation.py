@@ -9,6 +9,7 @@ from torch import fx
 
 from weldnn.core.dtype import FLOAT32
 from weldnn.core.errors import WeldnnError
+from weldnn.core.sizes.trace import attributing
 from weldnn.graph.autodiff.joint import differentiate
 from weldnn.graph.compose import Composer
 from weldnn.graph.ir import Graph, Value
@@ -67,7 +68,8 @@ class Translation:
             rounding = _rounding(node)
             self._values[node] = g.apply(rounding, *args) if rounding else args[0]
         else:
-            self._values[node] = TRANSLATORS[operator_name(node)](g, *args, **kwargs)
+            with attributing(f"{operator_name(node)} in {path(node) or 'the model'}"):
+                self._values[node] = TRANSLATORS[operator_name(node)](g, *args, **kwargs)
         for added in self.graph.nodes[first:]:
             if isinstance(added.op, Convolution) and _dtype(node) == torch.bfloat16:
                 added.op = added.op.in_bfloat16()
@@ -83,11 +85,11 @@ class Translation:
         if wanted := [i for i, source in enumerate(self.inputs) if source in active]:
             differentiate(fuse_norms(self.graph, frozenset()), wanted)
         for node, value in self._values.items():
-            if isinstance(value, Value) and value.shape != self._sizes.result(node).shape:
+            if isinstance(value, Value) and value.shape != self._sizes.shape(node):
                 raise UnsupportedError("weldnn would give it another shape")
 
     def _add_input(self, node: fx.Node) -> None:
-        x = Value(self._sizes.result(node).shape, INPUT_DTYPES[_dtype(node)], path(node))
+        x = Value(self._sizes.shape(node), INPUT_DTYPES[_dtype(node)], path(node))
         self.inputs.append(node)
         self.graph.inputs.append(x)
         self._values[node] = Composer(self.graph, path(node)).cast(x, FLOAT32)

@@ -140,6 +140,14 @@ def _exact_quotient(a: Any, b: Any) -> Any:
     return None if scale % divisor else _product(scale // divisor, (*rest.values(),))
 
 
+def without_common_factors(a: Any, b: Any) -> tuple[Any, Any]:
+    """Two products in the same ratio, from which all the factors that both have are taken."""
+    for factor in _as_product(settled(a))[1]:
+        if (rest := _exact_quotient(settled(b), factor)) is not None:
+            a, b = _exact_quotient(a, factor), rest
+    return a, b
+
+
 def _as_product(number: Any) -> tuple[int, tuple[Size, ...]]:
     return (number, ()) if type(number) is int else (number.scale, number.factors or (number,))
 

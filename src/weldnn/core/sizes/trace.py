@@ -1,6 +1,6 @@
 """The record of what planning computed from open sizes, and of the guards that it relied on."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -89,6 +89,14 @@ class SizeTrace:
         middle = typical_size(value)
         probes = Probes(_SIDE.low + 64 * self.symbols, middle, _SIDE.high)
         return self.counter(value, probes, middle // 2, 2 * middle - 1)
+
+    @contextmanager
+    def narrow_symbols(self, values: Sequence[int]) -> Iterator[list[Any]]:
+        """A `narrow_symbol` for each value. The trace is closed afterwards."""
+        try:
+            yield [*map(self.narrow_symbol, values)]
+        finally:
+            self.close()
 
     def counter(self, value: int, probes: Probes, least: int, most: int = UNBOUNDED) -> Any:
         """The next symbol, which stays within these bounds."""

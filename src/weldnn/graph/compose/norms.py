@@ -8,7 +8,16 @@ import numpy as np
 from weldnn.core.conv import broadcasts_to
 from weldnn.core.dtype import FLOAT32
 from weldnn.core.errors import ArgumentError
-from weldnn.core.expression import Operand, applied, call, multiply, multiply_add, substitute
+from weldnn.core.expression import (
+    Operand,
+    applied,
+    call,
+    divide,
+    multiply,
+    multiply_add,
+    substitute,
+    subtract,
+)
 from weldnn.core.sizes.symbolic import is_open, same_shape
 from weldnn.core.window import whole_number
 from weldnn.graph.compose.basics import SQUARE, Basics, axes_from
@@ -25,6 +34,7 @@ _FEWEST_CHANNELS = 4  # likewise
 _A, _B, _C, _D = map(Operand, range(4))
 _DISTANCE = call("subtract", 2)
 _SQUARED_DISTANCE = substitute(SQUARE, [_DISTANCE])
+_UNBIASING = divide(multiply(_A, _B), subtract(_B, 1.0))
 _WEIGHTED_SUM = multiply_add(_A, _B, multiply(_C, _D))
 
 
@@ -54,9 +64,17 @@ class Norms(Basics):
         statistics = self.outputs_of(exchange, *statistics) if exchange else statistics
         return [self.add(Normalize(epsilon), x, scale, shift, *statistics[:2]), *statistics]
 
-    def moving_average(self, old: Value, new: Value, old_share: float, new_share: float) -> Value:
+    def moving_average(
+        self, old: Value, new: Value, old_share: float, new_share: Value | float
+    ) -> Value:
         """The next value of a running statistic."""
         return self.formula(_WEIGHTED_SUM, new, new_share, old, old_share)
+
+    def unbiasing(self, factor: float, count: int) -> Value | float:
+        """`factor * count / (count - 1)`, which is a tensor if the count is open."""
+        if not is_open(count):
+            return factor * count / (count - 1)
+        return self.formula(_UNBIASING, factor, count)
 
     def moments(self, x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
         """The mean and the biased variance, which is taken around the mean."""

@@ -137,11 +137,11 @@ class Resize(Resampling):
         factors = tuple(map(operator.floordiv, map(typical, self.shape), map(typical, x)))
         if is_open([x, self.shape]):
             is_whole = all(map(always_equal, self.shape, map(operator.mul, x, factors)))
-            if (
-                not is_whole
-                or (self.scales or factors) != factors
-                or self.coordinates not in _SAME_AT_EVERY_SIZE
-            ):
+            are_exact = all(factor.bit_count() == 1 for factor in factors)  # as reciprocals
+            is_same = self.coordinates in _SAME_AT_EVERY_SIZE or (
+                self.coordinates.startswith("pytorch_nearest") and are_exact
+            )
+            if not (is_whole and is_same) or (self.scales or factors) != factors:
                 return None
             small = tuple(3 if is_open(size) else size for size in x)
             example = replace(self, shape=tuple(map(operator.mul, small, factors)))

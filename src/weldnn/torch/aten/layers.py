@@ -59,7 +59,7 @@ def _batch_norm(g: Composer, x: Value, scale: Value, shift: Value, *rest: Any) -
     y, mean, variance = g.training_norm(x, scale, shift, epsilon)
     count = math.prod(x.shape) // x.shape[1]
     require(count > 1, "statistics of one value")
-    shares = (mean, momentum), (variance, momentum * count / (count - 1))
+    shares = (mean, momentum), (variance, g.unbiasing(momentum, count))
     updated = [
         g.moving_average(old, new, 1 - momentum, share)
         for old, (new, share) in zip(running, shares, strict=False)
@@ -115,9 +115,14 @@ def _resize(
     require(all(factors) and len(factors) in {0, len(sizes)}, "factors for some axes")
     # PyTorch's kernels differ on whether such a size overrides its factor.
     axes = zip(x.shape[2:], sizes, factors, strict=False)
-    rounded = any(new in {n, 2 * n} and new != n * factor for n, new, factor in axes)
+    rounded = any(new in (n, 2 * n) and new != n * _plain(factor) for n, new, factor in axes)
     require(not rounded, "factors that round to 1 or 2")
     return g.resize(x, sizes, kind, coordinates, factors)
+
+
+def _plain(factor: float) -> float:
+    """A whole factor as an int, whose product with an open size pins nothing."""
+    return int(factor) if factor == int(factor) else factor
 
 
 def _interpolate(
