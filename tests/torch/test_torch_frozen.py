@@ -56,7 +56,7 @@ def test_neither_kept_losses_nor_many_shapes_pile_up_packed_weights(monkeypatch)
         return packed
 
     monkeypatch.setattr(LatestSnapshot, "_prepare", spy)
-    fast, losses = compiled(adapter(), dynamic=True), []
+    fast, losses = compiled(adapter(), dynamic=False), []
     for side in range(8, 13):
         losses.append(fast(torch.randn(2, 3, side, 17)).square().mean())
         losses[-1].backward()

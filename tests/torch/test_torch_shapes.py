@@ -141,7 +141,7 @@ def test_one_shape_keeps_its_exact_plan(made):
 
 
 def test_each_class_of_sizes_has_a_plan(made):
-    later = [(9, 12, 12), (15, 9, 16), (3, 30, 8), (4, 41, 27)]
+    later = [(9, 12, 12), (20, 9, 16), (3, 30, 8), (4, 41, 27)]
     assert later_counts(classifier(), later, made) == {"Partition": 2, "load_graph": 2}
 
 
@@ -163,6 +163,27 @@ def test_passes_at_several_sizes_wait_for_one_backward_pass(made):
 
     play(script, nn.Sequential(nn.Tanh(), classifier()), dynamic=True)
     assert made["load_graph"] == 1
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("pool", [nn.MaxPool1d(2), nn.MaxPool1d(3, 2, 1, 2, ceil_mode=True)])
+def test_a_max_pool_of_signals_fixes_no_size(pool, made):
+    play(steps([*WARM_UP, *LATER]), Of(lambda x, a: pool(a(x).flatten(2)), conv()))
+    assert made["load_graph"] == 2
+
+
+def test_a_size_that_dynamo_fixes_is_reported_once():
+    module = Of(lambda x, a: sum(a(x)[i] for i in range(x.shape[0])), conv())
+    with pytest.warns(RuntimeWarning, match="fixes a size.*for i in range") as caught:
+        explanation = play(steps(WARM_UP), module)
+    assert len(caught) == 1
+    assert str(caught[0].message) in str(explanation)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_layers_of_other_widths_are_no_fixed_size():
+    for channels in 3, 5, 7:
+        compiled(Of(lambda x, a: a(x), conv(channels)))(torch.randn(2, channels, 8, 8))
 
 
 def test_explain_says_what_pins_a_size():

@@ -15,6 +15,7 @@ from torch import Tensor, fx
 
 from weldnn.core.concurrency.lru import LruCache
 from weldnn.torch import private
+from weldnn.torch.capturing import report_fixed_sizes
 from weldnn.torch.checkpointing import run_checkpointed
 from weldnn.torch.forms import kind_of, numbers_of
 from weldnn.torch.options import Options, parse_options
@@ -40,6 +41,7 @@ def compile_graph(
     mode: str | None = None,
 ) -> Callable[..., Any]:
     """What `torch.compile(..., backend="weldnn")` calls. Every `mode` gives the same kernels."""
+    report_fixed_sizes(graph)
     return _cut(graph, parse_options(options or {}), _why_as_written)
 
 

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
-from functools import reduce, wraps
+from functools import partial, reduce, wraps
 from typing import Any
 
 import sympy
@@ -24,14 +24,15 @@ try:
         _top_saved_tensors_default_hooks,
     )
     from torch._C._dynamo.guards import TensorGuards
-    from torch._dynamo import config, convert_frame, register_backend
+    from torch._dynamo import config, convert_frame, register_backend, utils
     from torch._dynamo.eval_frame import innermost_backend
     from torch._dynamo.exc import Unsupported
     from torch._dynamo.source import LocalSource
     from torch._dynamo.utils import graph_break_reasons
+    from torch._guards import CompileContext
     from torch._higher_order_ops.wrap import tag_activation_checkpoint
     from torch._ops import HigherOrderOperator
-    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
     from torch.autograd import forward_ad
     from torch.distributed import distributed_c10d
     from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
@@ -43,7 +44,7 @@ try:
     from torch.utils._sympy.printers import PythonPrinter
 
     resolve_process_group: Any = distributed_c10d._resolve_process_group  # type: ignore[attr-defined]
-    _convert_frame = convert_frame._compile
+    _convert_frame, _run_node = convert_frame._compile, utils.run_node
     is_unstored_zero = Tensor._is_zerotensor
     _ = forward_ad._current_level, torch.ops.aten.add.Tensor._schema, Tensor._version
 except (ImportError, AttributeError) as error:
@@ -130,6 +131,50 @@ def breaking_at_calls_of(*recurrent: type[torch.nn.Module]) -> Iterator[None]:
     finally:
         for forward in marked:
             vars(forward).pop("_torchdynamo_disable", None)
+
+
+@contextmanager
+def running_nodes_by(
+    run: Callable[[Callable[[], Any], torch.fx.Node, Any, Any], Any],
+) -> Iterator[None]:
+    """Have Dynamo get each node's result from `run(its usual way, node, args, kwargs)`."""
+
+    def run_node(tracer: Any, node: torch.fx.Node, args: Any, kwargs: Any, module: Any) -> Any:
+        return run(partial(_run_node, tracer, node, args, kwargs, module), node, args, kwargs)
+
+    earlier = utils.run_node
+    try:
+        utils.run_node = run_node  # Dynamo converts one frame at a time
+        yield
+    finally:
+        utils.run_node = earlier
+
+
+def is_plain_fake(x: Tensor) -> bool:
+    """Whether it is a dense fake tensor, none of whose sizes depends on data."""
+    if type(x) is not FakeTensor or x.layout != torch.strided or is_transformed():
+        return False
+    return all(type(n) is int or n.node.has_hint() for n in (*x.shape, *x.stride()))  # type: ignore[attr-defined]
+
+
+def frame_number() -> int | None:
+    """That of the function that Dynamo is converting, which all its graphs share."""
+    current = CompileContext.current_compile_id()
+    return current.frame_id if current else None
+
+
+def is_module_input(placeholder: torch.fx.Node) -> bool:
+    """Whether this input of Dynamo's graph is a module's parameter or buffer."""
+    argument = placeholder.meta.get("grapharg")
+    return bool(argument) and belongs_to_module(argument.example)
+
+
+def place_that_fixed(size: Any) -> str | None:
+    """The user's line at which a symbol became a number, or None if it never was one."""
+    if not isinstance(size, torch.SymInt):
+        return None
+    place = size.node.shape_env.replacements_slocs.get(size.node._expr)
+    return place and (place.maybe_user_loc or str(place))  # type: ignore[no-any-return]
 
 
 def is_disabled(function: object) -> bool:

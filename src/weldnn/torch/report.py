@@ -44,6 +44,23 @@ skipped_frames: list[SkippedFrame] = []
 """All since `torch.compiler.reset`. Their calls never reach the backend, so none is recorded."""
 
 
+class FixedSize(NamedTuple):
+    """A size that changes, but that Dynamo could not keep open."""
+
+    place: str
+
+    def __str__(self) -> str:
+        return (
+            f"Dynamo fixes a size that changes, at {self.place}. It captures the model again for "
+            "each new size, and after eight leaves them to PyTorch. Avoid loops and Python numbers "
+            "that follow from the size there, or pad the inputs to a few sizes."
+        )
+
+
+fixed_sizes: list[FixedSize] = []
+"""All since `torch.compiler.reset`."""
+
+
 class Explanation:
     """`str` gives every kernel with what was fused into it, and then the fallbacks."""
 
@@ -77,7 +94,7 @@ class Explanation:
         parts = [f"On weldnn:\n{_explained(program)}" for program in self._programs.values()]
         parts += ["\n".join([*self._pins][:_NAMES_SHOWN])] if self._pins else []
         parts += ["\n".join(["In PyTorch:", *lines])] if lines else []
-        parts += map(str, self.skipped)
+        parts += map(str, [*self.skipped, *fixed_sizes])
         return "\n\n".join(parts) or "Nothing that the weldnn backend compiled was called."
 
 

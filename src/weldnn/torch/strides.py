@@ -12,14 +12,16 @@ import torch
 from torch import Tensor, fx
 
 from weldnn.core.arrays import Shape
-from weldnn.runtime.regions import strides_in_order
+from weldnn.runtime.regions import dense_strides, strides_in_order
 from weldnn.torch import private
 from weldnn.torch.forms import DTYPES, Form, Sizes
 from weldnn.torch.symbols import dense_order
 
 aten = torch.ops.aten
 _NOT_ASKED = {torch.Tag.pointwise, torch.Tag.nondeterministic_seeded}
+_CONVOLUTION, _IN_PLACE_NORM = aten.convolution.default, aten._native_batch_norm_legit.default
 _BATCH_NORMS = {
+    _IN_PLACE_NORM: (1, 1),
     aten._native_batch_norm_legit_functional.default: (1, 1, 1, 1),
     aten._native_batch_norm_legit_no_training.default: (0, 0),
 }
@@ -39,11 +41,10 @@ def run_with_eager_strides(node: fx.Node, args: Any, kwargs: Any, answers: Answe
     """Runs the node's operator on fake tensors."""
     op: Any = node.target
     operands = [x for x in private.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
-    is_usual = all(map(_is_usual, operands))
-    if is_usual and (results := _known_results(op, operands, args)) is not None:
+    if (results := known_results(op, args)) is not None:
         return results
     results = op(*args, **kwargs)
-    if is_usual or not _may_ask(op, operands):
+    if all(map(_is_usual, operands)) or not _may_ask(op, operands):
         return results
     question = node.meta["question"] = fx.node.map_aggregate((op, args, kwargs), _as_form)
     strides = _ask(fx.node.map_aggregate(question, _at_hand), answers)
@@ -89,13 +90,20 @@ def _are_ordinary(operands: Sequence[Tensor]) -> bool:
     )
 
 
-def _known_results(op: Any, operands: Sequence[Tensor], args: Any) -> Any:
-    """Fake tensors would spell out these operators' arithmetic, which is most of a trace's time."""
-    is_known = op in _BATCH_NORMS or op in _ACTIVATIONS or op in _RESIZES
-    if not (is_known and _are_ordinary(operands)):
+def known_results(op: Any, args: Any) -> Any:
+    """A common operator's results on fake tensors, or None if PyTorch has to work them out.
+
+    It would spell out their arithmetic, which is most of a trace's time.
+    """
+    if not (op in _BATCH_NORMS or op in _ACTIVATIONS or op in _RESIZES or op is _CONVOLUTION):
+        return None
+    operands = [x for x in args if isinstance(x, Tensor)]
+    if not (_are_ordinary(operands) and all(map(_is_usual, operands))):
         return None
     x = operands[0]
-    if private.written_arguments(op):
+    if op is _CONVOLUTION:
+        return _convolved(*args)
+    if op in _ACTIVATIONS and private.written_arguments(op):
         return x
     if op not in _BATCH_NORMS and 1 in x.shape[1:]:  # they differ in the strides of such axes
         return None
@@ -108,7 +116,37 @@ def _known_results(op: Any, operands: Sequence[Tensor], args: Any) -> Any:
     y = torch.empty_like(x, memory_format=layout)
     if op in _ACTIVATIONS:
         return y
-    return y, *(operands[-1].new_empty(x.shape[1] * count) for count in _BATCH_NORMS[op])
+    is_frozen = op is _IN_PLACE_NORM and not args[5]
+    counts = (0, 0) if is_frozen else _BATCH_NORMS[op]
+    return y, *(operands[-1].new_empty(x.shape[1] * count) for count in counts)
+
+
+def _convolved(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor | None:
+    """Row-major operands give a row-major result, whichever kernel their sizes would choose."""
+    (*geometry, transposed, _, groups), rank = settings, x.ndim - 2
+    is_plain = not transposed and weight.ndim == x.ndim > 2 and x.dtype == weight.dtype
+    if not (is_plain and _is_row_major(x) and _is_row_major(weight)):
+        return None
+    stride, padding, dilation = ([*each] * (rank if len(each) == 1 else 1) for each in geometry)
+    outputs, inputs, *kernel = weight.shape
+    counts = groups, outputs, inputs, *kernel, *stride, *dilation, *(cells + 1 for cells in padding)
+    if not len(stride) == len(padding) == len(dilation) == rank or any(n < 1 for n in counts):
+        return None
+    if outputs % groups or x.shape[1] != inputs * groups:
+        return None
+    if bias is not None and (bias.shape, bias.dtype) != ((outputs,), x.dtype):
+        return None
+    axes = zip(x.shape[2:], kernel, padding, dilation, strict=True)
+    slacks = [n + 2 * p - d * (k - 1) - 1 for n, k, p, d in axes]
+    if any(n < 1 for n in x.shape) or any(slack < 0 for slack in slacks):
+        return None
+    size = [slack // step + 1 for slack, step in zip(slacks, stride, strict=True)]
+    return torch.empty((x.shape[0], outputs, *size), dtype=x.dtype, device=x.device)
+
+
+def _is_row_major(x: Tensor) -> bool:
+    """Axes of size 1 count too, since PyTorch tells channels-last by them."""
+    return _all_at_hand(x.stride()) == dense_strides(_all_at_hand(x.shape)) and x.is_contiguous()
 
 
 def _as_form(x: Any) -> Any:

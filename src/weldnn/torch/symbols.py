@@ -157,7 +157,25 @@ def _scaled(size: Any, factor: float) -> Any:
     return torch.sym_int(size * factor)  # type: ignore[no-untyped-call]
 
 
-STAND_INS = {torch.nn.functional.interpolate: _interpolate}
+def _max_pool1d(
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    settings = kernel_size, () if stride is None else stride, padding, dilation, ceil_mode
+    results = torch.max_pool1d_with_indices(input, *settings)
+    return results if return_indices else results[0]
+
+
+OPEN_SIZE_FORMS: dict[Any, Callable[..., Any]] = dict.fromkeys(
+    [torch.max_pool1d, torch.nn.functional.max_pool1d], _max_pool1d
+)
+"""For functions that fix a size, their equivalents that do not. Dynamo is given these too."""
+STAND_INS = {torch.nn.functional.interpolate: _interpolate, **OPEN_SIZE_FORMS}
 """For functions that refuse symbols. One that differs fails the comparison with a plain trace."""
 
 

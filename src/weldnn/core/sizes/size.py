@@ -190,6 +190,10 @@ def _arithmetic(
     return apply, lambda a, b: apply(b, a)
 
 
+def _pinned_arithmetic(function: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
+    return lambda a, b: function(int(a), b), lambda a, b: function(b, int(a))
+
+
 def _is_less(a: Any, b: Any) -> bool:
     a, b = settled(a), settled(b)
     if type(a) not in _WHOLE or type(b) not in _WHOLE:
@@ -251,6 +255,7 @@ class Size:
     __mul__, __rmul__ = _arithmetic(operator.mul, _multiply)
     __floordiv__, __rfloordiv__ = _arithmetic(operator.floordiv, _divide)
     __mod__, __rmod__ = _arithmetic(operator.mod, _modulo)
+    __pow__, __rpow__ = _pinned_arithmetic(operator.pow)
     __lt__ = _is_less
 
     def __gt__(self, other: Any) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from weldnn.core.activation import Activation
 from weldnn.core.arrays import Array, Shape
 from weldnn.core.concurrency.lru import WeakCache
-from weldnn.core.dtype import FLOAT32, DType
+from weldnn.core.dtype import FLOAT32, INT64, DType
 from weldnn.core.errors import ArgumentError
 from weldnn.core.expression import Expression, Operand, call, cast, multiply
 from weldnn.core.sizes.symbolic import is_open, same_shape
@@ -49,7 +49,8 @@ class Basics:
     def number(self, number: Any, dtype: DType = FLOAT32) -> Value:
         """A scalar, which may be an open size. It is data, so all numbers share one kernel."""
         if is_open(number):
-            return self.reshape(self.cast(self.add(Numbers((number,))), dtype), ())
+            stored = self.add(Numbers((number,), FLOAT32 if dtype == FLOAT32 else INT64))
+            return self.reshape(self.cast(stored, dtype), ())
         with np.errstate(over="ignore"):
             return shared_constant(np.array(number, dtype))
 

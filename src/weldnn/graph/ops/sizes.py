@@ -15,18 +15,19 @@ from weldnn.kernels.movement.generate import iota_step, store_numbers
 
 @dataclass(frozen=True)
 class Numbers(KernelOp):
-    """A short int64 vector of the given numbers, which may be open sizes."""
+    """A short vector of the given numbers, which may be open sizes."""
 
     numbers: Shape
+    dtype: DType = INT64
 
     def shapes(self) -> Sequence[Shape]:
         return [(len(self.numbers),)]
 
     def dtypes(self) -> Sequence[DType]:
-        return [INT64]
+        return [self.dtype]
 
     def evaluate(self) -> Sequence[Array]:
-        return [derived(np.array, self.numbers, np.int64)]
+        return [derived(np.array, self.numbers, self.dtype)]
 
     def lower(self, plan: Lowering, node: Node) -> None:
         plan.emit(node, self.label, [store_numbers(plan.write(node.output, [0]), self.numbers)])

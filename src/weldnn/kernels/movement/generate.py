@@ -10,7 +10,7 @@ _RUN = 4096
 @kernel
 def store_numbers(k: Kernel, dst: View, numbers: tuple[Value, ...]) -> None:
     for position, number in enumerate(numbers):
-        dst[position].store(number)
+        dst[position].store(number.to(dst.element))
 
 
 @kernel
