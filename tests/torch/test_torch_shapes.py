@@ -140,6 +140,24 @@ def test_one_shape_keeps_its_exact_plan(made):
     assert made == {"trace": 1, "Partition": 1, "load_graph": 1}
 
 
+def test_a_shape_keeps_its_plan_once_dynamo_opens_sizes():
+    fast, shapes = compiled(classifier()), [(4, 12, 14), (4, 16, 14), (5, 10, 18)]
+    plans = []
+    for batch, *sides in shapes * 2:
+        with weldnn.torch.explain() as explanation:
+            fast(torch.randn(batch, 3, *sides))
+        plans += (program.plan for program in explanation._programs.values())
+    assert [plan.symbols for plan in plans] == [0, 1, 3] * 2
+
+
+def test_an_outer_checkpoint_at_several_sizes():
+    def script(call, module, images):
+        inputs = [torch.randn(n, 3, h, w).to(images().dtype) for n, h, w in WARM_UP]
+        sum(checkpoint(call, x, use_reentrant=False).square().mean() for x in inputs).backward()
+
+    play(script, classifier())
+
+
 def test_each_class_of_sizes_has_a_plan(made):
     later = [(9, 12, 12), (20, 9, 16), (3, 30, 8), (4, 41, 27)]
     assert later_counts(classifier(), later, made) == {"Partition": 2, "load_graph": 2}

@@ -41,6 +41,7 @@ def compile_graph(
     mode: str | None = None,
 ) -> Callable[..., Any]:
     """What `torch.compile(..., backend="weldnn")` calls. Every `mode` gives the same kernels."""
+    private.try_graphs_in_order()
     report_fixed_sizes(graph)
     return _cut(graph, parse_options(options or {}), _why_as_written)
 

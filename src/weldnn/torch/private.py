@@ -23,6 +23,7 @@ try:
         _get_current_graph_task_keep_graph,
         _top_saved_tensors_default_hooks,
     )
+    from torch._C._dynamo.eval_frame import _set_lru_cache
     from torch._C._dynamo.guards import TensorGuards
     from torch._dynamo import config, convert_frame, register_backend, utils
     from torch._dynamo.eval_frame import innermost_backend
@@ -148,6 +149,15 @@ def running_nodes_by(
         yield
     finally:
         utils.run_node = earlier
+
+
+def try_graphs_in_order() -> None:
+    """Have Dynamo give a call the earliest graph that takes it, and not the latest to be used.
+
+    A graph with open sizes would otherwise take over the sizes of an exact one, with other bits,
+    even between a checkpoint's two passes. The setting is the process's, so other backends get it.
+    """
+    _set_lru_cache(False)
 
 
 def is_plain_fake(x: Tensor) -> bool:
