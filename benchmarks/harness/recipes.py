@@ -1,5 +1,6 @@
 """Training recipes: each sets up its networks, data and optimizers, and returns one whole step."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,8 @@ from benchmarks.networks import recipes as networks
 
 Step = Callable[[], None]
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+# In about the golden ratio, so that any few steps in a row have short and long batches alike.
+_LENGTHS, _LENGTH_STRIDE = 8000, 4943
 
 
 class Trainer:
@@ -70,6 +73,19 @@ def crnn(trainer: Trainer) -> Step:
     def loss() -> Tensor:
         scores = model(lines).log_softmax(2)
         return functional.ctc_loss(scores, texts, (len(scores),) * batch, (letters,) * batch)
+
+    return trainer.descent(model, loss)
+
+
+def audio(trainer: Trainer) -> Step:
+    """Each batch is padded to its own longest clip, and no length comes twice in 8,000 steps."""
+    batch, width, shortest = (2, 8, 2000) if trainer.is_small else (16, 128, 12000)
+    model = trainer.module(networks.waveform_classifier(width, classes=10))
+    clips, labels = torch.randn(batch, 1, shortest + _LENGTHS), torch.randint(10, (batch,))
+    lengths = (shortest + step * _LENGTH_STRIDE % _LENGTHS for step in itertools.count())
+
+    def loss() -> Tensor:
+        return functional.cross_entropy(model(clips[..., : next(lengths)].clone()), labels)
 
     return trainer.descent(model, loss)
 
@@ -139,7 +155,7 @@ def dqn(trainer: Trainer) -> Step:
     return trainer.descent(online, loss)
 
 
-RECIPES = {recipe.__name__: recipe for recipe in (crnn, unet3d, diffusion, dcgan, dqn)}
+RECIPES = {recipe.__name__: recipe for recipe in (audio, crnn, unet3d, diffusion, dcgan, dqn)}
 
 
 def prepared(engine: str, name: str) -> Callable[[], list[Any]]:

@@ -34,6 +34,21 @@ class CRNN(nn.Module):
         return self.head(states)
 
 
+def waveform_classifier(width: int, classes: int) -> nn.Module:
+    """M5 of Dai et al., "Very Deep Convolutional Neural Networks for Raw Waveforms" (2017)."""
+    layers, before = nn.Sequential(), 1
+    for channels, kernel, stride in (
+        (width, 80, 4),
+        (width, 3, 1),
+        (2 * width, 3, 1),
+        (4 * width, 3, 1),
+    ):
+        layers.extend([nn.Conv1d(before, channels, kernel, stride), nn.BatchNorm1d(channels)])
+        layers.extend([nn.ReLU(), nn.MaxPool1d(4)])
+        before = channels
+    return layers.extend([nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(before, classes)])
+
+
 def _double_conv3d(inputs: int, outputs: int) -> nn.Sequential:
     layers = nn.Sequential()
     for before in inputs, outputs:

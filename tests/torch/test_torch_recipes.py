@@ -12,7 +12,7 @@ from benchmarks.harness.pytorch import PLAIN_EAGER
 from benchmarks.harness.recipes import RECIPES, Trainer
 from benchmarks.recipes import checked_gradients
 
-PLANS = {"crnn": 2, "unet3d": 1, "diffusion": 1, "dcgan": 3, "dqn": 2}
+PLANS = {"audio": 1, "crnn": 2, "unet3d": 1, "diffusion": 1, "dcgan": 3, "dqn": 2}
 """Nothing but an LSTM cuts a network. One that is called in two ways has two plans."""
 
 
