@@ -172,7 +172,7 @@ def _identity(slot: Slot) -> tuple:
 
 def _span(program: Program, slot: Slot) -> int:
     """In bytes, from its first element to past its last."""
-    axes = zip(program._sized(slot.shape), program._sized(slot.strides), strict=True)
+    axes = zip(program.sized(slot.shape), program.sized(slot.strides), strict=True)
     last = sum((size - 1) * stride for size, stride in axes)
     return (last + 1) * slot.dtype.itemsize
 

@@ -43,7 +43,7 @@ _LAYERS = {
 }
 
 
-class _Shortcuts(private.TorchDispatchMode):
+class _Shortcuts(private.TorchDispatchMode):  # type: ignore[no-untyped-call]
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         results = known_results(op, args)
         return op(*args, **kwargs or {}) if results is None else results

@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from functools import partial, reduce, wraps
 from typing import Any
 
-import sympy
+import sympy  # type: ignore[import-untyped]
 import torch
 from torch import Tensor
 
@@ -23,7 +23,7 @@ try:
         _get_current_graph_task_keep_graph,
         _top_saved_tensors_default_hooks,
     )
-    from torch._C._dynamo.eval_frame import _set_lru_cache
+    from torch._C._dynamo.eval_frame import _set_lru_cache  # type: ignore[attr-defined]
     from torch._C._dynamo.guards import TensorGuards
     from torch._dynamo import config, convert_frame, register_backend, utils
     from torch._dynamo.eval_frame import innermost_backend
@@ -140,8 +140,8 @@ def running_nodes_by(
 ) -> Iterator[None]:
     """Have Dynamo get each node's result from `run(its usual way, node, args, kwargs)`."""
 
-    def run_node(tracer: Any, node: torch.fx.Node, args: Any, kwargs: Any, module: Any) -> Any:
-        return run(partial(_run_node, tracer, node, args, kwargs, module), node, args, kwargs)
+    def run_node(tracer: Any, node: torch.fx.Node, args: Any, kwargs: Any, nnmodule: Any) -> Any:
+        return run(partial(_run_node, tracer, node, args, kwargs, nnmodule), node, args, kwargs)
 
     earlier = utils.run_node
     try:
@@ -164,7 +164,8 @@ def is_plain_fake(x: Tensor) -> bool:
     """Whether it is a dense fake tensor, none of whose sizes depends on data."""
     if type(x) is not FakeTensor or x.layout != torch.strided or is_transformed():
         return False
-    return all(type(n) is int or n.node.has_hint() for n in (*x.shape, *x.stride()))  # type: ignore[attr-defined]
+    numbers: Any = *x.shape, *x.stride()
+    return all(type(n) is int or n.node.has_hint() for n in numbers)
 
 
 def frame_number() -> int | None:
@@ -176,7 +177,7 @@ def frame_number() -> int | None:
 def is_module_input(placeholder: torch.fx.Node) -> bool:
     """Whether this input of Dynamo's graph is a module's parameter or buffer."""
     argument = placeholder.meta.get("grapharg")
-    return bool(argument) and belongs_to_module(argument.example)
+    return argument is not None and belongs_to_module(argument.example)
 
 
 def place_that_fixed(size: Any) -> str | None:
@@ -184,7 +185,7 @@ def place_that_fixed(size: Any) -> str | None:
     if not isinstance(size, torch.SymInt):
         return None
     place = size.node.shape_env.replacements_slocs.get(size.node._expr)
-    return place and (place.maybe_user_loc or str(place))  # type: ignore[no-any-return]
+    return place and (place.maybe_user_loc or str(place))
 
 
 def is_disabled(function: object) -> bool:

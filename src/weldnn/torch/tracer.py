@@ -64,8 +64,8 @@ class Tracer:
         may_generalize = (
             len(self._generals) < _MOST_GENERAL_TRACES and self._failures < _MOST_FAILURES
         )
-        general = self._generalize(key, arguments, exact) if may_generalize else None
-        return general or Traced(exact, Sizes(), Partitions(exact), [_REFUSES_SYMBOLS])
+        found = self._generalize(key, arguments, exact) if may_generalize else None
+        return found or Traced(exact, Sizes(), Partitions(exact), [_REFUSES_SYMBOLS])
 
     def _generalize(self, key: Hashable, arguments: Sequence[Any], exact: Trace) -> Traced | None:
         """Some of PyTorch's functions refuse symbols, or take another way with them."""
