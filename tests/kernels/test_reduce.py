@@ -7,7 +7,7 @@ from support import assert_close, signed
 
 from weldnn import ArgumentError
 from weldnn.core.expression import call
-from weldnn.graph.ops.reduce import Reduce
+from weldnn.graph.ops.reduce import Extremes, Reduce
 from weldnn.graph.ops.softmax import Softmax
 
 rng = np.random.default_rng(0)
@@ -105,3 +105,12 @@ def test_other_types_are_reduced_exactly(function, dtype):
         op = Reduce(function, axes)
         for found in run(op, x), op.evaluate(x)[0]:
             np.testing.assert_array_equal(found, expected.astype(dtype), strict=True)
+
+
+@pytest.mark.parametrize("shape", [(1,), (3, 37), (5, 70, 61)])
+def test_extremes_count_zero_and_keep_nan(target, shape):
+    x = laid_out(signed(rng, *shape), rng.permutation(len(shape)))
+    for tensor in x, abs(x) + 1, -abs(x) - 1:
+        check(Extremes(), tensor)
+    x.flat[-1] = np.nan
+    check(Extremes(), x)

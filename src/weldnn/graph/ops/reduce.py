@@ -15,9 +15,12 @@ from weldnn.core.stored.derivations import derived
 from weldnn.graph.ir import Node
 from weldnn.graph.lowering import KernelOp, Lowering
 from weldnn.graph.ops.elementwise import aligned, leading_order
-from weldnn.graph.ops.movement import broadcast_shape
+from weldnn.graph.ops.movement import broadcast_shape, order_like
 from weldnn.kernels.reduce.axes import reduce_steps, reducer_for
+from weldnn.kernels.reduce.extremes import extremes_steps
 from weldnn.reference.elementwise import evaluate, result_type
+from weldnn.runtime import temporary
+from weldnn.runtime.regions import viewed
 
 _FUNCTIONS: dict[str, np.ufunc] = {
     "sum": np.add,
@@ -77,3 +80,23 @@ class Reduce(KernelOp):
         dst = plan.write(node.output, sorted(order, key=lambda a: node.output.shape[a] > 1))
         steps = reduce_steps(self.function, self.expression, operands, dst.transpose(*order))
         plan.emit(node, self.label, steps, flops=math.prod(shape))
+
+
+@dataclass(frozen=True)
+class Extremes(KernelOp):
+    """The least and the greatest of a tensor's elements and zero. Only the greatest keeps NaN."""
+
+    def shapes(self, x: Shape) -> Sequence[Shape]:
+        return [(), ()]
+
+    def evaluate(self, x: Array) -> Sequence[Array]:
+        return [np.asarray(f.reduce(x, axis=None, initial=0)) for f in (np.fmin, np.maximum)]
+
+    def lower(self, plan: Lowering, node: Node) -> None:
+        (x,), both = node.operands, temporary([2], node.output.dtype)
+        order = order_like(plan.read(x))
+        src = plan.read_as(x, order, dense=True).transpose(*order)
+        for position, value in enumerate(node.outputs):
+            plan.bind(value, both[position])
+        steps = extremes_steps(viewed(src, src.size), both)
+        plan.emit(node, self.label, steps, flops=2 * src.size)

@@ -33,6 +33,7 @@ from weldnn.graph.ops.quantized.codes import (
     quantizing,
 )
 from weldnn.graph.ops.quantized.conv import ConvWithZeroPoints
+from weldnn.graph.ops.reduce import Extremes
 from weldnn.onnx.operators.registry import Declined, Scope, Typed, translates
 from weldnn.onnx.operators.windows import WindowAttributes, conv_window
 
@@ -135,13 +136,7 @@ def _dequantize(g: Scope, x: Value, scale: Value, zero: Value) -> Value:
 @translates("DynamicQuantizeLinear")
 def dynamic_quantize_linear(g: Scope, x: Value) -> list[Value]:
     """A tensor of zeros gets the scale 1, as in ONNX Runtime."""
-    axes = range(len(x.shape))
-    low, high = (
-        g.reduce(name, axes, x, of=applied(f"{name}imum", _X, 0.0), keepdims=False)
-        if 0 not in x.shape
-        else g.number(0)
-        for name in ("min", "max")
-    )
+    low, high = [g.number(0)] * 2 if 0 in x.shape else g.outputs_of(Extremes(), x)
     span = applied(cast(FLOAT32), subtract(_Y, _X))
     scale = g.formula(where_positive(span, divide(span, 255.0), 1.0), low, high)
     steps = applied(cast(FLOAT32), divide(negative(_X), _Y))
