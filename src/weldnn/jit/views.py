@@ -125,7 +125,8 @@ class View:
             raise TypeError(f"cannot store {value.type!r} in a view of {self.element!r}")
         if count is None or (isinstance(count, int) and count >= value.type.lanes):
             current().do(f"store {value}, {self.pointer}, align 1")
-        elif isinstance(count, int) and not current().target.masks_stores:
+        elif isinstance(count, int) and (count == 1 or not current().target.masks_stores):
+            # Under a mask of one lane, LLVM stores a narrowed element at the width that it had.
             self.store(shuffle(value, range(count)))
         else:
             mask = first_lanes(count, value.type.lanes)
