@@ -31,6 +31,8 @@ PROBLEMS = [
     "conv x=1x300x15x15 weight=216x300x1x1 bias add activation=relu",  # chunks and short runs
     "conv x=2x80x9x8 weight=288x40x3x3 stride=2 padding=1 groups=2 bias",  # a narrow last strip
     "conv x=1x520 weight=64x520",
+    "conv x=1x40x7x37 weight=128x40x1x1 bias add",  # pairs of pixels on a fine map, and an odd one
+    "conv x=1x96x3x5 weight=160x96x3x3 padding=1",  # strips narrowed for the threads
     GRADIENT,
     "conv_backward_weight x=2x80x13x15 weight=600x40x3x3 stride=2 padding=1 groups=2",
 ]
@@ -99,8 +101,8 @@ def test_the_bits_are_the_same_at_any_density_and_thread_count(isa, text, set_th
         y, skipped = compare(text, isa, arrays, threads)
         graph = planned(text, isa, threads)[0]
         assert_close(y, graph.evaluate(*arrays)[graph.outputs[0]])
-        if density < 0.4:
-            assert skipped > 0.5
+        if density < 0.3:
+            assert skipped > 0.4  # a pair of pixels skips only the zeros that both have
         if density > 0.9 and "padding" not in text:
             assert skipped == 0
 
@@ -141,7 +143,7 @@ def test_inputs_that_are_not_finite_are_not_skipped(isa):
     y, skipped = compare(PLAIN, isa, [x, weight])
     assert np.isnan(y[0, :, 1, 1]).all()
     assert np.isinf(y[1, :, 4, 6]).all()
-    assert skipped > 0.7
+    assert skipped > 0.6
 
 
 @pytest.mark.parametrize("scale", [1e-20, 1e-30, 1e-42])

@@ -50,6 +50,7 @@ def host_targets() -> dict[str, Target]:
                 fma_rate=1 if name == halved else 2,
                 has_quick_bfloat16=not is_intel,
                 widens_beside_fma="sse4a" in features,
+                cold_bytes=Costs().cold_bytes + ("sse4a" in features),  # AMD's cores stream faster
             ),
         )
         for name in [*names, "generic"]

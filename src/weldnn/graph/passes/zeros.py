@@ -10,6 +10,7 @@ from statistics import fmean
 
 from weldnn.core.activation import Activation
 from weldnn.core.expression import Apply, Expression, Operand
+from weldnn.core.sizes.symbolic import typical
 from weldnn.graph.ir import Graph, Node, Value
 from weldnn.graph.ops.conv import ConvInputs, Convolution
 from weldnn.graph.ops.conv_backward import WeightGradient
@@ -24,6 +25,8 @@ from weldnn.graph.passes.rewrite import rewrite
 _AFTER_RELU = 0.4
 _AFTER_RESIDUAL = 0.6  # the addend of such a ReLU is seldom negative
 _AFTER_POOLING = 0.7
+_WIDE = 512  # channels. So many detect rarer features once they are trained.
+_OF_WIDE = 0.5
 
 
 def expect_zeros(graph: Graph) -> Graph:
@@ -45,7 +48,8 @@ def _density(node: Node, known: Mapping[Value, float]) -> float:
     """The expected share of the node's result that is not zero."""
     op, operands = node.op, [known.get(value, 1.0) for value in node.operands]
     if isinstance(op, Convolution) and _rectifies(op.activation):
-        return _AFTER_RESIDUAL if ConvInputs.of(node).add else _AFTER_RELU
+        density = _AFTER_RESIDUAL if ConvInputs.of(node).add else _AFTER_RELU
+        return density * _OF_WIDE if typical(node.output.shape[1]) >= _WIDE else density
     if isinstance(op, Normalize) and _rectifies(op.activation):
         return _AFTER_RESIDUAL if any(node.inputs[5:]) else _AFTER_RELU
     if isinstance(op, Elementwise):

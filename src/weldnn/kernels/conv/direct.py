@@ -16,7 +16,13 @@ from weldnn.kernels.gemm.blocking import Zeros, product_step
 from weldnn.kernels.gemm.dot import FMA, WIDENING_FMA, fitting_dots
 from weldnn.kernels.gemm.microkernel import Microtile, choose_split_microtile
 from weldnn.kernels.gemm.packing import CheckedPacking, interleaved, panel_packing
-from weldnn.kernels.gemm.skipping import SKIPS_ZEROS, Strips, choose_strips, relative_time
+from weldnn.kernels.gemm.skipping import (
+    SKIPS_ZEROS,
+    Strips,
+    choose_strips,
+    fit_strips,
+    relative_time,
+)
 from weldnn.runtime import Region, Step
 from weldnn.runtime.regions import viewed
 
@@ -59,7 +65,8 @@ class Direct(ImageSchedule):
         terms = problem.group_inputs * problem.window.taps
         each = self.microtile.cycles(problem.group_outputs, terms, self.target)
         if strips := self.strips:
-            each *= min(relative_time(problem.density, strips.panels * self.microtile.vectors), 1)
+            vectors = strips.panels * self.microtile.vectors
+            each *= min(relative_time(problem.density, vectors), 1)
         return max(problem.pixels * problem.groups * each, nbytes / self.target.costs.cold_bytes)
 
     def with_float16_weights(self) -> "Direct | None":
@@ -76,7 +83,8 @@ class Direct(ImageSchedule):
         (packing,), zeros = self.packings, None
         if self.strips and isinstance(packing, CheckedPacking):
             packed, checks = packing.parts(packed)
-            zeros = Zeros(self.strips, checks.broadcast_to((*lead, *checks.shape)))
+            strips = fit_strips(self.strips, self.microtile, problem, self.target)
+            zeros = Zeros(strips, checks.broadcast_to((*lead, *checks.shape)))
         groups, panels, *_, depth, width = packed.shape
 
         images = [by_group(image, groups) for image in (src, *epilogue.images(dst))]

@@ -28,6 +28,7 @@ _UNROLLINGS = 4, 3, 5, 2, 1
 _MOST_BLOCK_TILES = 32
 _ENOUGH_ITEMS = 8  # for each thread, so that a remainder matters little
 _LEAST_SKIPPING_PIXELS = 192  # in a block, since each brings all the weights into L1 anew
+_MOST_PREFETCHES = 4  # for each pixel, panel and stream
 _LEAST_PREFETCHING_PIXELS = 8  # fewer leave many rows of weights unread
 
 
@@ -107,12 +108,15 @@ def _skipping(
 ) -> tuple[Skipping, StripTiling]:
     """The arguments of the form that skips zeros, for a block whose `sums` have this shape."""
     (pixels, width), (weights,) = sums, operands.packed
+    turns = ceil_div(typical(pixels), zeros.strips.pixels)
     stream_bytes = zeros.strips.run * weights.shape[-1] * weights.dtype.itemsize // STREAMS
-    prefetches = 1 if stream_bytes <= CACHE_LINE * typical(pixels) else 2
-    step = min(ceil_div(stream_bytes, prefetches * typical(pixels)), CACHE_LINE)
+    most = _MOST_PREFETCHES * zeros.strips.pixels
+    prefetches = min(ceil_div(stream_bytes, CACHE_LINE * turns), most)
+    step = min(ceil_div(stream_bytes, prefetches * turns), CACHE_LINE)
     prefetches *= typical(pixels) >= _LEAST_PREFETCHING_PIXELS
     widths = Panels(width, (operands.dst.shape[-1] - 1) % width + 1)
-    skipping = Skipping(zeros.checks, scratch(sums, np.float32), step, skip_counter())
+    running = scratch((pixels + zeros.strips.pixels - 1, width), np.float32)
+    skipping = Skipping(zeros.checks, running, step, skip_counter())
     return skipping, StripTiling(zeros.strips, widths, prefetches)
 
 

@@ -2,7 +2,8 @@
 
 One pixel meets a strip of panels, about eight vectors wide. A bit mask marks those of up to 64
 inputs that are not zero, and only their rows of weights are multiplied. The rows of that run stay
-in L1 while a block's pixels pass. See Gong et al., "SparseTrain" (2020).
+in L1 while a block's pixels pass. See Gong et al., "SparseTrain" (2020). Two pixels may also share
+a mask, which then marks the inputs that are not zero in either.
 
 Both forms add the same products in the same order, and so give the same bits, with two provisos:
 
@@ -12,10 +13,15 @@ Both forms add the same products in the same order, and so give the same bits, w
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
+from itertools import pairwise
+from operator import or_
 from typing import NamedTuple
 
+from weldnn.core.conv import ConvProblem
 from weldnn.core.dtype import FLOAT32
 from weldnn.core.integers import ceil_div
+from weldnn.core.sizes.symbolic import typical
 from weldnn.core.target import Target
 from weldnn.jit import F32, I32, I64, Accumulators, Index, Kernel, Value, View, constant, maximum
 from weldnn.jit.system import atomic_add
@@ -27,6 +33,10 @@ SKIPS_ZEROS = ", skips zeros"
 """The end of a schedule's name."""
 _STRIP_VECTORS = 8  # independent sums, enough to hide the latency of two FMA units
 _LEAST_VECTORS = 4  # fewer would wait for each other longer than skipping saves
+_MOST_WAITING_VECTORS = 5  # so few still wait, unless a second pixel doubles the sums
+_ENOUGH_PIXELS = 64  # for a thread, to be worth reading all the weights
+_NARROW_MARGIN = 0.8
+_FINE_MAP = 8  # pixels for each channel
 _RUNS = 64, 32
 _OVERHEAD = 0.15  # of masks and of carrying sums between runs, as a share of the dense form's time
 
@@ -38,6 +48,8 @@ class Strips(NamedTuple):
     """The panels in a strip."""
     run: int
     """The inputs that one mask covers."""
+    pixels: int = 1
+    """Those that share a mask, and so each row of weights that is loaded."""
 
 
 def choose_strips(tile: Microtile, channels: int, depth: int, target: Target) -> Strips | None:
@@ -52,6 +64,30 @@ def choose_strips(tile: Microtile, channels: int, depth: int, target: Target) ->
     return Strips(panels, next((run for run in _RUNS if run <= most), _RUNS[-1]))
 
 
+def fit_strips(strips: Strips, tile: Microtile, problem: ConvProblem, target: Target) -> Strips:
+    """Adapt strips to the threads and to the map. That changes neither the bits nor the packing."""
+    outputs, threads = ceil_div(problem.group_outputs, target.lanes), target.threads
+
+    def busiest(panels: int) -> int:
+        """The most vectors that a thread gets, if threads share out strips of so many panels."""
+        width = panels * tile.vectors
+        count = ceil_div(outputs, width)
+        ends = [min(count * thread // threads * width, outputs) for thread in range(threads + 1)]
+        return max(end - start for start, end in pairwise(ends))
+
+    narrow = ceil_div(_LEAST_VECTORS, tile.vectors)
+    has_few_pixels = typical(problem.pixels) * problem.groups < threads * _ENOUGH_PIXELS
+    if has_few_pixels and busiest(narrow) <= _NARROW_MARGIN * busiest(strips.panels):
+        strips = strips._replace(panels=narrow)
+    vectors, window = min(strips.panels * tile.vectors, outputs), problem.window
+    # In the fine maps of a network's early layers, neighbours have mostly the same zeros.
+    is_fine = window.rank > 0 and typical(window.size[-1]) ** 2 > _FINE_MAP * problem.group_inputs
+    wants_pairs = vectors <= _MOST_WAITING_VECTORS or (is_fine and window.taps == 1)
+    has_room = 3 * vectors + target.reserved <= target.registers
+    is_paired = wants_pairs and has_room and typical(problem.pixels) > 1
+    return strips._replace(pixels=2 if is_paired else 1)
+
+
 def relative_time(density: float, vectors: int) -> float:
     """Skipping's time over the dense form's, if the share `density` of the inputs is not zero.
 
@@ -60,10 +96,12 @@ def relative_time(density: float, vectors: int) -> float:
     return _OVERHEAD + density * (1 + 2 / vectors)
 
 
-def break_even(vectors: int) -> float:
-    """The density below which skipping is quicker."""
+def break_even(vectors: int, pixels: int = 1) -> float:
+    """The share of a mask's bits that are set, below which skipping is quicker."""
     if vectors < _LEAST_VECTORS:
         return 0
+    if pixels > 1:  # they share their loads, which then cost nothing
+        return 1 - _OVERHEAD
     return (1 - _OVERHEAD) / (relative_time(1, vectors) - _OVERHEAD)
 
 
@@ -82,23 +120,27 @@ class FiniteCheck:
         return reduce_lanes(self._largest.value, maximum).bits_as(F32) * 0.0
 
 
-def nonzero_mask(inputs: View, count: int) -> Value:
-    """One bit for each of `count` adjacent inputs, which is set unless it is zero. NaN is not."""
-    return pack_mask(inputs.load(lanes=count).differs(0.0)).to(I64)
+def nonzero_mask(pixels: Sequence[View], count: int) -> Value:
+    """One bit for each of `count` adjacent inputs, which is set unless it is zero in all pixels.
+
+    NaN is not zero.
+    """
+    merged = reduce(or_, (inputs.load(lanes=count).bits_as(I32) for inputs in pixels))
+    return pack_mask(merged.bits_as(F32).differs(0.0)).to(I64)
 
 
 def skipping_microkernel(
     k: Kernel,
-    inputs: View,
+    pixels: Sequence[View],
     mask: Value,
     panels: Sequence[View],
     width: int,
     acc: Accumulators,
     dot: Dot = FMA,
 ) -> None:
-    """Add `inputs[c] * weights[c]` for each bit `c` of `mask`, lowest first.
+    """Add `pixels[p][c] * weights[c]` for each bit `c` of `mask`, lowest first.
 
-    `acc` has one pixel. A row of weights is the rows of the `panels`, [input, width], side by side.
+    A row of weights is the rows of the `panels`, [input, width], side by side.
     """
     left = k.var(mask)
     with k.when(mask.differs(0)), k.repeat() as leave_if:
@@ -107,7 +149,7 @@ def skipping_microkernel(
         rows = [replace(row, pointer=k.opaque(row.pointer)) for row in (p[c] for p in panels)]
         places = [divmod(v * k.lanes, width) for v in range(acc.vectors)]
         weights = [rows[panel][column].load() for panel, column in places]
-        multiply_vectors(k, [inputs[c]], weights, acc, dot)
+        multiply_vectors(k, [inputs[c] for inputs in pixels], weights, acc, dot)
         left.value &= left.value - 1
         leave_if(left.value.equals(0))
 

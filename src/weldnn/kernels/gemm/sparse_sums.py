@@ -65,7 +65,7 @@ class SparseSums(NamedTuple):
                             ahead.advance()
                         low, high = (masks[half, row].scalar().to(I64) for half in range(2))
                         mask, acc = low | high << U32.bits, new_accumulators(k, 1, width)
-                        skipping_microkernel(k, tile[:, row], mask, [vectors], width, acc)
+                        skipping_microkernel(k, [tile[:, row]], mask, [vectors], width, acc)
                         count_skipped(counter, bit_range(0, self.terms) ^ mask, columns)
                         add_to_rows(k, acc, [sums[top + row, column:]], is_first, drops_sign=True)
 

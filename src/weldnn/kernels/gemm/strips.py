@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from weldnn.core.integers import ceil_div, round_up
-from weldnn.jit import Index, Value, View, minimum, select
+from weldnn.core.target import LINE_FLOATS
+from weldnn.jit import Accumulators, Index, Value, View, minimum, select
 from weldnn.kernels.common.prefetch import Streams
 from weldnn.kernels.common.windows import select_view
 from weldnn.kernels.gemm.loops import Chunk, TilePosition
@@ -20,7 +21,9 @@ from weldnn.kernels.gemm.skipping import (
 )
 
 _SAMPLES = 8  # runs of inputs, from which a block's density is estimated
-STREAMS = 4
+_FEW_PIXELS = 64
+_LOADING = 0.12  # the share of the dense form's time that so few wait for a run to reach L1
+STREAMS = 2
 """The parts of a panel's next run that are prefetched side by side."""
 
 
@@ -31,7 +34,7 @@ class StripTiling(NamedTuple):
     widths: Panels
     """The channels in a strip, and in the last one."""
     prefetches: int
-    """For each pixel, panel and stream."""
+    """For each group of pixels, panel and stream."""
 
 
 class Skipping(NamedTuple):
@@ -72,7 +75,7 @@ class Strip:
         self._is_last = self._end.equals(panels)
 
     def sampled_nonzeros(self) -> Value:
-        """How many inputs are not zero in a few runs, spread over pixels, taps and channels."""
+        """The bits that are set in the masks of a few runs, from all over the block."""
         k, block, total = self._k, self._block, self._k.var(0)
         for number in k.loop(_SAMPLES, never_empty=True):
             pixel = block.first + (block.end - block.first) * (2 * number + 1) // (2 * _SAMPLES)
@@ -84,11 +87,14 @@ class Strip:
     def multiply(self, nonzeros: Value) -> None:
         """Compute and store the strip's channels, by the form that suits `sampled_nonzeros`."""
         k, (width, last_width) = self._k, self._tiling.widths
+        pixels = self._tiling.strips.pixels
         limit, last_limit = (
-            int(break_even(ceil_div(channels, k.lanes)) * _SAMPLES * self._run)
+            int(break_even(ceil_div(channels, k.lanes), pixels) * _SAMPLES * self._run)
             for channels in (width, last_width)
         )
-        is_sparse = nonzeros < select(self._is_last, last_limit, limit)
+        has_few_pixels = self._block.end - self._block.first < _FEW_PIXELS
+        loading = select(has_few_pixels, int(_LOADING * _SAMPLES * self._run), 0)
+        is_sparse = nonzeros + loading < select(self._is_last, last_limit, limit)
         for skips in k.branch(is_sparse & self._has_finite_weights()):
             if skips:
                 widths = Panels(width, last_width if last_limit else width)
@@ -116,18 +122,32 @@ class Strip:
                 for pixel, inputs, mask in self._masked_pixels(run):
                     for ahead in following * self._tiling.prefetches:
                         ahead.advance()
-                    acc, sums = new_accumulators(k, 1, channels), running[pixel - self._block.first]
+                    for x in inputs:  # the next run's, which another core may have written
+                        for c in range(self._run, 2 * self._run, LINE_FLOATS):
+                            x[c].prefetch(level=2)
+                    acc = new_accumulators(k, len(inputs), channels)
+                    sums = running[pixel - self._block.first :]
                     with k.when(~run.is_first):
                         for p, v in acc:
-                            acc[p, v] = sums[v * k.lanes].load()
+                            acc[p, v] = sums[p, v * k.lanes].load()
                     skipping_microkernel(k, inputs, mask, rows, width, acc, tiling.dot)
-                    count_skipped(self._skipping.counter, run.bits ^ mask, channels)
+                    count = minimum(self._block.end - pixel, acc.pixels)
+                    count_skipped(self._skipping.counter, run.bits ^ mask, channels * count)
                     for last in k.branch(run.is_last):
                         if last:
-                            tile = TilePosition(pixel, 1)
-                            product.finish_chunk(acc, tile, chunk, self._first * width, channels)
+                            self._finish(acc, pixel, chunk, channels)
                         for p, v in () if last else acc:
-                            sums[v * k.lanes].store(acc[p, v])
+                            sums[p, v * k.lanes].store(acc[p, v])
+
+    def _finish(self, acc: Accumulators, pixel: Value, chunk: Chunk, channels: int) -> None:
+        """Finish a chunk for those of a group's pixels that lie within the block."""
+        k, column = self._k, self._first * self._block.tiling.panels.width
+        for p in range(acc.pixels):
+            with k.when(p == 0 or pixel + p < self._block.end):
+                own = new_accumulators(k, 1, channels)
+                for _, v in own:
+                    own[0, v] = acc[p, v]
+                self._product.finish_chunk(own, TilePosition(pixel + p, 1), chunk, column, channels)
 
     def _runs(self, chunk: Chunk) -> Iterator[_Run]:
         """Loop over a chunk's runs. The mask of a short one starts early, not to pass the end."""
@@ -148,20 +168,27 @@ class Strip:
         length = self._run * self._block.tiling.panels.width
         return Streams(self._k, start, length, self._skipping.prefetch_step, STREAMS)
 
-    def _masked_pixels(self, run: _Run) -> Iterator[tuple[Value, View, Value]]:
-        """Loop over the block's pixels, with their inputs in this run and the mask of these.
+    def _masked_pixels(self, run: _Run) -> Iterator[tuple[Value, list[View], Value]]:
+        """Loop over the block's groups of pixels: the first, their inputs in this run, their mask.
 
-        Each mask is made a pixel early, so that it is ready when a mispredicted loop ends.
+        Each mask is made a group early, so that it is ready when a mispredicted loop ends.
         """
-        k, block = self._k, self._block
+        k, block, size = self._k, self._block, self._tiling.strips.pixels
         first = self._inputs(block.first, run.tap, run.channel)
-        address, mask = k.var(first.address), k.var(nonzero_mask(first, self._run))
-        for pixel in k.loop(block.first, block.end, never_empty=True):
-            inputs, own_mask = first.moved_to(address.value), mask.value & run.bits
-            following = self._inputs(minimum(pixel + 1, block.end - 1), run.tap, run.channel)
-            address.value = following.address
+        addresses, mask = [k.var(x.address) for x in first], k.var(nonzero_mask(first, self._run))
+        for pixel in k.loop(block.first, block.end, size, never_empty=True):
+            inputs = [first[0].moved_to(address.value) for address in addresses]
+            own_mask = mask.value & run.bits
+            following = self._inputs(pixel + size, run.tap, run.channel)
+            for address, x in zip(addresses, following, strict=True):
+                address.value = x.address
             mask.value = k.opaque(nonzero_mask(following, self._run))  # or LLVM puts it off
             yield pixel, inputs, own_mask
 
-    def _inputs(self, pixel: Value, tap: Index, channel: Index) -> View:
-        return self._product.inputs(TilePosition(pixel, 1), tap, channel)[0]
+    def _inputs(self, first: Value, tap: Index, channel: Index) -> list[View]:
+        tiles = (TilePosition(pixel, 1) for pixel in self._group(first))
+        return [self._product.inputs(tile, tap, channel)[0] for tile in tiles]
+
+    def _group(self, first: Value) -> list[Value]:
+        """The pixels that share a mask. The block's last stands in for those past it."""
+        return [minimum(first + p, self._block.end - 1) for p in range(self._tiling.strips.pixels)]
