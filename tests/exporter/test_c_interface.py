@@ -159,8 +159,21 @@ def test_bad_indices_and_sizes_that_the_model_rules_out(tmp_path):
     library.run(i, i % 2, sizes=[4])
     for size in 7, 6:  # an odd one, and one between the steps
         assert failure(library.tensors, "output", [size])[0] == BAD_SIZES
-    assert '"N": from 4 to 196, in steps of 3' in library.header
+    assert '"N": from 1 to 199, in steps of 3; seen to work from 4 to 196' in library.header
     assert "rules out some sizes" in library.header
+
+
+def test_sizes_that_the_caller_names_are_one_size(tmp_path):
+    signature = "(float[?,?] a, float[?,?] b, float[?,?] c) => (float[?,?] y)"
+    proto = parse(signature, "t = Add(a, b)\n y = Mul(t, c)")
+    with pytest.raises(weldnn.ArgumentError, match="give one name to those that are equal"):
+        weldnn.export(proto, tmp_path / "net")
+    shapes = {"a": ("N", "L"), "b": ("N", ("L", range(1, 100))), "c": (1, "L")}
+    library = exported(proto, tmp_path, shapes).open()
+    for n, length in (1, 1), (3, 1), (5, 99):
+        inputs = noise(n, length), noise(n, length, seed=1), noise(1, length)
+        assert_same_bits(library.run(*inputs, sizes=(n, length)), [weldnn.load(proto)(*inputs)])
+    assert 'sizes[1] "L": from 1 to 99\n' in library.header
 
 
 def test_outputs_that_no_kernel_computes_and_inputs_that_none_reads(tmp_path):

@@ -68,6 +68,7 @@ def test_sizes_that_each_need_a_plan_are_refused_with_the_node(monkeypatch):
         ({"shapes": {"x": (1,)}}, "must have 2 axes"),
         ({"shapes": {"x": (1, 3)}}, "fixes axis 1"),
         ({"shapes": {"x": (-1, 2)}}, "must be from 0"),
+        ({"shapes": {"x": ("8", 2)}}, "a size of input 'x' must be"),
         ({"shapes": {"x": (range(4, 2), 2)}}, "goes upward"),
         ({"isa": "sse"}, "isa must be one of"),
         ({"isa": "neon"}, "no instruction set of x86_64"),
@@ -80,6 +81,17 @@ def test_bad_arguments_name_their_cause(arguments, error):
     with pytest.raises(weldnn.WeldnnError, match=error):
         export(NEGATION, **arguments)
     assert not files()
+
+
+def test_the_models_names_share_sizes_but_its_placeholders_do_not():
+    inputs = "float[A,L] x, float[B,2,L,2] z"
+    model = parse(f"({inputs}) => (float[] y, float[] w)", "y = Neg(x)\n w = Neg(z)")
+    for info in model.graph.input:
+        info.type.tensor_type.shape.dim[0].dim_param = "?"
+    export(model, shapes={"x": (range(2, 9), None), "z": (range(2, 9), 2, None, 2)})
+    header = Path("net.h").read_text()
+    assert '"x": float32 [sizes[0], sizes[1]]' in header
+    assert '"z": float32 [sizes[2], 2, sizes[1], 2]' in header
 
 
 def test_no_output_overwrites_the_model():
@@ -147,6 +159,11 @@ def test_the_command_takes_shapes_with_ranges():
     assert report["bytes"] == {str(path): path.stat().st_size for path in Path("out").iterdir()}
     assert 'sizes[0] "N": from 2 to 20, in steps of 2' in report["summary"]
     assert "aarch64 with neon" in Path("out/net.h").read_text()
-    for words, error in {"cat.jpg": "expected a shape", "1x2 1x2": "no input is left"}.items():
+    for words, line in {"B_1xC": '"B_1": from 1 to 4095', "B:3..5x2": '"B": from 3 to 5'}.items():
+        assert line in invoke(words).stdout
+    bad = dict.fromkeys(
+        ["cat.jpg", "B:x2", "B:Cx2", "2Bx2", "B..4x2", "1..Bx2"], "expected a shape"
+    )
+    for words, error in {**bad, "1x2 1x2": "no input is left"}.items():
         result = invoke(words)
         assert (result.exit_code, error in result.output) == (2, True)

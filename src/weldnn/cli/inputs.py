@@ -17,6 +17,9 @@ from weldnn.core.errors import ArgumentError
 
 _SHAPE = re.compile(r"\d+([x×,]\d+)*")
 _RANGE = re.compile(r"(\d+)\.\.(\d+)(?:/(\d+))?")
+_SIZE_NAME = re.compile(r"(?<![^x×,])[A-Z][A-Z0-9_]*(?::(?=\d)|(?=[x×,]|$))")
+"""In capitals, since an x ends it. It includes the colon before a range."""
+_Size = range | str | tuple[str, range]
 _COLOURS = (1, 3)
 # zipfile raises RuntimeError for a password or an unknown compression.
 _BAD_FILE_ERRORS = (EOFError, RuntimeError, TokenError, ValueError, zipfile.BadZipFile, zlib.error)
@@ -46,16 +49,18 @@ def read_feeds(
     return feeds
 
 
-def read_shapes(declared: Sequence[TensorInfo], words: Sequence[str]) -> dict[str, list[range]]:
-    """Return the shapes that the words give, by input name, with a range for each size."""
-    infos, shapes = {info.name: info for info in declared}, dict[str, list[range]]()
+def read_shapes(declared: Sequence[TensorInfo], words: Sequence[str]) -> dict[str, list[_Size]]:
+    """Return the shapes that the words give, by input name, as `weldnn.export` takes them."""
+    infos, shapes = {info.name: info for info in declared}, dict[str, list[_Size]]()
     for name, source in _named_first(words, infos):
         name = name or _next_input(infos, shapes, source)
-        if not _SHAPE.fullmatch(_RANGE.sub("1", source)):
-            raise ArgumentError(f"expected a shape such as 1x3x224x224 or 1x2..512, got {source}")
+        if not _SHAPE.fullmatch(_RANGE.sub("1", _SIZE_NAME.sub("1", source))):
+            raise ArgumentError(
+                f"expected a shape such as 1x3x224x224, 1x2..512 or NxL:2..512, got {source}"
+            )
         if name in shapes:
             raise ArgumentError(f"the input {name} is given twice")
-        shapes[name] = [*map(_range_of, re.split("[x×,]", source))]
+        shapes[name] = [*map(_size_of, re.split("[x×,]", source))]
     return shapes
 
 
@@ -100,6 +105,13 @@ def with_noise(declared: Sequence[TensorInfo], feeds: Mapping[str, Array]) -> di
 
 def is_optional(info: TensorInfo) -> bool:
     return info.type.startswith("optional(")
+
+
+def _size_of(word: str) -> _Size:
+    name, _, values = word.rpartition(":")
+    if _SIZE_NAME.fullmatch(values):
+        return values
+    return (name, _range_of(values)) if name else _range_of(values)
 
 
 def _range_of(size: str) -> range:

@@ -153,7 +153,8 @@ def export(**arguments: Any) -> Report:
     """Write an ONNX model as an object file for C programs.
 
     A SHAPE fixes an input's open sizes, as in 1x3x224x224, or gives their ranges, as in
-    1..8x3x64..1024/32x640. Shapes come in the model's order, or as NAME=SHAPE.
+    1..8x3x64..1024/32x640. Sizes with one name in capitals are equal, as in NxL:1..512 NxL.
+    Shapes come in the model's order, or as NAME=SHAPE.
     """
     from weldnn.cli.export import export
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 def export(
     model: str | PathLike[str] | bytes | BinaryIO | ModelProto | Model,
     output: str | PathLike[str],
-    shapes: Mapping[str, Sequence[int | range | None]] | None = None,
+    shapes: Mapping[str, Sequence[int | range | str | tuple[str, range] | None]] | None = None,
     *,
     isa: str | None = None,
     target: str | None = None,
@@ -27,8 +27,9 @@ def export(
 ) -> None:
     """Write `output` with the endings .h, .o and .weights. Its name is the C functions' prefix.
 
-    `shapes` fixes the open sizes of the inputs that it names, or gives their ranges. `isa` and
-    `target` choose another processor than this one, and work is cut for `threads` threads.
+    `shapes` fixes the open sizes of the inputs that it names, or gives them ranges, names or both.
+    Sizes of one name are one size in C. `isa` and `target` choose another processor than this
+    one, and work is cut for `threads` threads.
     `precision` and `disable` are as for `load`, and a `Model` brings its own.
     """
     import_whole("weldnn.exporter.job")

@@ -124,6 +124,6 @@ class _Search:
             names = ", ".join(size.name for size in self._shapes.open)
             raise ArgumentError(
                 f"the open sizes ({names}) need too many plans{cause}: "
-                "give shapes that fix them, or narrower ranges"
+                "fix them, narrow their ranges, or give one name to those that are equal"
             )
         return attempt

@@ -111,8 +111,12 @@ def summary(coverage: Coverage, target: Target) -> list[str]:
     lines += [""] * bool(shapes.open)
     served = np.concatenate([points for plan in coverage.plans for points in plan.points])
     for size, least, most in zip(shapes.open, served.min(axis=0), served.max(axis=0), strict=True):
-        steps = f", in steps of {size.values.step}" * (size.values.step > 1)
-        lines.append(f"sizes[{size.number}] {_quoted(size.name)}: from {least} to {most}{steps}")
+        first, last, step = size.values[0], size.values[-1], size.values.step
+        line = f"sizes[{size.number}] {_quoted(size.name)}: from {first} to {last}"
+        line += f", in steps of {step}" * (step > 1)
+        if (least, most) != (first, last):  # sizes that depend on each other may go further
+            line += f"; seen to work from {least} to {most}"
+        lines.append(line)
     if coverage.refusal:
         lines += "The model itself rules out some sizes, such as", f"  {_quoted(coverage.refusal)}"
     return lines

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 from weldnn.api.model.requests import LEAST_FULL_SIDE
@@ -32,8 +33,21 @@ class Open(NamedTuple):
         return [part for part in parts if part]
 
 
+class _Axis(NamedTuple):
+    """One of an input's, with what the model and the caller say of its size."""
+
+    label: str
+    name: str
+    """Axes share a size if they have one name, and their ranges agree."""
+    values: range | None
+    usual: range
+    is_side: bool
+    is_symbol: bool
+    """Whether the model leaves it open."""
+
+
 class Shapes:
-    """Inputs share an open size if the model gives both the same name, and their ranges agree."""
+    """Each input's shape, in numbers and in the open sizes that a C caller brings."""
 
     def __init__(self, inputs: Sequence[TensorInfo], given: Mapping[str, Any]) -> None:
         if not isinstance(given, Mapping):
@@ -43,18 +57,25 @@ class Shapes:
             if name not in names:
                 raise ArgumentError(f"the model has no input {name!r}; its inputs are {names}")
         self.inputs = inputs
-        self.symbols: list[int | Open] = []
+        axes = [_axes(info, given.get(info.name)) for info in inputs]
+        every = [*chain(*axes)]
+        sharing: dict[tuple[str, str, range], list[_Axis]] = {}
+        sizes: dict[_Axis, int | Open] = {}
+        for axis in every:
+            values = axis.values or _shared_range(axis, every)
+            if len(values) == 1:
+                sizes[axis] = values[0]
+            else:
+                key = axis.name, "" if axis.name else axis.label, values
+                sharing.setdefault(key, []).append(axis)
+        self.open: list[Open] = []
+        for (name, label, values), group in sharing.items():
+            is_side = any(axis.is_side for axis in group)
+            self.open.append(size := Open(len(self.open), name or label, values, is_side))
+            sizes |= dict.fromkeys(group, size)
+        self.of_inputs = [[sizes[axis] for axis in shape] for shape in axes]
+        self.symbols = [sizes[axis] for axis in every if axis.is_symbol]
         """The sizes that the model leaves open, in the order in which a plan takes them."""
-        self._open: dict[object, Open] = {}
-        ranges = [_ranges(info, given.get(info.name)) for info in inputs]
-        self._given_ranges = {
-            name: values
-            for info, shape in zip(inputs, ranges, strict=True)
-            for axis, values in enumerate(shape)
-            if values and (name := _own_name(info, axis))
-        }
-        self.of_inputs = [*map(self._shape, inputs, ranges)]
-        self.open = [*self._open.values()]
 
     def at(self, sizes: Sequence[Any]) -> list[list[Any]]:
         """Each input's shape, given the open sizes as numbers or as arrays of them."""
@@ -67,37 +88,20 @@ class Shapes:
     def describe(self, sizes: Sequence[int]) -> str:
         return ", ".join(f"{size.name} = {sizes[size.number]}" for size in self.open)
 
-    def _shape(self, info: TensorInfo, ranges: Sequence[range | None]) -> list[int | Open]:
-        shape: list[int | Open] = []
-        for axis, values in enumerate(ranges):
-            name, is_side = _own_name(info, axis), axis > 0 and len(ranges) > 3
-            usual = (
-                _SIDES if is_side and axis > 1 else _BATCHES if is_side or not axis else _LENGTHS
-            )
-            values = values or self._given_ranges.get(name, usual)
-            if len(values) == 1:
-                shape.append(values[0])
-            else:
-                size = Open(len(self._open), name or f"{info.name}[{axis}]", values, is_side)
-                shape.append(self._open.setdefault((name or (info.name, axis), values), size))
-            if not (info.has_rank and isinstance(info.shape[axis], int)):
-                self.symbols.append(shape[-1])
-        return shape
-
 
 def filled(shape: Sequence[int | Open], sizes: Sequence[Any]) -> list[Any]:
     """`shape`, with one of `sizes` in place of each open size."""
     return [sizes[size.number] if isinstance(size, Open) else size for size in shape]
 
 
-def _own_name(info: TensorInfo, axis: int) -> str:
-    """The model's name for a size. One that an input has twice, such as "?", names nothing."""
-    name = info.shape[axis] if info.has_rank else None
-    return name if isinstance(name, str) and info.shape.count(name) == 1 else ""
+def _shared_range(axis: _Axis, every: Sequence[_Axis]) -> range:
+    """The first that is given under its name, or else one that suits all the axes of that name."""
+    namesakes = [other for other in every if other.name == axis.name] if axis.name else [axis]
+    usual = range(min(a.usual.start for a in namesakes), max(a.usual.stop for a in namesakes))
+    return next((other.values for other in namesakes if other.values), usual)
 
 
-def _ranges(info: TensorInfo, given: Any) -> list[range | None]:
-    """For each axis of an input, the sizes that the model or the caller asks for, if any."""
+def _axes(info: TensorInfo, given: Any) -> list[_Axis]:
     subject = f"input {info.name!r}"
     if info.dtype is None or info.dtype.kind in "Oc":
         raise ModelError(f"{subject} is a {info.type}, which cannot be exported")
@@ -106,17 +110,43 @@ def _ranges(info: TensorInfo, given: Any) -> list[range | None]:
     if not isinstance(given, Sequence | None) or isinstance(given, str):
         raise ArgumentTypeError(f"the shape of {subject} must be a tuple, got {given!r}")
     sizes = [None] * len(info.shape) if given is None else given
-    ranges = [None if size is None else _as_range(f"a size of {subject}", size) for size in sizes]
-    if info.has_rank and len(ranges) != len(info.shape):
+    if info.has_rank and len(sizes) != len(info.shape):
         raise ArgumentError(f"{subject} must have {len(info.shape)} axes, as in {info.shape}")
-    for axis, size in enumerate(info.shape):
-        if isinstance(size, int):
-            if ranges[axis] not in {None, fixed := range(size, size + 1)}:
+    axes = []
+    for number, size in enumerate(sizes):
+        declared = info.shape[number] if info.has_rank else None
+        name, values = _name_and_range(f"a size of {subject}", size)
+        if isinstance(declared, int):
+            if values not in {None, fixed := range(declared, declared + 1)}:
                 raise ArgumentError(
-                    f"{subject} has the shape {info.shape}, which fixes axis {axis}"
+                    f"{subject} has the shape {info.shape}, which fixes axis {number}"
                 )
-            ranges[axis] = fixed
-    return ranges
+            values = fixed
+        elif not name and _is_name(declared) and info.shape.count(declared) == 1:
+            name = str(declared)
+        is_side = number > 0 and len(sizes) > 3
+        usual = (
+            _SIDES if is_side and number > 1 else _BATCHES if is_side or not number else _LENGTHS
+        )
+        label = f"{info.name}[{number}]"
+        axes.append(_Axis(label, name, values, usual, is_side, not isinstance(declared, int)))
+    return axes
+
+
+def _is_name(size: object) -> bool:
+    """Converters write "?" or "-1" for sizes that have nothing to do with each other."""
+    return isinstance(size, str) and any(map(str.isalpha, size))
+
+
+def _name_and_range(subject: str, size: Any) -> tuple[str, range | None]:
+    match size:
+        case None:
+            return "", None
+        case str() if _is_name(size):
+            return size, None
+        case (str(name), values) if _is_name(name):
+            return name, _as_range(subject, values)
+    return "", _as_range(subject, size)
 
 
 def _as_range(subject: str, size: Any) -> range:
