@@ -61,6 +61,7 @@ def test_sizes_that_each_need_a_plan_are_refused_with_the_node(monkeypatch):
     [
         ({"output": "my-net"}, "prefix of the C functions"),
         ({"output": "net.o"}, "prefix of the C functions"),
+        ({"output": "out/"}, "prefix of the C functions"),
         ({"output": None}, "output must be a path"),
         ({"shapes": {"z": (1, 2)}}, "no input 'z'"),
         ({"shapes": [(1, 2)]}, "must map input names"),
@@ -164,6 +165,6 @@ def test_the_command_takes_shapes_with_ranges():
     bad = dict.fromkeys(
         ["cat.jpg", "B:x2", "B:Cx2", "2Bx2", "B..4x2", "1..Bx2"], "expected a shape"
     )
-    for words, error in {**bad, "1x2 1x2": "no input is left"}.items():
+    for words, error in {**bad, "1x2 1x2": "no input is left", "-o out/": "prefix"}.items():
         result = invoke(words)
         assert (result.exit_code, error in result.output) == (2, True)

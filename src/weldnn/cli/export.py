@@ -11,7 +11,7 @@ from weldnn.exporter.job import Export
 def export(
     model: Path,
     shapes: Sequence[str],
-    output: Path,
+    output: str,
     isa: str | None,
     target: str | None,
     disable: Sequence[str],

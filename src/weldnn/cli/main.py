@@ -135,7 +135,7 @@ def quantize(**arguments: Any) -> Report:
 @click.option(
     "-o",
     "--output",
-    type=click.Path(path_type=Path),
+    type=click.Path(),
     required=True,
     metavar="FOLDER/NAME",
     help="Write NAME.h, NAME.o and NAME.weights. The C functions start with NAME too.",

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 from copy import copy
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
@@ -71,11 +71,11 @@ class Export:
 def _output_paths(output: object) -> list[Path]:
     if not isinstance(output, str | PathLike):
         raise ArgumentTypeError(f"output must be a path, got {type(output).__name__}")
-    path = Path(output)
-    if not re.fullmatch("[A-Za-z][A-Za-z0-9_]*", path.name):
+    path, text = Path(output), fspath(output)
+    if not (re.fullmatch("[A-Za-z][A-Za-z0-9_]*", path.name) and text.endswith(path.name)):
         raise ArgumentError(
             "the output's name is the prefix of the C functions, so it must be a letter and then "
-            f"letters, digits or underscores, as in out/net; got {str(path)!r}"
+            f"letters, digits or underscores, as in out/net; got {text!r}"
         )
     return [path.with_suffix(suffix) for suffix in (".h", ".o", ".weights")]
 
