@@ -19,9 +19,9 @@ class PlanRow(NamedTuple):
     """The position of each field in the table of plans."""
 
     words: int = 0
-    """An offset, as `statuses` and `shapes` are."""
+    """Where they start among all the plans' words."""
     statuses: int = 1
-    """One for each kind of bad data."""
+    """An offset, as `shapes` is. There is one for each kind of bad data."""
     shapes: int = 2
     """The sizes of all the tensors, end to end."""
     code: int = 3
@@ -60,7 +60,7 @@ class ModelWords(NamedTuple):
     workspaces: int = 4
     """The first of a list that only grows."""
     addresses: int = 5
-    """From here on come those of `Contents.code`, and then those of `Contents.buffers`."""
+    """From here on come those of `Contents.code` and of `Contents.buffers`, and then the plans."""
 
 
 class WorkspaceWords(NamedTuple):
@@ -103,6 +103,9 @@ class Contents(NamedTuple):
     """The offsets of all the plans' kernels."""
     buffers: Table
     """The offsets in the weights file of all their constants and prepared buffers."""
+    compact_plans: range
+    """The offsets of the bytes that all the plans' words are expanded from."""
+    plan_words: int
     sized_words: int
     faults: int
     """The most of either that a plan has."""
@@ -113,3 +116,8 @@ class Contents(NamedTuple):
     unseeded: range
     """These two are as in `Weights`."""
     check: Check
+
+    @property
+    def first_plan(self) -> int:
+        """The position of the plans' words in an open model."""
+        return MODEL.addresses + self.code.rows + self.buffers.rows

@@ -16,11 +16,12 @@ from weldnn.exporter.native.common import (
     prefer_huge_pages,
     rows_of,
 )
+from weldnn.exporter.native.compact import expand
 from weldnn.exporter.native.layout import MODEL, Contents
 from weldnn.exporter.native.machine import require_features, thread_count
 from weldnn.exporter.native.team import end_team, start_team
 from weldnn.exporter.native.workspace import free_workspaces
-from weldnn.jit import I32, I64, Kernel, Value, View, minimum, select
+from weldnn.jit import I32, I64, U8, Kernel, Value, View, minimum, select
 from weldnn.jit.system import call_c, in_block
 from weldnn.runtime.pool import MAX_THREADS
 from weldnn.runtime.words import CALL
@@ -36,8 +37,7 @@ def open_model(
     with fallible(k, error) as fail_if:
         fail_if(path.equals(0) | (threads < 0), Errno.EINVAL)
         require_features(k, target, fail_if)
-        words = MODEL.addresses + contents.code.rows + contents.buffers.rows
-        address.value = call_c(I64, "calloc", words, 8)
+        address.value = call_c(I64, "calloc", contents.first_plan + contents.plan_words, 8)
         fail_if(address.value.equals(0), _last_error())
         model = View.at(address.value, I64)
         _map_weights(k, contents, model, path, fail_if)
@@ -47,6 +47,8 @@ def open_model(
         _check_weights(k, contents, model, fail_if)
         _start_counters(contents, model[MODEL.weights].scalar(), fail_if)
         _fill_addresses(k, contents, model)
+        compact = View.at(in_block(contents.compact_plans.start).address, U8)
+        expand(k, compact, len(contents.compact_plans), model[contents.first_plan :])
     with k.when(error.value.differs(0)):
         close_model(k, address.value, contents=contents)
         errno().store(error.value.to(I32))

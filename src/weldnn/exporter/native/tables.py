@@ -13,6 +13,7 @@ from weldnn.core.target import CACHE_LINE, GENERIC, Target
 from weldnn.exporter.compiling import object_files
 from weldnn.exporter.coverage import Coverage
 from weldnn.exporter.interface import Status
+from weldnn.exporter.native.compact import compacted
 from weldnn.exporter.native.layout import Check, Contents, PlanRow, Table, TensorRow
 from weldnn.exporter.shapes import Open
 from weldnn.exporter.weights import Weights
@@ -39,10 +40,11 @@ def fill_block(block: Linker, coverage: Coverage, weights: Weights, target: Targ
     kernels = _add_code(block, (s for plan in plans for s in _forward_kernels(plan)), target)
     faults = [*dict.fromkeys(message for plan in plans for message in plan.faults)]
     code, buffers, choices = list[int](), list[int](), list[list[int]]()
+    words = [_words_for(plan, shapes.symbols) for plan in plans]
     for number, plan in enumerate(plans):
         phase, constants = plan.phases[FORWARD], weights.constants[number]
         row = PlanRow(
-            words=_add_words(block, _words_for(plan, shapes.symbols)),
+            words=sum(map(len, words[:number])),
             statuses=_add_words(block, [Status.BAD_DATA - faults.index(f) for f in plan.faults]),
             shapes=_add_words(block, [_size(size) for slot in phase.slots for size in slot.shape]),
             code=len(code),
@@ -57,7 +59,7 @@ def fill_block(block: Linker, coverage: Coverage, weights: Weights, target: Targ
         offset, boxes = _add_words(block, row), coverage.plans[number].boxes
         choices += [[offset, *(values[end] for values in box for end in (0, -1))] for box in boxes]
 
-    headers = (np.frombuffer(plan.words, np.int64) for plan in plans)
+    start = block.append(compact := b"".join(map(compacted, words)), 1)
     return Contents(
         run_phase=entry,
         serve=serve,
@@ -68,7 +70,9 @@ def fill_block(block: Linker, coverage: Coverage, weights: Weights, target: Targ
         tensors=_add_tensors(block, coverage),
         code=_add_table(block, code),
         buffers=_add_table(block, buffers),
-        sized_words=max(int(words[HEADER.words] + words[HEADER.rows]) for words in headers),
+        compact_plans=range(start, start + len(compact)),
+        plan_words=sum(map(len, words)),
+        sized_words=max(int(own[HEADER.words] + own[HEADER.rows]) for own in words),
         faults=max(len(plan.faults) for plan in plans),
         messages=tuple(re.sub("(:|, got)$", "", text) for text in faults),  # no number follows
         weights_bytes=weights.contents.size,

@@ -65,7 +65,7 @@ class Workspace:
         for axis in self._k.loop(row[TENSOR_ROW.rank].scalar()):
             yield axis, self.size(sizes[row[TENSOR_ROW.first_size].scalar() + axis])
 
-    def fit(self, sizes: View, fail_if: FailIf) -> None:
+    def fit(self, plans: View, sizes: View, fail_if: FailIf) -> None:
         """Choose the plan for these sizes and fit it to them, unless that was done last."""
         k, is_new = self._k, self.plan.address.equals(0)
         for number in range(len(self._contents.ranges)):
@@ -73,7 +73,7 @@ class Workspace:
             self._sizes[number].store(sizes[number].scalar())
         with k.when(is_new):
             self._words[WORKSPACE.plan].store(0)
-            self._choose_plan()
+            self._choose_plan(plans)
             fail_if(self.plan.address.equals(0), Status.BAD_SIZES)
             for tensor in k.loop(self._contents.tensors.rows):
                 nbytes = k.var(
@@ -97,7 +97,7 @@ class Workspace:
             words[WORKSPACE.nbytes].store(nbytes)
         return words[WORKSPACE.memory].scalar()
 
-    def _choose_plan(self) -> None:
+    def _choose_plan(self, plans: View) -> None:
         """Take the first whose box has the sizes, and whose guards they pass."""
         k, contents = self._k, self._contents
         for row in k.loop(contents.choices.rows):
@@ -108,7 +108,7 @@ class Workspace:
                 may_serve &= (size >= first) & (size <= last) & ((size - first) % values.step < 1)
             with k.when(may_serve):
                 plan = in_block(choice.scalar())
-                words, sized = in_block(plan[PLAN.words].scalar()), self.sized_words
+                words, sized = plans[plan[PLAN.words].scalar() :], self.sized_words
                 call = new_call(k, words=words, sizes=self._sizes, sized_words=sized, last_step=0)
                 with k.when(enter(k, contents, call).equals(DONE)):
                     self._words[WORKSPACE.plan].store(plan.address)
@@ -127,7 +127,7 @@ def fitted_workspace(
         taken.value = _take(k, contents, model)
         fail_if(taken.value.equals(0), Status.NO_MEMORY)
         workspace = Workspace(k, contents, View.at(taken.value, I64))
-        workspace.fit(View.at(sizes, I64), fail_if)
+        workspace.fit(model[contents.first_plan :], View.at(sizes, I64), fail_if)
         yield workspace, fail_if
     with k.when(taken.value.differs(0)):
         atomic_store(View.at(taken.value, I64)[WORKSPACE.is_taken], 0)
