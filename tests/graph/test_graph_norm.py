@@ -105,11 +105,23 @@ def activated_norm(kind, shape, activation):
         ("group", (3, 38, 4, 3, 5), "silu"),
         ("group", (2, 1100, 5), "relu"),
         ("layer", (3, 30, 37), "gelu"),
+        ("layer", (2, 3, 2, 5, 1100), "relu"),
+        ("layer", (16,), "silu"),
     ],
 )
 def test_every_norm_takes_its_activation_forward_and_backward(target, kind, shape, activation):
     plan = assert_plan_is_right(activated_norm(kind, shape, activation))
     assert not [entry for entry in plan.plan.entries if "elementwise" in entry.kernel]
+
+
+@pytest.mark.parametrize("kind", NORMS)
+def test_every_norms_gradient_adds_that_of_a_shortcut(kind):
+    g = Composer(Graph([Value(shape, FLOAT32) for shape in ((3, 20, 20), (20,), (20,))]))
+    x = g.graph.inputs[0]
+    g.graph.outputs = [g.apply("subtract", x, NORMS[kind](g, *g.graph.inputs))]
+    graph = differentiate(g.graph, range(3)).graph
+    assert_gradients_are_right(graph, dy=3)
+    assert not [e for e in assert_plan_is_right(graph).plan.entries if "add" in e.kernel]
 
 
 @pytest.mark.parametrize("kind", NORMS)

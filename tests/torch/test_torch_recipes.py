@@ -10,6 +10,7 @@ from torch import nn
 import weldnn.torch
 from benchmarks.harness.pytorch import PLAIN_EAGER
 from benchmarks.harness.recipes import RECIPES, Trainer
+from benchmarks.networks.modern import ChannelNorm
 from benchmarks.recipes import checked_gradients
 
 PLANS = {"audio": 1, "crnn": 2, "unet3d": 1, "diffusion": 1, "dcgan": 3, "dqn": 2}
@@ -30,16 +31,23 @@ def test_a_recipe_gets_eager_modes_gradients(name):
     assert str(explanation).count("On weldnn") == PLANS[name]
 
 
+BY_IMAGE = "→ statistics", "normalize →", "→ norm sums", "norm gradient →"
+
+
 @pytest.mark.parametrize(
-    "norm",
-    [nn.GroupNorm(4, 32), nn.InstanceNorm2d(32, affine=True)],
-    ids=["group", "instance"],
+    ("norm", "fusions"),
+    [
+        (nn.GroupNorm(4, 32), BY_IMAGE),
+        (nn.InstanceNorm2d(32, affine=True), BY_IMAGE),
+        (ChannelNorm(32), ("layer norm → 1×1, tile", "→ norm sums → layer norm gradient")),
+    ],
+    ids=["group", "instance", "layer"],
 )
-def test_a_norm_of_each_image_runs_in_the_slices_of_its_convolutions(norm):
+def test_a_norm_runs_in_the_slices_of_its_convolutions(norm, fusions):
     for vector in norm.parameters():
         nn.init.uniform_(vector, 0.5, 1.5)
     layers = nn.Sequential(nn.Conv2d(32, 32, 1), norm, nn.SiLU(), nn.Conv2d(32, 32, 1))
     explanation = check(layers, torch.randn(2, 32, 150, 150))
     kernels = "\n".join(kernel for _, kernel in explanation.kernels)
-    for fused in "→ statistics", "normalize →", "→ norm sums", "norm gradient →":
+    for fused in fusions:
         assert fused in kernels

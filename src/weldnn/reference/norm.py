@@ -1,4 +1,4 @@
-"""Batch and group normalization, over channels-first arrays."""
+"""Batch, group and layer normalization, over channels-first arrays."""
 
 import numpy as np
 
@@ -18,6 +18,28 @@ def group_average(vector: Array, size: int) -> Array:
     """Each entry replaced by the average of its group of `size` consecutive ones."""
     averages: Array = np.asarray(vector, np.float64).reshape(-1, size).mean(1)
     return averages.repeat(size)
+
+
+def pixel_statistics(x: Array, epsilon: float) -> Array:
+    """Two channels: the mean and the inverse deviation of each pixel's channels."""
+    x = np.asarray(x, np.float64)
+    with np.errstate(all="ignore"):
+        return np.stack([x.mean(1), (x.var(1) + epsilon) ** -0.5], 1)
+
+
+def standardized_pixels(x: Array, statistics: Array) -> Array:
+    mean, inverse = np.split(np.asarray(statistics, np.float64), 2, 1)
+    with np.errstate(all="ignore"):
+        normal: Array = (x - mean) * inverse
+    return normal
+
+
+def layer_norm_data_gradient(dy: Array, x: Array, scale: Array | None, statistics: Array) -> Array:
+    normal, scaled = standardized_pixels(x, statistics), np.asarray(dy, np.float64)
+    scaled = scaled if scale is None else scaled * _per_channel(scale, x)
+    drift, slope = (term.mean(1, keepdims=True) for term in (scaled, scaled * normal))
+    dx: Array = (scaled - drift - normal * slope) * statistics[:, 1:]
+    return dx
 
 
 def batch_norm(

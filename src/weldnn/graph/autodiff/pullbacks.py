@@ -29,7 +29,6 @@ from weldnn.graph.ops.movement import (
 from weldnn.graph.ops.norm.backward import ActivationGradient, NormGradient, NormSums
 from weldnn.graph.ops.norm.exchange import Exchange
 from weldnn.graph.ops.norm.forward import Normalize
-from weldnn.graph.ops.norm.layer import LayerNorm, LayerNormGradient
 from weldnn.graph.ops.pool import Pool
 from weldnn.graph.ops.pool_backward import MaxPoolWithChoices, PoolGradient
 from weldnn.graph.ops.reduce import Reduce
@@ -99,7 +98,8 @@ def _matmul(op: MatMul, node: Node, dy: Value, tape: Tape) -> Gradients:
 def _normalize(op: Normalize, node: Node, dy: Value, tape: Tape) -> Gradients:
     """Mean and variance get no gradient: what flows through them is part of that of x."""
     x, scale, shift, mean, variance, *_ = node.inputs
-    summing = NormSums(op.epsilon, group_size=op.group_size)
+    mean = node.outputs[-1] if op.by_pixel else mean
+    summing = NormSums(op.epsilon, group_size=op.group_size, by_pixel=op.by_pixel)
     if op.masked:
         dy = tape.add(ActivationGradient(op.masked), dy, node.outputs[1])
     if op.activation and not op.masked:
@@ -111,18 +111,11 @@ def _normalize(op: Normalize, node: Node, dy: Value, tape: Tape) -> Gradients:
     source = mean and tape.graph.producer(mean)
     if source and isinstance(source.op, Exchange) and source.op.adjoint:
         sums = tape.outputs_of(source.op.adjoint, dscale, dshift, source.outputs[2])[:2]
-    x, *terms = (None, None, None) if op.frozen else (x, *sums)
-    gradient = NormGradient(op.epsilon, group_size=op.group_size)
-    dx = tape.add(gradient, dy, x, scale, mean, variance, *terms)
+    terms = [None, None] if op.frozen or op.by_pixel else sums
+    addend = tape.take_through_transposes(node.operands[0])
+    gradient = NormGradient(op.epsilon, group_size=op.group_size, by_pixel=op.by_pixel)
+    dx = tape.add(gradient, dy, None if op.frozen else x, scale, mean, variance, *terms, addend)
     return dx, dscale, dshift, None, None, dy
-
-
-@pull_back.register
-def _layer_norm(op: LayerNorm, node: Node, dy: Value, tape: Tape) -> Gradients:
-    x, (_, scale, shift), length = node.operands[0], node.inputs, dy.shape[-1]
-    operands = dy, x, scale, shift if op.activation else None, node.outputs[1], tape.take(x)
-    dx, both = tape.outputs_of(LayerNormGradient(op.activation), *operands)
-    return dx, tape.narrow(both, 0, 0, length), tape.narrow(both, 0, length, 2 * length)
 
 
 @pull_back.register

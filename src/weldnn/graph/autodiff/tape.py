@@ -7,7 +7,7 @@ from weldnn.core.arrays import Shape
 from weldnn.core.expression import Expression, Operand, interpret, substitute
 from weldnn.graph.compose import Composer
 from weldnn.graph.ir import Graph, Value
-from weldnn.graph.ops.movement import Pad
+from weldnn.graph.ops.movement import Pad, Transpose
 
 
 class Tape(Composer):
@@ -53,6 +53,14 @@ class Tape(Composer):
             for pad, gradient in parts:
                 self.accumulate(value, self.add(pad, gradient))
         return self._sums.pop(value, None)
+
+    def take_through_transposes(self, value: Value) -> Value | None:
+        """`take`, with the sums so far of the tensors that `value` is a transpose of."""
+        view = self.graph.producer(value)
+        is_transpose = view and isinstance(view.op, Transpose)
+        if view and is_transpose and (earlier := self.take_through_transposes(view.operands[0])):
+            self.accumulate(value, self.add(view.op, earlier))
+        return self.take(value)
 
 
 def _tiled_axis(pads: Sequence[Pad], shape: Shape) -> int | None:

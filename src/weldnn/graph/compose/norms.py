@@ -23,9 +23,9 @@ from weldnn.core.window import whole_number
 from weldnn.graph.compose.basics import SQUARE, Basics, axes_from
 from weldnn.graph.ir import Op, Value, constant_value
 from weldnn.graph.ops.elementwise import BatchNorm
+from weldnn.graph.ops.movement import Transpose
 from weldnn.graph.ops.norm.forward import Normalize, Statistics
-from weldnn.graph.ops.norm.layer import LayerNorm
-from weldnn.kernels.norm.rows import LONGEST_ROW
+from weldnn.kernels.norm.pixels import MOST_CHANNELS
 
 Affine = Value | None
 """A scale or a shift."""
@@ -96,11 +96,12 @@ class Norms(Basics):
         """Normalize over the axes from `first_axis` on. `scale` and `shift` broadcast to `x`."""
         axes = axes_from(first_axis, x)
         row, length = x.shape[axes[0] :], math.prod(x.shape[axes[0] :])
-        fits = x.dtype == FLOAT32 and not is_open(length) and _SHORTEST_ROW <= length <= LONGEST_ROW
+        fits = not is_open(length) and _SHORTEST_ROW <= length <= MOST_CHANNELS
+        fits = fits and x.dtype == FLOAT32 and 0 not in x.shape
         if fits and all(value.shape == row for value in (scale, shift) if value):
             vectors = (value and self.flatten(value, 0) for value in (scale, shift))
-            y = self.add(LayerNorm(epsilon), self.flatten(x, axes[0]), *vectors)
-            return self.reshape(y, x.shape)
+            rows = self.flatten(x, axes[0]) if axes[0] else self.reshape(x, (1, length))
+            return self.reshape(self._norm_by_pixel(rows, *vectors, epsilon=epsilon), x.shape)
         if axes[0] == 1 and _suits_sweeps(x):
             y = self._norm_by_image(x, x.shape[1], None, None, epsilon)[0]
         else:
@@ -168,6 +169,14 @@ class Norms(Basics):
         if 0 in x.shape or len(image.shape) < 3 or image.shape[0] != x.shape[0]:
             return x
         return x if image.shape[1] % x.shape[1] else image
+
+    def _norm_by_pixel(self, x: Value, *vectors: Affine, epsilon: float) -> Value:
+        """Over the last axis, which the sweeps take for an image's channels."""
+        last = len(x.shape) - 1
+        to_image = Transpose((0, last, *range(1, last)))
+        normalize = Normalize(epsilon, by_pixel=True)
+        y = self.add(normalize, self.add(to_image, x), *vectors, None, None)
+        return self.add(to_image.inverse, y)
 
     def _norm_by_image(
         self, x: Value, group_size: int, scale: Affine, shift: Affine, epsilon: float

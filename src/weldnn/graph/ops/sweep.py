@@ -1,10 +1,12 @@
-"""The base of the operations of batch, group and instance norm: each sweeps its images once."""
+"""The base of the operations of all norms: each sweeps its images once."""
 
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
 
 from weldnn.core.arrays import Array, Shape
 from weldnn.core.dtype import BFLOAT16, FLOAT32
@@ -14,8 +16,11 @@ from weldnn.graph.ir import Node, Value
 from weldnn.graph.lowering import Lowering
 from weldnn.graph.ops.banded import Band, Banding, BandOp, Work
 from weldnn.kernels.norm.sweep import Sweep, outgrows_cache
+from weldnn.reference.norm import standardized_pixels
 from weldnn.runtime import Region, Step
 from weldnn.runtime.regions import Storage
+
+_ROW_ITEM = 1024  # elements: few, since one short sequence has to serve all threads
 
 
 class SweepPart(NamedTuple):
@@ -46,6 +51,13 @@ class SweepOp(BandOp):
 
     Unless it is 0, the vectors have an entry for each channel of each image.
     """
+    by_pixel: bool = False
+    """Whether it is a layer norm, in which the channels of each pixel share statistics.
+
+    Those are then an image, of means and inverse deviations. It takes the place of the vector of
+    means, and the variance is None.
+    """
+    sums_pixels: ClassVar[bool] = False
 
     def vector_shape(self, x: Shape) -> Shape:
         return (x[0] * x[1],) if self.group_size else x[1:2]
@@ -63,6 +75,14 @@ class SweepOp(BandOp):
         """For definitions: `x` with a channel for each entry of the vectors."""
         return x.reshape(1, -1, *x.shape[2:]) if self.group_size else x
 
+    def as_batch_norm(
+        self, x: Array, mean: Array, variance: Array, epsilon: float
+    ) -> tuple[Array, Array, Array, float]:
+        """For definitions: these operands as those of a batch norm that has the same result."""
+        if self.by_pixel:
+            return standardized_pixels(x, mean), np.zeros(1), np.ones(1), 0.0
+        return self.as_batch(x), mean, variance, epsilon
+
     @abstractmethod
     def sweep(self, plan: Lowering, node: Node, whole: Sweep, parts: int) -> SweepSteps:
         """Its steps. `whole` covers all pixels, and `parts` is the number of partial sums."""
@@ -72,6 +92,8 @@ class SweepOp(BandOp):
         sharing = 1 if self.group_size else batch  # the images that share statistics
         whole = Sweep.over_pixels(sharing * math.prod(size), channels, plan.target)
         whole = whole.by_image(batch) if self.group_size else whole
+        takes_rows = self.by_pixel and not self.sums_pixels
+        whole = whole.with_whole_rows(_ROW_ITEM // channels + 1) if takes_rows else whole
         parts = sharing * banding.bands if banding else whole.parts
         before, step, after = self.sweep(plan, node, whole, parts)
 
@@ -84,6 +106,7 @@ class SweepOp(BandOp):
             pixels = math.prod(images[node.operands[0]].shape[1:-1])
             sweep = Sweep.over_images(batch, pixels, channels, plan.target)
             sweep = sweep.by_image(batch) if self.group_size else sweep
+            sweep = sweep.with_whole_rows() if takes_rows else sweep
             own = Span(band.number * sharing, sharing)
             return [step(SweepPart(sweep, images, own, not band.streamed.isdisjoint(results)))]
 

@@ -25,6 +25,7 @@ from weldnn.graph.ops.resample import Resize
 from weldnn.graph.ops.sequence.fourier import FourierBasis
 from weldnn.graph.ops.softmax import Softmax
 from weldnn.graph.ops.sweep import SweepOp, images_among
+from weldnn.graph.passes.norms import is_layer_norm
 from weldnn.graph.passes.rewrite import Values, rewrite
 
 NARROW, WIDEN = Elementwise.of(cast(BFLOAT16)), Elementwise.of(cast(FLOAT32))
@@ -99,6 +100,8 @@ def _support_of(node: Node) -> _Support:
         return _Support({x} - {weight}, {add} - {weight} if add else (), node.outputs)
     if _may_multiply_in_bfloat16(node) or isinstance(op, BiasGradient) or op == NARROW:
         return _Support(may_round=operands)
+    if is_layer_norm(node):  # it reads a residual stream, whose small updates would be lost
+        return _Support()
     if isinstance(op, SweepOp):  # a sweep for statistics writes no image, so errors stop there
         return _Support((), images_among(operands), images_among(node.outputs))
     if isinstance(op, Elementwise | Reduce) and has_trait(op.expression, Trait.TOLERATES_BFLOAT16):

@@ -11,8 +11,9 @@ from weldnn.graph.ops.elementwise import Elementwise, function_of
 from weldnn.graph.ops.norm.backward import ActivationGradient, NormSums
 from weldnn.graph.ops.norm.exchange import Exchange
 from weldnn.graph.ops.norm.forward import Normalize
-from weldnn.graph.ops.norm.layer import LayerNorm
+from weldnn.graph.ops.sweep import SweepOp
 from weldnn.graph.passes.rewrite import Rewriter, rewrite
+from weldnn.graph.passes.views import move_views
 
 
 def fuse_norm_epilogues(graph: Graph, disabled: frozenset[str] = frozenset()) -> Graph:
@@ -21,6 +22,8 @@ def fuse_norm_epilogues(graph: Graph, disabled: frozenset[str] = frozenset()) ->
     Run this before differentiating, so that the gradient needs at most a mask, and no result.
     """
     norms: dict[Value, Node] = {}
+    if any(map(is_layer_norm, graph.nodes)):  # it stands between transposes
+        graph = move_views(graph, toward=Normalize)
 
     def rule(new: Rewriter, node: Node) -> Node:
         for value in node.operands:
@@ -29,13 +32,17 @@ def fuse_norm_epilogues(graph: Graph, disabled: frozenset[str] = frozenset()) ->
                 outputs = (node.output, *merged.outputs[1:])
                 node = replace(merged, outputs=outputs, fused=(*norm.fused, node.op.label))
                 break
-        if isinstance(node.op, Normalize | LayerNorm):
+        if isinstance(node.op, Normalize):
             norms[node.output] = node
         elif isinstance(node.op, Exchange):
             norms.clear()  # moving a norm past it would reorder the backward pass's exchanges
         return node
 
-    return rewrite(graph, rule, Normalize | LayerNorm | Elementwise | Exchange)
+    return rewrite(graph, rule, Normalize | Elementwise | Exchange)
+
+
+def is_layer_norm(node: Node) -> bool:
+    return isinstance(node.op, SweepOp) and node.op.by_pixel
 
 
 def fuse_gradient_gates(graph: Graph) -> Graph:
@@ -98,7 +105,7 @@ def _addend(norm: Node) -> Value | None:
 
 def _absorb(norm: Node, node: Node, disabled: frozenset[str]) -> Node | None:
     """One node for `norm` and for `node`, which reads its result. None if they cannot be fused."""
-    assert isinstance(norm.op, Normalize | LayerNorm)
+    assert isinstance(norm.op, Normalize)
     if norm.op.activation:
         return None
     function, inputs = function_of(node), norm.inputs
@@ -106,8 +113,7 @@ def _absorb(norm: Node, node: Node, disabled: frozenset[str]) -> Node | None:
     if isinstance(function, Activation) and (has_mask(function) or not _addend(norm)):
         op = replace(norm.op, activation=function)
         return None if "fuse_activation" in disabled else make_node(op, *inputs, name=norm.name)
-    takes_sum = isinstance(norm.op, Normalize) and not _addend(norm)
-    if function != "add" or not takes_sum or "fuse_add" in disabled:
+    if function != "add" or _addend(norm) or "fuse_add" in disabled:
         return None
     (other,) = (value for value in node.operands if value is not norm.output)
     fits = other.shape == norm.output.shape

@@ -19,6 +19,7 @@ from weldnn.graph.ops.conv_backward import WeightGradient
 from weldnn.graph.ops.elementwise import Elementwise
 from weldnn.graph.ops.norm.forward import Normalize
 from weldnn.graph.ops.sweep import SweepOp, images_among
+from weldnn.graph.passes.norms import is_layer_norm
 from weldnn.graph.passes.rewrite import Dataflow, contains
 
 _LEAST_IMAGE_TO_WEIGHT = 4  # since each image gets its own copy of the weight gradient
@@ -26,7 +27,8 @@ _MOST_RECOMPUTED = 5  # norms in one group, each of which takes two more images 
 
 
 def form_sliced_groups(graph: Graph, plan: Lowering) -> Graph:
-    if not contains(graph, Normalize | WeightGradient):
+    norms = [node for node in graph.nodes if isinstance(node.op, Normalize)]
+    if not contains(graph, WeightGradient) and all(map(is_layer_norm, norms)):  # inference
         return graph
     grouper = _Grouper(graph, plan)
     for node in graph.nodes:

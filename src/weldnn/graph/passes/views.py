@@ -6,6 +6,7 @@ transposes, and a dense layer over several leading axes stands between reshapes.
 
 import math
 from dataclasses import replace
+from types import UnionType
 
 from weldnn.core.arrays import Shape
 from weldnn.core.sizes.symbolic import is_open, same_shape
@@ -20,8 +21,9 @@ _MOST_MOVES = 8  # of one node, which bounds the recursion and the time on many 
 _ALL_CELLS = {(None, None, None), (None, None, 1)}
 
 
-def move_views(graph: Graph) -> Graph:
-    return rewrite(graph, _ViewMover()) if contains(graph, Reshape | Transpose) else graph
+def move_views(graph: Graph, toward: type | UnionType = Convolution | ConvWithZeroPoints) -> Graph:
+    """The elementwise nodes move `toward` these operations."""
+    return rewrite(graph, _ViewMover(toward)) if contains(graph, Reshape | Transpose) else graph
 
 
 def rejoin_slices(graph: Graph) -> Graph:
@@ -69,7 +71,8 @@ def _cells_along(node: Node, axis: int) -> range | None:
 class _ViewMover:
     """A rule that is also applied to the nodes that it adds, so that views move on and merge."""
 
-    def __init__(self) -> None:
+    def __init__(self, toward: type | UnionType) -> None:
+        self._toward = toward
         self._conv_places: dict[Value, int] = {}
         """For a value, the position of the latest convolution behind its formulas and views."""
         self._depth = 0
@@ -80,7 +83,7 @@ class _ViewMover:
         self._depth -= 1
         if result:
             return (result,)
-        if isinstance(node.op, Convolution | ConvWithZeroPoints):
+        if isinstance(node.op, self._toward):
             self._conv_places[node.output] = len(graph.nodes) + 1
         elif isinstance(node.op, Elementwise | Reshape | Transpose):
             self._conv_places[node.output] = max(map(self._conv_place, node.operands), default=0)

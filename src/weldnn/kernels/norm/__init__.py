@@ -1,1 +1,1 @@
-"""Batch and layer normalization, and their gradients."""
+"""Batch, group, instance and layer normalization, and their gradients."""

@@ -6,7 +6,8 @@ With g the gradient of the activation's input and d = x - mean, over the n eleme
 
 where r = 1 / sqrt(variance + epsilon). Global statistics are constants: then dx = scale r g.
 In a group norm the scale varies within the elements that share statistics, so it moves inside: it
-multiplies g, and the sums are those of the group's scaled g.
+multiplies g, and the sums are those of the group's scaled g. So it is in a layer norm, whose
+groups are rows. Its dscale and dshift are those of a batch norm of the standardized rows.
 """
 
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ from weldnn.kernels.common.formula import activation_gradient
 from weldnn.kernels.movement.reorder import reorder_steps
 from weldnn.kernels.norm.forward import ChannelVectors, inverse_deviation, store_columns
 from weldnn.kernels.norm.mask import Mask, gate
+from weldnn.kernels.norm.pixels import gradient_entries, standardized
 from weldnn.kernels.norm.sweep import Sweep
 from weldnn.kernels.norm.totals import add_up, sum_by_channel
 from weldnn.kernels.norm.walk import (
@@ -41,6 +43,7 @@ def take_sums(
     mask: Mask[View] | None,
     table: View | None,
     gated: View | None,
+    statistics: View | None,
     mean: View,
     sums: View,
     extent: ItemShape,
@@ -52,19 +55,21 @@ def take_sums(
     """Write Σ g and Σ g d to `sums`, [part, 2, channel]. `gated` gets g, and may be `dy`.
 
     An activation needs its `mask`, or else the forward pass's `table` to compute its input again.
+    With a layer norm's `statistics`, x is standardized first.
     """
 
     def gradient(item: Item, site: VectorSite, distance: Value) -> Value:
         if table is None or activation is None:
             return _gradient(site, dy, mask, activation)
-        entries = table[:, item.first_channel + site.column]
-        gain, offset = (entries[row].load(site.used, lanes=site.width) for row in (1, 2))
+        gain, offset = (site.entries(table[row, item.first_channel :]) for row in (1, 2))
         return activation_gradient(k, site.load(dy), fma(distance, gain, offset), activation)
 
     def products(item: Item, sites: list[VectorSite], center: Value) -> Sequence[Value]:
         gradients, moment = [], None
         for site in sites:
-            d = site.trim(site.load(x) - center)
+            d = site.trim(
+                standardized(site, x, statistics) if statistics else site.load(x) - center
+            )
             g = gradient(item, site, d)
             moment = g * d if moment is None else fma(g, d, moment)
             gradients.append(g)
@@ -130,25 +135,35 @@ def apply_gradient(
     mask: Mask[View] | None,
     dx: View,
     dadd: View | None,
+    addend: View | None,
     table: View,
     inner_scale: View | None,
     extent: ItemShape,
     *,
     kind: SweepKind,
     activation: Activation | None,
+    by_row: bool,
     streams: int,
     backwards: bool,
 ) -> None:
-    """Compute `dx`, with constant statistics if `x` is None. Outputs may overwrite `dy` or `x`."""
-    rows = [table[i] for i in range(1 if x is None else 4)] + ([inner_scale] if inner_scale else [])
+    """Compute `dx`, with constant statistics if `x` is None. Outputs may overwrite `dy` or `x`.
+
+    `addend` joins `dx`. With `by_row`, `table` has the statistics of a layer norm.
+    """
+    rows = [] if by_row else [table[i] for i in range(1 if x is None else 4)]
+    rows += [inner_scale] if inner_scale else []
     for item in items(k, dy.shape, extent, kind, backwards=backwards):
-        for site, (gain, *batch_terms) in elements(k, item, kind, rows):
+        row_entries = None
+        if by_row and x is not None:
+            row_entries = partial(gradient_entries, k, item, kind, (dy, x, inner_scale, table))
+        for site, (gain, *batch_terms) in elements(k, item, kind, rows, row_entries):
             value = g = _gradient(site, dy, mask, activation)
             if x is not None:
                 mean, drift, slope, *scale = batch_terms
                 level = fma(g, scale[0], -drift) if scale else g - drift
                 value = fma(site.load(x) - mean, slope, level)
-            site.store(dx, value * gain, streams=streams)
+            value = fma(value, gain, site.load(addend)) if addend else value * gain
+            site.store(dx, value, streams=streams)
             if dadd is not None:
                 site.store(dadd, g, streams=streams)
     if streams:
@@ -233,6 +248,7 @@ def sums_step(
     mask: Mask[Region] | None = None,
     table: Region | None = None,
     gated: Region | None = None,
+    statistics: Region | None = None,
     may_stream: bool = False,
 ) -> Step:
     """A step of `take_sums`. `mean` has an entry for each padded channel."""
@@ -242,6 +258,7 @@ def sums_step(
         mask,
         table,
         gated and sweep.shaped(gated),
+        statistics and sweep.by_row(statistics, 2),
         mean,
         sums,
         sweep.item,
@@ -268,7 +285,9 @@ def gradient_step(
     dx: Region,
     table: Region,
     *,
+    by_row: bool = False,
     inner_scale: Region | None = None,
+    addend: Region | None = None,
     dadd: Region | None = None,
     activation: Activation | None = None,
     mask: Mask[Region] | None = None,
@@ -281,12 +300,14 @@ def gradient_step(
         mask,
         sweep.shaped(dx),
         dadd and sweep.shaped(dadd),
-        table,
+        addend and sweep.shaped(addend),
+        sweep.by_row(table, 2) if by_row else table,
         inner_scale,
         sweep.item,
         kind=sweep.kind,
         activation=activation,
-        streams=sweep.streamed_lanes([dx, dadd], [dy, x]) if may_stream else 0,
+        by_row=by_row,
+        streams=sweep.streamed_lanes([dx, dadd], [dy, x, addend]) if may_stream else 0,
         backwards=sweep.goes_backwards,
     )
     return sweep.per_item(step)

@@ -1,6 +1,7 @@
 """A norm's forward pass: the moments of each work item, their merging, and the result."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from weldnn.core.activation import Activation
@@ -9,6 +10,7 @@ from weldnn.jit.values import sum_of_products
 from weldnn.jit.vectors import first_lanes
 from weldnn.kernels.common.formula import activate
 from weldnn.kernels.norm.mask import Mask, write_mask
+from weldnn.kernels.norm.pixels import PixelNorm, forward_entries
 from weldnn.kernels.norm.sweep import Sweep
 from weldnn.kernels.norm.totals import add_up, sum_by_channel
 from weldnn.kernels.norm.walk import (
@@ -111,7 +113,7 @@ def normalize(
     add: View | None,
     y: View,
     mask: Mask[View] | None,
-    table: View,
+    table: View | PixelNorm,
     extent: ItemShape,
     *,
     kind: SweepKind,
@@ -119,10 +121,20 @@ def normalize(
     streams: int,
     backwards: bool,
 ) -> None:
-    """`y = activation((x - center) * gain + offset + add)`. `y` may be `x` or `add`."""
+    """`y = activation((x - center) * gain + offset + add)`. `y` may be `x` or `add`.
+
+    A layer norm has no `table`. It finds those three for each row, and then scales and shifts.
+    """
     for item in items(k, x.shape, extent, kind, backwards=backwards):
-        for site, (center, gain, offset) in elements(k, item, kind, [table[i] for i in range(3)]):
+        if isinstance(table, PixelNorm):
+            scale, shift = table.scale, table.shift
+            walk = elements(k, item, kind, [], partial(forward_entries, k, item, kind, x, table))
+        else:
+            scale, shift, walk = None, None, elements(k, item, kind, [table[i] for i in range(3)])
+        for site, (center, gain, offset) in walk:
             value = fma(site.load(x) - center, gain, offset)
+            value = value * site.entries(scale) if scale else value
+            value = value + site.entries(shift) if shift else value
             if add is not None:
                 value += site.load(add)
             site.store(y, activate(value, activation), streams=streams)
@@ -202,7 +214,7 @@ def normalize_step(
     sweep: Sweep,
     x: Region,
     y: Region,
-    table: Region,
+    table: Region | PixelNorm,
     *,
     add: Region | None = None,
     activation: Activation | None = None,

@@ -74,6 +74,11 @@ class Sweep:
         kind = self.kind._replace(by_image=True)
         return replace(self, shape=(batch, pixels, columns), channels=batch * columns, kind=kind)
 
+    def with_whole_rows(self, rows: int | None = None) -> "Sweep":
+        """This channels-last sweep with all of a row in one item, and perhaps with other `rows`."""
+        columns = round_up(self.shape[2], self.kind.block)
+        return replace(self, item=ItemShape(1, rows or self.item.rows, columns))
+
     @property
     def channel_size(self) -> int:
         """The elements that are summed for each channel."""
@@ -159,9 +164,14 @@ class Sweep:
 
     def shaped_mask(self, mask: Region) -> Mask[Region]:
         """View `mask`, which is uint8 with each row padded to a byte, as a `Mask`."""
-        view = mask.reshape(*self.shape[:2], ceil_div(self.shape[2], 8))
-        assert view is not None, "the pixels must have one pitch"
+        view = self.by_row(mask, ceil_div(self.shape[2], 8))
         return Mask(view, view[:, :, -1])
+
+    def by_row(self, region: Region, length: int) -> Region:
+        """View a region that has `length` entries for each row as [group, row, entry]."""
+        view = region.reshape(*self.shape[:2], length)
+        assert view is not None, "the pixels must have one pitch"
+        return view
 
     def per_item(self, step: Step) -> Step:
         items = math.prod(map(ceil_div, self.shape, self.item))

@@ -7,11 +7,12 @@ A tensor is seen as [group, row, column], with adjacent columns. There are two f
   the blocked layouts with 8 or 16, and dense channels-last with very few channels.
 
 In the first form a group may be an image with statistics of its own, as in instance and group norm.
-Its columns then count as further channels, which follow those of the image before.
+Its columns then count as further channels, which follow those of the image before. Or each row has
+its own statistics, as in layer norm.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from weldnn.core.target import LINE_FLOATS
@@ -26,6 +27,8 @@ LEAD = 4096
 
 _Block = list[tuple[Index, int]]
 """The column of each vector in one iteration of a loop, and its lanes in use."""
+_Ahead = tuple[int, Index] | None
+"""How many rows and columns further on a load prefetches, if it does."""
 
 
 class SweepKind(NamedTuple):
@@ -54,7 +57,7 @@ class SweepKind(NamedTuple):
         return cycles * self.span if self.period else 2 * self.width
 
     def site(
-        self, group: Index, row: Index, block: "_Block", index: int, ahead: tuple[int, Index]
+        self, group: Index, row: Index, block: "_Block", index: int, ahead: "_Ahead"
     ) -> "VectorSite":
         """One vector of a block. Only one vector in each cache line prefetches."""
         leads = index * self.width % LINE_FLOATS == 0
@@ -77,8 +80,7 @@ class VectorSite(NamedTuple):
     column: Index
     used: int
     width: int
-    ahead: tuple[int, Index] | None
-    """How many rows and columns further on a load prefetches."""
+    ahead: _Ahead
 
     def of(self, tensor: View) -> View:
         return tensor[self.group, self.row, self.column]
@@ -88,6 +90,10 @@ class VectorSite(NamedTuple):
             rows, columns = self.ahead
             tensor[self.group, self.row + rows, self.column + columns].prefetch(level=2)
         return self.of(tensor).load(self.used, lanes=self.width).widened()
+
+    def entries(self, vector: View) -> Value:
+        """Those for its columns, where each column is a channel."""
+        return vector[self.column].load(self.used, lanes=self.width)
 
     def store(self, tensor: View, value: Value, *, streams: int) -> None:
         """Store `value`, in non-temporal stores of `streams` lanes unless that is 0."""
@@ -137,23 +143,29 @@ def items(
 
 
 def elements(
-    k: Kernel, item: Item, kind: SweepKind, tables: Sequence[View]
+    k: Kernel,
+    item: Item,
+    kind: SweepKind,
+    tables: Sequence[View],
+    row_entries: Callable[[Index, Index], list[Value]] | None = None,
 ) -> Iterator[tuple[VectorSite, list[Value]]]:
-    """Each vector of an item, with the entries for its channels from every one of `tables`."""
+    """Each vector of an item, with the entries for its channels from every one of `tables`.
+
+    `row_entries(group, row)` gives entries that come before those. It is the one to prefetch.
+    """
+    ahead = None if row_entries else (1, 0) if kind.period else (0, LEAD)
     tables = [table[item.first_channel :] for table in tables]
     for row in k.loop(*item.rows):
         for group in k.loop(*item.groups):
             cycles = [cycle_of(table[group * kind.period], kind) for table in tables if kind.period]
+            own = row_entries(group, row) if row_entries else []
             for block in blocks(k, item, kind):
-                for i, (column, count) in enumerate(block):
+                for i in range(len(block)):
+                    site = kind.site(group, row, block, i, ahead)
                     if kind.period:
-                        entries = [cycle[i % len(cycle)] for cycle in cycles]
+                        yield site, [cycle[i % len(cycle)] for cycle in cycles]
                     else:
-                        entries = [table[column].load(count, lanes=kind.width) for table in tables]
-                    yield (
-                        kind.site(group, row, block, i, (1, 0) if kind.period else (0, LEAD)),
-                        entries,
-                    )
+                        yield site, [*own, *map(site.entries, tables)]
 
 
 def channel_vectors(

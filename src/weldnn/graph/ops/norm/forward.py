@@ -1,4 +1,4 @@
-"""Batch, group and instance norm, as operations that can each be fused with a neighbour.
+"""Batch, group, instance and layer norm, as operations that can each be fused with a neighbour.
 
 A mask has a bit for each element, which says whether the activation passes its gradient. It is
 uint8, of shape (batch, channels / 8, *spatial).
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from weldnn.core.activation import Activation
 from weldnn.core.arrays import Array, Shape
-from weldnn.core.dtype import UINT8, DType
+from weldnn.core.dtype import FLOAT32, UINT8, DType
 from weldnn.core.errors import ArgumentError
 from weldnn.core.integers import ceil_div
 from weldnn.core.norm import has_mask
@@ -23,10 +23,11 @@ from weldnn.kernels.norm.forward import (
     normalize_step,
 )
 from weldnn.kernels.norm.groups import pool_moments_step
+from weldnn.kernels.norm.pixels import PixelNorm
 from weldnn.kernels.norm.sweep import Sweep
 from weldnn.reference import norm
 from weldnn.reference.elementwise import activate
-from weldnn.runtime import Step
+from weldnn.runtime import Region, Step
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class Normalize(SweepOp):
     """`activation(norm(x) + add)`. Inputs: x, scale, shift, mean, variance, add.
 
     Scale, shift and add may be None. The second output is the mask, if the activation has one.
+    A layer norm takes no mean and variance, and gives its statistics as its last output.
     """
 
     epsilon: float
@@ -76,16 +78,21 @@ class Normalize(SweepOp):
     leaves_mask: bool = True
 
     @property
+    def label(self) -> str:
+        return "layer norm" if self.by_pixel else "normalize"
+
+    @property
     def masked(self) -> Activation | None:
         """The activation whose mask it writes, if any."""
         return self.activation if self.leaves_mask and has_mask(self.activation) else None
 
     def shapes(self, x: Shape, *others: Shape | None) -> Sequence[Shape]:
         self.check_shapes(x, vectors=others[:4], images=others[4:])
-        return [x, (x[0], ceil_div(x[1], 8), *x[2:])] if self.masked else [x]
+        channels = [ceil_div(x[1], 8)] * bool(self.masked) + [2] * self.by_pixel
+        return [x, *((x[0], count, *x[2:]) for count in channels)]
 
     def dtypes(self, *inputs: DType | None) -> Sequence[DType]:
-        return [*super().dtypes(*inputs), UINT8]
+        return [*super().dtypes(*inputs), UINT8 if self.masked else FLOAT32, FLOAT32]
 
     def evaluate(
         self,
@@ -96,27 +103,35 @@ class Normalize(SweepOp):
         variance: Array,
         add: Array | None = None,
     ) -> Sequence[Array]:
-        y = norm.batch_norm(self.as_batch(x), scale, shift, mean, variance, self.epsilon)
+        statistics = [norm.pixel_statistics(x, self.epsilon)] if self.by_pixel else []
+        given = self.as_batch_norm(x, (*statistics, mean)[0], variance, self.epsilon)
+        y = norm.batch_norm(given[0], scale, shift, *given[1:])
         y = y.reshape(x.shape) + (0 if add is None else add)
         masks = [norm.activation_mask(y, self.masked)] if self.masked else []
-        return [activate(y, self.activation), *masks]
+        return [activate(y, self.activation), *masks, *statistics]
 
     def sweep(self, plan: Lowering, node: Node, whole: Sweep, parts: int) -> SweepSteps:
         x, add, table = node.operands[0], (*node.inputs, None)[5], whole.new_table()
         scale, shift, mean, variance = read_vectors(plan, node.inputs[1:5])
 
         def step(part: SweepPart) -> Step:
+            entries: Region | PixelNorm = table
+            if self.by_pixel:
+                statistics = part.sweep.by_row(part.images[node.outputs[-1]], 2)
+                entries = PixelNorm(statistics, scale, shift, float(self.epsilon))
             return normalize_step(
                 part.sweep,
                 part.images[x],
                 part.images[node.output],
-                table,
+                entries,
                 add=add and part.images[add],
                 activation=self.activation,
                 mask=part.sweep.shaped_mask(part.images[node.outputs[1]]) if self.masked else None,
                 may_stream=part.streams,
             )
 
+        if self.by_pixel:
+            return SweepSteps([], step, [])
         vectors = ChannelVectors(mean, variance, scale, shift)
         fill = coefficients_step(whole, None, vectors, table, self.epsilon)
         return SweepSteps([fill], step, [])
