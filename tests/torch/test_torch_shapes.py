@@ -3,6 +3,8 @@
 import copy
 import gc
 import logging
+import math
+import random
 from collections import Counter
 from logging.handlers import BufferingHandler
 
@@ -18,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 import weldnn.torch
 from weldnn.framework import segment
 from weldnn.framework.weights import LatestSnapshot
-from weldnn.torch import partition, tracer
+from weldnn.torch import partition, strides, tracer
 from weldnn.torch.backend import Stretch
 from weldnn.torch.options import parse_options
 
@@ -74,6 +76,32 @@ def written_through_a_view(x, first, second):
     return second(y)
 
 
+def halved_and_doubled():
+    return nn.Sequential(nn.AvgPool2d(2), nn.ConvTranspose2d(8, 8, 2, 2))
+
+
+def padded_to_fit(x, first, detour):
+    skip = first(x)
+    y = detour(skip)
+    rows, columns = skip.shape[2] - y.shape[2], skip.shape[3] - y.shape[3]
+    return skip * F.pad(y, [columns // 2, columns - columns // 2, rows // 2, rows - rows // 2])
+
+
+def cropped_to_fit(x, first, detour):
+    skip = first(x)
+    y = detour(skip)
+    return skip[:, :, : y.shape[2], : y.shape[3]] * y
+
+
+def padded_as_in_tensorflow(x, layer):
+    rows, columns = (max((math.ceil(n / 2) - 1) * 2 + 3 - n, 0) for n in x.shape[2:])
+    return layer(F.pad(x, [columns // 2, columns - columns // 2, rows // 2, rows - rows // 2]))
+
+
+def pooled(pool):
+    return Of(lambda x, a: pool(a(x)), conv())
+
+
 MODULES = {
     "classifier": classifier,
     "frozen norms": lambda: classifier().eval(),
@@ -99,6 +127,21 @@ MODULES = {
     "signals": lambda: Of(lambda x, a: a(x.flatten(2)), signal_classifier()),
     "dropout": lambda: nn.Sequential(conv(), nn.Dropout(0.3), conv(8)),
     "checkpoint": lambda: Of(lambda x, a: checkpoint(a, x, use_reentrant=False), classifier(1)),
+    "padded to fit": lambda: Of(padded_to_fit, conv(), halved_and_doubled()),
+    "same padding": lambda: Of(padded_as_in_tensorflow, nn.Conv2d(3, 8, 3, 2)),
+    "causal padding": lambda: Of(lambda x, a: a(F.pad(x.flatten(2), (2, 0))), nn.Conv1d(3, 8, 3)),
+    "circular padding": lambda: conv(padding_mode="circular"),
+    "fractions of sizes": lambda: pooled(
+        lambda y: y[:, :, 1 : int(y.shape[2] * 0.75), math.floor(y.shape[3] / 3.0) :] * 2
+    ),
+    "a window of the image": lambda: pooled(lambda y: F.avg_pool2d(y, y.shape[2:])),
+    "a window of the signal": lambda: pooled(
+        lambda y: F.max_pool1d(y.flatten(2), kernel_size=y.shape[2] * y.shape[3])
+    ),
+    "pools of one axis": lambda: pooled(
+        lambda y: F.adaptive_avg_pool2d(y, (None, 1)) * F.adaptive_avg_pool2d(y, (1, None))
+    ),
+    "a head of one size": lambda: nn.Sequential(conv(), nn.AdaptiveAvgPool2d(3), conv(8)),
     "a cut": lambda: Of(written_through_a_view, conv(), conv(8)),
 }
 
@@ -128,6 +171,52 @@ def later_counts(module, shapes, made):
 def test_later_shapes_are_neither_traced_nor_planned(name, made):
     assert not later_counts(MODULES[name](), LATER, made)
     assert made["trace"]
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_random_sizes_with_short_batches_and_sides_of_one(dynamic, made):
+    """A size of 1 is a class of its own. After one shape of each class, nothing is made."""
+    rng = random.Random(0)
+
+    def epoch():
+        sides = [rng.sample(range(7, 28), 2) for _ in range(7)]
+        return [
+            *((6, *pair) for pair in sides[3:]),
+            (3, *sides[0]),
+            (1, *sides[1]),
+            (6, 1, sides[2][0]),
+        ]
+
+    first, seen = epoch(), []
+    play(steps(first + epoch(), lambda _: seen.append(made.copy())), classifier(), dynamic=dynamic)
+    assert made["load_graph"] >= 3
+    assert made == seen[len(first)]
+
+
+def test_a_crop_has_a_plan_for_each_axis_that_it_may_leave_whole(made):
+    module = Of(cropped_to_fit, conv(), halved_and_doubled())
+    later = [(2, 9, 12), (3, 12, 9), (2, 9, 11), (4, 15, 10), (5, 10, 21), (3, 13, 7), (2, 8, 8)]
+    assert later_counts(module, later, made)["load_graph"] == 3
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        lambda y: F.avg_pool2d(y, y.shape[2:], padding=1),
+        lambda y: F.avg_pool2d(y, y.shape[2:], divisor_override=2),
+        lambda y: F.max_pool2d(y, (y.shape[2] - 1, y.shape[3]), 1),
+    ],
+    ids=["padding", "divisor", "smaller"],
+)
+def test_other_windows_from_sizes_are_not_taken_for_global_pools(pool):
+    with pytest.warns(RuntimeWarning, match="fixes a size"):
+        play(steps(WARM_UP[:2]), pooled(pool))
+
+
+def test_explain_names_a_call_in_which_pytorch_fixes_a_size(monkeypatch):
+    monkeypatch.setattr(strides, "_SYMBOLIC_IN_PYTHON", ())
+    explanation = play(steps(WARM_UP[:1]), MODULES["causal padding"](), dynamic=True)
+    assert "other plans, for PyTorch's pad in the model" in str(explanation)
 
 
 def test_dynamo_need_not_be_told(made):
@@ -230,14 +319,12 @@ def test_bits_do_not_depend_on_earlier_shapes(name, made):
 
 
 def test_a_size_that_weldnn_cannot_take_gets_another_partition(made):
-    """Windows of one size fit even images alone."""
-    module = nn.Sequential(conv(), nn.AdaptiveAvgPool2d(2))
-    assert later_counts(module, [(2, 9, 12), (2, 11, 8), (3, 7, 11)], made)["Partition"] == 1
-    fast = compiled(module, dynamic=True)
-    for height, is_ours in (18, True), (15, False), (22, True):
+    """Where a factor of 1.125 leaves a size as it is, PyTorch's kernels do not agree."""
+    fast = compiled(nn.Sequential(conv(), nn.Upsample(scale_factor=(1.125, 1))), dynamic=True)
+    for height, is_ours in (18, True), (7, False), (22, True):
         with weldnn.torch.explain() as explanation:
             fast(torch.randn(2, 3, height, 12))
-        assert any("pool" in kernel for _, kernel in explanation.kernels) == is_ours
+        assert any("resize" in kernel for _, kernel in explanation.kernels) == is_ours
 
 
 def as_stretch(function, x):
@@ -328,7 +415,9 @@ def test_planning_collects_no_garbage_and_leaves_the_collector_as_it_was(
 
 
 @pytest.mark.parametrize("pads", [(-1, -2, 1, -1), (-1, -1, -1, -1)])
-def test_an_attempt_with_symbols_that_fails_logs_nothing(made, pads):
+def test_an_attempt_with_symbols_that_fails_logs_nothing(made, pads, monkeypatch):
+    monkeypatch.setattr(strides, "_SYMBOLIC_IN_PYTHON", ())
+
     def script(call, module, images):
         dtype = images().dtype
         return [call(torch.randn(n, 3, h, w).to(dtype)) for n, h, w in WARM_UP + LATER]

@@ -197,7 +197,7 @@ class Segment:
                 return self._compile(signature, restrictions)
 
         if not self._open_graph:
-            compiled = self._plans.find((signature, restrictions), make)
+            compiled = self._plans.find((signature.strides, signature.wanted, restrictions), make)
             return compiled, compiled
         layouts, sizes, misses = [*signature.strides], signature.sizes, self._plans.misses
         for i in self.open_inputs:

@@ -5,15 +5,16 @@ fix the sizes that they meet, after which it captures the model again for each.
 """
 
 import warnings
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
+from torch.nn import functional
 
 from weldnn.torch import private
 from weldnn.torch.report import FixedSize, fixed_sizes
-from weldnn.torch.strides import known_results
+from weldnn.torch.strides import has_symbols, known_results
 from weldnn.torch.symbols import OPEN_SIZE_FORMS
 
 _MOST_SIZES_KEPT = 4096
@@ -26,7 +27,11 @@ def run_on_fakes(run: Callable[[], Any], node: fx.Node, args: Any, kwargs: Any) 
     operands = [x for x in private.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
     if node.op != "call_function" or not all(map(private.is_plain_fake, operands)):
         return run()
-    if node.target in OPEN_SIZE_FORMS and not all(type(n) is int for n in operands[0].shape):
+    if node.target in _POOLS and has_symbols(operands[0]) and _is_global(node, args, kwargs):
+        image = node.args[0] if node.args else node.kwargs["input"]
+        node.target, node.args, node.kwargs = _POOLS[node.target].adaptive, (image, 1), {}
+        return node.target(operands[0], 1)
+    if node.target in OPEN_SIZE_FORMS and has_symbols(operands[0]):
         return OPEN_SIZE_FORMS[node.target](*args, **kwargs)
     if node.target not in _LAYERS:
         return run()
@@ -34,8 +39,45 @@ def run_on_fakes(run: Callable[[], Any], node: fx.Node, args: Any, kwargs: Any) 
         return run()
 
 
+class _Pool(NamedTuple):
+    rank: int
+    adaptive: Callable[..., Tensor]
+    settings: Sequence[str]
+
+
+_WINDOW = "input", "kernel_size", "stride", "padding"
+_SETTINGS = {
+    "avg": (*_WINDOW, "ceil_mode", "count_include_pad", "divisor_override"),
+    "max": (*_WINDOW, "dilation", "ceil_mode", "return_indices"),
+}
+_PLAIN = {"padding": 0, "dilation": 1, "divisor_override": None, "return_indices": False}
+_POOLS = {
+    getattr(home, name): _Pool(rank, getattr(functional, f"adaptive_{name}"), settings)
+    for kind, settings in _SETTINGS.items()
+    for rank in (1, 2, 3)
+    for name in [f"{kind}_pool{rank}d"]
+    for home in (torch, functional)
+    if hasattr(home, name)
+}
+
+
+def _is_global(node: fx.Node, args: Any, kwargs: Any) -> bool:
+    """Whether a pool's window is open and is the whole image, as in `avg_pool1d(x, x.size(2))`.
+
+    PyTorch fixes the sizes of a window, which an adaptive pool does not have.
+    """
+    rank, _, names = _POOLS[node.target]
+    given = dict(zip(names, args, strict=False)) | kwargs
+    lists = {name: x if isinstance(x, Sequence) else [x] for name, x in given.items()}
+    window = [*lists.get("kernel_size", ())]
+    is_plain = all(x == plain for name, plain in _PLAIN.items() for x in lists.get(name, ()))
+    if not is_plain or all(type(n) is int for n in window):
+        return False
+    return window * (rank if len(window) == 1 else 1) == [*given["input"].shape[-rank:]]
+
+
 _LAYERS = {
-    getattr(torch.nn.functional, name)
+    getattr(functional, name)
     for name in (
         *("conv1d", "conv2d", "conv3d", "batch_norm"),
         *("relu", "relu6", "hardtanh", "leaky_relu", "elu", "gelu", "silu", "hardswish"),

@@ -25,6 +25,7 @@ try:
     )
     from torch._C._dynamo.eval_frame import _set_lru_cache  # type: ignore[attr-defined]
     from torch._C._dynamo.guards import TensorGuards
+    from torch._dispatch.python import enable_python_dispatcher
     from torch._dynamo import config, convert_frame, register_backend, utils
     from torch._dynamo.eval_frame import innermost_backend
     from torch._dynamo.exc import Unsupported
@@ -73,6 +74,7 @@ ConvolutionBase = _ConvNd
 graph_breaks = graph_break_reasons
 has_storage = _has_storage
 keeps_graph = _get_current_graph_task_keep_graph
+with_python_kernels: Callable[[], Any] = enable_python_dispatcher
 without_dispatch_modes: Callable[[], Any] = _disable_current_modes
 
 _is_quiet = ContextVar("is_quiet", default=False)
@@ -249,6 +251,11 @@ def new_symbol(environment: ShapeEnv, value: int, number: int) -> Any:
     return environment.create_symintnode(symbol, hint=value, source=source)
 
 
+def count_fixed(environment: ShapeEnv) -> int:
+    """How many of its symbols have become numbers."""
+    return sum(term.is_Integer for term in environment.replacements.values())
+
+
 def formula_of(symbolic: Any) -> tuple[type, Any]:
     return symbolic.node.pytype, symbolic.node.expr
 
@@ -272,6 +279,11 @@ _INTEGER_FUNCTIONS: dict[type, Callable[[Any, Any], Any]] = {
     size_functions.PythonMod: operator.mod,
     **dict.fromkeys([sympy.Min, size_functions.Min], at_most),
     **dict.fromkeys([sympy.Max, size_functions.Max], at_least),
+}
+_ROUNDINGS: dict[type, Callable[[Any, Any], Any]] = {
+    size_functions.FloorToInt: operator.floordiv,
+    size_functions.CeilToInt: lambda a, b: -(-a // b),
+    size_functions.TruncToInt: lambda a, b: a // b if (a < 0) == (b < 0) else -(-a // b),
 }
 
 
@@ -312,7 +324,25 @@ def interpreter(symbols: Sequence[Any], numbers: Sequence[Any]) -> Interpreter:
             return sizes[places[term]] if term.is_Symbol else int(term)
         if term.is_Pow and term.exp.is_Integer and term.exp > 0:
             return math.prod([compute(term.base, sizes)] * int(term.exp))
+        if type(term) in _ROUNDINGS:
+            return _ROUNDINGS[type(term)](*fraction(term.args[0], sizes))
         return reduce(_INTEGER_FUNCTIONS[type(term)], (compute(x, sizes) for x in term.args))
+
+    def fraction(term: Any, sizes: Sequence[Any]) -> tuple[Any, Any]:
+        """A float as a numerator and a denominator. One division rounds to the same integers."""
+        if type(term) is size_functions.IntTrueDiv:
+            return compute(term.args[0], sizes), compute(term.args[1], sizes)
+        if type(term) is size_functions.FloatTrueDiv and term.args[1].is_Float:
+            top, bottom = float(term.args[1]).as_integer_ratio()
+            return exact(term.args[0], sizes) * bottom, top
+        factor, rest = term.as_coeff_Mul()
+        top, bottom = float(factor).as_integer_ratio()
+        return exact(rest, sizes) * top, bottom
+
+    def exact(term: Any, sizes: Sequence[Any]) -> Any:
+        if type(term) is not size_functions.ToFloat:
+            raise KeyError(term)
+        return compute(term.args[0], sizes)
 
     def interpret(sizes: Sequence[Any], position: int) -> Any:
         kind, formula = formulas[position]

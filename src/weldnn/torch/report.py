@@ -136,6 +136,12 @@ def fallback(node: fx.Node, reason: str) -> Fallback:
     return Fallback(str(name), path(node), reason)
 
 
+def described(node: fx.Node) -> str:
+    """The node's operator, and the module that called it."""
+    operator, module, _ = fallback(node, "")
+    return f"{operator} in {module or 'the model'}"
+
+
 def is_in_place(operator: object) -> bool:
     return bool(re.fullmatch(r"aten\.\w+_\.\w+", str(operator)))
 

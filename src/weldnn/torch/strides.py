@@ -5,6 +5,7 @@ kernel is then asked.
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -32,6 +33,8 @@ _ACTIVATIONS = {
     for suffix in ("", "_")
 }
 _RESIZES = {aten.upsample_bilinear2d.default, aten.upsample_bicubic2d.default}
+_SYMBOLIC_IN_PYTHON = {aten.constant_pad_nd.default, aten.copy_.default, aten.rot90.default}
+"""Their forms for fake tensors in C++ fix or refuse symbols, and those in Python do not."""
 
 Answers = dict[str, list[Shape | None]]
 """The strides that kernels gave. Layers repeat, so a trace asks each question once."""
@@ -43,7 +46,9 @@ def run_with_eager_strides(node: fx.Node, args: Any, kwargs: Any, answers: Answe
     operands = [x for x in private.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
     if (results := known_results(op, args)) is not None:
         return results
-    results = op(*args, **kwargs)
+    is_open = op in _SYMBOLIC_IN_PYTHON and any(map(has_symbols, operands))
+    with private.with_python_kernels() if is_open else nullcontext():
+        results = op(*args, **kwargs)
     if all(map(_is_usual, operands)) or not _may_ask(op, operands):
         return results
     question = node.meta["question"] = fx.node.map_aggregate((op, args, kwargs), _as_form)
@@ -66,6 +71,10 @@ def has_eager_strides(graph: fx.Graph, sizes: Sizes) -> bool:
 def is_dense(x: Any) -> bool:
     """It has no gaps and no repeats, so a copy has the same strides."""
     return isinstance(x, Tensor) and torch.empty_like(x).stride() == x.stride()
+
+
+def has_symbols(x: Tensor) -> bool:
+    return not all(type(n) is int for n in x.shape)
 
 
 def _is_usual(x: Tensor) -> bool:

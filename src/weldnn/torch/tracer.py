@@ -4,13 +4,15 @@ Wherever Dynamo has left a size open, the trace and its plans are general from t
 that the results' bits do not depend on which shapes came before.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import fx
 
-from weldnn.torch.forms import Sizes, kind_of, numbers_of
+from weldnn.torch import private
+from weldnn.torch.forms import Form, Open, Sizes, kind_of, numbers_of
 from weldnn.torch.partition import Partitions
 from weldnn.torch.strides import has_eager_strides
 from weldnn.torch.symbols import Formulas, Symbols, open_places
@@ -18,6 +20,7 @@ from weldnn.torch.tracing import Trace, trace
 
 _MOST_GENERAL_TRACES, _MOST_FAILURES = 32, 2
 _REFUSES_SYMBOLS = "a function of PyTorch's that takes another way with symbols, or refuses them"
+_TOO_MANY_CASES = "functions of PyTorch's that tell too many cases of sizes apart"
 
 
 class Traced(NamedTuple):
@@ -34,12 +37,16 @@ class _General:
     key: Hashable
     trace: Trace
     formulas: Formulas
-    degenerate: list[Any]
+    degenerate: dict[int, int | None]
+    """For each open size of a tensor, by position: the 0 or 1 that it was, or else None.
+
+    PyTorch takes short cuts at those, and does not guard them all.
+    """
     partitions: Partitions
 
     def sizes(self, numbers: Sequence[tuple[int, ...]]) -> Sizes | None:
         sizes = self.formulas.sizes(numbers)
-        if sizes is None or _degenerate(sizes) != self.degenerate:
+        if sizes is None or _degenerate(sizes, self.degenerate) != self.degenerate:
             return None
         return sizes if has_eager_strides(self.trace.graph, sizes) else None
 
@@ -57,13 +64,13 @@ class Tracer:
         key = modes, *map(kind_of, arguments), *closed
         for general in self._generals:
             if general.key == key and (sizes := general.sizes(numbers)):
-                return Traced(general.trace, sizes, general.partitions)
+                return Traced(general.trace, sizes, general.partitions, general.trace.pinned_by)
         exact = trace(self._written, arguments)
         if not any(numbers[position][index] > 1 for position, index in self._places):
             return Traced(exact, Sizes(), Partitions(exact))
-        may_generalize = (
-            len(self._generals) < _MOST_GENERAL_TRACES and self._failures < _MOST_FAILURES
-        )
+        if len(self._generals) >= _MOST_GENERAL_TRACES:
+            return Traced(exact, Sizes(), Partitions(exact), [_TOO_MANY_CASES])
+        may_generalize = self._failures < _MOST_FAILURES
         found = self._generalize(key, arguments, exact) if may_generalize else None
         return found or Traced(exact, Sizes(), Partitions(exact), [_REFUSES_SYMBOLS])
 
@@ -78,26 +85,36 @@ class Tracer:
         if not sizes or _spelled_out(traced, sizes) != _spelled_out(exact, Sizes()):
             self._failures += 1
             return None
-        general = _General(key, traced, formulas, _degenerate(sizes), Partitions(traced, formulas))
+        degenerate = _degenerate(sizes, _open_extents(traced))
+        general = _General(key, traced, formulas, degenerate, Partitions(traced, formulas))
         self._generals.append(general)
-        return Traced(traced, sizes, general.partitions)
+        return Traced(traced, sizes, general.partitions, traced.pinned_by)
 
 
-def _degenerate(sizes: Sizes) -> list[Any]:
-    """PyTorch takes short cuts at sizes of 0 and 1, and does not guard them all."""
-    return [n if type(n) is int and 0 <= n <= 1 else None for n in sizes.numbers]
+def _open_extents(traced: Trace) -> set[int]:
+    """The positions of the open numbers that are sizes of tensors."""
+    results = private.tree_leaves([node.meta.get("val") for node in traced.graph.nodes])
+    return {n.position for x in results if type(x) is Form for n in x.shape if type(n) is Open}
+
+
+def _degenerate(sizes: Sizes, positions: Iterable[int]) -> dict[int, int | None]:
+    return {i: sizes.numbers[i] if sizes.numbers[i] <= 1 else None for i in positions}
 
 
 def _spelled_out(traced: Trace, sizes: Sizes) -> list[Any]:
-    numbers = {node: f"%{i}" for i, node in enumerate(traced.graph.nodes)}
-    calls = [
-        (
-            node.target,
-            repr(fx.map_arg(sizes.fill((node.args, node.kwargs)), numbers.__getitem__)),
-            sizes.result(node),
-            node in traced.active,
-        )
-        for node in numbers
-    ]
+    names, calls = dict[fx.Node, str](), list[Any]()
+    for node in traced.graph.nodes:
+        if _is_whole_view(node, sizes):
+            names[node] = names[node.all_input_nodes[0]]
+            continue
+        names[node] = f"%{len(calls)}"
+        operands = repr(fx.map_arg(sizes.fill((node.args, node.kwargs)), names.__getitem__))
+        calls.append((node.target, operands, sizes.result(node), node in traced.active))
     ends = traced.mutated, traced.statistics, traced.writers, traced.structure, traced.refused
     return [*calls, *ends, repr(traced.results_at(sizes))]
+
+
+def _is_whole_view(node: fx.Node, sizes: Sizes) -> bool:
+    """Indexing skips a slice that takes everything, which with symbols it cannot know."""
+    is_view = node.target in {torch.ops.aten.slice.Tensor, torch.ops.aten.alias.default}
+    return is_view and sizes.result(node) == sizes.result(node.all_input_nodes[0])

@@ -19,7 +19,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from weldnn.torch import private
 from weldnn.torch.forms import Form, Sizes
-from weldnn.torch.report import is_in_place
+from weldnn.torch.report import described, is_in_place
 from weldnn.torch.strides import Answers, is_dense, run_with_eager_strides
 from weldnn.torch.symbols import STAND_INS, Resized, Symbols
 
@@ -64,6 +64,8 @@ class Trace(NamedTuple):
     structure: private.TreeSpec
     refused: dict[fx.Node, str]
     """The stretch's calls that must run as written, and why. With any, the rest is of no use."""
+    pinned_by: Sequence[str] = ()
+    """The calls in which PyTorch has fixed a symbol."""
 
     def results_at(self, sizes: Sizes) -> list[Any]:
         return [*map(sizes.fill, self.results)]
@@ -84,9 +86,9 @@ def trace(
     ):
         leaves = [recorder.add_input(x) if isinstance(x, Tensor | Resized) else x for x in leaves]
         with recorder:
-            caller = _Caller(written, recorder, STAND_INS if symbols else {})
+            caller = _Caller(written, recorder, symbols)
             results = caller.run(*private.tree_unflatten(leaves, structure))
-    traced = recorder.finish(results)
+    traced = recorder.finish(results)._replace(pinned_by=caller.pinned_by)
     return _without_fakes(traced, symbols.opened if symbols else lambda number: number)
 
 
@@ -244,17 +246,28 @@ class _Computed(torch.autograd.Function):
 
 
 class _Caller(fx.Interpreter):
-    def __init__(self, written: fx.GraphModule, recorder: _Recorder, stand_ins: Any) -> None:
+    def __init__(
+        self, written: fx.GraphModule, recorder: _Recorder, symbols: Symbols | None
+    ) -> None:
         super().__init__(written)
         self.extra_traceback = False
-        self._recorder, self._stand_ins = recorder, stand_ins
+        self.pinned_by: list[str] = []
+        self._recorder, self._symbols, self._fixed = recorder, symbols, 0
+        self._stand_ins: Any = STAND_INS if symbols else {}
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         return self._stand_ins.get(target, target)(*args, **kwargs)
 
     def run_node(self, n: fx.Node) -> Any:
         self._recorder.call = n
-        return super().run_node(n)
+        result = super().run_node(n)
+        if (
+            self._symbols
+            and (fixed := private.count_fixed(self._symbols.environment)) > self._fixed
+        ):
+            self._fixed = fixed
+            self.pinned_by.append(f"PyTorch's {described(n)}")
+        return result
 
 
 def _without_fakes(traced: Trace, opened: Callable[[Any], Any]) -> Trace:

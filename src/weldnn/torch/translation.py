@@ -20,7 +20,7 @@ from weldnn.graph.passes.training import fuse_norms
 from weldnn.torch.aten import PRODUCTS, SYNC_NORM, TRANSLATORS
 from weldnn.torch.aten.arguments import UnsupportedError
 from weldnn.torch.forms import DTYPES, INPUT_DTYPES, Form, Sizes
-from weldnn.torch.report import LACKING, operator_name, path
+from weldnn.torch.report import LACKING, described, operator_name, path
 
 aten = torch.ops.aten
 _CAST, _COPY = aten._to_copy.default, aten.clone.default
@@ -68,7 +68,7 @@ class Translation:
             rounding = _rounding(node)
             self._values[node] = g.apply(rounding, *args) if rounding else args[0]
         else:
-            with attributing(f"{operator_name(node)} in {path(node) or 'the model'}"):
+            with attributing(described(node)):
                 self._values[node] = TRANSLATORS[operator_name(node)](g, *args, **kwargs)
         for added in self.graph.nodes[first:]:
             if isinstance(added.op, Convolution) and _dtype(node) == torch.bfloat16:

@@ -5,6 +5,7 @@ from collections.abc import Container, Sequence
 
 from weldnn.core.arrays import Shape
 from weldnn.core.expression import Expression, Operand, interpret, substitute
+from weldnn.core.sizes.symbolic import always_equal, known
 from weldnn.graph.compose import Composer
 from weldnn.graph.ir import Graph, Value
 from weldnn.graph.ops.movement import Pad, Transpose
@@ -65,15 +66,14 @@ class Tape(Composer):
 
 def _tiled_axis(pads: Sequence[Pad], shape: Shape) -> int | None:
     """The axis along which the slices lie end to end, if they make up the whole."""
-    axes = {
-        axis for pad in pads for side in (pad.before, pad.after) for axis, n in enumerate(side) if n
-    }
+    sides = [side for pad in pads for side in (pad.before, pad.after)]
+    axes = {axis for side in sides for axis, cells in enumerate(side) if known(cells) != 0}
     if len(axes) != 1:
         return None
     (axis,) = axes
     starts = [pad.before[axis] for pad in pads]
     stops = [shape[axis] - pad.after[axis] for pad in pads]
-    return axis if [*starts, shape[axis]] == [0, *stops] else None
+    return axis if all(map(always_equal, [*starts, shape[axis]], [0, *stops])) else None
 
 
 def _joined(_: object, *parts: list[int]) -> list[int]:

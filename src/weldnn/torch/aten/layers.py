@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from weldnn.core.sizes.symbolic import is_open, known
 from weldnn.graph.compose import Composer
 from weldnn.graph.ir import Value
 from weldnn.graph.ops.matmul import MatMul
@@ -99,6 +100,12 @@ def _average_pool(
 
 def _adaptive_pool(g: Composer, x: Value, size: Ints) -> Value:
     kernel, rests = zip(*map(divmod, x.shape[-len(size) :], size), strict=True)
+    if is_open([kernel, rests]):  # a pool's window is compiled in, but a mean's axes may be open
+        axes = range(len(x.shape) - len(size), len(x.shape))
+        reduced = [axis for axis, n in zip(axes, kernel, strict=True) if known(n) != 1]
+        is_mean = all(known(size[axis - len(x.shape)]) == 1 for axis in reduced)
+        require(is_mean and not is_open(rests), "windows that change with the image's size")
+        return g.reduce("mean", reduced, x)
     require(not any(rests), "windows of unequal sizes")
     return _average_pool(len(size), g, x, kernel)
 
