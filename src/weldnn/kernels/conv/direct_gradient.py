@@ -238,11 +238,16 @@ class DirectGradient(OuterProductGradient):
     @property
     def cycles(self) -> float:
         groups, rows, columns = self.sums_shape
-        vectors = self.problem.pixels * groups * ceil_div(columns, self.target.lanes)
-        each = rows / self.target.costs.fma_rate
-        if strips := self._skipping_strips:
-            each *= min(relative_time(self.problem.density, strips.width // self.target.lanes), 1)
-        return vectors * (each + self.target.costs.copy)
+        lanes, costs, strips = self.target.lanes, self.target.costs, self._skipping_strips
+        copied = ceil_div(columns, lanes)
+        multiplying = copied * rows / costs.fma_rate
+        if strips:
+            multiplying *= min(relative_time(self.problem.density, strips.width // lanes), 1)
+        if self._strip:  # each block of columns gathers the inputs, and then stages them
+            copied += (
+                (1 + bool(strips)) * ceil_div(rows, lanes) * ceil_div(columns, _TRANSPOSED_SIDE)
+            )
+        return self.problem.pixels * groups * (multiplying + copied * costs.copy)
 
     @property
     def _strip(self) -> int:
