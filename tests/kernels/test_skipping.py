@@ -211,4 +211,4 @@ def test_only_layers_that_can_meet_zeros_get_the_second_form(isa, activation, sk
 def test_skipping_replaces_winograd_on_strided_layers_and_small_maps(text, target, name):
     problem = parse_conv(f"conv {text} padding=1")
     assert "Winograd" in choose_schedule(problem, target).name
-    assert name in choose_schedule(problem._replace(density=0.4), target).name
+    assert name in choose_schedule(problem._replace(density=0.3), target).name

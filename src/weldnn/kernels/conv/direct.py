@@ -19,9 +19,9 @@ from weldnn.kernels.gemm.packing import CheckedPacking, interleaved, panel_packi
 from weldnn.kernels.gemm.skipping import (
     SKIPS_ZEROS,
     Strips,
+    Walk,
     choose_strips,
     fit_strips,
-    relative_time,
 )
 from weldnn.runtime import Region, Step
 from weldnn.runtime.regions import viewed
@@ -65,8 +65,8 @@ class Direct(ImageSchedule):
         terms = problem.group_inputs * problem.window.taps
         each = self.microtile.cycles(problem.group_outputs, terms, self.target)
         if strips := self.strips:
-            vectors = strips.panels * self.microtile.vectors
-            each *= min(relative_time(problem.density, vectors), 1)
+            walk = Walk(strips.run, strips.panels * self.microtile.vectors)
+            each *= walk.relative_time(problem.density, self.target)
         return max(problem.pixels * problem.groups * each, nbytes / self.target.costs.cold_bytes)
 
     def with_float16_weights(self) -> "Direct | None":

@@ -36,7 +36,7 @@ from weldnn.kernels.gemm.outer_products import (
     factor_rows,
 )
 from weldnn.kernels.gemm.skip_counter import skip_counter
-from weldnn.kernels.gemm.skipping import SKIPS_ZEROS, FiniteCheck, choose_strips, relative_time
+from weldnn.kernels.gemm.skipping import SKIPS_ZEROS, FiniteCheck, Walk, choose_strips
 from weldnn.kernels.gemm.sparse_sums import MOST_TERMS, SparseSums
 from weldnn.kernels.gemm.split_k import (
     Limits,
@@ -84,6 +84,7 @@ def sum_weight_gradient(
     tiling: SumTiling,
     is_transposed: bool,
     strips: Panels | None,
+    break_even: float,
 ) -> None:
     """An item is (share, group, *block). Unless it `adds`, it overwrites `dst`.
 
@@ -97,7 +98,7 @@ def sum_weight_gradient(
     upcoming: [share, element]. If given, these are prefetched in place of the operands.
     counter: that of `skip_counter`
 
-    With `strips`, which need `copies`, each chunk skips the zeros of x if it has enough.
+    With `strips`, which need `copies`, a chunk skips if x is less dense than `break_even`.
     """
     shares, groups, rows, columns = dst.shape
     blocks, chunk_count = blocking.blocks, (blocking.share + blocking.chunk - 1) // blocking.chunk
@@ -132,7 +133,7 @@ def sum_weight_gradient(
             factors, vectors = sources[::-1] if is_transposed else sources
             overwrites = chunk.is_first if sums else chunk.is_first & adds.equals(0)
             sparse = strips and SparseSums(k, block, strips, factors, vectors, chunk.terms)
-            for skips in k.branch(sparse.pays(check) if sparse and check else False):
+            for skips in k.branch(sparse.pays(check, break_even) if sparse and check else False):
                 if skips and sparse:
                     prefetches = _PREFETCHES * (2 if upcoming else 1)
                     sparse.add(sums or target, overwrites, ahead, prefetches, counter)
@@ -238,15 +239,13 @@ class DirectGradient(OuterProductGradient):
     @property
     def cycles(self) -> float:
         groups, rows, columns = self.sums_shape
-        lanes, costs, strips = self.target.lanes, self.target.costs, self._skipping_strips
+        lanes, costs, walk = self.target.lanes, self.target.costs, self._walk
         copied = ceil_div(columns, lanes)
         multiplying = copied * rows / costs.fma_rate
-        if strips:
-            multiplying *= min(relative_time(self.problem.density, strips.width // lanes), 1)
+        if walk:
+            multiplying *= walk.relative_time(self.problem.density, self.target)
         if self._strip:  # each block of columns gathers the inputs, and then stages them
-            copied += (
-                (1 + bool(strips)) * ceil_div(rows, lanes) * ceil_div(columns, _TRANSPOSED_SIDE)
-            )
+            copied += (1 + bool(walk)) * ceil_div(rows, lanes) * ceil_div(columns, _TRANSPOSED_SIDE)
         return self.problem.pixels * groups * (multiplying + copied * costs.copy)
 
     @property
@@ -264,6 +263,11 @@ class DirectGradient(OuterProductGradient):
         outputs, lanes = self.problem.group_outputs, self.target.lanes
         width = self._strip * choose_microtile(outputs, self.target).width(lanes)
         return Panels(width, (round_up(outputs, lanes) - 1) % width + 1)
+
+    @property
+    def _walk(self) -> Walk | None:
+        strips = self._skipping_strips
+        return strips and Walk(MOST_TERMS, strips.width // self.target.lanes)
 
     def _like_sums(self, weight: Region) -> Region:
         ordered = super()._like_sums(weight)
@@ -344,6 +348,7 @@ class DirectGradient(OuterProductGradient):
             tiling=split.tiling,
             is_transposed=is_transposed,
             strips=self._skipping_strips,
+            break_even=self._walk.break_even(self.target) if self._walk else 0.0,
         )
         cycles = split.share * split.block_rows * split.block_columns / lanes / 2
         return step.over(groups * split.items, cycles=cycles)

@@ -18,7 +18,7 @@ from weldnn.kernels.gemm.indirect import convolve
 from weldnn.kernels.gemm.loops import FIRST_TAP, Blocking, Tiling
 from weldnn.kernels.gemm.microkernel import Microtile, Panels
 from weldnn.kernels.gemm.skip_counter import skip_counter
-from weldnn.kernels.gemm.skipping import Strips
+from weldnn.kernels.gemm.skipping import Strips, Walk
 from weldnn.kernels.gemm.strips import STREAMS, Skipping, StripTiling
 from weldnn.runtime import Region, Step, scratch
 
@@ -81,7 +81,7 @@ def product_step(
     heights = height, has_short_tiles, is_open(pixels) and not one_block
     block_pixels, cut = block_tiles * height, tile.panels(dst.shape[-1], target.lanes)
     sums = block_pixels, in_item * round_up(width, target.lanes)
-    skipping, strip_tiling = _skipping(zeros, operands, sums) if zeros else (None, None)
+    skipping, strip_tiling = _skipping(zeros, operands, sums, target) if zeros else (None, None)
     step = convolve(
         src,
         weights,
@@ -104,7 +104,7 @@ def product_step(
 
 
 def _skipping(
-    zeros: Zeros, operands: ConvOperands, sums: tuple[int, int]
+    zeros: Zeros, operands: ConvOperands, sums: tuple[int, int], target: Target
 ) -> tuple[Skipping, StripTiling]:
     """The arguments of the form that skips zeros, for a block whose `sums` have this shape."""
     (pixels, width), (weights,) = sums, operands.packed
@@ -117,7 +117,9 @@ def _skipping(
     widths = Panels(width, (operands.dst.shape[-1] - 1) % width + 1)
     running = scratch((pixels + zeros.strips.pixels - 1, width), np.float32)
     skipping = Skipping(zeros.checks, running, step, skip_counter())
-    return skipping, StripTiling(zeros.strips, widths, prefetches)
+    walks = (Walk(zeros.strips.run, ceil_div(n, target.lanes), zeros.strips.pixels) for n in widths)
+    break_even = tuple(walk.break_even(target) for walk in walks)
+    return skipping, StripTiling(zeros.strips, widths, break_even, prefetches)
 
 
 def _block_tiles(

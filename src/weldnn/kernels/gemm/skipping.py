@@ -38,7 +38,8 @@ _ENOUGH_PIXELS = 64  # for a thread, to be worth reading all the weights
 _NARROW_MARGIN = 0.8
 _FINE_MAP = 8  # pixels for each channel
 _RUNS = 64, 32
-_OVERHEAD = 0.15  # of masks and of carrying sums between runs, as a share of the dense form's time
+_MASK_CYCLES = 14  # to make one, and to mispredict the end of its loop
+_CARRY_CYCLES = 3  # to carry a vector of sums from one run to the next
 
 
 class Strips(NamedTuple):
@@ -88,21 +89,31 @@ def fit_strips(strips: Strips, tile: Microtile, problem: ConvProblem, target: Ta
     return strips._replace(pixels=2 if is_paired else 1)
 
 
-def relative_time(density: float, vectors: int) -> float:
-    """Skipping's time over the dense form's, if the share `density` of the inputs is not zero.
+class Walk(NamedTuple):
+    """The work under one mask, from which the time of skipping is estimated."""
 
-    Each product loads its weights, and a row of `vectors` also loads its input and finds its place.
-    """
-    return _OVERHEAD + density * (1 + 2 / vectors)
+    run: int
+    vectors: int
+    pixels: int = 1
 
+    def relative_time(self, density: float, target: Target) -> float:
+        """Skipping's time over the dense form's, if the share `density` of a mask's bits is set."""
+        return min(self._overhead(target) + density * self._slowdown, 1)
 
-def break_even(vectors: int, pixels: int = 1) -> float:
-    """The share of a mask's bits that are set, below which skipping is quicker."""
-    if vectors < _LEAST_VECTORS:
-        return 0
-    if pixels > 1:  # they share their loads, which then cost nothing
-        return 1 - _OVERHEAD
-    return (1 - _OVERHEAD) / (relative_time(1, vectors) - _OVERHEAD)
+    def break_even(self, target: Target) -> float:
+        """The density below which skipping is quicker."""
+        if self.vectors < _LEAST_VECTORS:
+            return 0
+        return (1 - self._overhead(target)) / self._slowdown
+
+    def _overhead(self, target: Target) -> float:
+        sums = self.pixels * self.vectors
+        return (_MASK_CYCLES + _CARRY_CYCLES * sums) * target.costs.fma_rate / (self.run * sums)
+
+    @property
+    def _slowdown(self) -> float:
+        """A lone pixel is bound by loads: of a vector for each product, and of its own input."""
+        return 1 + 2 / self.vectors if self.pixels == 1 else 1
 
 
 class FiniteCheck:

@@ -14,7 +14,6 @@ from weldnn.kernels.gemm.outer_products import SumBlock, add_to_rows
 from weldnn.kernels.gemm.skipping import (
     FiniteCheck,
     bit_range,
-    break_even,
     count_skipped,
     skipping_microkernel,
 )
@@ -34,15 +33,15 @@ class SparseSums(NamedTuple):
     vectors: View
     terms: Value
 
-    def pays(self, vectors: FiniteCheck) -> Value:
-        """Whether the vectors are finite, and a sample of the factors has enough zeros."""
+    def pays(self, vectors: FiniteCheck, break_even: float) -> Value:
+        """Whether the vectors are finite, and a sample of the factors is less dense than that."""
         k, total = self.k, self.k.var(0)
         for number in k.loop(_SAMPLED_VECTORS, never_empty=True):
             term = self.terms * number // _SAMPLED_VECTORS
             row = self.block.rows // k.lanes * (13 * number % _SAMPLED_VECTORS) // _SAMPLED_VECTORS
             sample = self.factors[term, row * k.lanes].load(minimum(self.block.rows, k.lanes))
             total.value += count_lanes(sample.differs(0.0))
-        most = int(break_even(self.strips.width // k.lanes) * _SAMPLED_VECTORS)
+        most = int(break_even * _SAMPLED_VECTORS)
         is_sparse: Value = total.value < most * minimum(self.block.rows, k.lanes)
         return is_sparse & vectors.result.equals(0.0)
 

@@ -14,7 +14,6 @@ from weldnn.kernels.gemm.product import Product
 from weldnn.kernels.gemm.skipping import (
     Strips,
     bit_range,
-    break_even,
     count_skipped,
     nonzero_mask,
     skipping_microkernel,
@@ -33,6 +32,8 @@ class StripTiling(NamedTuple):
     strips: Strips
     widths: Panels
     """The channels in a strip, and in the last one."""
+    break_even: tuple[float, ...]
+    """For each of those, the density below which it skips."""
     prefetches: int
     """For each group of pixels, panel and stream."""
 
@@ -87,11 +88,7 @@ class Strip:
     def multiply(self, nonzeros: Value) -> None:
         """Compute and store the strip's channels, by the form that suits `sampled_nonzeros`."""
         k, (width, last_width) = self._k, self._tiling.widths
-        pixels = self._tiling.strips.pixels
-        limit, last_limit = (
-            int(break_even(ceil_div(channels, k.lanes), pixels) * _SAMPLES * self._run)
-            for channels in (width, last_width)
-        )
+        limit, last_limit = (int(share * _SAMPLES * self._run) for share in self._tiling.break_even)
         has_few_pixels = self._block.end - self._block.first < _FEW_PIXELS
         loading = select(has_few_pixels, int(_LOADING * _SAMPLES * self._run), 0)
         is_sparse = nonzeros + loading < select(self._is_last, last_limit, limit)
