@@ -6,6 +6,7 @@ vectors stay in L1 while the rows pass.
 
 from typing import NamedTuple
 
+from weldnn.core.target import LINE_FLOATS
 from weldnn.jit import F32, I64, U32, Index, Kernel, Value, View, constant, minimum, select
 from weldnn.jit.vectors import count_lanes
 from weldnn.kernels.common.prefetch import Lookahead
@@ -62,11 +63,14 @@ class SparseSums(NamedTuple):
                     for row in k.loop(count, never_empty=True):
                         for _ in range(prefetches):
                             ahead.advance()
+                        own = sums[top + row, column:]
+                        for c in range(0, width, LINE_FLOATS):
+                            own[c].prefetch()
                         low, high = (masks[half, row].scalar().to(I64) for half in range(2))
                         mask, acc = low | high << U32.bits, new_accumulators(k, 1, width)
                         skipping_microkernel(k, [tile[:, row]], mask, [vectors], width, acc)
                         count_skipped(counter, bit_range(0, self.terms) ^ mask, columns)
-                        add_to_rows(k, acc, [sums[top + row, column:]], is_first, drops_sign=True)
+                        add_to_rows(k, acc, [own], is_first, drops_sign=True)
 
     def _stage(self, top: Value, count: Index, tile: View, masks: View) -> None:
         """Copy the factors of `count` rows to `tile`, and make both halves of each row's mask."""
