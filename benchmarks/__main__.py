@@ -36,7 +36,8 @@ FURTHER = {
 FULL = [
     *["inference", *VARIANTS, "thread_scaling", "real_models", "streams", "startup"],
     *["int8", "quantizer", *FURTHER],
-    *["large_image", "denormals", "holes", "calls", "planning", "tiny_models", "batch_norm"],
+    *["large_image", "denormals", "holes", "zeros"],
+    *["calls", "planning", "tiny_models", "batch_norm"],
     *["training", "recipes", "training_memory", "first_step", "torch_inference", "interleaved"],
 ]
 

@@ -10,6 +10,7 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 
 from benchmarks.harness.exports import FOLDER, export
+from benchmarks.harness.photographs import photograph_batch
 from weldnn.cli.engines import Feeds
 
 
@@ -20,6 +21,8 @@ class RealModel:
     size: int
     stream: range | None = None
     """The sizes that requests have, if the file leaves them open."""
+    noise: Callable[[np.random.Generator, int], Feeds] | None = None
+    """Is raced beside `feeds`, if those are photographs."""
 
     def request(self, number: int) -> Feeds:
         """That of this number in the stream."""
@@ -40,6 +43,10 @@ def _phonemes(rng: np.random.Generator, length: int) -> Feeds:
 
 def _image(rng: np.random.Generator, side: int) -> Feeds:
     return {"x": rng.standard_normal((1, 3, side, side * 4 // 3), np.float32)}
+
+
+def _photograph(_rng: np.random.Generator, side: int) -> Feeds:
+    return {"x": photograph_batch(1, (side, side * 4 // 3))}
 
 
 def _spectrogram(rng: np.random.Generator, frames: int) -> Feeds:
@@ -114,6 +121,40 @@ def _whisper_encoder() -> Path:
     return path
 
 
+_TIMM_NAMES = {
+    r"model\.conv1\.": "model.embedder.embedder.convolution.",
+    r"model\.bn1\.": "model.embedder.embedder.normalization.",
+    **{rf"model\.layer{n + 1}\.": f"model.encoder.stages.{n}.layers." for n in range(4)},
+    **{rf"\.conv{n + 1}\.": f".layer.{n}.convolution." for n in range(3)},
+    **{rf"\.bn{n + 1}\.": f".layer.{n}.normalization." for n in range(3)},
+    r"downsample\.0": "shortcut.convolution",
+    r"downsample\.1": "shortcut.normalization",
+}
+
+
+def _detr() -> Path:
+    """With the ResNet of `transformers` as its backbone, since timm is no dependency."""
+    path = FOLDER / "detr-resnet-50.onnx"
+    if not path.exists():
+        import torch
+        from transformers import DetrConfig, DetrForObjectDetection, ResNetConfig
+
+        config = DetrConfig(backbone_config=ResNetConfig(out_features=["stage4"]), num_labels=91)
+        model, report = DetrForObjectDetection.from_pretrained(
+            "facebook/detr-resnet-50",
+            config=config,
+            key_mapping=_TIMM_NAMES,
+            output_loading_info=True,
+        )
+        assert not report["missing_keys"], report["missing_keys"]
+        FOLDER.mkdir(parents=True, exist_ok=True)
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+            example = (torch.zeros(1, 3, _DETR_HEIGHT, _DETR_HEIGHT * 4 // 3),)
+            torch.onnx.export(model.eval(), example, path, input_names=["x"], dynamo=False)
+    return path
+
+
+_DETR_HEIGHT = 384
 _VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 REAL_MODELS = {
     "minilm": RealModel(
@@ -126,6 +167,7 @@ REAL_MODELS = {
         partial(hf_hub_download, "rhasspy/piper-voices", _VOICE), _phonemes, 50, range(20, 71)
     ),
     "whisper encoder": RealModel(_whisper_encoder, _spectrogram, 3000),
+    "detr": RealModel(_detr, _photograph, _DETR_HEIGHT, noise=_image),
     "resnet18, open sizes": RealModel(
         lambda: export("resnet18", any_size=True).path, _image, 240, range(96, 385)
     ),
