@@ -35,7 +35,7 @@ FURTHER = {
 }
 FULL = [
     *["inference", *VARIANTS, "thread_scaling", "real_models", "streams", "startup"],
-    *["int8", "quantizer", *FURTHER],
+    *["int8", "quantizer", "exported", *FURTHER],
     *["large_image", "denormals", "holes", "zeros"],
     *["calls", "planning", "tiny_models", "batch_norm"],
     *["training", "recipes", "training_memory", "first_step", "torch_inference", "interleaved"],

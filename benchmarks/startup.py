@@ -88,7 +88,7 @@ else:
 def run(options: Options) -> Iterator[Row]:
     for name in options.networks or ["resnet50"]:
         with tempfile.TemporaryDirectory() as folder:
-            figures = _measure(options, _case(name, options.batch or 1), Path(folder))
+            figures = _measure(options, find_case(name, options.batch or 1), Path(folder))
         for (start, engine), (seconds, memory, _) in figures.items():
             # Whoever has started before may also go without the cache, if that is better.
             peers = [f for (s, e), f in figures.items() if e != "weldnn" and s in {start, "first"}]
@@ -112,7 +112,7 @@ def first_answer(options: Options) -> Iterator[Row]:
     starts = ("first", "onnxruntime"), ("first", "weldnn"), ("warm", "weldnn")
     for name in options.networks or [*NETWORKS, *REAL_MODELS]:
         with tempfile.TemporaryDirectory() as folder:
-            figures = _measure(options, _case(name), Path(folder), starts)
+            figures = _measure(options, find_case(name), Path(folder), starts)
         peer, first, warm = map(figures.get, starts)
         ratios.append(
             {
@@ -151,7 +151,7 @@ def first_requests(options: Options) -> Iterator[Row]:
     yield {"model": "geometric mean", "speed": statistics.geometric_mean(speeds)}
 
 
-def _case(name: str, batch: int = 1) -> Case:
+def find_case(name: str, batch: int = 1) -> Case:
     if name in NETWORKS:
         network = export(name, batch)
         return Case(network.path, [{"x": network.x}], network.expected)

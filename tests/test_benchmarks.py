@@ -16,7 +16,7 @@ def test_a_start_is_compared_with_the_peers_best_start_of_its_kind(monkeypatch):
         ("warm", "onnxruntime"): startup.Figures(2, 150, 50),
         ("warm", "openvino"): startup.Figures(1, 300, 50),
     }
-    monkeypatch.setattr(startup, "_case", lambda *_: None)
+    monkeypatch.setattr(startup, "find_case", lambda *_: None)
     monkeypatch.setattr(startup, "_measure", lambda *_: figures)
     ours = [row for row in startup.run(Options()) if row["engine"] == "weldnn"]
     assert [(r["start"], r["time"], r["memory"]) for r in ours] == [("first", 3, 3), ("warm", 3, 2)]
@@ -27,7 +27,7 @@ def test_first_answers_are_summarized_by_their_geometric_mean_and_their_worst(mo
         peer, first, warm = (2, 100, 50), (8 * scale, 0, 0), (scale, 50 * scale, 100 * scale)
         return dict(zip(starts, map(startup.Figures._make, (peer, first, warm)), strict=True))
 
-    monkeypatch.setattr(startup, "_case", int)
+    monkeypatch.setattr(startup, "find_case", int)
     monkeypatch.setattr(startup, "_measure", measure)
     *_, mean, worst = startup.first_answer(Options(networks=("1", "4")))
     assert [*mean.values()][1:] == pytest.approx([8, 1, 1, 4])
