@@ -91,7 +91,7 @@ def run_step(k: Kernel, pool: View, frame: View, record: View) -> None:
         if shared:
             _share(k, pool, frame, record)
         else:
-            _run_items(k, frame, record, 0, items, 0)
+            _run_items(k, frame, record, 0, items, 0, 0)
 
 
 def serve(k: Kernel, ticket_address: Value) -> None:
@@ -225,18 +225,22 @@ def _drain(k: Kernel, step: _Step, owner: Value, thread: Index) -> None:
         count = (back - front + 2) // 3
         rest = select(own, bounds + count, bounds - (count << _BACK_SHIFT))
         with k.when(compare_and_swap(word, found, rest)):
-            _run_claims(k, step, offset + select(own, front, back - count), count, thread)
+            first, resumes = offset + select(own, front, back - count), own & (finished.value > 0)
+            _run_claims(k, step, first, count, thread, resumes)
             finished.value += count
     with k.when(finished.value > 0):
         _report(k, step, owner, finished.value)
 
 
-def _run_claims(k: Kernel, step: _Step, first: Value, count: Value, thread: Index) -> None:
+def _run_claims(
+    k: Kernel, step: _Step, first: Value, count: Value, thread: Index, resumes: Value
+) -> None:
     # Read only now: the step cannot change while these claims are unfinished.
     frame, record = (View.at(step.pool[word].scalar(), I64) for word in (RUN_FRAME, STEP))
     grains, grain = _grains(record), record[RECORD.grain].scalar()
     begin, end = (grains * claim // step.claims * grain for claim in (first, first + count))
-    _run_items(k, frame, record, begin, minimum(end, record[RECORD.items].scalar()), thread)
+    end = minimum(end, record[RECORD.items].scalar())
+    _run_items(k, frame, record, begin, end, thread, resumes.to(I64))
 
 
 def _report(k: Kernel, step: _Step, owner: Value, claims: Value) -> None:
@@ -253,10 +257,10 @@ def _report(k: Kernel, step: _Step, owner: Value, claims: Value) -> None:
 
 
 def _run_items(
-    k: Kernel, frame: View, record: View, begin: Index, end: Value, thread: Index
+    k: Kernel, frame: View, record: View, begin: Index, end: Value, thread: Index, resumes: Index
 ) -> None:
     scratch = frame[Table.CALL].follow(I64).scalar() + frame[SCRATCH_BYTES].scalar() * thread
-    Subroutine(k, record, frame.address, scratch).run_in_its_float_state(begin, end)
+    Subroutine(k, record, frame.address, scratch + resumes).run_in_its_float_state(begin, end)
 
 
 def _wait_until(k: Kernel, pool: View, thread: Index, is_ready: Callable[[], Value]) -> None:

@@ -25,6 +25,9 @@ from weldnn.runtime.words import RECORD, SCRATCH, Table
 _SHARING_COST = 4000
 """Cycles of work below which handing it to another thread is a loss."""
 _MAX_CLAIMS = 2**30
+RESUMES = "resumes"
+"""As a kernel's argument: whether this thread's last call, in this step, ended where this one
+begins. If so, scratch is as that call left it. The lowest bit of scratch's address says so."""
 
 
 @dataclass(slots=True)
@@ -146,7 +149,7 @@ def _encode(values: Sequence[Any], step: Step) -> Hashable:
             buffers.append((len(words), value.buffer))
             words += (0, value.offset * dtype.itemsize, *shape, *strides)
             forms.append(_region_form(len(shape), dtype, bool(shape) and known(strides[-1]) == 1))
-        elif value is None or type(value) is Activation:
+        elif value is None or value is RESUMES or type(value) is Activation:
             forms.append(value)
         elif isinstance(value, (tuple, list)):
             forms.append(_encode(value, step))
@@ -177,6 +180,7 @@ def _entry(
 ) -> None:
     """The one signature that all kernels have."""
     first = cursor = View.at(arguments, I64)
+    resumes, scratch = (scratch & 1).equals(1), scratch & ~1
 
     def word() -> Value:
         nonlocal cursor
@@ -197,6 +201,8 @@ def _entry(
             return kind(*entries) if kind else tuple(entries)
         if form == "step":
             return Subroutine(k, first[word() :], tables, scratch)
+        if form == RESUMES:
+            return resumes
         if form == "float":
             return word().bits_as(F64).to(F32)
         return word() if form == "int" else form
@@ -237,6 +243,6 @@ def _run_bands(
     for round_, band in k.grid((0, words[0].scalar()), begin, end):
         first, last = (words[words[band + i].scalar()].address for i in (1, 2))
         for address in k.loop(first, last, 8 * len(RECORD)):
-            step = Subroutine(k, View.at(address, I64), tables, scratch)
+            step = Subroutine(k, View.at(address, I64), tables, scratch & ~1)
             share = step.record[RECORD.items].scalar()
             step.run_in_its_float_state(round_ * share, (round_ + 1) * share)
