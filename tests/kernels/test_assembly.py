@@ -7,7 +7,7 @@ import pytest
 from weldnn.core.conv import parse_conv
 from weldnn.core.dtype import FLOAT32, INT8
 from weldnn.core.epilogue import Epilogue, Requantization
-from weldnn.core.target import AVX2, AVX512, NEON
+from weldnn.core.target import AVX2, AVX512, NEON, Costs
 from weldnn.jit.backend import assembly
 from weldnn.kernels.candidates import choose_schedule
 from weldnn.kernels.common.schedule import ConvOperands
@@ -123,3 +123,16 @@ def test_inner_loops_are_dot_products_without_spills(processor, kind):
         assert count(SPILL[absent.isa], loop) == 0, "\n".join(loop)
         assert count(instruction, loop) >= 16
         assert count("pmadd", loop) == count(instruction, loop) * ("pmadd" in instruction)
+
+
+def test_the_paired_form_neither_spills_nor_moves_its_sums():
+    absent = AVX512._replace(costs=Costs(adds_beside_fma=True))
+    problem = parse_conv("conv x=1x512x14x14 weight=512x512x1x1 bias")
+    loops = multiplying_loops(
+        problem, choose_schedule(problem, absent).in_pairs(), absent, "vbroadcastss"
+    )
+    paired = [loop for loop in loops if count("vaddps", loop)]
+    assert paired
+    for loop in paired:
+        assert 3 * count("vaddps", loop) == 2 * count(VECTOR_FMA["avx512"], loop)
+        assert count(rf"{SPILL['avx512']}|vmovaps\s+%zmm\d+, %zmm", loop) == 0, "\n".join(loop)

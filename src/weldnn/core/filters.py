@@ -15,6 +15,8 @@ from weldnn.core.arrays import Array
 
 _SAMPLED_WEIGHTS = 32  # this many weights of a trained filter nearly always include both signs
 _CHANNELS_BEYOND_CHANCE = 24  # the taps of one channel often agree in sign, so they count once
+_SAMPLED_FILTERS = 8
+_SHORT_BITS = 8  # below the largest weight of a filter
 _NEARLY_ZERO = 0.01  # as a share of a filter's norm, which is about an ordinary filter's sum
 
 
@@ -43,6 +45,19 @@ def judge_filters(weight: Array, transposed_groups: int = 0) -> Restriction | No
         return ONE_SIGN
     # If any filter passes the mean on, the layer's errors are small beside its largest result.
     return ZERO_SUM if all(map(_sums_to_zero, weight)) else None
+
+
+def looks_trained(weight: Array) -> bool:
+    """Whether a sample of filters has both signs, few zeros, and hardly any short fractions.
+
+    Other weights may count, select or average, for which users expect a direct kernel's exact sums.
+    """
+    sample = weight[:: max(len(weight) // _SAMPLED_FILTERS, 1)]
+    peaks = abs(sample).max(axis=tuple(range(1, sample.ndim)), keepdims=True)
+    with np.errstate(all="ignore"):
+        in_steps = np.ldexp(sample, _SHORT_BITS - np.frexp(peaks)[1])
+    shares = (sample > 0).mean(), (sample < 0).mean(), (in_steps != np.rint(in_steps)).mean() / 2
+    return bool(min(shares) > 1 / 4)
 
 
 def _may_have_one_sign(weight: Array) -> bool:

@@ -18,6 +18,8 @@ class Costs(NamedTuple):
     """Whether a vector dot product of bfloat16 is as quick as an FMA. Intel's take 3× as long."""
     widens_beside_fma: bool = False
     """Whether float16 is widened on other units than those that multiply, as on AMD's cores."""
+    adds_beside_fma: bool = False
+    """Whether two additions can start in a cycle beside two FMAs, as on Zen 5."""
     cold_bytes: int = 4
     """The bytes of weights streamed in a cycle from main memory, where a network's usually are."""
     copy: int = 8
@@ -41,6 +43,7 @@ class Costs(NamedTuple):
     winograd_margin: float = 0.9
     """Winograd is less exact, so it must take at most this share of the direct time."""
     row_winograd_margin: float = 0.8
+    pairing_margin: float = 0.94
     lane_split_margin: float = 0.93
 
 

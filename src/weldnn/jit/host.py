@@ -51,6 +51,7 @@ def host_targets() -> dict[str, Target]:
                 has_quick_bfloat16=not is_intel,
                 widens_beside_fma="sse4a" in features,
                 cold_bytes=Costs().cold_bytes + ("sse4a" in features),  # AMD's cores stream faster
+                adds_beside_fma="sse4a" in features and name == "avx512" and not halved,
             ),
         )
         for name in [*names, "generic"]

@@ -13,7 +13,7 @@ from weldnn.core.conv import ConvProblem, describe_conv
 from weldnn.core.dtype import BFLOAT16, FLOAT16, FLOAT32, DType
 from weldnn.core.epilogue import Epilogue
 from weldnn.core.expression import Operand
-from weldnn.core.filters import Restriction
+from weldnn.core.filters import Restriction, looks_trained
 from weldnn.core.functions import prelu
 from weldnn.core.stored.derivations import derived
 from weldnn.core.transposed import describe_transposed
@@ -111,10 +111,20 @@ class Convolution(BandOp):
     def choose(self, plan: Lowering, node: Node) -> Schedule:
         problem = self.typed_problem(ConvInputs.of(node))
         schedule = schedule_for(plan, problem, self.direction, self.algorithm, self.restriction)
+        paired = schedule.in_pairs() if isinstance(schedule, Direct) else None
+        if paired and self._may_pair(plan, ConvInputs.of(node).weight):
+            return paired
         if isinstance(schedule, Direct) and not self.weight_gain(node):
             narrow = schedule.with_float16_weights()
             return narrow if narrow and _in_float16(plan, ConvInputs.of(node).weight) else schedule
         return schedule
+
+    def _may_pair(self, plan: Lowering, weight: Value) -> bool:
+        """Pairs count as Winograd's method. They take constant weights that look trained."""
+        is_free = self.algorithm == "auto" and not self.restriction
+        if not is_free or "winograd" in plan.disabled or weight.data is None:
+            return False
+        return looks_trained(weight.data)
 
     def notes(self, node: Node) -> list[str]:
         return [*filter(None, [self.note]), *_notes(node.schedule, self.restriction)]

@@ -16,6 +16,8 @@ from weldnn.kernels.gemm.blocking import Zeros, product_step
 from weldnn.kernels.gemm.dot import FMA, WIDENING_FMA, fitting_dots
 from weldnn.kernels.gemm.microkernel import Microtile, choose_split_microtile
 from weldnn.kernels.gemm.packing import CheckedPacking, interleaved, panel_packing
+from weldnn.kernels.gemm.paired_packing import QUAD, PairedPacking
+from weldnn.kernels.gemm.pairing import IN_PAIRS, PAIRED_MICROTILE, paired_cycles
 from weldnn.kernels.gemm.skipping import (
     SKIPS_ZEROS,
     Strips,
@@ -26,15 +28,18 @@ from weldnn.kernels.gemm.skipping import (
 from weldnn.runtime import Region, Step
 from weldnn.runtime.regions import viewed
 
+_LEAST_PAIRED_PIXELS = 24  # fewer wait for their weights anyway
+
 
 @dataclass(frozen=True)
 class Direct(ImageSchedule):
     microtile: Microtile
+    is_paired: bool = False
 
     @property
     def name(self) -> str:
-        skips = SKIPS_ZEROS * bool(self.strips)
-        return f"{product_kind(self.problem.window)}, {self.microtile.name}{skips}"
+        form = IN_PAIRS if self.is_paired else SKIPS_ZEROS * bool(self.strips)
+        return f"{product_kind(self.problem.window)}, {self.microtile.name}{form}"
 
     @property
     def strips(self) -> Strips | None:
@@ -52,6 +57,8 @@ class Direct(ImageSchedule):
         problem, lanes, terms = self.problem, self.target.lanes, self.microtile.terms
         width = self.microtile.width(lanes)
         plain = panel_packing(problem.weight_shape, problem.groups, width, round_up(width, lanes))
+        if self.is_paired:
+            return [PairedPacking(plain)]
         return [CheckedPacking(plain) if self.strips else interleaved(plain, terms, width)]
 
     @property
@@ -76,11 +83,25 @@ class Direct(ImageSchedule):
             return None
         return replace(self, microtile=self.microtile._replace(dot=WIDENING_FMA))
 
+    def in_pairs(self) -> "Direct | None":
+        """The same product in the microkernel's paired form, if that is clearly quicker."""
+        problem, target = self.problem, self.target
+        is_plain = self.microtile.dot == FMA and problem.groups == 1 and not self._fitting_strips
+        if not (is_plain and target.costs.adds_beside_fma) or problem.in_channels % QUAD:
+            return None
+        sums = problem.out_channels, problem.in_channels * problem.window.taps, target
+        share = paired_cycles(*sums) / self.microtile.cycles(*sums)
+        if share > target.costs.pairing_margin or problem.of_class().pixels < _LEAST_PAIRED_PIXELS:
+            return None
+        return replace(self, microtile=PAIRED_MICROTILE, is_paired=True)
+
     def steps(self, operands: ConvOperands, rounds: int = 1) -> list[Step]:
         problem, (src, (packed,), epilogue, dst) = self.problem, operands
         window: Window | None = problem.window
         lead = (rounds,) if known(rounds) != 1 else ()
-        (packing,), zeros = self.packings, None
+        (packing,), zeros, pairs = self.packings, None, None
+        if isinstance(packing, PairedPacking):
+            packed, pairs = packing.parts(packed)
         if self.strips and isinstance(packing, CheckedPacking):
             packed, checks = packing.parts(packed)
             strips = fit_strips(self.strips, self.microtile, problem, self.target)
@@ -108,6 +129,7 @@ class Direct(ImageSchedule):
             self.target,
             fill=problem.fill,
             zeros=zeros,
+            pairs=pairs,
             drops_sign_of_zero=bool(self._fitting_strips),  # so that the switch changes no bits
         )
         return [step]

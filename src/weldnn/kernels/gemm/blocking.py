@@ -10,17 +10,20 @@ import numpy as np
 
 from weldnn.core.integers import ceil_div, even_share, round_up
 from weldnn.core.sizes.symbolic import at_least, at_most, is_open, is_positive, known, typical
-from weldnn.core.target import CACHE_LINE, Target
+from weldnn.core.target import CACHE_LINE, LINE_FLOATS, Target
 from weldnn.core.window import Window
 from weldnn.kernels.common.schedule import ConvOperands
 from weldnn.kernels.common.windows import Sliding, padding_run
 from weldnn.kernels.gemm.indirect import convolve
 from weldnn.kernels.gemm.loops import FIRST_TAP, Blocking, Tiling
 from weldnn.kernels.gemm.microkernel import Microtile, Panels
+from weldnn.kernels.gemm.paired_packing import PairedWeights
+from weldnn.kernels.gemm.pairing import PIXEL_FACTS, Pairing
 from weldnn.kernels.gemm.skip_counter import skip_counter
 from weldnn.kernels.gemm.skipping import Strips, Walk
 from weldnn.kernels.gemm.strips import STREAMS, Skipping, StripTiling
 from weldnn.runtime import Region, Step, scratch
+from weldnn.runtime.steps import RESUMES
 
 _CHUNK_DEPTH = 256
 """The terms summed in registers at once. It fixes the order of sums, so it ignores cache sizes."""
@@ -51,6 +54,7 @@ def product_step(
     unrollings: tuple[int, ...] = _UNROLLINGS,
     zeros: Zeros | None = None,
     drops_sign_of_zero: bool = False,
+    pairs: PairedWeights | None = None,
 ) -> Step:
     """A step of `convolve`, whose docstring gives the operands' shapes.
 
@@ -72,7 +76,9 @@ def product_step(
     block_tiles = tiles if one_block else _block_tiles(operands, tiles, height, zeros, target)
 
     iteration_bytes = unroll * width * weights.dtype.itemsize
-    prefetches = ceil_div(iteration_bytes, CACHE_LINE * min(typical(block_tiles), 2))
+    prefetches = ceil_div(
+        iteration_bytes, CACHE_LINE * min(typical(block_tiles), 4 if pairs else 2)
+    )
     prefetch_step = min(ceil_div(iteration_bytes, prefetches * typical(block_tiles)), CACHE_LINE)
     tall_tiles = at_least(pixels - tiles * (height - 1), 0)
     blocks = ceil_div(tiles, block_tiles)
@@ -95,6 +101,7 @@ def product_step(
         ),
         window and scratch((block_pixels, FIRST_TAP + taps), np.int64),
         skipping,
+        pairs and _pairing(pairs, block_pixels),
         kernel_size=window.kernel if window else (),
         tiling=Tiling(*heights, cut, tile.dot, tile.split, unroll, prefetches, drops_sign_of_zero),
         strip_tiling=strip_tiling,
@@ -120,6 +127,13 @@ def _skipping(
     walks = (Walk(zeros.strips.run, ceil_div(n, target.lanes), zeros.strips.pixels) for n in widths)
     break_even = tuple(walk.break_even(target) for walk in walks)
     return skipping, StripTiling(zeros.strips, widths, break_even, prefetches)
+
+
+def _pairing(pairs: PairedWeights, pixels: int) -> Pairing:
+    terms = pairs.term_units.size
+    pitch = (ceil_div(terms, LINE_FLOATS) | 1) * LINE_FLOATS  # rows then share no set of L1
+    rows = scratch((pixels, pitch), np.float32).narrow(1, 0, terms)
+    return Pairing(pairs, rows, scratch((pixels, len(PIXEL_FACTS)), np.float32), RESUMES)
 
 
 def _block_tiles(

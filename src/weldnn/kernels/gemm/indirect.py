@@ -10,6 +10,7 @@ from weldnn.core.epilogue import Epilogue
 from weldnn.jit import Kernel, View
 from weldnn.kernels.common.windows import Sliding
 from weldnn.kernels.gemm.loops import ADD, DST, FIRST_TAP, Block, Blocking, Tiling
+from weldnn.kernels.gemm.pairing import PairedProduct, Pairing
 from weldnn.kernels.gemm.product import Product
 from weldnn.kernels.gemm.strips import Skipping, Strip, StripTiling
 from weldnn.runtime import kernel
@@ -27,6 +28,7 @@ def convolve(
     sliding: Sliding | None,
     table: View | None,
     skipping: Skipping | None,
+    pairing: Pairing | None,
     *,
     kernel_size: tuple[int, ...],
     tiling: Tiling,
@@ -54,8 +56,14 @@ def convolve(
             with k.when(has_begun.value.equals(0) | (group | part).equals(0)):
                 block.fill_table(sliding, kernel_size)
         own_epilogue = epilogue.with_vectors(itemgetter((*batch, group)))
-        product = Product(k, block, group, taps, weights[*batch, group], own_epilogue, partial)
-        if skipping and strip_tiling:
+        operands = k, block, group, taps, weights[*batch, group], own_epilogue, partial
+        product = Product(*operands)
+        if pairing:
+            paired = PairedProduct(*operands, pairing)
+            with k.when(has_begun.value.equals(0) & ~pairing.resumes | part.equals(0)):
+                paired.stage(part)
+            paired.multiply_panel(part)
+        elif skipping and strip_tiling:
             own = skipping._replace(checks=skipping.checks[*batch, group])
             strip = Strip(product, own, strip_tiling, part)
             with k.when(has_begun.value.equals(0) | part.equals(0)):

@@ -3,7 +3,8 @@
 It updates a microtile of MR pixels by NR vectors of output channels, as in Van Zee and van de
 Geijn, "BLIS: A Framework for Rapidly Instantiating BLAS Functionality" (2015). Each step of its
 reduction loads one row of packed weights, and broadcasts the inputs of each pixel. Inputs may thus
-lie anywhere. docs/architecture.md has the contract, and `skipping.py` a second form.
+lie anywhere. docs/architecture.md has the contract, and `skipping.py` and `pairing.py` two
+more forms.
 
 AMX has its own in `kernels/amx/`. Depthwise and narrow groups, Winograd's on-the-fly product and
 its direct recomputation also multiply in loops of their own.

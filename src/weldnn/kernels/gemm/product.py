@@ -39,13 +39,29 @@ class Product:
                 for tile in block.tiles():
                     acc = new_accumulators(k, tile.height, channels * split, dot)
                     for tap in chunk.taps(k):
-                        inputs = self.inputs(tile, tap, chunk.channel)
                         rows = filters[tap, chunk.channel :]
-                        microkernel(
-                            k, inputs, rows, chunk.depth, acc, ahead, tiling.unroll, dot, split
-                        )
+                        self.multiply_tap(acc, tile, tap, chunk, rows, ahead)
                     acc = sum_lanes(k, acc, split)
                     self.finish_chunk(acc, tile, chunk, column, stored)
+
+    def multiply_tap(
+        self,
+        acc: Accumulators,
+        tile: TilePosition,
+        tap: Index,
+        chunk: Chunk,
+        weights: View,
+        ahead: Prefetcher,
+    ) -> None:
+        """Add the products of one tap of a chunk."""
+        inputs, tiling = self.inputs(tile, tap, chunk.channel), self.block.tiling
+        form = tiling.unroll, tiling.dot, tiling.split
+        microkernel(self.k, inputs, weights, chunk.depth, acc, ahead, *form)
+
+    def complete(self, acc: Accumulators, tile: TilePosition, column: Value) -> None:
+        """Make the sums of all chunks ready for the epilogue."""
+        if self.block.tiling.drops_sign_of_zero:
+            drop_sign_of_zero(acc)
 
     def chunks(self) -> Iterator[Chunk]:
         depth, several = self.weights.shape[2], self.partial is not None
@@ -61,8 +77,7 @@ class Product:
         k, block = self.k, self.block
         rows = self.partial and self.partial.with_rows_of(acc.vectors * k.lanes)
         for _ in _when_complete(k, acc, rows and rows[tile.pixel - block.first :], chunk):
-            if block.tiling.drops_sign_of_zero:
-                drop_sign_of_zero(acc)
+            self.complete(acc, tile, column)
             pixels = [block.rows(t, e, tile, self.group, column) for e, t in block.outputs.items()]
             Destination(self.epilogue, pixels, column).store_microtile(k, acc, channels)
 
