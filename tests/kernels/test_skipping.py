@@ -19,7 +19,7 @@ from weldnn.graph.ops.conv import Conv
 from weldnn.graph.ops.conv_backward import WeightGradient
 from weldnn.graph.ops.elementwise import Elementwise
 from weldnn.jit.host import using_target
-from weldnn.kernels.candidates import choose_schedule
+from weldnn.kernels.candidates import Direction, choose_schedule
 from weldnn.kernels.gemm.skip_counter import counting_skips
 
 TARGETS = {isa: target for isa, target in targets_to_test().items() if target.gains_by_skipping}
@@ -30,7 +30,7 @@ PROBLEMS = [
     PLAIN,
     "conv x=1x300x15x15 weight=216x300x1x1 bias add activation=relu",  # chunks and short runs
     "conv x=2x80x9x8 weight=288x40x3x3 stride=2 padding=1 groups=2 bias",  # a narrow last strip
-    "conv x=1x520 weight=64x520",
+    "conv x=1x2100 weight=64x2100",
     "conv x=1x40x7x37 weight=128x40x1x1 bias add",  # pairs of pixels on a fine map, and an odd one
     "conv x=1x96x3x5 weight=160x96x3x3 padding=1",  # strips narrowed for the threads
     GRADIENT,
@@ -212,3 +212,22 @@ def test_skipping_replaces_winograd_on_strided_layers_and_small_maps(text, targe
     problem = parse_conv(f"conv {text} padding=1")
     assert "Winograd" in choose_schedule(problem, target).name
     assert name in choose_schedule(problem._replace(density=0.3), target).name
+
+
+@pytest.mark.parametrize(
+    ("text", "density", "name"),
+    [
+        ("x=16x64x56x56 weight=128x64x3x3 padding=1", 0.6, "by phases"),
+        ("x=32x32x20x20 weight=64x32x4x4", 0.4, "by phases"),
+        ("x=16x256x28x28 weight=256x256x3x3 padding=1", 0.4, "skips zeros"),
+    ],
+)
+def test_a_strided_weight_gradient_skips_only_if_its_outputs_repay_the_copies(text, density, name):
+    problem = parse_conv(f"conv {text} stride=2")._replace(density=density)
+    schedule = choose_schedule(problem, AVX512, direction=Direction.WEIGHT_GRADIENT)
+    assert schedule.name.endswith(name)
+
+
+def test_a_tiny_layer_gets_no_second_form(isa):
+    program = planned("conv x=1x64 weight=128x64", isa, 2)[1]
+    assert "skips zeros" not in " ".join(kernels(program))

@@ -4,6 +4,7 @@ Only those that expect some get a kernel that can skip them, which takes longer 
 figures also weigh that kernel against Winograd's. They are typical of trained networks.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from statistics import fmean
@@ -27,6 +28,7 @@ _AFTER_RESIDUAL = 0.6  # the addend of such a ReLU is seldom negative
 _AFTER_POOLING = 0.7
 _WIDE = 512  # channels. So many detect rarer features once they are trained.
 _OF_WIDE = 0.5
+_LEAST_PRODUCTS = 2**17  # fewer take about a microsecond, which is not worth another kernel
 
 
 def expect_zeros(graph: Graph) -> Graph:
@@ -38,10 +40,17 @@ def expect_zeros(graph: Graph) -> Graph:
 
     def rule(_: Graph, node: Node) -> Node | None:
         assert isinstance(node.op, Convolution | WeightGradient)
+        if isinstance(node.op, Convolution) and _products(node) < _LEAST_PRODUCTS:
+            return None
         density = densities.get(node.operands[1 if isinstance(node.op, WeightGradient) else 0])
         return replace(node, op=replace(node.op, density=density)) if density else None
 
     return rewrite(graph, rule, Convolution | WeightGradient) if densities else graph
+
+
+def _products(convolution: Node) -> int:
+    sizes = *convolution.output.shape, *convolution.operands[1].shape[1:]
+    return math.prod(map(typical, sizes))
 
 
 def _density(node: Node, known: Mapping[Value, float]) -> float:

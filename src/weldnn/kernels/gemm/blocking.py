@@ -20,7 +20,7 @@ from weldnn.kernels.gemm.microkernel import Microtile, Panels
 from weldnn.kernels.gemm.paired_packing import PairedWeights
 from weldnn.kernels.gemm.pairing import PIXEL_FACTS, Pairing
 from weldnn.kernels.gemm.skip_counter import skip_counter
-from weldnn.kernels.gemm.skipping import Strips, Walk
+from weldnn.kernels.gemm.skipping import Strips, Walk, waits_for_sums
 from weldnn.kernels.gemm.strips import STREAMS, Skipping, StripTiling
 from weldnn.runtime import Region, Step, scratch
 from weldnn.runtime.steps import RESUMES
@@ -121,12 +121,22 @@ def _skipping(
     prefetches = min(ceil_div(stream_bytes, CACHE_LINE * turns), most)
     step = min(ceil_div(stream_bytes, prefetches * turns), CACHE_LINE)
     prefetches *= typical(pixels) >= _LEAST_PREFETCHING_PIXELS
-    widths = Panels(width, (operands.dst.shape[-1] - 1) % width + 1)
+    strips, widths = _skipping_strips(operands.dst.shape[-1], width, target)
     running = scratch((pixels + zeros.strips.pixels - 1, width), np.float32)
-    skipping = Skipping(zeros.checks, running, step, skip_counter())
+    skipping = Skipping(zeros.checks, running, strips, prefetches, step, skip_counter())
     walks = (Walk(zeros.strips.run, ceil_div(n, target.lanes), zeros.strips.pixels) for n in widths)
     break_even = tuple(walk.break_even(target) for walk in walks)
-    return skipping, StripTiling(zeros.strips, widths, break_even, prefetches)
+    return skipping, StripTiling(zeros.strips, widths, break_even)
+
+
+def _skipping_strips(channels: int, width: int, target: Target) -> tuple[int, Panels]:
+    """How many strips skip, and their widths. A narrow last one is not worth its own code."""
+    full, rest = divmod(channels, width)
+    if not full:
+        return 1, Panels(rest, rest)
+    if waits_for_sums(ceil_div(rest, target.lanes)):
+        return full, Panels(width, width)
+    return full + 1, Panels(width, rest)
 
 
 def _pairing(pairs: PairedWeights, pixels: int) -> Pairing:

@@ -33,7 +33,6 @@ SKIPS_ZEROS = ", skips zeros"
 """The end of a schedule's name."""
 _STRIP_VECTORS = 8  # independent sums, enough to hide the latency of two FMA units
 _LEAST_VECTORS = 4  # fewer would wait for each other longer than skipping saves
-_MOST_WAITING_VECTORS = 5  # so few still wait, unless a second pixel doubles the sums
 _ENOUGH_PIXELS = 64  # for a thread, to be worth reading all the weights
 _NARROW_MARGIN = 0.8
 _FINE_MAP = 8  # pixels for each channel
@@ -65,6 +64,11 @@ def choose_strips(tile: Microtile, channels: int, depth: int, target: Target) ->
     return Strips(panels, next((run for run in _RUNS if run <= most), _RUNS[-1]))
 
 
+def waits_for_sums(vectors: int) -> bool:
+    """Whether so few vectors of sums leave the FMA units idle for much of their latency."""
+    return vectors < _STRIP_VECTORS * 3 // 4
+
+
 def fit_strips(strips: Strips, tile: Microtile, problem: ConvProblem, target: Target) -> Strips:
     """Adapt strips to the threads and to the map. That changes neither the bits nor the packing."""
     outputs, threads = ceil_div(problem.group_outputs, target.lanes), target.threads
@@ -83,7 +87,7 @@ def fit_strips(strips: Strips, tile: Microtile, problem: ConvProblem, target: Ta
     vectors, window = min(strips.panels * tile.vectors, outputs), problem.window
     # In the fine maps of a network's early layers, neighbours have mostly the same zeros.
     is_fine = window.rank > 0 and typical(window.size[-1]) ** 2 > _FINE_MAP * problem.group_inputs
-    wants_pairs = vectors <= _MOST_WAITING_VECTORS or (is_fine and window.taps == 1)
+    wants_pairs = waits_for_sums(vectors) or (is_fine and window.taps == 1)
     has_room = 3 * vectors + target.reserved <= target.registers
     is_paired = wants_pairs and has_room and typical(problem.pixels) > 1
     return strips._replace(pixels=2 if is_paired else 1)
@@ -102,8 +106,6 @@ class Walk(NamedTuple):
 
     def break_even(self, target: Target) -> float:
         """The density below which skipping is quicker."""
-        if self.vectors < _LEAST_VECTORS:
-            return 0
         return (1 - self._overhead(target)) / self._slowdown
 
     def _overhead(self, target: Target) -> float:

@@ -31,11 +31,9 @@ class StripTiling(NamedTuple):
 
     strips: Strips
     widths: Panels
-    """The channels in a strip, and in the last one."""
+    """The channels in a strip, and in the last one if that may skip."""
     break_even: tuple[float, ...]
     """For each of those, the density below which it skips."""
-    prefetches: int
-    """For each group of pixels, panel and stream."""
 
 
 class Skipping(NamedTuple):
@@ -45,6 +43,10 @@ class Skipping(NamedTuple):
     """[*batch, group, panel]: zero if all of the panel's weights are finite, and otherwise NaN."""
     running: Any
     """[pixel in block, strip width]: the sums between a chunk's runs."""
+    strips: Index
+    """So many may skip. That can leave out the last."""
+    prefetches: Index
+    """For each group of pixels, panel and stream. As an argument, it lets layers share a kernel."""
     prefetch_step: Index
     counter: Any
     """That of `skip_counter`."""
@@ -73,7 +75,7 @@ class Strip:
         panels, _, self._depth, _ = product.weights.shape
         self._first = number * tiling.strips.panels
         self._end = minimum(self._first + tiling.strips.panels, panels)
-        self._is_last = self._end.equals(panels)
+        self._is_last, self._may_skip = self._end.equals(panels), number < skipping.strips
 
     def sampled_nonzeros(self) -> Value:
         """The bits that are set in the masks of a few runs, from all over the block."""
@@ -87,15 +89,14 @@ class Strip:
 
     def multiply(self, nonzeros: Value) -> None:
         """Compute and store the strip's channels, by the form that suits `sampled_nonzeros`."""
-        k, (width, last_width) = self._k, self._tiling.widths
+        k = self._k
         limit, last_limit = (int(share * _SAMPLES * self._run) for share in self._tiling.break_even)
         has_few_pixels = self._block.end - self._block.first < _FEW_PIXELS
         loading = select(has_few_pixels, int(_LOADING * _SAMPLES * self._run), 0)
         is_sparse = nonzeros + loading < select(self._is_last, last_limit, limit)
-        for skips in k.branch(is_sparse & self._has_finite_weights()):
+        for skips in k.branch(self._may_skip & is_sparse & self._has_finite_weights()):
             if skips:
-                widths = Panels(width, last_width if last_limit else width)
-                for channels in widths.widths(k, self._is_last):
+                for channels in self._tiling.widths.widths(k, self._is_last):
                     self._multiply_nonzeros(channels)
             else:
                 for panel in k.loop(self._first, self._end, never_empty=True):
@@ -117,8 +118,9 @@ class Strip:
                 rows = [panel[run.tap, run.channel :] for panel in panels]
                 following = [self._following(panel, chunk, run) for panel in panels]
                 for pixel, inputs, mask in self._masked_pixels(run):
-                    for ahead in following * self._tiling.prefetches:
-                        ahead.advance()
+                    for _ in k.loop(self._skipping.prefetches):
+                        for ahead in following:
+                            ahead.advance()
                     for x in inputs:  # the next run's, which another core may have written
                         for c in range(self._run, 2 * self._run, LINE_FLOATS):
                             x[c].prefetch(level=2)
