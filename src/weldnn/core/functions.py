@@ -202,7 +202,12 @@ FUNCTIONS: dict[str, Function] = {
     "exp": Function(np.exp, FLOATS, derivative=lambda g, y, x: multiply(g, y)),
     "expm1": Function(np.expm1, FLOATS),
     "log": Function(np.log, FLOATS, derivative=lambda g, y, x: divide(g, x)),
-    "softplus": Function(lambda x: np.logaddexp(x, 0), FLOATS, _CONTINUOUS),
+    "softplus": Function(
+        lambda x: np.logaddexp(x, 0),
+        FLOATS,
+        _CONTINUOUS,
+        lambda g, y, x: multiply(g, applied(Activation("sigmoid"), x)),
+    ),
     "erf": Function(_erf, _FLOAT32, _CONTINUOUS),
     "gelu_slope": Function(
         lambda x: (1 + _erf(x / 2**0.5)) / 2 + x * np.exp(-x * x / 2) / (2 * np.pi) ** 0.5,

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import singledispatch
 
 from weldnn.core.errors import WeldnnError
-from weldnn.core.expression import Expression, Operand, applied, multiply, subtract
+from weldnn.core.expression import Expression, Operand, applied, multiply, subtract, where_positive
 from weldnn.core.sizes.symbolic import Span, at_least
 from weldnn.core.window import Window
 from weldnn.graph.autodiff.derivatives import chain_rule, is_differentiable
@@ -14,7 +14,7 @@ from weldnn.graph.autodiff.tape import Tape
 from weldnn.graph.ir import Node, Op, Value
 from weldnn.graph.ops.conv import Conv, ConvInputs, ConvTranspose
 from weldnn.graph.ops.conv_backward import BiasGradient, WeightGradient
-from weldnn.graph.ops.elementwise import Elementwise
+from weldnn.graph.ops.elementwise import BatchNorm, Elementwise
 from weldnn.graph.ops.indexing.addressed import Gather, Scatter
 from weldnn.graph.ops.matmul import MatMul
 from weldnn.graph.ops.movement import (
@@ -96,7 +96,7 @@ def _matmul(op: MatMul, node: Node, dy: Value, tape: Tape) -> Gradients:
 
 @pull_back.register
 def _normalize(op: Normalize, node: Node, dy: Value, tape: Tape) -> Gradients:
-    """Mean and variance get no gradient: what flows through them is part of that of x."""
+    """A batch's mean and variance get no gradient: what flows through them is part of x's."""
     x, scale, shift, mean, variance, *_ = node.inputs
     mean = node.outputs[-1] if op.by_pixel else mean
     summing = NormSums(op.epsilon, group_size=op.group_size, by_pixel=op.by_pixel)
@@ -115,7 +115,12 @@ def _normalize(op: Normalize, node: Node, dy: Value, tape: Tape) -> Gradients:
     addend = tape.take_through_transposes(node.operands[0])
     gradient = NormGradient(op.epsilon, group_size=op.group_size, by_pixel=op.by_pixel)
     dx = tape.add(gradient, dy, None if op.frozen else x, scale, mean, variance, *terms, addend)
-    return dx, dscale, dshift, None, None, dy
+    if not (op.frozen and scale and variance):
+        return dx, dscale, dshift, None, None, dy
+    gain = tape.formula(BatchNorm(op.epsilon).gain, scale, variance)
+    slope = tape.apply("divide", scale, tape.apply("add", variance, op.epsilon))
+    dmean, dvariance = tape.apply("multiply", gain, dshift), tape.apply("multiply", slope, dscale)
+    return dx, dscale, dshift, tape.times(dmean, -1), tape.times(dvariance, -0.5), dy
 
 
 @pull_back.register
@@ -143,6 +148,12 @@ def _elementwise(op: Elementwise, node: Node, dy: Value, tape: Tape) -> Gradient
 
 @pull_back.register
 def _reduce(op: Reduce, node: Node, dy: Value, tape: Tape) -> Gradients:
+    if op.function == "max" and op.expression == _A:
+        # Equal maxima share the gradient.
+        x, y, is_maximum = *node.operands, node.output, where_positive(subtract(_B, _A), 0.0, 1.0)
+        count = tape.reduce("sum", op.axes, x, y, of=is_maximum)
+        share = tape.apply("divide", dy, count)
+        return [tape.formula(where_positive(subtract(_B, _A), 0.0, _C), x, y, share)]
     if op.function not in {"sum", "mean"}:
         raise NoGradientError(f"{op.label} has no gradient")
     shape = broadcast_shape(*(value.shape for value in node.operands))

@@ -1,6 +1,6 @@
 """Buffer placement: chooses where values had best be written, so that no step copies them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from functools import partial
 from operator import itemgetter, methodcaller
@@ -81,9 +81,15 @@ def _place_of(plan: Lowering, value: Value, _: Shape) -> Region:
 
 
 def place_viewed_results(
-    graph: Graph, plan: Lowering, results: Iterable[tuple[Value, Region]]
+    graph: Graph,
+    plan: Lowering,
+    results: Iterable[tuple[Value, Region]],
+    kept: Container[Value] = (),
 ) -> None:
-    """Where a result is a view of another value, have that one written into the result's place."""
+    """Where a result is a view of another value, have that one written into the result's place.
+
+    Values that are `kept` stay in the arena.
+    """
     producers = graph.producers()
     for value, region in results:
         while (view := producers.get(value)) and isinstance(view.op, Reshape | Transpose):
@@ -93,7 +99,7 @@ def place_viewed_results(
                 if isinstance(op, Transpose)
                 else region.reshape(*value.shape)
             )
-            if place is None:
+            if place is None or value in kept:
                 break
             region = place
             plan.placements.setdefault(value, partial(lambda place, _: place, place))

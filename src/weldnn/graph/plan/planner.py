@@ -99,6 +99,7 @@ def plan_graph(graph: Graph, options: PlanOptions) -> Assembly:
     else:
         rest = _lower_forward(lowering, graph, rest, results[: len(outputs)])
         drafts = {FORWARD: Draft(lowering.take_steps(), inputs + outputs)}
+        place_viewed_results(graph.with_nodes(rest), lowering, results[len(outputs) :])
         _lower(lowering, rest, results[len(outputs) :])
         read = buffers_of(lowering.steps)
         saved = [port for port in inputs if port.region.buffer in read]
@@ -153,10 +154,12 @@ def _lower_forward(
     """Lower those of the nodes that these results need, and return the others."""
     needed = set(drop_unused(Graph(graph.inputs, graph.nodes, [v for v, _ in results])).nodes)
     # The caller may change a result, so the backward phase must read a copy in the arena.
-    uses, producers = graph.use_counts(), graph.producers()
-    joined = {value for value, node in producers.items() if isinstance(node.op, Concat)}
-    shared = [(value, region) for value, region in results if uses[value] > 1 or value in joined]
-    _lower(lowering, filter(needed.__contains__, nodes), [r for r in results if r not in shared])
+    kept = {value for value, uses in graph.use_counts().items() if uses > 1}
+    kept |= {value for value, node in graph.producers().items() if isinstance(node.op, Concat)}
+    shared = [(value, region) for value, region in results if value in kept]
+    direct = [result for result in results if result not in shared]
+    place_viewed_results(graph, lowering, direct, kept)
+    _lower(lowering, filter(needed.__contains__, nodes), direct)
     for value, region in shared:
         lowering.copy(value, lowering.read(value), region)
     return [node for node in nodes if node not in needed]
