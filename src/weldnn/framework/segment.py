@@ -193,7 +193,7 @@ class Segment:
         """The plan for a call, and its copy for the call's sizes."""
 
         def make(_: object = None) -> Compiled:
-            with _collector_paused():
+            with collector_paused():
                 return self._compile(signature, restrictions)
 
         if not self._open_graph:
@@ -235,7 +235,7 @@ def is_dense(shape: Shape, strides: Shape) -> bool:
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """Planning's objects would set off a collection of all the framework's, which takes as long."""
     was_collecting = gc.isenabled()
     try:

@@ -29,13 +29,13 @@ class Digester:
         self.bounds = [*accumulate((digest_count(w.size) for w in weights), initial=0)]
         """Where each weight's digests start and end."""
         steps, digests = digest_steps(weights)
-        self._program = Program(steps, [*weights, digests]) if steps else None
+        self.program = Program(steps, [*weights, digests]) if steps else None
 
     def digests(self, inputs: Sequence[int]) -> Array:
         """`inputs` are the addresses of all the program's inputs."""
         digests = np.empty(self.bounds[-1], np.int64)
-        if self._program:
-            self._program.run_at([*map(inputs.__getitem__, self.positions), address_of(digests)])
+        if self.program:
+            self.program.run_at([*map(inputs.__getitem__, self.positions), address_of(digests)])
         return digests
 
 

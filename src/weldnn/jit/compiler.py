@@ -54,6 +54,15 @@ def load_routine(module: str, name: str) -> Code:
     return _load_object(image)
 
 
+def load_callback(emit: Callable[..., Any], context: int) -> Code:
+    """A function for another library to call, with the address `context` compiled in.
+
+    It is thus of no use to another process, and is not cached.
+    """
+    source = Source(emit, (("context_address", context),))
+    return _load_object(_backend().compile_object(source, GENERIC._replace(triple=host_triple())))
+
+
 @contextmanager
 def loading_ahead(sources: Iterable[Source], target: Target, helpers: int) -> Iterator[None]:
     """Load `sources` from the last on up to `helpers` threads, while the body loads the first."""

@@ -36,7 +36,8 @@ def _run_steps(k: Kernel, call: View, words: View) -> Value:
         for word in k.loop(fault_words):
             faults[word].store(0)
         saved, arena = (call[field].follow(I64) for field in (CALL.saved_arena, CALL.arena))
-        copy_words(k, saved, arena, call[CALL.saved_bytes].scalar() // 8)
+        with k.when(saved.address.differs(arena.address)):
+            copy_words(k, saved, arena, call[CALL.saved_bytes].scalar() // 8)
 
     frame = k.local(executor.FRAME, element=I64)
     frame[Table.CALL].store(call[CALL.scratch].address)

@@ -54,7 +54,7 @@ class Team:
         return execute(call)
 
 
-class _Workers(Team):
+class Workers(Team):
     """Threads that Python knows nothing of. `stop` finishes what an interrupt left half done."""
 
     def __init__(self, threads: int) -> None:
@@ -68,12 +68,12 @@ class _Workers(Team):
         try:
             self.is_busy = True
             if not self._have_started and pool.employs(self):
-                self._start()
+                self.start()
             return execute(call)
         finally:
             self.is_busy = False
 
-    def _start(self) -> None:
+    def start(self) -> None:
         self.stop()
         self.words[team_words.STOPPING] = 0
         tickets = [ticket.ctypes.data for ticket in self.tickets]
@@ -98,7 +98,7 @@ class Pool:
     def forget_workers(self) -> None:
         """A forked child has none of the threads, perhaps held locks, and its own cores."""
         self._threads = self._chosen
-        self._teams: dict[tuple[int, int], _Workers] = {}
+        self._teams: dict[tuple[int, int], Workers] = {}
 
     @property
     def threads(self) -> int:
@@ -116,7 +116,7 @@ class Pool:
     def allowed_threads(self) -> int:
         return min(self._threads or self.threads, _limit.get())
 
-    def team(self) -> _Workers:
+    def team(self) -> Workers:
         """An idle team, of as many as fit in the pool side by side, or else one to wait for."""
         total = self.threads
         threads = min(total, _limit.get())
@@ -125,11 +125,11 @@ class Pool:
                 return team
         return self._team(threads, next(self._turns) % (total // threads))
 
-    def _team(self, threads: int, number: int) -> _Workers:
+    def _team(self, threads: int, number: int) -> Workers:
         key = threads, number
-        return self._teams.get(key) or self._teams.setdefault(key, _Workers(threads))
+        return self._teams.get(key) or self._teams.setdefault(key, Workers(threads))
 
-    def employs(self, team: _Workers) -> bool:
+    def employs(self, team: Workers) -> bool:
         """Another thread may have stopped or shrunk the pool since a run chose its team."""
         return team.threads <= self.threads and team in [*self._teams.values()]
 

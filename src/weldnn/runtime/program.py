@@ -247,6 +247,20 @@ class Program:
             kind = int(found[:, 0].argmax())
             raise ArgumentError(f"{self.plan.faults[kind]} {found[kind, 1]}")
 
+    def native_call(self, phase: str, team: Team) -> tuple[Array, int]:
+        """The entry's arguments for all of a phase, and the bytes of arena that it needs.
+
+        The caller adds the addresses of the slots, the arena and each thread's scratch.
+        """
+        own = self._phases.get(phase) or self._sized_phase(phase)
+        assert not own.phase.pauses, "they need Python"
+        assert not self.plan.faults, "they need Python"
+        call = np.array(self._whole_call(own) + [0] * len(own.phase.slots), np.int64)
+        call[CALL.prepared] = self.prepared.address if self.prepared else 0
+        call[CALL.team] = team.address if own.is_parallel and team.threads > 1 else 0
+        call[CALL.scratch_bytes] = own.scratch_bytes
+        return call, own.arena_bytes
+
     def time_entries(self, *inputs: Array) -> list[float]:
         """Run the forward phase once, and return the seconds that each of the entries took."""
         elapsed, outputs = np.zeros(self.plan.phases[FORWARD].steps, np.int64), self.new_outputs()
@@ -278,11 +292,15 @@ class Program:
         )
         return sized
 
-    def _small_call(self, own: _SizedPhase) -> tuple[Callable[..., bytes], bytes, Array]:
-        workspace = np.empty(own.arena_bytes + own.scratch_bytes + CACHE_LINE, UINT8)
-        arena, call = round_up(address_of(workspace), CACHE_LINE), [0] * len(CALL)
+    def _whole_call(self, own: _SizedPhase) -> list[int]:
+        call = [0] * len(CALL)
         call[CALL.words : CALL.sizes], call[CALL.phase] = self._addresses, own.phase.number
         call[CALL.last_step] = call[CALL.time_slice] = _ALL_STEPS.stop
+        return call
+
+    def _small_call(self, own: _SizedPhase) -> tuple[Callable[..., bytes], bytes, Array]:
+        workspace = np.empty(own.arena_bytes + own.scratch_bytes + CACHE_LINE, UINT8)
+        arena, call = round_up(address_of(workspace), CACHE_LINE), self._whole_call(own)
         call[CALL.arena], call[CALL.scratch] = arena, arena + own.arena_bytes
         fixed = _packer(len(call) - 1)(*call[CALL.words :])
         return struct.Struct(f"q{len(fixed)}s{len(own.phase.slots)}q").pack, fixed, workspace

@@ -27,6 +27,8 @@ class NativeCalls(NamedTuple):
     sched_yield: Function
     clock: int | None
     """The monotonic clock of `clock_gettime`, or None for the performance counter."""
+    ask_for_huge_pages: Function | None = None
+    """It takes a page's address and a count of bytes."""
 
 
 class Linking(NamedTuple):

@@ -11,10 +11,11 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path, PurePath
 
-from weldnn.core.system.base import Thread
+from weldnn.core.system.base import Function, Thread
 from weldnn.core.system.posix import Posix, pthread_calls
 from weldnn.core.target import KIB
 
+_MADV_HUGEPAGE = 14
 _CLOCK_MONOTONIC = 1
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
 ARM_FEATURES = {"dotprod": (_AT_HWCAP, 20), "bf16": (_AT_HWCAP2, 14)}
@@ -27,7 +28,9 @@ _PINNING_VARIABLES = {"OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_A
 
 class Linux(Posix):
     name_in_triples = "linux"
-    calls = pthread_calls(_CLOCK_MONOTONIC)
+    calls = pthread_calls(_CLOCK_MONOTONIC)._replace(
+        ask_for_huge_pages=Function("madvise", (_MADV_HUGEPAGE,))
+    )
 
     def cpus_by_core(self) -> list[int]:
         cpus = _cpus_before_openmp() or os.sched_getaffinity(0)

@@ -1,0 +1,1 @@
+"""Runs graphs from a framework's compiled code, with no Python in between."""
