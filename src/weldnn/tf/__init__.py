@@ -1,6 +1,7 @@
 """TensorFlow's fused operators, with its argument names, defaults and results.
 
-They take NumPy arrays or eager tensors and return NumPy arrays. TensorFlow is never imported.
+Given any of TensorFlow's tensors or variables they return tensors, with gradients. Given only NumPy
+arrays they return those, and never import TensorFlow.
 """
 
 from weldnn.tf.conv import conv2d, fused_conv2d, pad_with_conv2d, pad_with_fused_conv2d
@@ -16,3 +17,7 @@ __all__ = [
     "pad_with_conv2d",
     "pad_with_fused_conv2d",
 ]
+
+# In a `tf.function`, AutoGraph rewrites the source of all that is called, unless it has this mark.
+for _name in {*__all__} - {"filter_cache"}:
+    globals()[_name].autograph_info__ = None

@@ -1,9 +1,30 @@
 """TensorFlow's tensors and string attributes, read and checked."""
 
-from collections.abc import Collection
+import sys
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
 
 from weldnn.core.arrays import Array, Shape, as_float32, check_shape
+from weldnn.core.concurrency.imports import import_whole
 from weldnn.core.errors import ArgumentError
+
+
+def is_tensor(value: object) -> bool:
+    """Whether it is a tensor or a variable of TensorFlow's, or of Keras's on that back end."""
+    if type(value) is np.ndarray or not (tensorflow := sys.modules.get("tensorflow")):
+        return False
+    return tensorflow.is_tensor(value) or hasattr(value, "__tf_tensor__")
+
+
+def has_tensors(given: Mapping[str, object]) -> bool:
+    return "tensorflow" in sys.modules and any(map(is_tensor, given.values()))
+
+
+def operators() -> Any:
+    """The module that runs on such tensors. It imports TensorFlow."""
+    return import_whole("weldnn.tf.operators")
 
 
 def as_choice(name: str, value: object, choices: Collection[str]) -> str:

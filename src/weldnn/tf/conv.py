@@ -8,13 +8,13 @@ from weldnn.api.conv_program import conv_program
 from weldnn.api.operands import Operands
 from weldnn.api.tensor import placement_of
 from weldnn.core.activation import Activation
-from weldnn.core.arrays import Array, Shape, check_size
+from weldnn.core.arrays import check_size
 from weldnn.core.errors import ArgumentError, ArgumentTypeError
 from weldnn.core.layout import Layout
 from weldnn.graph.ops.conv import Conv
-from weldnn.tf.arguments import as_choice, as_image, as_shaped
+from weldnn.tf.arguments import as_choice, as_image, as_shaped, has_tensors, operators
 from weldnn.tf.filters import kept_filter
-from weldnn.tf.geometry import Geometry, output_size
+from weldnn.tf.geometry import Geometry, groups_of, output_size
 
 _ACTIVATIONS = {"Relu": "relu", "Relu6": "relu6", "Elu": "elu", "LeakyRelu": "leaky_relu"}
 _Steps = int | Sequence[int]
@@ -31,7 +31,7 @@ def conv2d(
     data_format: str = "NHWC",
     dilations: _Steps = 1,
     is_filter_const: bool = False,
-) -> Array:
+) -> Any:
     """`filter` is (height, width, in / groups, out), and `padding` SAME, VALID or EXPLICIT.
 
     `is_filter_const` promises that this filter object never changes, so it is packed only once.
@@ -53,7 +53,7 @@ def fused_conv2d(
     dilations: _Steps = 1,
     leakyrelu_alpha: float = 0.2,
     is_filter_const: bool = False,
-) -> Array:
+) -> Any:
     """`fused_ops` is BiasAdd, then perhaps Add, then perhaps Relu, Relu6, Elu or LeakyRelu.
 
     `args` holds the bias, and then the addend if there is an Add.
@@ -72,7 +72,7 @@ def pad_with_conv2d(
     data_format: str = "NHWC",
     dilations: _Steps = 1,
     is_filter_const: bool = False,
-) -> Array:
+) -> Any:
     """`conv2d` of the input padded with zeros. `paddings` has a (before, after) for each axis."""
     geometry = data_format, strides, dilations, padding, (), paddings
     return _convolve(input, filter, (), geometry, None, is_filter_const)
@@ -91,7 +91,7 @@ def pad_with_fused_conv2d(
     dilations: _Steps = 1,
     leakyrelu_alpha: float = 0.2,
     is_filter_const: bool = False,
-) -> Array:
+) -> Any:
     """`fused_conv2d` of the input padded with zeros."""
     geometry = data_format, strides, dilations, padding, (), paddings
     return _convolve(input, filter, args, geometry, (fused_ops, leakyrelu_alpha), is_filter_const)
@@ -101,23 +101,25 @@ def _convolve(
     input: object,
     filter: object,
     args: Any,
-    geometry: tuple[object, ...],
+    geometry: tuple[Any, ...],
     fusion: tuple[object, float] | None,
     is_filter_const: bool,
-) -> Array:
+) -> Any:
     """`geometry` holds the arguments of `Geometry`, and `fusion` those of `_activation`."""
     if type(args) is not list and type(args) is not tuple:
         _check_list("args", args)
     given: Given = {"input": input, "filter": filter}
     if args:
         given.update(zip(("bias", "add"), args, strict=False))
+    if has_tensors(given):
+        activation = _activation(len(args), *fusion) if fusion else None
+        return operators().convolve(given, Geometry(*geometry), activation, bool(is_filter_const))
     options = geometry, fusion, len(args), is_filter_const
     program, addresses = prepare_call(_plan, given, options, (), ("add",))
     if program:
         weight = given["filter"].transpose(3, 2, 0, 1)
         program.run(addresses, kept_filter(filter, weight, program) if is_filter_const else weight)
-    y: Array = given["y"]
-    return y
+    return given["y"]
 
 
 def _plan(given: Given, attributes: Any, fusion: Any, args: int, is_filter_const: object) -> Call:
@@ -126,7 +128,7 @@ def _plan(given: Given, attributes: Any, fusion: Any, args: int, is_filter_const
     operands = Operands(axis)
     x = operands.read("x", as_image("input", given["input"], geometry.data_format))
     weight = as_image("filter", given["filter"], "HWIO").transpose(3, 2, 0, 1)
-    groups = _groups(x.shape[1], weight.shape)
+    groups = groups_of(x.shape[1], weight.shape)
     window = geometry.window(x.shape[2:], weight.shape[2:])
     shape = (x.shape[0], len(weight), *output_size(window))
     check_size("the result", shape)
@@ -162,13 +164,3 @@ def _activation(args: int, fused_ops: Any, alpha: float) -> Activation | None:
         raise ArgumentError(f"args must hold {len(additions)} tensors for {names}, got {args}")
     parameters = [alpha] if last == "LeakyRelu" else []
     return Activation(_ACTIVATIONS[last], *parameters) if last else None
-
-
-def _groups(channels: int, weight: Shape) -> int:
-    outputs, inputs = weight[:2]
-    if not (channels and inputs) or channels % inputs or outputs % (channels // inputs):
-        raise ArgumentError(
-            f"filter must split the input's {channels} channels and its own outputs into whole"
-            f" groups, got {inputs} inputs and {outputs} outputs"
-        )
-    return channels // inputs

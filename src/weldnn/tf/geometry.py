@@ -1,5 +1,6 @@
 """TensorFlow's strides, dilations and paddings, which list every axis in data-format order."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -22,32 +23,36 @@ class Geometry:
     ) -> None:
         """`pads` are the paddings of each Pad that comes before the convolution."""
         self.data_format = as_choice("data_format", data_format, ("NHWC", "NCHW"))
-        self._stride = self._steps("strides", strides)
-        self._dilation = self._steps("dilations", dilations)
-        self._sides = np.zeros((2, 2), np.int64)
+        self.stride = self._steps("strides", strides)
+        self.dilation = self._steps("dilations", dilations)
+        self.sides = np.zeros((2, 2), np.int64)
         has_explicit = bool(_listed(explicit)) if explicit is not None else False
         if not isinstance(padding, str | bytes) and not has_explicit:  # as tf.nn.conv2d has it
-            self._mode, self._sides = "EXPLICIT", self._pairs("padding", padding)
+            self.mode, self.sides = "EXPLICIT", self._pairs("padding", padding)
         else:
-            self._mode = as_choice("padding", padding, ("SAME", "VALID", "EXPLICIT"))
-            if self._mode == "EXPLICIT":
-                self._sides = self._pairs("explicit_paddings", explicit)
+            self.mode = as_choice("padding", padding, ("SAME", "VALID", "EXPLICIT"))
+            if self.mode == "EXPLICIT":
+                self.sides = self._pairs("explicit_paddings", explicit)
             elif has_explicit:
                 raise ArgumentError(
-                    f"padding must be EXPLICIT with explicit_paddings, got {self._mode}"
+                    f"padding must be EXPLICIT with explicit_paddings, got {self.mode}"
                 )
         for paddings in pads:
-            self._sides += self._pairs("paddings", paddings)
+            self.sides += self._pairs("paddings", paddings)
+
+    @property
+    def key(self) -> Hashable:
+        return self.data_format, self.stride, self.dilation, self.mode, self.sides.tobytes()
 
     def window(self, size: Shape, kernel: Shape) -> Window:
         """Unlike those of `make_window`, this window need not fit its input."""
-        kernel, sides = per_axis("the filter's size", kernel, 2), self._sides
-        if self._mode == "SAME":
+        kernel, sides = per_axis("the filter's size", kernel, 2), self.sides
+        if self.mode == "SAME":
             padded = np.maximum(size + sides.sum(1), 1).tolist()
-            same = make_window(padded, kernel, self._stride, "same", self._dilation)
+            same = make_window(padded, kernel, self.stride, "same", self.dilation)
             sides = sides + np.transpose([same.before, same.after])
         before, after = map(tuple, sides.T.tolist())
-        return Window(size, kernel, self._stride, self._dilation, before, after)
+        return Window(size, kernel, self.stride, self.dilation, before, after)
 
     def _steps(self, name: str, value: Any) -> Shape:
         steps = [whole_number(name, step, least=1) for step in _listed(value)]
@@ -80,6 +85,17 @@ def output_size(window: Window) -> Shape:
             f" padded by {window.before} before and {window.after} after"
         )
     return tuple(max(n, 0) for n in window.output)
+
+
+def groups_of(channels: int, weight: Shape) -> int:
+    """`weight` starts with the filter's outputs and inputs."""
+    outputs, inputs = weight[:2]
+    if not (channels and inputs) or channels % inputs or outputs % (channels // inputs):
+        raise ArgumentError(
+            f"filter must split the input's {channels} channels and its own outputs into whole"
+            f" groups, got {inputs} inputs and {outputs} outputs"
+        )
+    return channels // inputs
 
 
 def _listed(value: Any) -> list[Any]:

@@ -7,29 +7,29 @@ import numpy as np
 from weldnn.api.calls import Call, Given, prepare_call
 from weldnn.api.functions.batch_norm import plan_backward, plan_forward
 from weldnn.api.norm_program import moving_average, unbiased
-from weldnn.core.arrays import Array
-from weldnn.core.norm import check_real
-from weldnn.tf.arguments import as_choice, as_image, as_shaped
+from weldnn.core.norm import check_epsilon, check_real
+from weldnn.tf.arguments import as_choice, as_image, as_shaped, has_tensors, operators
 
 _FORMATS = ("NHWC", "NCHW", "NDHWC", "NCDHW")
+_ANY_FACTOR = -1e38, 1e38
 
 
 class FusedBatchNorm(NamedTuple):
-    y: Array
-    batch_mean: Array
-    batch_variance: Array
-    reserve_space_1: Array
+    y: Any
+    batch_mean: Any
+    batch_variance: Any
+    reserve_space_1: Any
     """The mean that normalized."""
-    reserve_space_2: Array
+    reserve_space_2: Any
     """The variance that normalized, which is the biased one."""
 
 
 class FusedBatchNormGrad(NamedTuple):
-    x_backprop: Array
-    scale_backprop: Array
-    offset_backprop: Array
-    reserve_space_3: Array
-    reserve_space_4: Array
+    x_backprop: Any
+    scale_backprop: Any
+    offset_backprop: Any
+    reserve_space_3: Any
+    reserve_space_4: Any
 
 
 def fused_batch_norm(
@@ -51,6 +51,11 @@ def fused_batch_norm(
     given: Given = {"x": x, "scale": scale, "offset": offset}
     if not is_training:
         given |= {"mean": mean, "variance": variance}
+    if has_tensors(given):
+        factor = check_real("exponential_avg_factor", exponential_avg_factor, *_ANY_FACTOR)
+        given |= {"mean": mean, "variance": variance} if factor != 1 else {}
+        settings = check_epsilon(epsilon), factor, _as_axes(data_format), bool(is_training)
+        return FusedBatchNorm(*operators().normalize(given, *settings))
     options = epsilon, exponential_avg_factor, data_format
     program, addresses = prepare_call(_plan_forward, given, options)
     used = given["mean"], given["variance"]
@@ -69,7 +74,7 @@ def fused_batch_norm(
 
 
 def _plan_forward(given: Given, epsilon: object, factor: object, data_format: object) -> Call:
-    check_real("exponential_avg_factor", factor, -1e38, 1e38)
+    check_real("exponential_avg_factor", factor, *_ANY_FACTOR)
     axis = _checked_axis(given, data_format)
     ours = {"shift" if name == "offset" else name: array for name, array in given.items()}
     return plan_forward(ours, epsilon, axis, None)
@@ -96,6 +101,9 @@ def fused_batch_norm_grad(
         "reserve_space_1": reserve_space_1,
         "reserve_space_2": reserve_space_2,
     }
+    if has_tensors(given):
+        settings = check_epsilon(epsilon), _as_axes(data_format), bool(is_training)
+        return FusedBatchNormGrad(*operators().norm_gradients(given, *settings))
     program, addresses = prepare_call(_plan_backward, given, (epsilon, data_format, is_training))
     program.run(addresses)
     placeholders = np.empty(0, np.float32), np.empty(0, np.float32)
@@ -110,8 +118,12 @@ def _plan_backward(given: Given, epsilon: object, data_format: object, is_traini
 
 def _checked_axis(given: Given, data_format: object) -> int:
     """The channels' axis, once the arrays are found to fit x."""
-    axes = as_choice("data_format", data_format, _FORMATS)
+    axes = _as_axes(data_format)
     shape, axis = as_image("x", given["x"], axes).shape, axes.index("C")
     for name, value in given.items():
         as_shaped(name, value, shape if name in {"x", "y_backprop"} else (shape[axis],))
     return axis
+
+
+def _as_axes(data_format: object) -> str:
+    return as_choice("data_format", data_format, _FORMATS)
