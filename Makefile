@@ -6,7 +6,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint bench figures fingerprint conformance clean
 .PHONY: test-stress test-intel-openmp test-oldest test-arm test-install test-torch-samples
-.PHONY: test-libraries test-recipes test-windows lint-workflows
+.PHONY: test-keras test-libraries test-recipes test-windows lint-workflows
 
 demo: .venv/installed
 	$(BIN)/weldnn demo
@@ -87,9 +87,16 @@ BASE ?= HEAD
 fingerprint: .venv/installed-bench
 	$(BIN)/python -m benchmarks.fingerprint $(BASE) $(ARGS)
 
-# TensorFlow is large and pins its own dependencies, so it gets an environment of its own.
-conformance: .venv-conformance/installed
-	.venv-conformance/bin/pytest conformance/
+# weldnn.tf beside TensorFlow's own kernels.
+conformance: .venv/installed-test
+	$(BIN)/pytest conformance/
+
+# Accelerated models beside plain ones. For example: make test-keras BACKENDS=jax ARGS="-k dropout"
+BACKENDS ?= tensorflow jax torch
+test-keras: .venv/installed-test
+	for backend in $(BACKENDS); do \
+		KERAS_BACKEND=$$backend $(BIN)/pytest --numprocesses auto tests/keras/check_*.py $(ARGS) || exit; \
+	done
 
 # Libraries that call ONNX Runtime, with and without weldnn.ort. For example: ARGS=rapidocr
 test-libraries: .venv-libraries/installed
@@ -132,11 +139,6 @@ clean:
 	$(PYTHON) -m venv $(@D)
 	sed '/^requires/d; /huggingface_hub/d' $< | grep -oE '[a-z_]+>=[0-9.]+' | sed 's/>=/==/' > $(@D)/bounds.txt
 	$(@D)/bin/pip install --quiet --no-compile --requirement $(@D)/bounds.txt --editable ".[test]"
-	touch $@
-
-.venv-conformance/installed: pyproject.toml
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --no-compile --editable . pytest hypothesis tensorflow-cpu
 	touch $@
 
 # torchvision needs the build of PyTorch that it was made for, which takes some GB.

@@ -31,6 +31,7 @@ FURTHER = {
     "autocast_memory": "training_memory",
     "bfloat16": "inference",
     **dict.fromkeys(["first_answer", "first_requests"], "startup"),
+    **dict.fromkeys(["keras_first_step", "keras_prediction"], "keras_training"),
     "stalls": "streams",
 }
 FULL = [
@@ -39,6 +40,7 @@ FULL = [
     *["large_image", "denormals", "holes", "zeros"],
     *["calls", "planning", "tiny_models", "batch_norm"],
     *["training", "recipes", "training_memory", "first_step", "torch_inference", "interleaved"],
+    "keras_training",
 ]
 
 

@@ -7,9 +7,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+from weldnn.cli.race import own_process
+
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 MODULES = (
     "weldnn",
+    "weldnn.keras",
     "weldnn.onnx.backend",
     "weldnn.ort",
     "weldnn.ort.capi.onnxruntime_pybind11_state",
@@ -62,7 +65,8 @@ def page():
 
 
 def test_the_page_is_up_to_date():
-    assert PAGE.read_text(encoding="utf-8") == page()
+    with own_process({}) as process:  # so that no other test meets TensorFlow
+        assert PAGE.read_text(encoding="utf-8") == process.submit(page).result()
 
 
 def test_pickles_name_each_class_by_its_public_name():

@@ -27,7 +27,7 @@ def _read_exports() -> dict[str, str]:
 
 
 _MODULE_OF = _read_exports()
-_FRONT_ENDS = "onnx", "ort", "tf", "torch"
+_FRONT_ENDS = "keras", "onnx", "ort", "tf", "torch"
 
 if TYPE_CHECKING:
     from weldnn._exports import *  # noqa: F403
