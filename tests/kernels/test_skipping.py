@@ -218,6 +218,7 @@ def test_skipping_replaces_winograd_on_strided_layers_and_small_maps(text, targe
     ("text", "density", "name"),
     [
         ("x=16x64x56x56 weight=128x64x3x3 padding=1", 0.6, "by phases"),
+        ("x=16x128x28x28 weight=256x128x3x3 padding=1", 0.6, "by phases"),
         ("x=32x32x20x20 weight=64x32x4x4", 0.4, "by phases"),
         ("x=16x256x28x28 weight=256x256x3x3 padding=1", 0.4, "skips zeros"),
     ],

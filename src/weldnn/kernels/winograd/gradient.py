@@ -362,7 +362,9 @@ def schedule_winograd_gradient(
 
 
 def beats_direct(cycles: float, problem: ConvProblem, target: Target, algorithm: Algorithm) -> bool:
-    direct, costs = DirectGradient(problem, target).cycles, target.costs
+    dense, costs = DirectGradient(problem._replace(density=1.0), target).cycles, target.costs
+    # Skipping's time is only a guess at the data, so it gets no margin over Winograd's.
+    direct = min(dense, DirectGradient(problem, target).cycles / costs.winograd_margin)
     return 0 not in problem.input_shape and algorithm.prefers(
         max(cycles, costs.least_winograd), direct, costs
     )
