@@ -12,6 +12,7 @@ TARGETS = {
         features=("amx-bf16", "amx-int8", "amx-tile", "avx512bf16", "avx512vnni"),
         costs=Costs(has_quick_bfloat16=False),
     ),
+    "avx512+adders": AVX512._replace(costs=Costs(adds_beside_fma=True)),
     "avx2+vnni": AVX2._replace(features=("avxvnni",)),
     "neon+dotprod+bf16": NEON._replace(features=("bf16", "dotprod")),
 }

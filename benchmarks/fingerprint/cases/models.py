@@ -93,6 +93,10 @@ _ZEROS = """
     a = Relu(x)  b = Conv(a, w_200_96_1_1, bias_200)
     c = Relu(b)  y = Conv<strides=[3,3]>(c, w_128_200_3_3)
 }"""
+_PAIRS = """
+(float[1,128,9,9] x) => (y) {
+    a = Conv(x, w_200_128_1_1)  y = Conv<strides=[3,3]>(a, w_192_200_3_3)
+}"""
 _QUANTIZED = """
 (float[1,3,56,56] x) => (y) <float s = {0.05}, float t = {0.002}, uint8 z = {120}, int8 o = {0}> {
     q = QuantizeLinear(x, s, z)
@@ -132,6 +136,7 @@ def cases() -> Iterator[Case]:
     yield Case("sampling", _onnx(_SAMPLING))
     yield Case("products", _onnx(_PRODUCTS))
     yield Case("skipping zeros", _onnx(_ZEROS))
+    yield Case("products in pairs", _onnx(_PAIRS), ["avx512+adders"])
     yield Case("quantized", _onnx(_QUANTIZED), INTEGER)
     yield Case("quantized residual and product", _onnx(_QUANTIZED_RESIDUAL), INTEGER)
     yield Case("recurrent, open sizes", _onnx(_RECURRENT, [{"T": 5}, {"T": 11}]))
