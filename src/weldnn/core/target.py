@@ -26,10 +26,16 @@ class Costs(NamedTuple):
     """To gather a vector of a window's inputs."""
     sharing: int = 16
     """For a vector that passes through memory or to another core."""
+    halo: int = 50
+    """For a vector that two cores read in one step, and one of them then overwrites."""
+    step: int = 10_000
+    """For each thread, to end a shared step and begin the next."""
     lane_sum: int = 2
     """To add the neighbouring lanes of two vectors: two shuffles and an addition."""
     transform: int = 6
     """For each cache line that enters or leaves Winograd's product."""
+    bfloat16_transform: int = 3
+    """Its tiles are small, and need no checks."""
     gradient_transform: int = 9
     row_transform: int = 4
     """For each vector of products, where only one axis is transformed."""

@@ -6,13 +6,16 @@ After Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks" (2016)
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
+from itertools import accumulate
 from operator import attrgetter, itemgetter
+
+import numpy as np
 
 from weldnn.core.conv import ConvProblem
 from weldnn.core.dtype import BFLOAT16, FLOAT32, INT16, DType
 from weldnn.core.integers import ceil_div, round_up, trailing_zeros
-from weldnn.core.sizes.symbolic import at_most, known, typical
+from weldnn.core.sizes.symbolic import at_most, is_open, known, typical
 from weldnn.core.target import CACHE_LINE, LINE_FLOATS, Target
 from weldnn.core.window import Window
 from weldnn.kernels.common.schedule import (
@@ -39,6 +42,9 @@ from weldnn.runtime import Region, Step, fuse, scratch, temporary
 from weldnn.runtime.regions import viewed
 
 _CYCLES = attrgetter("cycles")
+_Multiply = Callable[[Region], list[Step]]
+_Finish = Callable[[Region], Step]
+_UNROLLED_ROWS = 4  # of weights in the microkernel's loop, so that shorter sums share its code
 _MOST_REPEATS = 4  # threads that may each repeat the input transform
 _LEAST_SHARE = 64  # output channels for each of those
 _LEAST_PACKED_L2S = 4  # smaller transformed filters cost little, wherever they are stored
@@ -171,9 +177,11 @@ class Winograd(ImageSchedule):
             ]
             return self._finish(products, tiles, operands, pooled, readers, by_product or extremes)
 
+        terms = self._nonzero_terms(sources)
+        multiply = partial(self.product.steps, inputs, operands.packed[0], terms=terms)
         if by is SplitBy.POSITION:
-            return [*input_steps, *self._multiply_then_finish(inputs, operands.packed[0], finish)]
-        output_step = self._multiply_and_finish(inputs, operands.packed[0], finish)
+            return [*input_steps, *self._multiply_then_finish(inputs, multiply, finish)]
+        output_step = self._multiply_and_finish(inputs, multiply, finish)
         if packing:
             return [*input_steps, fuse([[*packing, output_step]], output_step.items)]
         if repeats:
@@ -188,6 +196,28 @@ class Winograd(ImageSchedule):
             else [*input_steps, output_step]
         )
 
+    def _nonzero_terms(self, sources: Sequence[InputPart]) -> list[range]:
+        """For each position in a tile, the input channels whose transforms may not be zero.
+
+        Those of an upsampled image are zero at 7 of F(2,3)'s 16 positions.
+        """
+        window, (tall, wide) = self.problem.window, self.axes
+        is_plain = self.problem.groups == 1 and max(window.dilation) == 1
+        if not (is_plain and any(part.zoom for part in sources)) or is_open(window.before):
+            return []
+        bounds = [*accumulate((part.image.shape[-1] for part in sources), initial=0)]
+        grain, terms = _UNROLLED_ROWS * self.product.dot.terms, []
+        for i, j in np.ndindex(tall.size, wide.size):
+            kept = [
+                number
+                for number, (_, zoom, _) in enumerate(sources)
+                if i not in tall.vanishing_rows(zoom, window.before[0])
+                and j not in wide.vanishing_rows(zoom, window.before[1])
+            ]
+            start, stop = (bounds[kept[0]], bounds[kept[-1] + 1]) if kept else (0, 1)
+            terms.append(range(start // grain * grain, min(round_up(stop, grain), bounds[-1])))
+        return terms
+
     def _repeats_transform(self) -> bool:
         """Whether each core transforms all the inputs for its own share of the output channels.
 
@@ -197,17 +227,16 @@ class Winograd(ImageSchedule):
         is_cheap = threads <= _MOST_REPEATS and slices * width >= threads * _LEAST_SHARE
         return is_cheap and slices % threads == 0
 
-    def _multiply_and_finish(
-        self, inputs: Region, packed: Region, finish: Callable[[Region], Step]
-    ) -> Step:
+    def _multiply_and_finish(self, inputs: Region, multiply: _Multiply, finish: _Finish) -> Step:
         """One step whose item multiplies and transforms back one slice of channels for a block."""
         (blocks, _, _, block_tiles, _), (slices, _) = inputs.shape, self.product.slices
         products = self._products(blocks, block_tiles, private=True).new_axis(1, slices)
-        multiply = self.product.step(inputs, packed, products)
-        return fuse([[multiply, finish(products).over(blocks * slices)]], blocks * slices)
+        return fuse(
+            [[*multiply(products), finish(products).over(blocks * slices)]], blocks * slices
+        )
 
     def _multiply_then_finish(
-        self, inputs: Region, packed: Region, finish: Callable[[Region], Step]
+        self, inputs: Region, multiply: _Multiply, finish: _Finish
     ) -> list[Step]:
         """Two steps: items multiply at one position, and then transform back one tile's slice."""
         (blocks, _, _, block_tiles, _), (slices, width) = inputs.shape, self.product.slices
@@ -215,8 +244,8 @@ class Winograd(ImageSchedule):
         products = self._products(slices, count, private=False)
         in_blocks = products.split_axis(3, blocks, block_tiles).move_axis(3, 0)
         one_by_one = products.split_axis(3, count, 1).move_axis(3, 0)
-        multiply = self.product.step(inputs, packed, in_blocks)
-        return [multiply, finish(one_by_one).over(count * slices, cycles=width * _TRANSFORM_CYCLES)]
+        last = finish(one_by_one).over(count * slices, cycles=width * _TRANSFORM_CYCLES)
+        return [*multiply(in_blocks), last]
 
     def _products(self, copies: int, tiles: int, *, private: bool) -> Region:
         """Memory for [copy, row, column, tile, channel in slice], padded to whole vectors."""
@@ -303,7 +332,8 @@ def with_tiles_of(
         lines = filter_planes(problem.window) * input_lines
         lines += ceil_div(math.prod(product.slices), LINE_FLOATS) + problem.groups
         lines *= 1 + (problem.groups > 1)  # few panels read a line, so its latency is not hidden
-        transforming = tiles * tall.size * wide.size * lines * target.costs.transform
+        each = target.costs.bfloat16_transform if dot.inputs == BFLOAT16 else target.costs.transform
+        transforming = tiles * tall.size * wide.size * lines * each
         cycles = runs * (max(multiplying, streaming) + transforming)
         return Winograd(problem, target, axes, product, cycles)
 

@@ -91,6 +91,18 @@ class F(NamedTuple):
         scales = (scale for taps in _pieces(self) for scale in _toom_cook(self, len(taps))[3])
         return lcm(*map(int, scales)) if self.is_integer else 1
 
+    @cache
+    def vanishing_rows(self, zoom: int, before: int) -> tuple[int, ...]:
+        """The rows of Bᵀ that give zero in every tile, if each input comes `2 ** zoom` times.
+
+        `before` is the padding. Such a row subtracts one copy of an input from another.
+        """
+        starts = {tile * self.outputs * self.stride % 2**zoom for tile in range(2**zoom)}
+        sources = np.add.outer([*starts], np.arange(self.span) - before) >> zoom
+        are_copies = sources[:, :, None] == sources[:, None, :]
+        is_zero = ~(np.array(self.input_matrix) @ are_copies).any(axis=(0, 2))
+        return tuple(np.flatnonzero(is_zero).tolist())
+
     def __str__(self) -> str:
         return f"F({self.outputs},{self.taps})" + f"/{self.stride}" * (self.stride > 1)
 

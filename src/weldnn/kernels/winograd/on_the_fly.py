@@ -4,6 +4,7 @@ There the transformed filters, four times as large, would take longer to stream 
 to use. So each is transformed in registers, one row at a time, just before it meets the tiles.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from weldnn.core.arrays import Shape
@@ -114,7 +115,9 @@ class OnTheFlyProduct(NamedTuple):
     def block_tiles(self, count: int, parts: int | None) -> int:
         return round_up(even_share(count, _MOST_BLOCK_TILES), TILES_AT_ONCE)
 
-    def step(self, inputs: Region, packed: Region, products: Region) -> Step:
+    def steps(
+        self, inputs: Region, packed: Region, products: Region, terms: Sequence[range] = ()
+    ) -> list[Step]:
         pitch = inputs.strides[-2]
         step = multiply_on_the_fly(inputs, packed[0], products[0, 0], axes=_AXES, pitch=pitch)
-        return step.over(inputs.shape[0] * self.slices[0])
+        return [step.over(inputs.shape[0] * self.slices[0])]

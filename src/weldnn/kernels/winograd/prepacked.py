@@ -1,7 +1,9 @@
 """Winograd's product from filters that were transformed beforehand."""
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache
+from itertools import groupby
 from typing import NamedTuple
 
 from weldnn.core.arrays import Shape
@@ -87,8 +89,13 @@ class PrepackedProduct(NamedTuple):
             return at_least(tiles, ceil_div(tiles, height) * (height - 1) + 1)
         return tiles
 
-    def step(self, inputs: Region, packed: Region, products: Region) -> Step:
-        """The items go through the blocks, and through the slices of each, in order."""
+    def steps(
+        self, inputs: Region, packed: Region, products: Region, terms: Sequence[range] = ()
+    ) -> list[Step]:
+        """Their items go through the blocks, and through the slices of each, in order.
+
+        `terms` may give, for each position, the channels outside of which its inputs are zero.
+        """
         blocks, tall, wide, block_tiles, _ = inputs.shape
         (slices, _, _, panels, depth, width), groups = packed.shape, self.filters.groups
         batch = (blocks, groups, slices // groups)
@@ -105,5 +112,12 @@ class PrepackedProduct(NamedTuple):
         )
         src, slice_stride = by_position(inputs, depth, depth, 0), products.strides[1]
         dst = by_position(products, self.slices[1], batch[2] * slice_stride, slice_stride)
-        operands = ConvOperands(src, [weights], Epilogue(), dst)
-        return product_step(operands, None, self.microtile, self.target, one_block=True)
+        steps, first = [], 0
+        for used, alike in groupby(terms or [range(depth)] * (tall * wide)):
+            last = first + len([*alike])
+            x, y = src.narrow(-2, first, last), dst.narrow(-2, first, last)
+            w = weights.narrow(-5, first, last).narrow(-2, used.start, used.stop)
+            operands = ConvOperands(x.narrow(-1, used.start, used.stop), [w], Epilogue(), y)
+            steps.append(product_step(operands, None, self.microtile, self.target, one_block=True))
+            first = last
+        return steps

@@ -19,7 +19,7 @@ from weldnn.kernels.winograd import checks
 from weldnn.kernels.winograd.linear import divide_exactly, transform
 from weldnn.kernels.winograd.matrices import Axes
 from weldnn.kernels.winograd.recompute import DirectRow
-from weldnn.kernels.winograd.tiles import CHANNELS_AT_ONCE, TiledInput, Tiles, channel_runs
+from weldnn.kernels.winograd.tiles import CHANNELS_AT_ONCE, Patch, TiledInput, Tiles, channel_runs
 from weldnn.runtime import kernel
 
 
@@ -44,11 +44,16 @@ def transform_inputs(
     tall, wide = axes
     block_tiles, element = dst.shape[3], dst.element.computed
     lanes = k.lanes * 32 // element.bits
+    fits_registers = not extremes and 2 * tall.size * wide.size <= k.target.registers
     half = k.local(tall.size, wide.span, CHANNELS_AT_ONCE, element=element)
     for number, image, top, left in tiles.between(k, k.begin, k.end, axes):
         block, member = unravel(number, (0, block_tiles))
         patch, sizes = src.patch(image, top, left, axes), k.var(k.zeros(F32))
         for first, run in channel_runs(k, src.images.shape[-1]):
+            if fits_registers:
+                target = dst[block, :, :, member, first : first + run]
+                _transform_in_registers(k, patch, first, target, axes, last_lanes)
+                continue
             for j in k.loop(wide.span):
                 column = [patch.cell(i, j, first) for i in range(tall.span)]
                 for c, count in k.vectors(run, lanes, rest=last_lanes):
@@ -68,6 +73,24 @@ def transform_inputs(
             extremes.largest[block, member].store(largest)
             weakest = checks.weakest_window(k, patch, axes, room, largest, last_lanes)
             extremes.weakest[block, member].store(weakest)
+
+
+def _transform_in_registers(
+    k: Kernel, patch: Patch, first: Value, dst: View, axes: Axes, last_lanes: int
+) -> None:
+    """Both passes at once, for a small tile's channels from `first` on.
+
+    dst: [row, column, channel]
+    """
+    (tall, wide), element = axes, dst.element.computed
+    lanes = k.lanes * 32 // element.bits
+    cells = [[patch.cell(i, j, first) for i in range(tall.span)] for j in range(wide.span)]
+    for c, count in k.vectors(dst.shape[-1], lanes, rest=last_lanes):
+        tile = [[pixel[c].load(count, lanes=lanes).to(element) for pixel in each] for each in cells]
+        columns = (transform(tall.input_matrix, column) for column in tile)
+        for i, row in enumerate(zip(*columns, strict=True)):
+            for j, value in enumerate(transform(wide.input_matrix, row)):
+                dst[i, j, c].store(value.to(dst.element), count)
 
 
 @kernel
