@@ -8,7 +8,7 @@ from weldnn.core.target import Target
 from weldnn.core.window import Window
 from weldnn.graph.fusion.chain import Chain
 from weldnn.graph.fusion.group import subgraph
-from weldnn.graph.ir import Graph, Node
+from weldnn.graph.ir import Graph, Node, Value
 from weldnn.graph.lowering import Lowering
 from weldnn.graph.ops.banded import BandOp, band_op
 from weldnn.graph.ops.conv import Convolution
@@ -17,7 +17,7 @@ from weldnn.graph.passes.rewrite import Dataflow, rewrite
 from weldnn.kernels.amx.forward import OnMatrixUnit
 from weldnn.kernels.common.schedule import cycles_of_class
 
-_LEAST_L2_SHARE = 0.05  # of all cores' L2, that a tensor must fill to be worth a chain
+_LEAST_L2_SHARE = 0.02  # of all cores' L2, that a tensor must fill to be worth a chain
 _SPILLING_L2_SHARE = 2.0  # from this share on, hardly any of it would stay in L2 between two steps
 _IMBALANCE = 1.06  # cores run at uneven speeds, and a chain has few items to steal
 _MOST_LINKS = 32  # more would save little, and joining two chains visits all their links
@@ -42,8 +42,7 @@ def form_chains(graph: Graph, plan: Lowering) -> Graph:
         overhead_apart = sum(
             _overhead(chains[node], windows, plan.target) for node in (first, second)
         )
-        vectors = typical(math.prod(first.output.shape)) / plan.target.lanes
-        saved = vectors * plan.target.costs.sharing * min(share / _SPILLING_L2_SHARE, 1)
+        saved = _passing_cycles(first.output, windows[second], share, plan.target)
         pays = _overhead(links, windows, plan.target) - overhead_apart < saved
         if pays and _has_few_halos([windows[link] for link in links[1:]]):
             chains.update(dict.fromkeys(links, links))
@@ -73,6 +72,18 @@ def _band_window(plan: Lowering, node: Node) -> Window | None:
 
 def _overlaps(window: Window) -> bool:
     return window.reach[0] > window.stride[0]
+
+
+def _passing_cycles(tensor: Value, reader: Window, l2_share: float, target: Target) -> float:
+    """The cycles, over all threads, that it costs to hand a tensor from one step to the next."""
+    batch, _, height, *_ = shape = [*map(typical, tensor.shape)]
+    vectors, costs = math.prod(shape) / target.lanes, target.costs
+    spilling = vectors * costs.sharing * min(l2_share / _SPILLING_L2_SHARE, 1)
+    if target.threads == 1:
+        return spilling
+    halo_rows = max(reader.reach[0] - reader.stride[0], 0) * (target.threads - 1)
+    halos = vectors * min(halo_rows / (batch * height), 1) * costs.halo
+    return spilling + halos + target.threads * costs.step
 
 
 def _overhead(links: list[Node], windows: dict[Node, Window], target: Target) -> float:
