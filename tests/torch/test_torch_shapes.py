@@ -18,8 +18,10 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import weldnn.torch
-from weldnn.framework import segment
+from weldnn.framework import saved, segment
+from weldnn.framework.saved import BlockLayout
 from weldnn.framework.weights import LatestSnapshot
+from weldnn.runtime.memory import Recycler
 from weldnn.torch import partition, strides, tracer
 from weldnn.torch.backend import Stretch
 from weldnn.torch.options import parse_options
@@ -236,7 +238,17 @@ def test_a_shape_keeps_its_plan_once_dynamo_opens_sizes():
         with weldnn.torch.explain() as explanation:
             fast(torch.randn(batch, 3, *sides))
         plans += (program.plan for program in explanation._programs.values())
-    assert [plan.symbols for plan in plans] == [0, 1, 3] * 2
+    assert [plan.symbols for plan in plans] == [0, 2, 3] * 2
+
+
+@pytest.mark.parametrize(
+    ("shapes", "symbols"),
+    [([(2, 12, 14), (2, 16, 14), (2, 10, 18)], 2), ([(2, 8, 30), (2, 8, 41), (2, 8, 29)], 1)],
+    ids=["picture", "strip"],
+)
+def test_one_side_of_a_picture_opens_the_other_but_a_strip_keeps_its_height(shapes, symbols):
+    programs = play(steps(shapes), classifier())._programs.values()
+    assert [program.plan.symbols for program in programs] == [0, symbols]
 
 
 def test_an_outer_checkpoint_at_several_sizes():
@@ -260,6 +272,20 @@ def test_inference_has_one_plan_and_packs_its_weights_once(made, monkeypatch):
         for batch, *sides in [*WARM_UP, *LATER]:
             assert_near(fast(x := torch.randn(batch, 3, *sides)), module(x))
     assert made["load_graph"] == len(packed) == 1
+
+
+def test_steps_at_other_sizes_reuse_one_block(monkeypatch):
+    places, new_block = set(), BlockLayout.new_block
+
+    def spy(layout):
+        places.add((block := new_block(layout)).ctypes.data)
+        return block
+
+    monkeypatch.setattr(BlockLayout, "new_block", spy)
+    monkeypatch.setattr(saved, "empty", Recycler().empty)
+    module, shapes = classifier(), [(6, 100, 101), (2, 30, 40), (6, 104, 108), (4, 60, 50)]
+    steps(shapes)(compiled(module, dynamic=True), module, None)
+    assert len(places) == 1
 
 
 def test_passes_at_several_sizes_wait_for_one_backward_pass(made):

@@ -21,12 +21,13 @@ from weldnn.core.target import CACHE_LINE
 from weldnn.kernels.movement.reorder import reorder_steps
 from weldnn.runtime import Program, Region, empty, external, planning_target
 from weldnn.runtime.assembly import Draft, Port, assemble
-from weldnn.runtime.memory import address_of
+from weldnn.runtime.memory import RECYCLED_BYTES, address_of
 from weldnn.runtime.plan import BACKWARD, FORWARD, PREPARE, OpenSize, Plan, Role, Slot
 from weldnn.runtime.regions import order_of, strides_in_order
 
 _LARGE_WEIGHT_BYTES = 2**16
 _ALIGNED_BYTES = 2**16  # `empty` aligns no smaller array
+_MOST_RESERVED_BYTES = RECYCLED_BYTES * 7 // 8  # which leaves room for results and gradients
 _USUAL_COUNT = 2**18
 _NO_DIGEST = bytes.fromhex("01fe7f80a55a3cc3")  # irregular, so that rounding alters it too
 
@@ -65,6 +66,8 @@ class BlockLayout:
         self._program = (
             _copying([*self._fixed.values()], [*self._open.values()]) if copied else None
         )
+        self._capacity = [0]
+        """The bytes that are reserved for a block at any open sizes. All copies share it."""
         if not plan.symbols:
             self._place(program)
 
@@ -72,6 +75,8 @@ class BlockLayout:
         """The layout for a copy of the program at some open sizes."""
         layout = copy.copy(self)
         layout._place(program)
+        if layout._nbytes > self._capacity[0]:
+            self._capacity[0] = min(layout._nbytes * 5 // 4, _MOST_RESERVED_BYTES)
         return layout
 
     def _place(self, program: Program) -> None:
@@ -90,7 +95,11 @@ class BlockLayout:
             assert self._program, "a flat copy has no guard"
 
     def new_block(self) -> Array:
-        return empty([self._nbytes], np.uint8)
+        """All sizes reserve the same memory, so that each reuses the pages of the last.
+
+        Those that no pass has touched cost nothing.
+        """
+        return empty([max(self._nbytes, *self._capacity)], np.uint8)[: self._nbytes]
 
     def fill(self, block: Array, inputs: Sequence[int], *, seal: bool) -> None:
         """Copy the inputs from these addresses. Only with `seal` can `check_seal` find a change."""

@@ -5,9 +5,7 @@ A front end translates the piece into a graph. For each call it then asks the `S
 """
 
 import copy
-import gc
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -15,6 +13,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from weldnn.core.arrays import Array, Shape
+from weldnn.core.concurrency.collector import collector_paused
 from weldnn.core.concurrency.lru import LruCache
 from weldnn.core.sizes.trace import SizeTrace, typical_size
 from weldnn.framework.filters import Restrictions, find_filters, judge_all, with_restrictions
@@ -232,15 +231,3 @@ def is_dense(shape: Shape, strides: Shape) -> bool:
     """Whether a tensor has neither gaps nor repeats."""
     region = external(shape).restrided(shape, strides)
     return merge_axes(region.transpose(*region.axis_order))[0].strides == (1,)
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """Planning's objects would set off a collection of all the framework's, which takes as long."""
-    was_collecting = gc.isenabled()
-    try:
-        gc.disable()
-        yield
-    finally:
-        if was_collecting:
-            gc.enable()

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
+from weldnn.core.concurrency.collector import collector_paused
 from weldnn.core.concurrency.lru import LruCache
 from weldnn.torch import private
 from weldnn.torch.capturing import report_fixed_sizes
@@ -89,7 +90,8 @@ class Stretch(torch.nn.Module):
         if len(self._floats) > _MOST_FLOATS:  # a schedule, which would be traced without end
             self._around_floats = _cut(self._written, self._options, _why_not_constant)
         find_trace = partial(self._tracer.find, arguments, _modes())
-        return Specialization(self._written, arguments, self._options, find_trace, self._cut_at)
+        with collector_paused():
+            return Specialization(self._written, arguments, self._options, find_trace, self._cut_at)
 
 
 def _modes() -> Hashable:

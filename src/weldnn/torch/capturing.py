@@ -5,24 +5,49 @@ fix the sizes that they meet, after which it captures the model again for each.
 """
 
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 from torch.nn import functional
 
+from weldnn.core.concurrency.collector import collector_paused
 from weldnn.torch import private
 from weldnn.torch.report import FixedSize, fixed_sizes
 from weldnn.torch.strides import has_symbols, known_results
 from weldnn.torch.symbols import OPEN_SIZE_FORMS
 
+_MOST_COLOURS = 4
 _MOST_SIZES_KEPT = 4096
 _first_sizes: dict[Hashable, int] = {}
 """For each axis of each frame's inputs, its size in the first graph that has a number there."""
 
 
-def run_on_fakes(run: Callable[[], Any], node: fx.Node, args: Any, kwargs: Any) -> Any:
+@contextmanager
+def capturing() -> Iterator[None]:
+    """Surrounds Dynamo's capture of one frame."""
+    with (
+        collector_paused(),
+        private.running_nodes_by(_run_on_fakes),
+        private.opening_axes_by(_axes_to_open),
+    ):
+        yield
+
+
+def _axes_to_open(shape: Sequence[int], changed: Collection[int]) -> Collection[int]:
+    """Both sides of a picture once one has changed, which saves a capture for the other.
+
+    A strip, such as a line of text or a spectrogram, usually keeps its short side.
+    """
+    sides = range(2, len(shape))
+    if len(sides) < 2 or shape[1] > _MOST_COLOURS or not any(axis in changed for axis in sides):
+        return ()
+    return sides if max(shape[2:]) <= 2 * min(shape[2:]) else ()
+
+
+def _run_on_fakes(run: Callable[[], Any], node: fx.Node, args: Any, kwargs: Any) -> Any:
     """The result of a node of Dynamo's graph, which `run` computes in the usual way."""
     operands = [x for x in private.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
     if node.op != "call_function" or not all(map(private.is_plain_fake, operands)):
@@ -33,9 +58,9 @@ def run_on_fakes(run: Callable[[], Any], node: fx.Node, args: Any, kwargs: Any) 
         return node.target(operands[0], 1)
     if node.target in OPEN_SIZE_FORMS and has_symbols(operands[0]):
         return OPEN_SIZE_FORMS[node.target](*args, **kwargs)
-    if node.target not in _LAYERS:
+    if node.target not in _LAYERS or not operands:
         return run()
-    with _Shortcuts():  # type: ignore[no-untyped-call]
+    with private.without_cached_fakes(operands[0]), _Shortcuts():  # type: ignore[no-untyped-call]
         return run()
 
 
@@ -87,7 +112,7 @@ _LAYERS = {
 
 class _Shortcuts(private.TorchDispatchMode):  # type: ignore[no-untyped-call]
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        results = known_results(op, args)
+        results = known_results(op, args, kwargs)
         return op(*args, **kwargs or {}) if results is None else results
 
 

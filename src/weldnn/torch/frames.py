@@ -15,7 +15,7 @@ from typing import Any
 from torch import nn
 
 from weldnn.torch import private
-from weldnn.torch.capturing import run_on_fakes
+from weldnn.torch.capturing import capturing
 from weldnn.torch.report import SkippedFrame, skipped_frames
 
 _CONTAINERS = nn.Sequential, nn.ModuleList, nn.ModuleDict
@@ -26,10 +26,7 @@ _SEQUENTIAL = nn.Sequential.forward.__code__
 def converting(code: CodeType, variables: Mapping[str, Any]) -> Iterator[None]:
     """Surrounds the conversion of one frame, which has these local variables."""
     earlier = len(private.graph_breaks)
-    with (
-        private.breaking_at_calls_of(nn.RNN, nn.GRU, nn.LSTM),
-        private.running_nodes_by(run_on_fakes),
-    ):
+    with private.breaking_at_calls_of(nn.RNN, nn.GRU, nn.LSTM), capturing():
         try:
             yield
         except private.Unsupported as error:

@@ -4,7 +4,7 @@ import inspect
 import logging
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial, reduce, wraps
@@ -26,11 +26,12 @@ try:
     from torch._C._dynamo.eval_frame import _set_lru_cache  # type: ignore[attr-defined]
     from torch._C._dynamo.guards import TensorGuards
     from torch._dispatch.python import enable_python_dispatcher
-    from torch._dynamo import config, convert_frame, register_backend, utils
+    from torch._dynamo import config, convert_frame, pgo, register_backend, utils
     from torch._dynamo.eval_frame import innermost_backend
     from torch._dynamo.exc import Unsupported
     from torch._dynamo.source import LocalSource
     from torch._dynamo.utils import graph_break_reasons
+    from torch._dynamo.variables import builder
     from torch._guards import CompileContext
     from torch._higher_order_ops.wrap import tag_activation_checkpoint
     from torch._ops import HigherOrderOperator
@@ -47,6 +48,7 @@ try:
 
     resolve_process_group: Any = distributed_c10d._resolve_process_group  # type: ignore[attr-defined]
     _convert_frame, _run_node = convert_frame._compile, utils.run_node
+    _record_sizes, _OPEN = builder.record_automatic_dynamic, pgo.auto_dynamic
     is_unstored_zero = Tensor._is_zerotensor
     _ = forward_ad._current_level, torch.ops.aten.add.Tensor._schema, Tensor._version
 except (ImportError, AttributeError) as error:
@@ -145,12 +147,41 @@ def running_nodes_by(
     def run_node(tracer: Any, node: torch.fx.Node, args: Any, kwargs: Any, nnmodule: Any) -> Any:
         return run(partial(_run_node, tracer, node, args, kwargs, nnmodule), node, args, kwargs)
 
-    earlier = utils.run_node
+    with _replaced(utils, "run_node", run_node):
+        yield
+
+
+@contextmanager
+def opening_axes_by(
+    choose: Callable[[Sequence[int], Collection[int]], Collection[int]],
+) -> Iterator[None]:
+    """Have Dynamo also open `choose(shape, the axes that it has seen change)` of each input."""
+
+    def record_sizes(tx: Any, name: str, e: Tensor) -> Any:
+        entry = _record_sizes(tx, name, e)
+        if isinstance(sizes := entry.size, tuple) and _OPEN in sizes and not e.is_nested:
+            further = choose(e.shape, [axis for axis, n in enumerate(sizes) if n is _OPEN])
+            entry.size = tuple(_OPEN if axis in further else n for axis, n in enumerate(sizes))
+        return entry
+
+    with _replaced(builder, "record_automatic_dynamic", record_sizes):
+        yield
+
+
+def without_cached_fakes(x: Any) -> AbstractContextManager[None]:
+    """With symbols, the cache of results of this tensor's mode costs more than it saves."""
+    return _replaced(x.fake_mode, "cache_enabled", False)
+
+
+@contextmanager
+def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """No other thread can tell, since Dynamo converts one frame at a time."""
+    earlier = getattr(owner, name)
     try:
-        utils.run_node = run_node  # Dynamo converts one frame at a time
+        setattr(owner, name, value)
         yield
     finally:
-        utils.run_node = earlier
+        setattr(owner, name, earlier)
 
 
 def try_graphs_in_order() -> None:

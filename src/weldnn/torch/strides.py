@@ -44,7 +44,7 @@ def run_with_eager_strides(node: fx.Node, args: Any, kwargs: Any, answers: Answe
     """Runs the node's operator on fake tensors."""
     op: Any = node.target
     operands = [x for x in private.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
-    if (results := known_results(op, args)) is not None:
+    if (results := known_results(op, args, kwargs)) is not None:
         return results
     is_open = op in _SYMBOLIC_IN_PYTHON and any(map(has_symbols, operands))
     with private.with_python_kernels() if is_open else nullcontext():
@@ -70,7 +70,10 @@ def has_eager_strides(graph: fx.Graph, sizes: Sizes) -> bool:
 
 def is_dense(x: Any) -> bool:
     """It has no gaps and no repeats, so a copy has the same strides."""
-    return isinstance(x, Tensor) and torch.empty_like(x).stride() == x.stride()
+    if not isinstance(x, Tensor):
+        return False
+    is_plainly_so = has_symbols(x) and x.is_contiguous()  # which takes far less algebra
+    return is_plainly_so or torch.empty_like(x).stride() == x.stride()
 
 
 def has_symbols(x: Tensor) -> bool:
@@ -99,12 +102,13 @@ def _are_ordinary(operands: Sequence[Tensor]) -> bool:
     )
 
 
-def known_results(op: Any, args: Any) -> Any:
+def known_results(op: Any, args: Any, kwargs: Any) -> Any:
     """A common operator's results on fake tensors, or None if PyTorch has to work them out.
 
     It would spell out their arithmetic, which is most of a trace's time.
     """
-    if not (op in _BATCH_NORMS or op in _ACTIVATIONS or op in _RESIZES or op is _CONVOLUTION):
+    is_pointwise = op in _ACTIVATIONS or (op is aten.clone.default and not kwargs)
+    if not (is_pointwise or op in _BATCH_NORMS or op in _RESIZES or op is _CONVOLUTION):
         return None
     operands = [x for x in args if isinstance(x, Tensor)]
     if not (_are_ordinary(operands) and all(map(_is_usual, operands))):
@@ -112,7 +116,7 @@ def known_results(op: Any, args: Any) -> Any:
     x = operands[0]
     if op is _CONVOLUTION:
         return _convolved(*args)
-    if op in _ACTIVATIONS and private.written_arguments(op):
+    if is_pointwise and private.written_arguments(op):
         return x
     if op not in _BATCH_NORMS and 1 in x.shape[1:]:  # they differ in the strides of such axes
         return None
@@ -122,8 +126,8 @@ def known_results(op: Any, args: Any) -> Any:
             return None
         shape = *x.shape[:2], *args[1]
         return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=layout)
-    y = torch.empty_like(x, memory_format=layout)
-    if op in _ACTIVATIONS:
+    y = torch.empty(x.shape, dtype=x.dtype, device=x.device, memory_format=layout)
+    if is_pointwise:
         return y
     is_frozen = op is _IN_PLACE_NORM and not args[5]
     counts = (0, 0) if is_frozen else _BATCH_NORMS[op]

@@ -1,6 +1,5 @@
 """Lazy imports that are safe against interrupts and forks."""
 
-import gc
 import importlib.util
 import sys
 import threading
@@ -8,6 +7,7 @@ from collections.abc import Callable
 from functools import cache
 from types import ModuleType
 
+from weldnn.core.concurrency.collector import collector_paused
 from weldnn.core.concurrency.interrupts import uninterruptible
 from weldnn.core.concurrency.locks import awaited_by_forks
 
@@ -23,14 +23,8 @@ def import_whole(name: str) -> ModuleType:
     An interrupt would leave half of a module's registrations behind, and a forked child would wait
     for ever for an import that was under way.
     """
-    with _importing:
-        was_collecting = gc.isenabled()
-        try:
-            gc.disable()  # an import leaves little garbage, and looking takes a tenth of its time
-            return importlib.import_module(name)
-        finally:
-            if was_collecting:
-                gc.enable()
+    with _importing, collector_paused():
+        return importlib.import_module(name)
 
 
 def lazy_exports(package: str, module: str) -> Callable[[str], object]:

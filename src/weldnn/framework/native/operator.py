@@ -4,13 +4,13 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from weldnn.core.arrays import Shape
+from weldnn.core.concurrency.collector import collector_paused
 from weldnn.core.concurrency.lru import LruCache
 from weldnn.core.errors import WeldnnError
 from weldnn.core.sizes.trace import SizeTrace, typical_size
 from weldnn.framework.function import TensorFunction
 from weldnn.framework.native.registry import registry
 from weldnn.framework.native.routine import PreparedWeights, Routine
-from weldnn.framework.segment import collector_paused
 from weldnn.graph.plan.planner import load_graph
 from weldnn.runtime import planning_target
 from weldnn.runtime.cache import PlanCache
