@@ -83,6 +83,23 @@ def test_winograd_weight_gradient_of_volumes(target, monkeypatch, capsys):
         assert "Winograd F" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("shape", "kernel", "options"),
+    [
+        ((2, 19, 3, 70), (3, 3), {}),
+        ((2, 19, 40, 2), (7, 7), {"padding": 3}),
+        ((1, 40, 9, 45), (3, 5), {"stride": 2, "padding": 2}),
+        ((2, 16, 77), (7,), {"stride": 2, "dilation": 2, "padding": 5}),
+        ((1, 8, 3, 5, 9), (2, 3, 3), {"stride": (1, 1, 2), "dilation": (1, 1, 3), "padding": 2}),
+    ],
+)
+def test_depthwise_weight_gradient_with_windows_that_overlap(target, shape, kernel, options):
+    rng, options = np.random.default_rng(0), {**options, "groups": shape[1]}
+    arrays = random_arrays(rng, small_integers, shape, (shape[1], 1, *kernel), options)
+    for actual, expected in run_both(rng, *arrays, options, "direct"):
+        np.testing.assert_array_equal(actual, expected)
+
+
 def test_winograd_weight_gradient_with_every_overhang_of_its_tiles():
     rng, options = np.random.default_rng(0), {"padding": 1}
     for size in np.ndindex(7, 7):

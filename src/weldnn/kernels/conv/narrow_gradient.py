@@ -5,8 +5,10 @@ taps and inputs.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +18,7 @@ from weldnn.core.integers import ceil_div
 from weldnn.core.sizes.symbolic import at_least, at_most, typical
 from weldnn.core.target import CACHE_LINE, Target
 from weldnn.core.window import Window
-from weldnn.jit import Index, Kernel, Value, View, fma, minimum
+from weldnn.jit import I64, Index, Kernel, Value, View, fma, minimum
 from weldnn.kernels.common.prefetch import Prefetcher
 from weldnn.kernels.common.schedule import Algorithm, BandedGradient, Declined, GradientBand
 from weldnn.kernels.common.windows import Sliding, padding_run, window_cells
@@ -35,6 +37,15 @@ from weldnn.runtime import Region, Step, kernel, scratch
 from weldnn.runtime.regions import viewed
 
 
+class TapTile(NamedTuple):
+    """A microtile's taps. With `kept`, they are whole rows of the filter."""
+
+    rows: int
+    columns: int = 1
+    kept: int = 0
+    """The inputs of each row that stay in registers, because the next pixel reads them too."""
+
+
 @kernel
 def sum_narrow_gradient(
     k: Kernel,
@@ -49,7 +60,7 @@ def sum_narrow_gradient(
     *,
     kernel_size: tuple[int, ...],
     prefetches: tuple[int, ...],
-    tile_taps: int,
+    tile: TapTile,
     groups: Groups,
 ) -> None:
     """An item is one share of the pixels, which it takes a short run at a time.
@@ -59,12 +70,13 @@ def sum_narrow_gradient(
     dy:    [share, pixel in share, output]
     x:     [image, *spatial, channel]
     dst:   [share, tap, input in group, output]
-    table: [pixel in run, tap], addresses
+    table: the addresses of a run's inputs
     upcoming: [share, element] to prefetch, with a step in bytes. `prefetches` is per iteration.
     """
-    taps, run = math.prod(kernel_size), table.shape[0]
-    table, (shares, share_pixels, outputs) = table.with_rows_of(taps), dy.shape
-    pixels = math.prod(positions[1:], start=positions[0])
+    taps, kept = math.prod(kernel_size), tile.kept
+    shares, share_pixels, outputs = dy.shape
+    pixels, lengths = math.prod(positions[1:], start=positions[0]), k.local(_RUN, element=I64)
+    tile_taps, filter_rows = tile.rows * tile.columns, taps // tile.columns
     for (share,) in k.work(shares):
         start = share * share_pixels
         stop = minimum(start + share_pixels, pixels)
@@ -72,15 +84,9 @@ def sum_narrow_gradient(
             Prefetcher(k, memory[share], step, per_iteration=count)
             for (memory, step), count in zip(upcoming, prefetches, strict=True)
         ]
-        for first in k.loop(start, stop, run, never_empty=True):
-            row, gradients = k.var(0), dy[share, first - start :]
-            for image, *position in k.grid(positions, first, minimum(first + run, stop)):
-                origin = sliding.origin(position)
-                for tap, cell, inside in window_cells(
-                    k, x[image], origin, kernel_size, sliding.dilation
-                ):
-                    table[row.value, tap].store(sliding.address(cell, inside))
-                row.value += 1
+        for first in k.loop(start, stop, _RUN, never_empty=True):
+            run = k.grid(positions, first, minimum(first + _RUN, stop))
+            pieces = _look_up(k, x, run, sliding, kernel_size, kept, table, lengths)
             covered = k.vectors(
                 outputs // groups.outputs, groups.per_vector, rest=groups.in_last_vector
             )
@@ -88,22 +94,82 @@ def sum_narrow_gradient(
                 c, used = group * groups.outputs, count * groups.outputs
                 for part in k.each(taps // tile_taps, unroll_up_to=1):
                     acc = k.accumulators(tile_taps, groups.inputs, dst.element)
-                    for p in k.loop(row.value, never_empty=True):
-                        gradient = gradients[p, c].load(used).widened()
-                        for stream in streams:
-                            stream.advance()
-                        for t, member in acc:
-                            cell = table[p, part * tile_taps + t].follow(x.element)
-                            inputs = _group_input(
-                                cell[group * groups.inputs :], count, groups, member
-                            )
-                            acc[t, member] = fma(inputs, gradient, acc[t, member])
+                    entry, pixel = k.var(0), k.var(first - start)
+
+                    def next_cells(columns: int) -> list[list[View]]:
+                        """The microtile's rows of the table's next columns."""
+                        own = table[entry.value + part * tile.rows * columns :]  # noqa: B023
+                        entry.value += filter_rows * columns  # noqa: B023
+                        cells = [
+                            own[i].follow(x.element)[group * groups.inputs :]  # noqa: B023
+                            for i in range(tile.rows * columns)
+                        ]
+                        return [cells[i * columns : (i + 1) * columns] for i in range(tile.rows)]
+
+                    for piece in k.loop(pieces, never_empty=True):
+                        held = [
+                            [k.var(_group_input(cell, count, groups, 0)) for cell in row]
+                            for row in next_cells(kept)
+                        ]
+                        for _ in k.loop(lengths[piece].scalar(), never_empty=True):
+                            gradient = dy[share, pixel.value, c].load(used).widened()
+                            pixel.value += 1
+                            for stream in streams:
+                                stream.advance()
+                            for i, row in enumerate(next_cells(tile.columns - kept)):
+                                for member in range(groups.inputs):
+                                    inputs = [variable.value for variable in held[i]]
+                                    inputs += [
+                                        _group_input(at, count, groups, member) for at in row
+                                    ]
+                                    for t, value in enumerate(inputs, i * tile.columns):
+                                        acc[t, member] = fma(value, gradient, acc[t, member])
+                                for variable, value in zip(
+                                    held[i][::-1], inputs[::-1], strict=False
+                                ):
+                                    variable.value = value
                     sums = dst[share, part * tile_taps :, :, c:].rows(tile_taps)
                     with k.when((first > start) | (adds > 0)):
                         for t, member in acc:
                             acc[t, member] += sums[t][member].load(used)
                     for t, member in acc:
                         sums[t][member].store(acc[t, member], used)
+
+
+def _look_up(
+    k: Kernel,
+    x: View,
+    run: Iterator[tuple[Value, ...]],
+    sliding: Sliding,
+    kernel_size: tuple[int, ...],
+    kept: int,
+    table: View,
+    lengths: View,
+) -> Value:
+    """Fill `table` with the addresses of a run's inputs, and return the number of its pieces.
+
+    Within a piece, each pixel shares `kept` columns of its window with the one before. So the table
+    has those of the first pixel, and then the other columns of each, as [filter row, column].
+    """
+    entry, pieces = k.var(0), k.var(0)
+
+    def append(image: View, origin: list[Value], first: int, columns: int) -> None:
+        corner = [*origin[:-1], origin[-1] + first * sliding.dilation[-1]]
+        size = *kernel_size[:-1], columns
+        for tap, cell, inside in window_cells(k, image, corner, size, sliding.dilation):
+            table[entry.value + tap].store(sliding.address(cell, inside))
+        entry.value += math.prod(size)
+
+    for image, *position in run:
+        origin, begins = sliding.origin(position), pieces.value.equals(0)
+        with k.when(begins | position[-1].equals(0) if kept else begins):
+            lengths[pieces.value].store(0)
+            pieces.value += 1
+            if kept:
+                append(x[image], origin, 0, kept)
+        append(x[image], origin, kept, kernel_size[-1] - kept)
+        lengths[pieces.value - 1].store(lengths[pieces.value - 1].scalar() + 1)
+    return pieces.value
 
 
 def _group_input(first: View, count: Index, groups: Groups, member: int) -> Value:
@@ -113,7 +179,7 @@ def _group_input(first: View, count: Index, groups: Groups, member: int) -> Valu
     return groups.spread_input(first.load(count * groups.inputs).widened(), member)
 
 
-_RUN = 16  # pixels whose windows are looked up at once
+_RUN = 32  # pixels whose windows are looked up at once
 _LEAST_SHARE, _ENOUGH_SHARES = 128, 32
 _MOST_TILE_TAPS = 9
 _MOST_PREFETCHES = 4  # of one tensor in one iteration
@@ -153,6 +219,16 @@ class NarrowGradient(BandedGradient):
     def finish_steps(self, sums: Region, dst: Region) -> list[Step]:
         return add_shares(sums, by_tap(dst), self.target)
 
+    @property
+    def _tile(self) -> TapTile:
+        window, registers, inputs = self.problem.window, self.target.registers, self.groups.inputs
+        fitting = min(max(registers * 3 // 4 // inputs, 1), _MOST_TILE_TAPS)
+        taps = next(n for n in range(fitting, 0, -1) if window.taps % n == 0)
+        columns, (shift, misses) = window.kernel[-1], divmod(window.stride[-1], window.dilation[-1])
+        tile = TapTile(taps // columns, columns, columns - shift)
+        overlaps = inputs == 1 and not (misses or taps % columns) and tile.kept > 0
+        return tile if overlaps and taps + tile.rows * tile.kept + 2 < registers else TapTile(taps)
+
     def _step(
         self,
         window: Window,
@@ -164,10 +240,8 @@ class NarrowGradient(BandedGradient):
         adds: int,
     ) -> Step:
         (shares, share, _), groups = dy.shape, self.groups
-        fitting = max(self.target.registers * 3 // 4 // groups.inputs, 1)
-        tile_taps = next(
-            n for n in range(min(fitting, _MOST_TILE_TAPS), 0, -1) if window.taps % n == 0
-        )
+        tile = self._tile
+        tile_taps = tile.rows * tile.columns
         vectors = ceil_div(self.problem.groups, groups.per_vector)
         iterations = share * vectors * (window.taps // tile_taps)
         paces = [memory.dtype.itemsize * memory.shape[1] // iterations for memory in upcoming]
@@ -179,14 +253,14 @@ class NarrowGradient(BandedGradient):
             adds,
             Sliding.of(window, padding_run(self.problem.in_channels)),
             (x.shape[0], *window.output),
-            scratch((_RUN, window.taps), np.int64),
+            scratch((_RUN * window.taps,), np.int64),
             [
                 (m, at_most(pace // n, CACHE_LINE))
                 for m, pace, n in zip(upcoming, paces, counts, strict=True)
             ],
             kernel_size=window.kernel,
             prefetches=counts,
-            tile_taps=tile_taps,
+            tile=tile,
             groups=groups,
         )
         return step.over(shares, cycles=iterations * tile_taps * groups.inputs)
