@@ -297,3 +297,17 @@ def test_faults_give_the_same_bits_at_any_thread_count(set_threads):
         y = weldnn.conv(x, weight, padding=1, algorithm="winograd_f4")
         results.append([y, *weldnn.conv_backward(dy, x, weight, padding=1, algorithm="winograd")])
         np.testing.assert_equal(results[-1], results[0])
+
+
+@pytest.mark.parametrize(("planes", "taps", "stride"), [(16, 3, 1), (9, 2, 1), (12, 3, 2)])
+def test_the_planes_of_a_volume_share_their_transforms(target, planes, taps, stride):
+    rng, options = np.random.default_rng(planes), {"stride": (stride, 1, 1), "padding": 1}
+    x, weight = signed(rng, 2, 10, planes, 30, 41), signed(rng, 12, 10, taps, 3, 3)
+    x[1, 3, 5, 7, 9] = np.nan
+    window = make_window(x.shape[2:], weight.shape[2:], **options)
+    add = signed(rng, 2, 12, *window.output)
+    layer = weldnn.Conv(weight, algorithm="winograd_f4", **options)
+    assert "planes at once" in layer.explain(x)
+    actual, expected = layer(x, add=add), conv(x, weight, None, window, 1, add)
+    np.testing.assert_array_equal(np.isnan(actual), np.isnan(expected))
+    assert_close(np.nan_to_num(actual), np.nan_to_num(expected))

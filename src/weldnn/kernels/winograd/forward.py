@@ -49,6 +49,7 @@ _MOST_REPEATS = 4  # threads that may each repeat the input transform
 _LEAST_SHARE = 64  # output channels for each of those
 _LEAST_PACKED_L2S = 4  # smaller transformed filters cost little, wherever they are stored
 _TRANSFORM_CYCLES = 12  # roughly, for one channel of a tile
+_MOST_STACKED, _MOST_MICROTILES = 8, 8  # planes of a volume in a block, and microtiles in each
 _MOST_SPAN = 12  # a column of the tile has to fit the registers
 _MOST_BFLOAT16_SPAN = 4  # F(2,3) has 1.7 times the error of a direct product, and F(4,3) 4 times
 
@@ -67,7 +68,8 @@ class Winograd(ImageSchedule):
     @property
     def name(self) -> str:
         on_the_fly = ", on the fly" * isinstance(self.product, OnTheFlyProduct)
-        return winograd_name(self.axes) + on_the_fly + self.product.dot.suffix
+        stacked = f", {stack[0]} planes at once" if (stack := self._stack()) else ""
+        return winograd_name(self.axes) + on_the_fly + self.product.dot.suffix + stacked
 
     @property
     def packings(self) -> list[Packing]:
@@ -87,10 +89,13 @@ class Winograd(ImageSchedule):
         if window.rank < 3:
             return self.steps_from([InputPart(src)], operands)
         firsts = [z * window.dilation[0] - window.before[0] for z in range(filter_planes(window))]
+        stack = self._stack()
         for n in range(self.problem.batch):
             sources = [InputPart(src[n], planes=(window.stride[0], first)) for first in firsts]
             volume = ConvOperands(src[n], packed, epilogue.with_add(itemgetter(n)), dst[n])
-            steps += self.steps_from(sources, volume)
+            steps += (
+                self._stacked_steps(volume, *stack) if stack else self.steps_from(sources, volume)
+            )
         return steps
 
     @property
@@ -147,6 +152,41 @@ class Winograd(ImageSchedule):
         repeats = is_one_block and not packing and self._repeats_transform()
         dtype, private = self.product.dot.inputs, by is SplitBy.BLOCK or repeats
         inputs = transformed_tiles(blocks, self.axes, block_tiles, depth, dtype, private=private)
+        readers, extremes, input_steps = self._transforms(sources, inputs, tiles, private)
+
+        def finish(products: Region) -> Step:
+            by_product = [
+                Extremes(*(viewed(r, blocks * block_tiles, 1) for r in magnitudes))
+                for magnitudes in extremes
+                if by is SplitBy.POSITION
+            ]
+            return self._finish(tiles, operands, pooled, readers, by_product or extremes, products)
+
+        terms = self._nonzero_terms(sources)
+        multiply = partial(self.product.steps, inputs, operands.packed[0], terms=terms)
+        if by is SplitBy.POSITION:
+            return [*input_steps, *self._multiply_then_finish(inputs, multiply, finish)]
+        output_step = self._multiply_and_finish(inputs, multiply, finish)
+        if packing:
+            return [*input_steps, fuse([[*packing, output_step]], output_step.items)]
+        if repeats:
+            return [
+                fuse(
+                    [[fuse([input_steps] * self.target.threads), output_step]], self.target.threads
+                )
+            ]
+        return (
+            [fuse([[*input_steps, output_step]], blocks)]
+            if by is SplitBy.BLOCK
+            else [*input_steps, output_step]
+        )
+
+    def _transforms(
+        self, sources: Sequence[InputPart], inputs: Region, tiles: Tiles, private: bool
+    ) -> tuple[list[TiledInput], list[Extremes], list[Step]]:
+        """The steps that transform `sources` into consecutive channels of `inputs`."""
+        problem, window = self.problem, planar_window(self.problem.window)
+        (blocks, _, _, block_tiles, _), dtype = inputs.shape, inputs.dtype
         readers, extremes, input_steps, first = [], [], [], 0
         for image, zoom, planes in sources:
             channels = image.shape[-1]
@@ -168,33 +208,52 @@ class Winograd(ImageSchedule):
             readers.append(reader)
             extremes += [magnitudes] if magnitudes else []
             first += channels
+        return readers, extremes, input_steps
 
-        def finish(products: Region) -> Step:
-            by_product = [
-                Extremes(*(viewed(r, blocks * block_tiles, 1) for r in magnitudes))
-                for magnitudes in extremes
-                if by is SplitBy.POSITION
-            ]
-            return self._finish(products, tiles, operands, pooled, readers, by_product or extremes)
+    def _stack(self) -> tuple[int, int] | None:
+        """The planes of a volume that share a block, and its tiles in each. None if L2 lacks room.
 
-        terms = self._nonzero_terms(sources)
-        multiply = partial(self.product.steps, inputs, operands.packed[0], terms=terms)
-        if by is SplitBy.POSITION:
-            return [*input_steps, *self._multiply_then_finish(inputs, multiply, finish)]
-        output_step = self._multiply_and_finish(inputs, multiply, finish)
-        if packing:
-            return [*input_steps, fuse([[*packing, output_step]], output_step.items)]
-        if repeats:
-            return [
-                fuse(
-                    [[fuse([input_steps] * self.target.threads), output_step]], self.target.threads
-                )
-            ]
-        return (
-            [fuse([[*input_steps, output_step]], blocks)]
-            if by is SplitBy.BLOCK
-            else [*input_steps, output_step]
-        )
+        Neighbouring planes read the same inputs, which a block transforms only once.
+        """
+        problem, window, product = self.problem, self.problem.window, self.product
+        taps, stride, planes = window.kernel[0], window.stride[0], window.output[0]
+        if not isinstance(product, PrepackedProduct) or product.dot is not FMA:
+            return None
+        if window.rank < 3 or is_open(window) or window.dilation[0] > 1 or taps <= stride:
+            return None
+        room = self.target.l2 * 3 // 4 - self.packed_size * FLOAT32.itemsize
+        for height in range(_MOST_STACKED, 1, -1):
+            channels = ((height - 1) * stride + taps) * problem.in_channels + product.slices[1]
+            tile_bytes = math.prod(axis.size for axis in self.axes) * channels * FLOAT32.itemsize
+            microtiles = min(room // tile_bytes // product.microtile.pixels, _MOST_MICROTILES)
+            count = math.prod(tile_grid(planes // height, planar_window(window), self.axes))
+            has_work_for_all = count >= self.target.threads * product.microtile.pixels
+            if planes % height == 0 and microtiles > 0 and has_work_for_all:
+                return height, microtiles * product.microtile.pixels
+        return None
+
+    def _stacked_steps(self, volume: ConvOperands, height: int, most_tiles: int) -> list[Step]:
+        """Each input plane is a run of channels, so the runs that the products read overlap."""
+        (src, (packed,), epilogue, dst), whole = volume, self.problem.window
+        window, taps, stride = planar_window(whole), whole.kernel[0], whole.stride[0]
+        grid = tile_grid(dst.shape[0] // height, window, self.axes)
+        tiles, count = Tiles(grid, (window.dilation[0], window.dilation[1])), math.prod(grid)
+        blocks = round_up(ceil_div(count, most_tiles), self.target.threads)
+        sources = [
+            InputPart(src, planes=(height * stride, z - whole.before[0]))
+            for z in range((height - 1) * stride + taps)
+        ]
+        shape = ceil_div(count, blocks), len(sources) * (channels := src.shape[-1])
+        inputs = transformed_tiles(blocks, self.axes, *shape, FLOAT32, private=True)
+        readers, extremes, steps = self._transforms(sources, inputs, tiles, private=True)
+        for z in range(height):
+            own, planes = slice(z * stride, z * stride + taps), itemgetter(slice(z, None, height))
+            operands = ConvOperands(src, [packed], epilogue.with_add(planes), planes(dst))
+            finish = partial(self._finish, tiles, operands, None, readers[own], extremes[own])
+            read = inputs.narrow(-1, own.start * channels, own.stop * channels)
+            multiply = partial(self.product.steps, read, packed, terms=[])
+            steps.append(self._multiply_and_finish(read, multiply, finish))
+        return [fuse([steps], blocks)]
 
     def _nonzero_terms(self, sources: Sequence[InputPart]) -> list[range]:
         """For each position in a tile, the input channels whose transforms may not be zero.
@@ -256,12 +315,12 @@ class Winograd(ImageSchedule):
 
     def _finish(
         self,
-        products: Region,
         tiles: Tiles,
         operands: ConvOperands,
         pooled: Region | None,
         readers: Sequence[TiledInput],
         extremes: Sequence[Extremes],
+        products: Region,
     ) -> Step:
         direct = None
         if not self.problem.is_integer:

@@ -211,9 +211,15 @@ def _count_terms(filled: View, gradients: Patch, matrices: Sequence[Matrix]) -> 
 def _prefetch_patch(
     k: Kernel, ahead: Lookahead, patch: Patch, cells: list[range], channels: Index
 ) -> None:
-    for i in k.loop(cells[0].start, cells[0].stop):
-        for j in k.loop(cells[1].start, cells[1].stop):
-            ahead.add(patch.cell(i, j), channels)
+    """A row of cells without gaps is added at once, even if that takes in some beside the image."""
+    (top, left), (down, across) = patch.corner, cells
+    for is_dense in k.branch(patch.image.strides[1] * patch.dilation[1] <= channels):
+        for i in k.loop(down.start, down.stop):
+            if is_dense:
+                row = patch.image[top + i * patch.dilation[0]]
+                ahead.add(row[left + across.start * patch.dilation[1]], len(across) * channels)
+            for j in () if is_dense else k.loop(across.start, across.stop):
+                ahead.add(patch.cell(i, j), channels)
 
 
 def _transform_patch(
