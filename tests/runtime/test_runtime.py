@@ -148,6 +148,14 @@ def test_a_block_that_was_rounded_up_to_a_huge_page_is_reused():
     assert (recycler.empty([2**18]) == 7).all()
 
 
+def test_one_run_borrows_an_idle_block_of_any_size():
+    recycler = Recycler()
+    _, address = recycler.lend(2**24)
+    del _
+    assert recycler.lend(2**20, for_one_run=True)[1] == address
+    assert recycler.lend(2**20)[1] != address
+
+
 def test_a_recycler_keeps_few_blocks_and_none_once_it_is_gone():
     recycler = Recycler()
     results = [recycler.empty([2**14]) for _ in range(3 * RECYCLED_BLOCKS)]

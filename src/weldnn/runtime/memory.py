@@ -45,9 +45,12 @@ def array_at(address: int, shape: Shape, dtype: DType, strides: Shape | None = N
 
 
 class Pages:
-    """Pages of this process's own, which a forked child does not share."""
+    """Pages of this process's own, which a forked child does not share.
 
-    def __init__(self, nbytes: int) -> None:
+    Unless it is `all_huge`, a short end lies on small pages, which take memory only where used.
+    """
+
+    def __init__(self, nbytes: int, *, all_huge: bool = True) -> None:
         alignment = _page_size(nbytes)
         self.nbytes = round_up(nbytes, alignment)
         try:
@@ -57,6 +60,8 @@ class Pages:
         start = ctypes.addressof(ctypes.c_char.from_buffer(self._pages))
         self._offset = -start % alignment
         self.address = start + self._offset
+        if not all_huge and nbytes > HUGE_PAGE and 0 < nbytes % HUGE_PAGE <= HUGE_PAGE // 2:
+            system.keep_pages_small(self._pages, self._offset + self.nbytes - HUGE_PAGE)
 
     def new_array(self) -> Array:
         """The block's bytes. This array is the `base` of all its views, and keeps the pages."""
@@ -102,20 +107,23 @@ class Recycler:
             return lambda: np.ndarray(shape, dtype, None, 0, strides)
         return partial(self.empty, shape, dtype, strides)
 
-    def lend(self, nbytes: int) -> tuple[Array, int]:
-        """At least so many bytes, for as long as the array lives, and their aligned address."""
+    def lend(self, nbytes: int, *, for_one_run: bool = False) -> tuple[Array, int]:
+        """At least so many bytes, for as long as the array lives, and their aligned address.
+
+        What is needed only `for_one_run` may be an idle block of any size.
+        """
         if nbytes < _SMALL_BYTES:
             array = np.empty(_SMALL_BYTES + CACHE_LINE, np.uint8)
             address = address_of(array)
             skipped = -address % CACHE_LINE
             return array[skipped:], address + skipped
-        largest = max(nbytes * _SLACK, nbytes + _page_size(nbytes))
+        largest = math.inf if for_one_run else max(nbytes * _SLACK, nbytes + _page_size(nbytes))
         for loan in self._loans:
             if loan.borrower() is None and nbytes <= loan.nbytes <= largest and self._forget(loan):
                 block = loan.block
                 break
         else:
-            block = Pages(nbytes)
+            block = Pages(nbytes, all_huge=for_one_run)
             if block.nbytes > RECYCLED_BYTES:
                 return block.new_array(), block.address
             self._make_room(block.nbytes)

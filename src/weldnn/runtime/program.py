@@ -220,7 +220,9 @@ class Program:
         own_arena = 0 if arena else own.arena_bytes
         faults = own_arena + threads * own.scratch_bytes
         nbytes = faults + 16 * len(self.plan.faults)
-        workspace, start = self._recycler.lend(nbytes) if nbytes else _NO_WORKSPACE
+        workspace, start = (
+            self._recycler.lend(nbytes, for_one_run=True) if nbytes else _NO_WORKSPACE
+        )
         arena, status = arena or start, steps.start
         if status and self.plan.faults:  # the entry clears them only at a phase's start
             workspace[faults:nbytes] = 0

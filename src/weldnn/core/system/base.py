@@ -108,6 +108,9 @@ class System(ABC):
     def map_pages(self, nbytes: int, *, huge: bool) -> mmap.mmap:
         """Private, zeroed memory. With `huge`, it is on huge pages if those are available."""
 
+    def keep_pages_small(self, pages: mmap.mmap, start: int) -> None:  # noqa: B027
+        """Exempt the bytes from `start` on from huge pages."""
+
     @abstractmethod
     def cache_folder(self) -> str:
         """The usual place for this user's disk cache. It may start with a tilde."""

@@ -88,6 +88,10 @@ class Linux(Posix):
                 pages.madvise(mmap.MADV_HUGEPAGE)
         return pages
 
+    def keep_pages_small(self, pages: mmap.mmap, start: int) -> None:
+        with suppress(AttributeError, OSError):
+            pages.madvise(mmap.MADV_NOHUGEPAGE, start, len(pages) - start)
+
 
 def _cpus_before_openmp() -> set[int]:
     """If an OpenMP runtime has pinned this thread to its first place, the CPUs of all its places.
