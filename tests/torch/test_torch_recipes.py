@@ -29,6 +29,7 @@ def test_a_recipe_gets_eager_modes_gradients(name):
         found = gradients("weldnn", name)
     checked_gradients(name, found, gradients(PLAIN_EAGER, name), 1e-3)
     assert str(explanation).count("On weldnn") == PLANS[name]
+    assert "sizes: open" not in str(explanation)
 
 
 BY_IMAGE = "→ statistics", "normalize →", "→ norm sums", "norm gradient →"

@@ -5,12 +5,12 @@ fix the sizes that they meet, after which it captures the model again for each.
 """
 
 import warnings
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 from torch.nn import functional
 
 from weldnn.core.concurrency.collector import collector_paused
@@ -26,12 +26,18 @@ _first_sizes: dict[Hashable, int] = {}
 
 
 @contextmanager
-def capturing() -> Iterator[None]:
-    """Surrounds Dynamo's capture of one frame."""
+def capturing(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Surrounds Dynamo's capture of one frame, whose variables hold these modules.
+
+    Two `Sequential`s, such as a generator and its critic, share one function. Unless their weights
+    have the same shapes they share no graph, so one's input is no new size of the other's.
+    """
+    weights = (weight for module in modules for weight in module.parameters())
+    kind = hash(tuple(weight.shape for weight in weights if not nn.parameter.is_lazy(weight)))
     with (
         collector_paused(),
         private.running_nodes_by(_run_on_fakes),
-        private.opening_axes_by(_axes_to_open),
+        private.opening_axes_by(_axes_to_open, kind),
     ):
         yield
 

@@ -26,7 +26,8 @@ _SEQUENTIAL = nn.Sequential.forward.__code__
 def converting(code: CodeType, variables: Mapping[str, Any]) -> Iterator[None]:
     """Surrounds the conversion of one frame, which has these local variables."""
     earlier = len(private.graph_breaks)
-    with private.breaking_at_calls_of(nn.RNN, nn.GRU, nn.LSTM), capturing():
+    modules = [module for module in variables.values() if isinstance(module, nn.Module)]
+    with private.breaking_at_calls_of(nn.RNN, nn.GRU, nn.LSTM), capturing(modules):
         try:
             yield
         except private.Unsupported as error:

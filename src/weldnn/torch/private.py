@@ -153,12 +153,15 @@ def running_nodes_by(
 
 @contextmanager
 def opening_axes_by(
-    choose: Callable[[Sequence[int], Collection[int]], Collection[int]],
+    choose: Callable[[Sequence[int], Collection[int]], Collection[int]], kind: int
 ) -> Iterator[None]:
-    """Have Dynamo also open `choose(shape, the axes that it has seen change)` of each input."""
+    """Have Dynamo also open `choose(shape, the axes that it has seen change)` of each input.
+
+    It compares an input only with those of the same function's earlier frames of this `kind`.
+    """
 
     def record_sizes(tx: Any, name: str, e: Tensor) -> Any:
-        entry = _record_sizes(tx, name, e)
+        entry = _record_sizes(tx, f"{name} in {kind}", e)
         if isinstance(sizes := entry.size, tuple) and _OPEN in sizes and not e.is_nested:
             further = choose(e.shape, [axis for axis, n in enumerate(sizes) if n is _OPEN])
             entry.size = tuple(_OPEN if axis in further else n for axis, n in enumerate(sizes))

@@ -251,7 +251,7 @@ class Winograd(ImageSchedule):
             operands = ConvOperands(src, [packed], epilogue.with_add(planes), planes(dst))
             finish = partial(self._finish, tiles, operands, None, readers[own], extremes[own])
             read = inputs.narrow(-1, own.start * channels, own.stop * channels)
-            multiply = partial(self.product.steps, read, packed, terms=[])
+            multiply = partial(self.product.steps, read, packed)
             steps.append(self._multiply_and_finish(read, multiply, finish))
         return [fuse([steps], blocks)]
 
