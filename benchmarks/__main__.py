@@ -28,7 +28,7 @@ SIMULATIONS = ["simulated_inference", "simulated_training", "simulator_check"]
 FURTHER = {
     **dict.fromkeys(SIMULATIONS, "thread_scaling"),
     **dict.fromkeys(["autocast", "fine_tuning", "training_sizes"], "training"),
-    "autocast_memory": "training_memory",
+    **dict.fromkeys(["autocast_memory", "recipe_memory"], "training_memory"),
     "bfloat16": "inference",
     **dict.fromkeys(["first_answer", "first_requests"], "startup"),
     **dict.fromkeys(["keras_first_step", "keras_prediction"], "keras_training"),

@@ -1,8 +1,10 @@
 """A process's peak memory in training: `memory` is weldnn's over that of the leanest eager run."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
-from benchmarks.harness import TUNED_MALLOC, Options, pytorch
+from benchmarks.harness import TUNED_MALLOC, Entrant, Options, pytorch
 from benchmarks.harness.memory import megabytes
 from benchmarks.networks import FINE_TUNED
 from weldnn.cli.race import own_process
@@ -19,27 +21,49 @@ RUNS = {
 
 def run(options: Options) -> Iterator[Row]:
     for name in options.networks or ["resnet50", *FINE_TUNED]:
-        batch, peaks = options.batch or pytorch.usual_batch(name), {}
-        for label, (engine, environment) in RUNS.items():
-            with own_process(options.environment | environment) as process:
-                peaks[f"{label} MB"] = process.submit(_peak, engine, name, batch).result()
-        ours, *theirs = peaks.values()
-        yield {"network": name, "batch": batch, **peaks, "memory": ours / min(theirs)}
+        batch = options.batch or pytorch.usual_batch(name)
+        yield {"network": name, "batch": batch, **_peaks(options, pytorch.sgd_step, name, batch)}
+
+
+def recipe_memory(options: Options) -> Iterator[Row]:
+    """Peak memory in the recipes: `memory` is weldnn's over that of the leanest eager run."""
+    from benchmarks.harness.recipes import RECIPES, prepared
+
+    for name in options.networks or RECIPES:
+        yield {"recipe": name, **_peaks(options, prepared, name)}
 
 
 def autocast_memory(options: Options) -> Iterator[Row]:
     """weldnn's peak memory in training: `memory` is that under autocast over that in float32."""
     for name in options.networks or ["resnet50"]:
-        batch, peaks = options.batch or pytorch.usual_batch(name), []
-        for autocast in False, True:
-            with own_process(options.environment) as process:
-                peaks.append(process.submit(_peak, "weldnn", name, batch, autocast).result())
+        batch = options.batch or pytorch.usual_batch(name)
+        peaks = [
+            _peak(options, pytorch.entrant("weldnn", pytorch.sgd_step, name, batch, autocast))
+            for autocast in (False, True)
+        ]
         cells = {"float32 MB": peaks[0], "autocast MB": peaks[1], "memory": peaks[1] / peaks[0]}
         yield {"network": name, "batch": batch, **cells}
 
 
-def _peak(engine: str, network: str, batch: int, autocast: bool = False) -> float:
-    step = pytorch.sgd_step(engine, network, batch, autocast)
-    for _ in range(STEPS):
+def _peaks(options: Options, prepare: Callable[..., Any], *arguments: Any) -> Row:
+    peaks = {
+        f"{label} MB": _peak(options, Entrant(engine, partial(prepare, engine, *arguments), malloc))
+        for label, (engine, malloc) in RUNS.items()
+    }
+    ours, *theirs = peaks.values()
+    return {**peaks, "memory": ours / min(theirs)}
+
+
+def _peak(options: Options, entrant: Entrant) -> float:
+    """With weldnn's kernels on disk: a process that compiles them also holds LLVM."""
+    for steps in [1] * (entrant.name == "weldnn") + [STEPS]:
+        with own_process({**options.environment, **entrant.environment}) as process:
+            peak = process.submit(_peak_of_steps, entrant.prepare, steps).result()
+    return peak
+
+
+def _peak_of_steps(prepare: Callable[[], Any], steps: int) -> float:
+    step = prepare()
+    for _ in range(steps):
         step()
     return megabytes("VmHWM")
