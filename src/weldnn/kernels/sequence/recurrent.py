@@ -13,13 +13,15 @@ from weldnn.core.target import Target
 from weldnn.jit import F32, I64, Index, Kernel, Value, View, fma, maximum, minimum, select
 from weldnn.kernels.common.formula import compute
 from weldnn.kernels.common.prefetch import Prefetcher
+from weldnn.kernels.gemm.dot import FMA
 from weldnn.kernels.gemm.matmul import ColumnPacking
-from weldnn.kernels.gemm.microkernel import Microtile
+from weldnn.kernels.gemm.microkernel import Microtile, multiply_vectors, new_accumulators
 from weldnn.kernels.sequence.product import full_microtile, multiply_panel
 from weldnn.runtime import Region, Step, kernel, scratch
 
 _Tensor = TypeVar("_Tensor", Region, View)
-_PANEL_VECTORS = 8  # a single sequence needs this many sums in flight to keep up with L2
+_STREAMS = 4
+_LEAST_VECTORS = 8  # a single sequence needs this many sums in flight to keep up with L2
 _MOST_ROWS = 24
 
 
@@ -124,14 +126,28 @@ def _multiply(
     k: Kernel, left: View, panels: View, sums: View, tile: Microtile, step: Value
 ) -> None:
     """Odd steps take the columns backward, to start with the weights that are still cached."""
-    width, span = _PANEL_VECTORS * k.lanes, tile.width(k.lanes)
+    width, span = full_microtile(k.target).width(k.lanes), tile.width(k.lanes)
     panels, count = panels.with_rows_of(width), (sums.shape[1] + span - 1) // span
     ahead = Prefetcher(k, panels, 0, per_iteration=0)
     for span_number in k.loop(count):
         start = select((step & 1).equals(0), span_number, count - 1 - span_number) * span
-        panel = panels[start // width, :, start % width :]
-        for row, column, vector in multiply_panel(k, left, panel, tile, ahead):
+        if span > width:
+            _multiply_one_row(k, left[0], panels[start // width :], sums[0, start:], span)
+            continue
+        for row, column, vector in multiply_panel(k, left, panels[start // width], tile, ahead):
             sums[row, start + column].store(vector)
+
+
+def _multiply_one_row(k: Kernel, left: View, panels: View, sums: View, span: int) -> None:
+    """It reads panels side by side, since L2 delivers one stream at half its bandwidth."""
+    acc, width = new_accumulators(k, 1, span), full_microtile(k.target).width(k.lanes)
+    starts, last = range(0, width, k.lanes), panels.shape[0] - 1
+    streams = [panels[minimum(number, last)] for number in range(span // width)]
+    for c in k.loop(left.shape[0], never_empty=True):
+        row = [panel[c, start].load() for panel in streams for start in starts]
+        multiply_vectors(k, [left[c]], row, acc, FMA)
+    for p, v in acc:
+        sums[v * k.lanes].store(acc[p, v])
 
 
 class _Position(NamedTuple):
@@ -194,9 +210,9 @@ def _update(
 
 
 def recurrent_packing(weight: Shape, target: Target) -> ColumnPacking:
-    """The packing of [direction, hidden, column]. A taller microtile reads part of each panel."""
+    """The packing of [direction, hidden, column]."""
     directions, hidden, columns = weight
-    width = _PANEL_VECTORS * target.lanes
+    width = full_microtile(target).width(target.lanes)
     return ColumnPacking((directions, ceil_div(columns, width), hidden, width))
 
 
@@ -208,7 +224,8 @@ def recurrent_step(
     groups = round_up(ceil_div(batch, _MOST_ROWS), ceil_div(target.threads, directions))
     group, full = ceil_div(batch, groups), full_microtile(target)
     if known(group) == 1:
-        tile = Microtile(1, _PANEL_VECTORS)
+        is_wide = gates * hidden >= 2 * _STREAMS * full.width(target.lanes)
+        tile = Microtile(1, _STREAMS * full.vectors if is_wide else _LEAST_VECTORS)
     else:
         tile = (
             full._replace(pixels=full.pixels // 2) if typical(group) <= full.pixels // 2 else full
@@ -217,7 +234,7 @@ def recurrent_step(
     tmp = _Scratch(
         scratch((rows, pitch), FLOAT32),
         scratch((rows, pitch), FLOAT32),
-        scratch((rows, gates * pitch + _PANEL_VECTORS * target.lanes), FLOAT32),
+        scratch((rows, gates * pitch + tile.width(target.lanes)), FLOAT32),
         scratch((rows,), INT64),
     )
     distinct, rest = tuple(dict.fromkeys(cells)), hidden % target.lanes
