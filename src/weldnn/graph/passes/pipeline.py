@@ -13,6 +13,7 @@ from weldnn.graph.passes.epilogues import fuse_epilogues
 from weldnn.graph.passes.filters import restrict_algorithms
 from weldnn.graph.passes.formulas import merge_formulas, norms_to_formulas, simplify_powers
 from weldnn.graph.passes.geometry import reshape_layers
+from weldnn.graph.passes.layer_norms import recognize_layer_norms
 from weldnn.graph.passes.norms import fuse_gradient_gates, recompute_norms
 from weldnn.graph.passes.quantized.requantization import (
     conversions_to_formulas,
@@ -39,6 +40,8 @@ def optimize(graph: Graph, plan: Lowering) -> Graph:
         graph = constants.fold(run_on_integers(graph, plan, constants))
     if "fuse_attention" not in plan.disabled:
         graph = recognize_attention(graph)
+    if "fuse_elementwise" not in plan.disabled:
+        graph = constants.fold(recognize_layer_norms(graph))
     graph = restrict_algorithms(graph, plan)
     if "fuse_activation" not in plan.disabled:
         graph = recognize_activations(graph)
