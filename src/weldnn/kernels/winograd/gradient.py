@@ -176,12 +176,11 @@ def sum_winograd_gradient(
                 group = slice(top, minimum(top + failures.outputs, block.rows))
                 filters = target[group, run.plane, :, :, run.channel : run.channel + run.length]
                 _transform_back(k, axes, sums[:, :, group, run.column :], half, filters, failures)
-                for c in k.loop(0, run.length, k.lanes, never_empty=True):
-                    pairs = (
-                        (gradients(place, block.top + top), cells(place, run))
-                        for place in places(start, stop)
-                    )
-                    failures.repair(c, pairs, filters)
+                pairs = (
+                    (gradients(place, block.top + top), cells(place, run))
+                    for place in places(start, stop)
+                )
+                failures.repair(pairs, filters)
 
 
 def _columns(planes: Index, channels: Index, lanes: int) -> Any:
