@@ -313,6 +313,14 @@ def test_a_size_that_dynamo_fixes_is_reported_once():
     assert str(caught[0].message) in str(explanation)
 
 
+def test_dynamos_limit_on_captures_is_reported_with_its_remedy():
+    with (
+        torch._dynamo.config.patch(recompile_limit=1),
+        pytest.warns(RuntimeWarning, match="as often as it may.*dynamic=True"),
+    ):
+        play(steps(WARM_UP[:2]), pooled(torch.relu), dynamic=False)
+
+
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_layers_of_other_widths_are_no_fixed_size():
     for channels in 3, 5, 7:

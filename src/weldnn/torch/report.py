@@ -33,6 +33,12 @@ class SkippedFrame(NamedTuple):
     cause: str
 
     def __str__(self) -> str:
+        if "recompile limit" in self.cause:
+            return (
+                f"Dynamo has captured {self.function} as often as it may, so PyTorch runs the "
+                "calls that fit none of its graphs, and not weldnn. If their sizes differ, pass "
+                "dynamic=True. Otherwise raise torch._dynamo.config.recompile_limit."
+            )
         return (
             f"Dynamo skips {self.function}, so PyTorch runs the convolutions that it calls, and "
             f"not weldnn. The cause is a graph break at {self.place}: {self.cause}. Remove the "
