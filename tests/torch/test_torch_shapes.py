@@ -177,7 +177,7 @@ def test_later_shapes_are_neither_traced_nor_planned(name, made):
 
 @pytest.mark.parametrize("dynamic", [None, True])
 def test_random_sizes_with_short_batches_and_sides_of_one(dynamic, made):
-    """A size of 1 is a class of its own. After one shape of each class, nothing is made."""
+    """A size of 1 is a class of its own. After two shapes of each class, nothing is made."""
     rng = random.Random(0)
 
     def epoch():
@@ -189,7 +189,7 @@ def test_random_sizes_with_short_batches_and_sides_of_one(dynamic, made):
             (6, 1, sides[2][0]),
         ]
 
-    first, seen = epoch(), []
+    first, seen = epoch() + epoch(), []
     play(steps(first + epoch(), lambda _: seen.append(made.copy())), classifier(), dynamic=dynamic)
     assert made["load_graph"] >= 3
     assert made == seen[len(first)]
@@ -223,7 +223,7 @@ def test_explain_names_a_call_in_which_pytorch_fixes_a_size(monkeypatch):
 
 def test_dynamo_need_not_be_told(made):
     play(steps([*WARM_UP, (3, 18, 8), *LATER]), classifier())
-    assert made == {"trace": 3, "Partition": 2, "load_graph": 2}  # the second shape is traced twice
+    assert made == {"trace": 4, "Partition": 3, "load_graph": 3}  # the third shape is traced twice
 
 
 def test_one_shape_keeps_its_exact_plan(made):
@@ -231,14 +231,14 @@ def test_one_shape_keeps_its_exact_plan(made):
     assert made == {"trace": 1, "Partition": 1, "load_graph": 1}
 
 
-def test_a_shape_keeps_its_plan_once_dynamo_opens_sizes():
-    fast, shapes = compiled(classifier()), [(4, 12, 14), (4, 16, 14), (5, 10, 18)]
+def test_the_first_shape_of_each_graph_keeps_an_exact_plan():
+    fast, shapes = compiled(classifier()), [(4, 12, 14), (4, 16, 14), (4, 10, 18), (5, 10, 18)]
     plans = []
     for batch, *sides in shapes * 2:
         with weldnn.torch.explain() as explanation:
             fast(torch.randn(batch, 3, *sides))
         plans += (program.plan for program in explanation._programs.values())
-    assert [plan.symbols for plan in plans] == [0, 2, 3] * 2
+    assert [plan.symbols for plan in plans] == [0, 0, 2, 0] * 2
 
 
 @pytest.mark.parametrize(
@@ -248,7 +248,7 @@ def test_a_shape_keeps_its_plan_once_dynamo_opens_sizes():
 )
 def test_one_side_of_a_picture_opens_the_other_but_a_strip_keeps_its_height(shapes, symbols):
     programs = play(steps(shapes), classifier())._programs.values()
-    assert [program.plan.symbols for program in programs] == [0, symbols]
+    assert [program.plan.symbols for program in programs] == [0, 0, symbols]
 
 
 def test_an_outer_checkpoint_at_several_sizes():
@@ -257,6 +257,13 @@ def test_an_outer_checkpoint_at_several_sizes():
         sum(checkpoint(call, x, use_reentrant=False).square().mean() for x in inputs).backward()
 
     play(script, classifier())
+
+
+def test_modules_that_share_a_function_get_exact_plans():
+    with weldnn.torch.explain() as explanation:
+        for channels, side in (3, 8), (5, 12):
+            compiled(nn.Sequential(conv(channels)))(torch.randn(2, channels, side, side))
+    assert [program.plan.symbols for program in explanation._programs.values()] == [0, 0]
 
 
 def test_each_class_of_sizes_has_a_plan(made):
@@ -302,7 +309,7 @@ def test_passes_at_several_sizes_wait_for_one_backward_pass(made):
 @pytest.mark.parametrize("pool", [nn.MaxPool1d(2), nn.MaxPool1d(3, 2, 1, 2, ceil_mode=True)])
 def test_a_max_pool_of_signals_fixes_no_size(pool, made):
     play(steps([*WARM_UP, *LATER]), Of(lambda x, a: pool(a(x).flatten(2)), conv()))
-    assert made["load_graph"] == 2
+    assert made["load_graph"] == 3
 
 
 def test_a_size_that_dynamo_fixes_is_reported_once():
@@ -365,7 +372,7 @@ def as_stretch(function, x):
     """Called directly, it has no guards of Dynamo's to lean on."""
     graphs = []
     torch.compile(function, backend=lambda g, _: graphs.append(g) or g, dynamic=True)(x)
-    stretch = Stretch(graphs[0], parse_options({}))
+    stretch = Stretch(graphs[0], parse_options({})._replace(is_dynamic=True))
     inputs = [node.meta["example_value"] for node in graphs[0].graph.find_nodes(op="placeholder")]
     axes = {str(n): axis for axis, n in enumerate(inputs[-1].shape)}
     return lambda x: stretch(*(x.shape[axes[str(n)]] for n in inputs[:-1]), x)[0]

@@ -44,7 +44,8 @@ def compile_graph(
     """What `torch.compile(..., backend="weldnn")` calls. Every `mode` gives the same kernels."""
     private.try_graphs_in_order()
     report_fixed_sizes(graph)
-    return _cut(graph, parse_options(options or {}), _why_as_written)
+    chosen = parse_options(options or {})._replace(is_dynamic=private.opens_all_sizes())
+    return _cut(graph, chosen, _why_as_written)
 
 
 class _Call(NamedTuple):
@@ -62,7 +63,7 @@ class Stretch(torch.nn.Module):
         super().__init__()
         self._written, self._options = written, options
         self._specializations = LruCache(_MOST_SHAPES, _MOST_BYTES)
-        self._tracer = Tracer(written)
+        self._tracer = Tracer(written, is_dynamic=options.is_dynamic)
         # Shapes share the stretches between cuts, and so those stretches' traces.
         self._cut_at = lru_cache(_MOST_CUTS)(partial(_cut_at, written, options))
         self._last: _Call | None = None

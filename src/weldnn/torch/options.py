@@ -10,6 +10,8 @@ from weldnn.graph.options import disabled_set
 class Options(NamedTuple):
     freeze: bool
     disabled: frozenset[str]
+    is_dynamic: bool = False
+    """Whether `torch.compile` itself was given `dynamic=True`."""
 
 
 def parse_options(given: Mapping[str, Any]) -> Options:

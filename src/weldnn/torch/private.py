@@ -204,6 +204,11 @@ def is_plain_fake(x: Tensor) -> bool:
     return all(type(n) is int or n.node.has_hint() for n in numbers)
 
 
+def opens_all_sizes() -> bool:
+    """Whether the function that Dynamo is converting was compiled with `dynamic=True`."""
+    return not config.assume_static_by_default
+
+
 def frame_number() -> int | None:
     """That of the function that Dynamo is converting, which all its graphs share."""
     current = CompileContext.current_compile_id()

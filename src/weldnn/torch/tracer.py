@@ -1,7 +1,8 @@
 """Finds a trace for the arguments at hand: a general one whose guards they pass, or a new one.
 
-Wherever Dynamo has left a size open, the trace and its plans are general from the first call on, so
-that the results' bits do not depend on which shapes came before.
+Dynamo opens a size after one change, as from training's batch to validation's, and also where two
+modules share a function. So a graph's first shape gets an exact trace, and only others a general
+one. Under `dynamic=True` all get that, so that no bits depend on which shapes came before.
 """
 
 from collections.abc import Hashable, Iterable, Sequence
@@ -52,14 +53,18 @@ class _General:
 
 
 class Tracer:
-    def __init__(self, written: fx.GraphModule) -> None:
+    def __init__(self, written: fx.GraphModule, *, is_dynamic: bool) -> None:
         self._written, self._places = written, open_places(written)
         self._open_arguments = {position for position, _ in self._places}
         self._generals: list[_General] = []
         self._failures = 0
+        self._exact_numbers: Sequence[tuple[int, ...]] | None = () if is_dynamic else None
 
     def find(self, arguments: Sequence[Any], modes: Hashable) -> Traced:
         numbers = [*map(numbers_of, arguments)]
+        if self._exact_numbers in (None, numbers):
+            self._exact_numbers, exact = numbers, trace(self._written, arguments)
+            return Traced(exact, Sizes(), Partitions(exact))
         closed = [row for i, row in enumerate(numbers) if i not in self._open_arguments]
         key = modes, *map(kind_of, arguments), *closed
         for general in self._generals:
