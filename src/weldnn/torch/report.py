@@ -37,7 +37,7 @@ class SkippedFrame(NamedTuple):
             return (
                 f"Dynamo has captured {self.function} as often as it may, so PyTorch runs the "
                 "calls that fit none of its graphs, and not weldnn. If their sizes differ, pass "
-                "dynamic=True. Otherwise raise torch._dynamo.config.recompile_limit."
+                "dynamic=True. Otherwise raise recompile_limit in Dynamo's config."
             )
         return (
             f"Dynamo skips {self.function}, so PyTorch runs the convolutions that it calls, and "
