@@ -43,7 +43,8 @@ def choose_split(
     threads, (slices, _) = target.threads, product.slices
     # Multiplying this many tiles by a vector of weights takes as long as loading it from memory.
     break_even = 4 * target.lanes * target.costs.fma_rate / target.costs.cold_bytes
-    if tiles >= threads * break_even:
+    is_reread_anyway = tiles > (threads - 1) * product.block_tiles(tiles, None)
+    if tiles >= threads * break_even or is_reread_anyway:
         return Split(SplitBy.BLOCK, threads)
     if has_slices_for_all(slices, target):
         return Split(SplitBy.SLICE)
