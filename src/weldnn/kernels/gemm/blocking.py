@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from weldnn.core.dtype import INT32
 from weldnn.core.integers import ceil_div, even_share, round_up
 from weldnn.core.sizes.symbolic import at_least, at_most, is_open, is_positive, known, typical
 from weldnn.core.target import CACHE_LINE, LINE_FLOATS, Target
@@ -29,6 +30,7 @@ _CHUNK_DEPTH = 256
 """The terms summed in registers at once. It fixes the order of sums, so it ignores cache sizes."""
 _UNROLLINGS = 4, 3, 5, 2, 1
 _MOST_BLOCK_TILES = 32
+_MOST_ROWS_FOR_EACH_PADDED = 8
 _ENOUGH_ITEMS = 8  # for each thread, so that a remainder matters little
 _LEAST_SKIPPING_PIXELS = 192  # in a block, since each brings all the weights into L1 anew
 _MOST_PREFETCHES = 4  # for each pixel, panel and stream
@@ -76,10 +78,9 @@ def product_step(
     block_tiles = tiles if one_block else _block_tiles(operands, tiles, height, zeros, target)
 
     iteration_bytes = unroll * width * weights.dtype.itemsize
-    prefetches = ceil_div(
-        iteration_bytes, CACHE_LINE * min(typical(block_tiles), 4 if pairs else 2)
-    )
-    prefetch_step = min(ceil_div(iteration_bytes, prefetches * typical(block_tiles)), CACHE_LINE)
+    sharing_tiles = 4 if pairs and not is_open(pixels) else 2  # pairs leave few slots for loads
+    prefetches = ceil_div(iteration_bytes, CACHE_LINE * min(typical(block_tiles), sharing_tiles))
+    prefetch_step = at_most(ceil_div(iteration_bytes, prefetches * block_tiles), CACHE_LINE)
     tall_tiles = at_least(pixels - tiles * (height - 1), 0)
     blocks = ceil_div(tiles, block_tiles)
     # Short microtiles are compiled in even if unused, so that other sizes can share the kernel.
@@ -88,6 +89,8 @@ def product_step(
     block_pixels, cut = block_tiles * height, tile.panels(dst.shape[-1], target.lanes)
     sums = block_pixels, in_item * round_up(width, target.lanes)
     skipping, strip_tiling = _skipping(zeros, operands, sums, target) if zeros else (None, None)
+    # In floats, padding times an infinite weight is NaN.
+    omissions = drops_sign_of_zero, tile.dot.sums == INT32 and not fill and _is_mostly_edge(window)
     step = convolve(
         src,
         weights,
@@ -103,11 +106,18 @@ def product_step(
         skipping,
         pairs and _pairing(pairs, block_pixels),
         kernel_size=window.kernel if window else (),
-        tiling=Tiling(*heights, cut, tile.dot, tile.split, unroll, prefetches, drops_sign_of_zero),
+        tiling=Tiling(*heights, cut, tile.dot, tile.split, unroll, prefetches, *omissions),
         strip_tiling=strip_tiling,
     )
     cycles = block_pixels * in_item * tile.vectors * (taps * depth / tile.terms + 4) / 2
     return step.over(math.prod(batch) * blocks * groups * ceil_div(panels, in_item), cycles=cycles)
+
+
+def _is_mostly_edge(window: Window | None) -> bool:
+    """Whether so many rows of windows overhang the image that it pays to look for them."""
+    if not window or window.rank < 2 or is_open(window):
+        return False
+    return window.output[-2] <= _MOST_ROWS_FOR_EACH_PADDED * (window.before[-2] + window.after[-2])
 
 
 def _skipping(

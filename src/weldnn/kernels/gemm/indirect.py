@@ -50,7 +50,7 @@ def convolve(
     for *batch, number, group, part in k.work(*batches, blocking.blocks, groups, parts):
         source, images = src[*batch], [(ADD, epilogue.add), (DST, dst)]
         outputs = {column: image[*batch] for column, image in images if image}
-        block = Block(k, source, outputs, table, blocking, tiling)
+        block = Block(k, source, outputs, table, blocking, tiling, sliding)
         block.select(number)
         if sliding:
             with k.when(has_begun.value.equals(0) | (group | part).equals(0)):

@@ -7,6 +7,8 @@ Algorithm" (2019).
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 from typing import NamedTuple
 
 from weldnn.core.integers import round_up
@@ -35,6 +37,8 @@ class Tiling(NamedTuple):
     """The prefetches in each such iteration."""
     drops_sign_of_zero: bool
     """Whether sums of -0 become +0, as they must to equal those of the form that skips zeros."""
+    skips_padding: bool = False
+    """Whether to leave out a tap that meets only padding. It must add nothing to the sums."""
 
 
 class Blocking(NamedTuple):
@@ -97,6 +101,7 @@ class Block:
     table: View | None
     blocking: Blocking
     tiling: Tiling
+    sliding: Sliding | None
 
     def select(self, number: Value) -> None:
         first_tile = number * self.blocking.block_tiles
@@ -115,6 +120,13 @@ class Block:
         for start, stop, height in runs[: 1 + self.tiling.has_short_tiles]:
             for pixel in self.k.loop(start, stop, height):
                 yield TilePosition(pixel, height)
+
+    def meets_image(self, tile: TilePosition, tap: Index) -> Value:
+        """Whether this tap reads anything but padding for some pixel of a microtile."""
+        assert self.table
+        assert self.sliding
+        entries = self.table[tile.pixel - self.first :, FIRST_TAP + tap].rows(tile.height)
+        return reduce(or_, [at.scalar().differs(self.sliding.padding.address) for at in entries])
 
     def fill_table(self, sliding: Sliding, kernel_size: tuple[int, ...]) -> None:
         assert self.table

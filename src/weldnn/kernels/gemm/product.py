@@ -40,7 +40,8 @@ class Product:
                     acc = new_accumulators(k, tile.height, channels * split, dot)
                     for tap in chunk.taps(k):
                         rows = filters[tap, chunk.channel :]
-                        self.multiply_tap(acc, tile, tap, chunk, rows, ahead)
+                        with k.when(not tiling.skips_padding or block.meets_image(tile, tap)):
+                            self.multiply_tap(acc, tile, tap, chunk, rows, ahead)
                     acc = sum_lanes(k, acc, split)
                     self.finish_chunk(acc, tile, chunk, column, stored)
 
