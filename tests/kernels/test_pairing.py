@@ -132,17 +132,17 @@ def test_any_threads_give_the_same_bits(text, set_threads):
 
 def test_pairs_serve_open_sizes_in_a_chain():
     rng = np.random.default_rng(0)
-    weights = {"w": signed(rng, 192, 96, 1, 1) / 10, "d": signed(rng, 192, 1, 3, 3)}
+    weights = {"w": signed(rng, 192, 160, 1, 1) / 10, "d": signed(rng, 192, 1, 3, 3)}
     file = parse(
-        "(float[n, 96, h, v] x) => (float[n, 192, ?, ?] y)",
+        "(float[n, 160, h, v] x) => (float[n, 192, ?, ?] y)",
         "wide = Conv(x, w) y = Conv<group = 192, pads = [1, 1, 1, 1]>(wide, d)",
         **weights,
     )
     model, plain = weldnn.load(file), weldnn.load(file, disable="winograd")
-    for shape in (1, 96, 70, 61), (2, 96, 33, 40), (1, 96, 1, 1):
+    for shape in (1, 160, 70, 61), (2, 160, 33, 40), (1, 160, 1, 1):
         feeds = {"x": signed(rng, *shape)}
         assert_close(model.run(None, feeds)[0], plain.run(None, feeds)[0])
-    feeds = {"x": signed(rng, 1, 96, 70, 61)}
+    feeds = {"x": signed(rng, 1, 160, 70, 61)}
     assert "in pairs → depthwise" in model.explain(**feeds)
     assert "in pairs" not in plain.explain(**feeds)
 
@@ -152,3 +152,11 @@ def test_weights_that_count_or_select_keep_their_exact_sums():
     noise = signed(rng, *shape)
     for weight in small_integers(rng, *shape) / 8, abs(noise), noise * (noise > 1):
         assert not any("in pairs" in name for name in kernels(planned(PLAIN, weight)[1]))
+
+
+@pytest.mark.parametrize(("pixels", "form"), [(64, "float16 weights"), (256, "in pairs")])
+def test_only_many_pixels_are_worth_the_memory_of_float32_weights(pixels, form):
+    weight = np.float32(signed(np.random.default_rng(0), 192, 192).astype(np.float16))
+    with using_target(TARGET._replace(costs=TARGET.costs._replace(widens_beside_fma=True))):
+        names = kernels(planned(f"conv x={pixels}x192 weight=192x192", weight)[1])
+    assert any(form in name for name in names) or not TARGET.widens_float16

@@ -15,6 +15,7 @@ from weldnn.core.epilogue import Epilogue
 from weldnn.core.expression import Operand
 from weldnn.core.filters import Restriction, looks_trained
 from weldnn.core.functions import prelu
+from weldnn.core.sizes.size import bounds_of
 from weldnn.core.stored.derivations import derived
 from weldnn.core.transposed import describe_transposed
 from weldnn.core.verbose import is_verbose, log_primitive
@@ -32,6 +33,7 @@ from weldnn.runtime import Region, Step, scratch
 
 _describe = lru_cache(maxsize=1024, typed=True)(describe_conv)  # layers repeat
 _LEAST_NARROWED = 2**15  # elements
+_PIXELS_WORTH_WIDE_WEIGHTS = 256  # with fewer, weights in float16 are worth more than pairs
 
 
 class ConvInputs(NamedTuple):
@@ -111,13 +113,14 @@ class Convolution(BandOp):
     def choose(self, plan: Lowering, node: Node) -> Schedule:
         problem = self.typed_problem(ConvInputs.of(node))
         schedule = schedule_for(plan, problem, self.direction, self.algorithm, self.restriction)
-        paired = schedule.in_pairs() if isinstance(schedule, Direct) else None
-        if paired and self._may_pair(plan, ConvInputs.of(node).weight):
+        if not isinstance(schedule, Direct):
+            return schedule
+        weight, paired = ConvInputs.of(node).weight, schedule.in_pairs()
+        paired = paired if paired and self._may_pair(plan, weight) else None
+        if paired and bounds_of(problem.pixels)[0] >= _PIXELS_WORTH_WIDE_WEIGHTS:
             return paired
-        if isinstance(schedule, Direct) and not self.weight_gain(node):
-            narrow = schedule.with_float16_weights()
-            return narrow if narrow and _in_float16(plan, ConvInputs.of(node).weight) else schedule
-        return schedule
+        narrow = None if self.weight_gain(node) else schedule.with_float16_weights()
+        return narrow if narrow and _in_float16(plan, weight) else paired or schedule
 
     def _may_pair(self, plan: Lowering, weight: Value) -> bool:
         """Pairs count as Winograd's method. They take constant weights that look trained."""

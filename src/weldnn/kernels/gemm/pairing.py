@@ -57,8 +57,8 @@ PAIRED_MICROTILE = Microtile(6, 3)
 """Of 32 registers, it leaves enough for two rows of weights, two inputs and two additions."""
 _CORRECTION, _UNIT, _NOISE = PIXEL_FACTS = range(3)
 _CHUNK = 256  # terms
-_STAGING_CYCLES, _CHECKING_CYCLES = 6, 2  # for each vector of inputs, and of sums
-_PIXEL_CYCLES = 25
+_STAGING_CYCLES, _CHECKING_CYCLES = 9, 2  # for each vector of inputs, and of sums
+_PIXEL_CYCLES = 35
 
 
 def paired_cycles(channels: int, terms: int, target: Target) -> float:
