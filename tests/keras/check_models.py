@@ -80,12 +80,13 @@ def test_a_classifier_with_dropout_fits_evaluates_and_predicts_alike():
     assert (left_to_keras(fast), [*left_to_keras(fast, training=True)]) == ({}, ["Dropout"])
 
 
-@pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
-def test_saturated_probabilities_give_the_same_loss(activation):
+@pytest.mark.parametrize(
+    ("activation", "last"),
+    [("softmax", L.Identity), ("sigmoid", L.Identity), ("sigmoid", L.Flatten)],
+)
+def test_saturated_probabilities_give_the_same_loss(activation, last):
     """On TensorFlow, Keras takes the logits, and on the others it clips the probabilities."""
-    plain, fast = twins(
-        lambda: functional(IMAGE, L.Flatten(), L.Dense(3, activation), L.Identity())
-    )
+    plain, fast = twins(lambda: functional(IMAGE, L.Flatten(), L.Dense(3, activation), last()))
     loss = "binary_crossentropy" if activation == "sigmoid" else "categorical_crossentropy"
     assert_fits_alike(plain, fast, 20 * X, np.float32(np.eye(3)[LABELS]), loss=loss)
 
@@ -127,6 +128,14 @@ def test_a_head_without_a_loss_gets_no_gradient():
         model.compile(keras.optimizers.SGD(0.1, weight_decay=0.5), ["mse", None])
         model.fit(X, [noise(6, 2), noise(6, 3)], shuffle=False, verbose=0)
     assert_close(fast.get_weights(), plain.get_weights())
+
+
+def test_a_nested_output_that_nothing_reads_still_updates_its_statistics():
+    def make():
+        inner = functional(IMAGE, lambda x: [L.Dense(2)(x), L.BatchNormalization()(x)])
+        return functional(IMAGE, lambda x: inner(x)[0])
+
+    assert_fits_alike(*twins(make), X)
 
 
 def test_layers_within_subclassed_models_and_custom_layers_run_on_weldnn():
@@ -198,6 +207,60 @@ def test_a_layer_can_be_frozen_and_changed_between_calls():
         assert_close(fast.get_weights(), plain.get_weights())
 
 
+CHANGES = {
+    "no bias": lambda x: setattr(x["conv"], "use_bias", False),
+    "no scale": lambda x: setattr(x["norm"], "scale", False),
+    "tied kernels": lambda x: vars(x["conv"]).update(_kernel=x["first"].kernel),
+    "another call": lambda x: setattr(x["dropout"], "call", lambda y, training=None: 2 * y),
+    "deleted attribute": lambda x: delattr(x["conv"], "note"),
+    "constant": lambda x: x["scale"].scale.fill(3),
+    "statistics": lambda x: x["standard"].adapt_mean.assign(np.float32([1, 2, 3])),
+    "adapted": lambda x: x["standard"].adapt(3 * X + 1),
+    "low rank": lambda x: x["conv"].enable_lora(2, b_initializer="ones", a_initializer="ones"),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_after_the_first_call_counts(change):
+    def make():
+        convs = [L.Conv2D(3, 1, name=name) for name in ("first", "conv")]
+        convs[1].note = "the user's"
+        before = L.Rescaling(np.ones(3, "float32"), name="scale"), L.Normalization(name="standard")
+        after = L.BatchNormalization(name="norm"), L.Dropout(0.5, name="dropout")
+        return functional(IMAGE, *before, *convs, *after)
+
+    plain, fast = twins(make)
+    fast(X)
+    for model in plain, fast:
+        CHANGES[change]({layer.name: layer for layer in model.layers})
+    with running_on_weldnn():
+        assert_close(fast(X), plain(X))
+
+
+@only_on("torch")
+def test_pytorchs_hooks_run_while_they_are_registered():
+    plain, fast = twins(classifier)
+    fast(X)
+    for model in plain, fast:
+        hook = model.layers[0].register_forward_hook(lambda layer, x, y: -y)
+    assert_close(fast(X), plain(X))
+    hook.remove()
+    assert not explain(fast).fallbacks
+
+
+def test_unusual_calls_stay_with_keras():
+    def make():
+        lazily_built = L.Dense(4, activation=L.BatchNormalization())
+        both = L.Identity()
+        model = functional(IMAGE, lazily_built, lambda x: both([x, x[..., :0]]), L.Concatenate())
+        model(X)
+        return model
+
+    assert_fits_alike(*twins(make), X)
+    model = accelerate(functional(IMAGE, L.Dense(4, activation=L.BatchNormalization())))
+    assert model(X, training=True).shape == (6, 8, 8, 4)
+
+
 def test_dropout_that_is_always_on_stays_on():
     def make():
         return functional(IMAGE, *block(), lambda x: L.Dropout(0.5, seed=1)(x, training=True))
@@ -253,6 +316,31 @@ def test_open_sizes_share_their_plans(monkeypatch):
         assert_close(*(np.array(m.train_on_batch(x, y)) for m in (fast, plain)))
         assert_close(fast.predict_on_batch(x), plain.predict_on_batch(x))
     assert 2 <= len(plans) <= 4
+
+
+@pytest.mark.parametrize("kind", [lambda: keras.Sequential(block()), Subclassed])
+def test_sizes_that_were_not_declared_open_come_to_share_their_plans(monkeypatch, kind):
+    from weldnn.graph.plan import planner
+
+    def make():
+        model = kind()
+        model(X)
+        return model
+
+    (plain, fast), plans, plan_graph = twins(make), [], planner.plan_graph
+    monkeypatch.setattr(planner, "plan_graph", lambda *x: plans.append(1) or plan_graph(*x))
+    counts = []
+    for size in 10, 11, 13, 18:
+        x = noise(6, size, size + 1, 3)
+        assert_close(fast(x), plain(x))
+        counts.append(len(plans))
+    assert 0 < counts[1] == counts[-1]
+
+
+def test_variables_may_be_bfloat16():
+    plain, fast = twins(lambda: functional(IMAGE, L.Conv2D(4, 3, dtype="bfloat16")))
+    with running_on_weldnn():
+        assert_close(*(ops.cast(m(X), "float32") for m in (fast, plain)), 2e-2)
 
 
 def test_mixed_bfloat16_trains_as_closely_as_keras_does():

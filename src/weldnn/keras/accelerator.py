@@ -17,6 +17,7 @@ from weldnn.keras.backends import backend
 from weldnn.keras.network import Call, Known, Network
 from weldnn.keras.segment import is_plain, plain_keras
 from weldnn.keras.translators import TRANSLATORS
+from weldnn.keras.translators.translator import channel_axis
 from weldnn.keras.turns import POINTWISE_ALONE, Piece, Turns
 
 _Model = TypeVar("_Model")
@@ -40,6 +41,7 @@ def accelerator_of(layer: Any) -> "Accelerator | None":
 
 
 def _adopt(layer: Any) -> None:
+    """Give a layer an accelerator, unless it has one."""
     if not isinstance(layer, keras.Layer) or accelerator_of(layer):
         return
     accelerator = Accelerator(layer)
@@ -100,9 +102,13 @@ class Accelerator:
         if reason := backend().why_not([x]):
             self.refusals[reason] = None
             return self._own_call(x, **kwargs)
-        form = (None, *x.shape[1:])[: len(x.shape)], keras.backend.standardize_dtype(x.dtype)
-        training = bool(private.training_now())
-        turns = self._turns(form, training, lambda: self._layer_network(*form))
+        shape, dtype = (
+            (None, *x.shape[1:])[: len(x.shape)],
+            keras.backend.standardize_dtype(x.dtype),
+        )
+        channels = shape[channel_axis(self._layer) :][:1]
+        form, training = (len(shape), channels, dtype), bool(private.training_now())
+        turns = self._turns(form, training, lambda: self._layer_network(shape, dtype))
         first = turns.order[0]
         segment = first.segment(training) if isinstance(first, Piece) else POINTWISE_ALONE
         if isinstance(segment, str):
@@ -116,7 +122,10 @@ class Accelerator:
         return Network.of_layer(self._layer, KerasTensor(shape, dtype, name="tensor"))
 
     def _turns(self, form: Hashable, training: bool, make: Callable[[], Network]) -> Turns:
-        """Earlier cuts are kept, since a GAN may freeze and thaw its layers at each step."""
+        """The turns for inputs of this form, and for the layers' present settings.
+
+        Earlier ones are kept, since a GAN may freeze and thaw its layers at each step.
+        """
         for known, turns in self._cuts:
             if (known, turns.training) == (form, training) and turns.is_current():
                 return turns
@@ -140,6 +149,6 @@ class Accelerator:
 
 
 def _run_in_keras(call: Call, known: Known) -> None:
-    """The layer may still use weldnn within its own `call`."""
+    """Have Keras make the call. The layer may still use weldnn within its own `call`."""
     _adopt(call.operation)
     call.apply(call.operation, known)

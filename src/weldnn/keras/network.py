@@ -12,7 +12,7 @@ from weldnn.keras import private
 from weldnn.keras.translators import TRANSLATORS, activations
 
 Known = dict[int, Any]
-"""For symbolic tensors, by their `id`, what stands for them."""
+"""Maps the `id` of a symbolic tensor to its value: a real tensor, or a value in a graph."""
 
 
 @dataclass(eq=False)
@@ -40,32 +40,38 @@ class Call:
 
 
 class Network:
-    """Its tensors are its own, since one nested model may be called in several places."""
+    """Calls in the order that Keras runs them.
+
+    Their symbolic tensors are new ones, since one nested model may be called in several places.
+    """
 
     def __init__(self, inputs: Sequence[Any]) -> None:
         self.inputs, self.outputs = [*map(_new_tensor, inputs)], list[KerasTensor]()
         self.calls: list[Call] = []
-        self.layers: list[Any] = []
-        """Those whose settings decide what the calls are."""
+        self.known_layers: list[Any] = []
+        """The layers and models whose settings decide what the calls are."""
+        self.called_layers: list[Any] = []
+        """All layers and nested models that Keras would call, whether weldnn knows them or not."""
 
     @classmethod
     def of_model(cls, model: Any) -> "Network":
-        """Of a functional or a built sequential model."""
+        """The network of a functional model, or of a sequential one that is built."""
         network = cls(private.graph_model(model).inputs)
         network.outputs = network._add_model(model, network.inputs)
         return network
 
     @classmethod
     def of_layer(cls, layer: Any, x: KerasTensor) -> "Network":
-        """Of the `call` of a layer that weldnn knows, without what Keras does around that."""
+        """The network of a known layer's `call`, without what Keras does around that."""
         network = cls([x])
-        network.layers.append(layer)
+        network.known_layers.append(layer)
+        network.called_layers.append(layer)
         y = layer.compute_output_spec(x)
         network.outputs = network._add_known_layer(private.bare_copy(layer), network.inputs, [y])
         return network
 
     def _add_model(self, model: Any, inputs: Sequence[KerasTensor]) -> list[KerasTensor]:
-        self.layers.append(model)
+        self.known_layers.append(model)
         graph, known = private.graph_model(model), Known()
         for declared, x in zip(graph.inputs, inputs, strict=True):
             if x.dtype != declared.dtype:
@@ -80,11 +86,14 @@ class Network:
         return [known[id(y)] for y in graph.outputs]
 
     def _add_node(self, operation: Any, args: Any, kwargs: Any, outputs: Any) -> list[KerasTensor]:
-        if isinstance(operation, keras.Layer) and not kwargs and is_bare(operation):
+        if not isinstance(operation, keras.Layer):
+            return self._add(operation, args, kwargs, outputs)
+        self.called_layers.append(operation)
+        if not kwargs and is_bare(operation):
             if _can_be_spelled_out(operation, args):
                 return self._add_model(operation, tree.flatten(args))
             if type(operation) in TRANSLATORS:
-                self.layers.append(operation)
+                self.known_layers.append(operation)
                 return self._add_known_layer(operation, args, outputs)
         return self._add(operation, args, kwargs, outputs)
 
@@ -106,7 +115,7 @@ def is_bare(operation: Any) -> bool:
     own_call = vars(operation).get("call")
     is_replaced = own_call is not None and not hasattr(own_call, "accelerator")
     has_regularizer = getattr(operation, "activity_regularizer", None) is not None
-    return not (is_replaced or has_regularizer or private.is_rematerialized(operation))
+    return not (is_replaced or has_regularizer or private.is_wrapped(operation))
 
 
 def _can_be_spelled_out(layer: Any, args: Sequence[Any]) -> bool:

@@ -18,6 +18,14 @@ __all__ = ["AutocastScope", "Cast", "get_keras_mask", "in_symbolic_scope", "unpa
 _OLDEST = 3, 16
 """Earlier releases pass `training` to layers by other rules."""
 
+_WRAPPERS = (
+    "_remat_mode",
+    "_forward_hooks",
+    "_forward_pre_hooks",
+    "_backward_hooks",
+    "_backward_pre_hooks",
+)
+
 if not _OLDEST <= tuple(map(int, keras.__version__.split(".")[:2])) < (_OLDEST[0] + 1, 0):
     raise WeldnnError(f"weldnn needs Keras 3.16 or a later Keras 3, not {keras.__version__}")
 
@@ -55,8 +63,14 @@ def sublayers(layer: Any) -> list[Any]:
     return [*getattr(layer, "_layers", ())]
 
 
-def is_rematerialized(operation: Any) -> bool:
-    return bool(operation._remat_mode)
+def stored_dtype(variable: Any) -> str:
+    """A variable's own `dtype` attribute changes with the layer that is being called."""
+    return str(variable._dtype)
+
+
+def is_wrapped(operation: Any) -> bool:
+    """Whether it is rematerialized, or has hooks as a module of PyTorch's."""
+    return any(map(vars(operation).get, _WRAPPERS))
 
 
 def settings_of(layer: Any) -> list[str]:
@@ -65,11 +79,9 @@ def settings_of(layer: Any) -> list[str]:
     if isinstance(layer, keras.Model):
         names = ["_functional", "activity_regularizer", "_dtype_policy"]
     else:
-        names = [name for name in held if name[0] != "_"]
-        names += [
-            "_dtype_policy",
-            "_trainable" * isinstance(layer, keras.layers.BatchNormalization),
-        ]
+        names = [*(name for name in held if name[0] != "_"), "_dtype_policy", "_kernel"]
+        if isinstance(layer, keras.layers.BatchNormalization):
+            names.append("_trainable")
     return [name for name in names if name in held and name not in {"call", "training"}]
 
 

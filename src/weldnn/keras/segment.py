@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -17,9 +18,11 @@ from weldnn.keras import private
 from weldnn.keras.backends import backend
 from weldnn.keras.network import Call, Known
 from weldnn.keras.translation import translate
+from weldnn.keras.translators.pointwise import RANDOM_LAYERS
 from weldnn.keras.translators.translator import Translator, dtype_named
 
 _MOST_SHAPES = 64
+_MAY_RETURN_INPUT = keras.layers.Activation, keras.layers.Identity, private.Cast, *RANDOM_LAYERS
 
 is_plain = ContextVar("is_plain", default=False)
 """Whether all layers are to run in Keras for now."""
@@ -35,11 +38,13 @@ def plain_keras() -> Iterator[None]:
 
 
 class LayerSegment:
-    """`trials` has each call's translation by itself. `outputs` are what others read.
+    """Runs some calls as one function of the back end's tensors.
 
+    `trials` has each call's translation by itself. `outputs` are the tensors that others read.
     Its function takes the inputs and the variables. It gives the outputs, the logits of some of
     them, and the variables' new values. With `has_open_sizes`, a plan covers all sizes that the
-    inputs leave open, and otherwise only their batch sizes.
+    inputs leave open, and otherwise only their batch sizes. Sizes that turn out to differ from the
+    declared ones are opened too.
     """
 
     def __init__(
@@ -61,28 +66,29 @@ class LayerSegment:
         self._with_logits = [y for y in outputs if id(y) in with_logits]
         self._refusals = LruCache(_MOST_SHAPES, 1, lambda _: 0)
         variables = [*enumerate(self._variables, len(self._inputs))]
-        results = *outputs, *self._with_logits, *self._state
+        results = [y.dtype for y in (*outputs, *self._with_logits)]
         open_axes = [
             tuple(a for a, n in enumerate(x.shape) if n is None and (has_open_sizes or not a))
             for x in self._inputs
         ]
-        function = TensorFunction(
+        self._function = TensorFunction(
             build=self._build,
             plain=self._plain,
             output_shapes=self._output_shapes,
-            output_dtypes=[dtype_named(y.dtype) for y in results],
-            differentiable=len(results) - len(self._state),
+            output_dtypes=[*map(dtype_named, (*results, *map(private.stored_dtype, self._state)))],
+            differentiable=len(results),
             open_axes=open_axes,
             weights=[i for i, v in variables if id(v) not in updated],
             state=[i for i, v in variables if id(v) in updated],
         )
-        self.bridge = backend().Bridge(function)
+        self.bridge = backend().Bridge(self._function)
 
     def run(self, known: Known) -> str | None:
         """Add its outputs to what is known, or else return why Keras has to run its calls."""
         inputs = [known[id(x)] for x in self._inputs]
         if reason := self.why_not(inputs):
             return reason
+        self._open_varying_sizes(inputs)
         with private.AutocastScope(None):
             results = iter(self.bridge(*inputs, *(v.value for v in self._variables)))
         known.update(zip(map(id, self._outputs), results, strict=False))
@@ -104,8 +110,22 @@ class LayerSegment:
         shapes = tuple(tuple(x.shape) for x in inputs)
         return self._refusals.get(shapes, lambda: self._refusal(shapes)) or None
 
+    def _open_varying_sizes(self, inputs: Sequence[Any]) -> None:
+        """A layer, or a sequential model without an `Input`, declares the first shape it gets."""
+        open_axes = [
+            tuple(
+                a for a, n in enumerate(declared.shape) if a in axes or n not in (None, x.shape[a])
+            )
+            for x, declared, axes in zip(
+                inputs, self._inputs, self._function.open_axes, strict=True
+            )
+        ]
+        if open_axes != self._function.open_axes:
+            self._function = replace(self._function, open_axes=open_axes)
+            self.bridge = backend().Bridge(self._function)
+
     def _refusal(self, shapes: Sequence[Any]) -> str:
-        """Keras then gives its own result for such shapes, or its own error."""
+        """Why no graph takes these shapes, or "". Keras then gives its own result, or its error."""
         if any(0 in shape for shape in shapes):
             return "an input is empty"
         if any(len(shape) != len(x.shape) for shape, x in zip(shapes, self._inputs, strict=True)):
@@ -124,7 +144,7 @@ class LayerSegment:
         for y in self._with_logits:
             t.give(t.keras_order(t.logits[known[id(y)]]), y.dtype)
         for variable in self._state:
-            t.give(t.variable(variable), variable.dtype)
+            t.give(t.variable(variable), private.stored_dtype(variable))
         return t.graph
 
     def _plain(self, *tensors: Any) -> list[Any]:
@@ -150,11 +170,12 @@ class LayerSegment:
 
 
 def _with_logits(trials: Mapping[Call, tuple[Translator, Known]]) -> set[int]:
-    """The results of softmaxes and sigmoids, also after layers that return their input as it is."""
+    """The ids of the results of softmaxes and sigmoids, which in Keras carry their logits."""
     found = set[int]()
     for call, (t, known) in trials.items():
         (x, *_), (y,) = call.inputs, call.outputs
-        is_passed_on = known[id(y)] is known[id(x)] and x.dtype == y.dtype
+        is_same = known[id(y)] is known[id(x)] and x.dtype == y.dtype
+        is_passed_on = is_same and isinstance(call.operation, _MAY_RETURN_INPUT)
         if known[id(y)] in t.logits or (is_passed_on and id(x) in found):
             found.add(id(y))
     return found

@@ -41,7 +41,9 @@ def try_out(call: Call, training: bool) -> tuple[Translator, Known] | str:
     if call.kwargs:
         return f"it is given {', '.join(call.kwargs)}"
     if not is_bare(call.operation):
-        return "it has an activity regularizer, rematerialization, or a call of its own"
+        return "it has an activity regularizer, rematerialization, hooks, or a call of its own"
+    if not getattr(call.operation, "built", True):
+        return "it is not built yet"
     inputs = [*{id(x): x for x in call.inputs}.values()]
     try:
         for tensor in (*inputs, *call.outputs):
@@ -55,6 +57,8 @@ def try_out(call: Call, training: bool) -> tuple[Translator, Known] | str:
 
 
 def _check_shape(y: Value, declared: KerasTensor) -> None:
+    if 0 in y.shape:
+        raise UnsupportedError("its result is empty")
     sizes = zip(y.shape, declared.shape, strict=False)
     if len(y.shape) != len(declared.shape) or any(b not in {a, None} for a, b in sizes):
         raise UnsupportedError("weldnn would give it another shape")

@@ -9,10 +9,11 @@ from keras import KerasTensor
 
 from weldnn.framework.cutting import Cutter, Kind, NodeFacts, is_worth_a_turn
 from weldnn.keras import private
-from weldnn.keras.network import Call, Network
+from weldnn.keras.network import Call, Network, is_bare
 from weldnn.keras.segment import LayerSegment
 from weldnn.keras.translation import try_out
 from weldnn.keras.translators.pointwise import RANDOM_LAYERS
+from weldnn.keras.translators.translator import as_array
 
 POINTWISE_ALONE = "a plan for pointwise work or copies alone would not pay"
 _READ_TRAINING = (keras.layers.BatchNormalization, *RANDOM_LAYERS)
@@ -30,7 +31,7 @@ class Piece:
         self._segments: dict[bool, LayerSegment | str] = {}
 
     def segment(self, training: Any) -> LayerSegment | str:
-        """Or else why there is none."""
+        """The segment that runs the calls, or else why Keras has to run them."""
         if self._reads_training and keras.ops.is_tensor(training):
             return "its training argument is a tensor"
         training = self._reads_training and bool(training)
@@ -49,24 +50,34 @@ class Piece:
 
 
 class Turns:
-    """In `order`, a `Call` is Keras's, for the reason in `reasons`, and a `Piece` is weldnn's."""
+    """A network, cut into what Keras runs and what weldnn runs.
+
+    In `order`, a `Piece` is weldnn's, and a `Call` is Keras's, for the reason in `reasons`.
+    """
 
     def __init__(self, network: Network, training: bool) -> None:
         self.network, self.training = network, training
         trials = {call: try_out(call, training) for call in network.calls}
         self.reasons = {call: trial for call, trial in trials.items() if isinstance(trial, str)}
         self.order = [*self._cut()]
-        layers = (x for x in network.layers if not isinstance(x, RANDOM_LAYERS))
+        layers = (x for x in network.known_layers if not isinstance(x, RANDOM_LAYERS))
         self._readers = [(x, attrgetter(*private.settings_of(x))) for x in layers]
         self._settings = [*self._read_settings()]
+        translators = (trial[0] for trial in trials.values() if not isinstance(trial, str))
+        self._constants = [constant for t in translators for constant in t.constants]
 
     def is_current(self) -> bool:
         """False if a layer has changed since, as by freezing it or replacing its activation."""
-        return all(map(is_, self._read_settings(), self._settings))
+        try:
+            is_same = all(map(is_, self._read_settings(), self._settings))
+        except AttributeError:  # a setting was deleted
+            return False
+        return is_same and all(as_array(x).tobytes() == data for x, data in self._constants)
 
     def _read_settings(self) -> Iterator[Any]:
         for layer, read in self._readers:
             yield from read(layer)
+        yield from map(is_bare, self.network.called_layers)
 
     def _cut(self) -> Iterator[Call | Piece]:
         network = self.network
@@ -80,7 +91,9 @@ class Turns:
             sources = [producers[id(x)] for x in call.inputs]
             facts[call] = NodeFacts(kind, sources, True, ["effects"] * keeps_order)
         has_open_sizes = any(None in x.shape[1:] for x in network.inputs)
-        for turn in Cutter(facts, [producers[id(y)] for y in network.outputs]).turns():
+        # A nested model may have outputs that nothing reads. Its batch norms still have to run.
+        unread = {*network.calls} - {call for fact in facts.values() for call in fact.sources}
+        for turn in Cutter(facts, unread | {producers[id(y)] for y in network.outputs}).turns():
             if not turn.pieces:
                 yield from (call for call in turn.nodes if call is not start)
             for piece in turn.pieces:

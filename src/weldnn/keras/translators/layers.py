@@ -32,6 +32,10 @@ def _kernel(t: Translator, layer: Any) -> Value:
     return t.variable(layer.kernel)  # type: ignore[no-any-return]
 
 
+def _bias(t: Translator, layer: Any) -> Value | None:
+    return t.variable(layer.bias) if layer.use_bias else None
+
+
 def _filters(t: Translator, kernel: Value) -> Value:
     """From (*taps, a, b) to (b, a, *taps)."""
     taps = len(kernel.shape) - 2
@@ -42,7 +46,7 @@ def _conv(t: Translator, layer: Any, x: Value) -> Value:
     padding: Padding = layer.padding
     if padding == "causal":
         padding = [(layer.dilation_rate[0] * (layer.kernel_size[0] - 1), 0)]
-    weights = _filters(t, _kernel(t, layer)), t.variable(layer.bias)
+    weights = _filters(t, _kernel(t, layer)), _bias(t, layer)
     return t.conv(x, *weights, layer.strides, padding, layer.dilation_rate, layer.groups)
 
 
@@ -53,12 +57,12 @@ def _depthwise(t: Translator, layer: Any, x: Value, kernel: Value, bias: Value |
 
 
 def _depthwise_conv(t: Translator, layer: Any, x: Value) -> Value:
-    return _depthwise(t, layer, x, _kernel(t, layer), t.variable(layer.bias))
+    return _depthwise(t, layer, x, _kernel(t, layer), _bias(t, layer))
 
 
 def _separable_conv(t: Translator, layer: Any, x: Value) -> Value:
     y = _depthwise(t, layer, x, t.variable(layer.depthwise_kernel), None)
-    return t.conv(y, _filters(t, t.variable(layer.pointwise_kernel)), t.variable(layer.bias))
+    return t.conv(y, _filters(t, t.variable(layer.pointwise_kernel)), _bias(t, layer))
 
 
 def _conv_transpose(t: Translator, layer: Any, x: Value) -> Value:
@@ -66,7 +70,7 @@ def _conv_transpose(t: Translator, layer: Any, x: Value) -> Value:
     axes = zip(layer.kernel_size, layer.strides, layer.dilation_rate, extras, strict=True)
     crops = [_crops(layer.padding, (k - 1) * d + 1, stride, extra) for k, stride, d, extra in axes]
     padding = [(before, max(after, 0)) for before, after in crops]
-    weights = _filters(t, _kernel(t, layer)), t.variable(layer.bias)
+    weights = _filters(t, _kernel(t, layer)), _bias(t, layer)
     added = [max(-after, 0) for _, after in crops]
     return t.conv_transpose(x, *weights, layer.strides, padding, layer.dilation_rate, added)
 

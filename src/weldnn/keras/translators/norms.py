@@ -16,10 +16,15 @@ from weldnn.keras.translators.translator import (
 _LEAST_SQUARED_LENGTH = 1e-24
 
 
+def _scale_and_shift(t: Translator, layer: Any) -> tuple[Any, Any]:
+    gamma, beta = layer.gamma if layer.scale else None, layer.beta if layer.center else None
+    return t.variable(gamma), t.variable(beta)
+
+
 def _batch_norm(t: Translator, layer: Any, x: Value) -> Value:
     """Keras's moving variance follows the biased one. A frozen layer uses it in training too."""
-    affine, moving = (layer.gamma, layer.beta), (layer.moving_mean, layer.moving_variance)
-    scale, shift, mean, variance = map(t.variable, (*affine, *moving))
+    moving = layer.moving_mean, layer.moving_variance
+    (scale, shift), (mean, variance) = _scale_and_shift(t, layer), map(t.variable, moving)
     epsilon, momentum = float(layer.epsilon), layer.momentum
 
     def normalize(image: Value) -> Value:
@@ -39,7 +44,7 @@ def _batch_norm(t: Translator, layer: Any, x: Value) -> Value:
 
 def _group_norm(t: Translator, layer: Any, x: Value) -> Value:
     require(layer.axis == -1 or layer.axis > 0, "this axis of a group norm")
-    settings = layer.groups, t.variable(layer.gamma), t.variable(layer.beta), float(layer.epsilon)
+    settings = layer.groups, *_scale_and_shift(t, layer), float(layer.epsilon)
     return t.on_channels(x, layer.axis, lambda image: t.group_norm(image, *settings))
 
 

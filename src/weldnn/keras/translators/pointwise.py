@@ -76,6 +76,11 @@ def _scaled_residual(t: Translator, layer: Any, parts: Sequence[Value]) -> Value
     return t.apply("add", parts[0], t.times(parts[1], layer.scale))
 
 
+def _identity(t: Translator, _: Any, x: Any) -> Value:
+    require(isinstance(x, Value), "this layer on several tensors")
+    return x  # type: ignore[no-any-return]
+
+
 def _random(t: Translator, layer: Any, x: Value) -> Value:
     if t.training:
         raise UnsupportedError("its random numbers have to be Keras's own")
@@ -96,7 +101,7 @@ TRANSLATORS: Translators = {
         getattr(operations, name): partial(_reduce, name.lower()) for name in ("Mean", "Sum", "Max")
     },
     **dict.fromkeys(RANDOM_LAYERS, _random),
-    **dict.fromkeys([layers.Identity, Cast], lambda t, _, x: x),
+    **dict.fromkeys([layers.Identity, Cast], _identity),
     operations.Square: lambda t, _, x: t.apply("multiply", x, x),
     layers.Average: _average,
     layers.Rescaling: _rescale,

@@ -6,13 +6,14 @@ from typing import Any
 import keras
 import numpy as np
 
-from weldnn.core.arrays import Shape
+from weldnn.core.arrays import Array, Shape
 from weldnn.core.dtype import FLOAT32, DType, bfloat16
 from weldnn.core.errors import WeldnnError
 from weldnn.graph.compose import Composer, axis_of, shared_constant
 from weldnn.graph.ir import Value
 from weldnn.graph.ops.movement import Transpose
 from weldnn.graph.passes.bfloat16 import NARROW, WIDEN
+from weldnn.keras.private import stored_dtype
 
 Translators = dict[type, Callable[..., Value]]
 """Each takes a `Translator`, the layer or operation, and the arguments of its call."""
@@ -34,7 +35,9 @@ def dtype_named(name: str) -> DType:
 
 
 class Translator(Composer):
-    """A graph's images have their channels on axis 1. So with `channels_last`, all tensors between
+    """Builds the graph of some layers, and notes the variables that they read and update.
+
+    A graph's images have their channels on axis 1. So with `channels_last`, all tensors between
     layers have their last axis there, and layers fuse with no transposes between them.
 
     Only inputs and outputs are bfloat16. The passes choose which other tensors to store so.
@@ -44,7 +47,9 @@ class Translator(Composer):
         super().__init__()
         self.training, self._channels_last = training, channels_last
         self.variables: list[Any] = []
-        """Those that have been read, in the order of their inputs."""
+        """The Keras variables that have been read, in the order of their inputs to the graph."""
+        self.constants: list[tuple[Any, bytes]] = []
+        """The arrays and tensors that were copied into the graph, with what they held then."""
         self.updates: dict[int, Value] = {}
         """The new values of some of them, by their place in that list."""
         self.logits: dict[Value, Value] = {}
@@ -61,11 +66,11 @@ class Translator(Composer):
         self.graph.outputs.append(y if dtype_named(dtype) == FLOAT32 else self.add(NARROW, y))
 
     def variable(self, variable: Any) -> Any:
-        """Its latest value, or None for None."""
+        """The latest value of a Keras variable, or None for None."""
         if variable is None:
             return None
         if id(variable) not in self._read:
-            value = self.take(tuple(variable.shape), variable.dtype, variable.path)
+            value = self.take(tuple(variable.shape), stored_dtype(variable), variable.path)
             self._read[id(variable)] = len(self.variables), value
             self.variables.append(variable)
         place, value = self._read[id(variable)]
@@ -123,8 +128,16 @@ class Translator(Composer):
             return self.variable(x)  # type: ignore[no-any-return]
         is_tensor = keras.ops.is_tensor(x)
         require(not is_tensor or _is_constant(x), "operands that are the back end's own variables")
-        data = np.array(keras.ops.convert_to_numpy(x) if is_tensor else x, FLOAT32)
+        data = as_array(x)
+        if not isinstance(x, int | float):
+            self.constants.append((x, data.tobytes()))
         return shared_constant(data)
+
+
+def as_array(constant: Any) -> Array:
+    """A float32 copy of a number, a list, an array or a tensor."""
+    is_tensor = keras.ops.is_tensor(constant)
+    return np.array(keras.ops.convert_to_numpy(constant) if is_tensor else constant, FLOAT32)
 
 
 def _is_constant(tensor: Any) -> bool:
