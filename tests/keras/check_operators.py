@@ -102,6 +102,23 @@ def test_arrays_still_give_arrays():
     assert isinstance(ours.conv2d(X, tf.constant(FILTER), 1, "SAME"), tf.Tensor)
 
 
+def test_statistics_alone_may_be_tensors():
+    update = tf.function(
+        lambda old: ours.fused_batch_norm(X, *VECTORS[:2], old, old, exponential_avg_factor=0.5)
+    )
+    assert_close(update(tf.ones(4)).batch_mean, (1 + X.mean((0, 1, 2))) / 2)
+
+
+def test_paddings_may_be_a_constant_tensor():
+    def conv(paddings):
+        return ours.pad_with_conv2d(tf.constant(X), FILTER, tf.convert_to_tensor(paddings), 1)
+
+    expected = tf.nn.conv2d(tf.pad(X, PADDINGS), FILTER, 1, "VALID")
+    assert_close(tf.function(conv)(PADDINGS), expected)
+    with pytest.raises(weldnn.ArgumentError, match="must be constants"):
+        tf.function(conv, autograph=False)(tf.constant(PADDINGS))
+
+
 def test_constant_filters_are_told_apart():
     for factor in range(1, 5):
         weights = tf.constant(FILTER * factor)

@@ -113,7 +113,8 @@ def _convolve(
         given.update(zip(("bias", "add"), args, strict=False))
     if has_tensors(given):
         activation = _activation(len(args), *fusion) if fusion else None
-        return operators().convolve(given, Geometry(*geometry), activation, bool(is_filter_const))
+        known = Geometry(*map(operators().constant_value, geometry))
+        return operators().convolve(given, known, activation, bool(is_filter_const))
     options = geometry, fusion, len(args), is_filter_const
     program, addresses = prepare_call(_plan, given, options, (), ("add",))
     if program:

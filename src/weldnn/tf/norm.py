@@ -49,11 +49,12 @@ def fused_batch_norm(
     variance are ignored. In inference they normalize, and all four vectors echo them.
     """
     given: Given = {"x": x, "scale": scale, "offset": offset}
+    statistics = {"mean": mean, "variance": variance}
     if not is_training:
-        given |= {"mean": mean, "variance": variance}
-    if has_tensors(given):
+        given |= statistics
+    if has_tensors(given) or has_tensors(statistics):
         factor = check_real("exponential_avg_factor", exponential_avg_factor, *_ANY_FACTOR)
-        given |= {"mean": mean, "variance": variance} if factor != 1 else {}
+        given |= statistics if factor != 1 else {}
         settings = check_epsilon(epsilon), factor, _as_axes(data_format), bool(is_training)
         return FusedBatchNorm(*operators().normalize(given, *settings))
     options = epsilon, exponential_avg_factor, data_format

@@ -59,6 +59,15 @@ def convolve(
     return _like(given["input"], y)
 
 
+def constant_value(setting: Any) -> Any:
+    """A setting such as `paddings` may be a tensor, if its value is known while tracing."""
+    if not is_tensor(setting):
+        return setting
+    if (value := tf.get_static_value(setting)) is None:
+        raise ArgumentError("paddings, strides and dilations must be constants")
+    return value.tolist()
+
+
 def _conv_shape(geometry: Geometry, shapes: _Shapes) -> _Shapes:
     x, (*kernel, inputs, outputs) = (
         dict(zip(geometry.data_format, shapes[0], strict=True)),
@@ -250,5 +259,5 @@ def _check_rank(name: str, shape: PartialShape, axes: str) -> None:
 
 def _like(x: Any, y: Any) -> Any:
     """A result has the type of a 16-bit input, as in TensorFlow, and is otherwise float32."""
-    is_narrow = isinstance(x, tf.Tensor | tf.Variable) and x.dtype in {tf.float16, tf.bfloat16}
+    is_narrow = is_tensor(x) and tf.as_dtype(x.dtype) in {tf.float16, tf.bfloat16}
     return tf.cast(y, x.dtype) if is_narrow else y
