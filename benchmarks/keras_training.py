@@ -21,7 +21,7 @@ from weldnn.cli.race import own_process
 from weldnn.cli.table import Row
 
 HEADLINE = CIFAR, "ResNet50", "MobileNetV2"
-OTHERS = "EfficientNetB0", "Xception", "DenseNet121", "VGG16", "ConvNeXtTiny"
+OTHERS = "EfficientNetB0", "Xception", "DenseNet121", "VGG16"
 TRAINING_SIDE, PREDICTION_SIDE = 128, 224
 # A first loss has passed through batch statistics, which magnify rounding errors.
 LOSS_TOLERANCE = 1e-3
