@@ -33,7 +33,10 @@ def test_no_family_is_missing():
 
 @pytest.mark.parametrize("name", FAMILIES.values())
 def test_a_family_predicts_alike(name):
-    """With fresh statistics the signal would die away, so they are those of one batch."""
+    """With fresh statistics the signal would die away, so they are those of one batch.
+
+    Without a shift, random weights would magnify Keras's own rounding errors beyond the tolerance.
+    """
     keras.utils.set_random_seed(0)
     options = {"input_shape": (97, 80, 3), "classes": 50, "classifier_activation": None}
     model = getattr(keras.applications, name)(weights=None, **options)
@@ -41,6 +44,7 @@ def test_a_family_predicts_alike(name):
     for layer in model.layers:
         if isinstance(layer, keras.layers.BatchNormalization):
             layer.momentum, layer.epsilon = 0.0, 0.1
+            layer.beta.assign(np.full(layer.beta.shape, 0.7))
         elif type(layer).__name__ == "LayerScale":
             layer.gamma.assign(np.full(layer.gamma.shape, 0.5))
     model(x, training=True)
@@ -49,6 +53,6 @@ def test_a_family_predicts_alike(name):
         found = weldnn.keras.accelerate(model).predict_on_batch(x[:2])
     size = abs(expected).max()
     assert abs(expected[0] - expected[1]).max() > 2e-3 * size
-    assert_close(found / size, expected / size, 2e-4)
+    assert_close(found / size, expected / size)
     explanation = weldnn.keras.explain(model)
     assert (len(explanation.plans), explanation.fallbacks) == (1, [])
