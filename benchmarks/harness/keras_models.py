@@ -1,6 +1,7 @@
 """Keras's models and steps, for a process whose KERAS_BACKEND is set."""
 
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from typing import Any
 
 import numpy as np
@@ -68,7 +69,8 @@ def _under_litert(model: Any, x: Any) -> Callable[[], Any]:
 
     import weldnn
 
-    converted = tf.lite.TFLiteConverter.from_keras_model(model).convert()
+    with redirect_stdout(None):  # it lists every variable
+        converted = tf.lite.TFLiteConverter.from_keras_model(model).convert()
     interpreter = Interpreter(model_content=converted, num_threads=weldnn.get_num_threads())
     interpreter.allocate_tensors()
     (given,), (found,) = interpreter.get_input_details(), interpreter.get_output_details()
