@@ -28,6 +28,7 @@ from twins import (
 
 import weldnn
 from weldnn.keras import accelerate, explain
+from weldnn.runtime import Program
 
 IMAGE = 8, 8, 3
 X = noise(6, *IMAGE)
@@ -393,15 +394,22 @@ def test_threads_may_predict_at_once():
         assert_close(found[i], [plain(x)] * 20)
 
 
-def test_a_model_that_is_dropped_frees_its_plans():
-    model = accelerate(classifier())
+def test_a_model_that_is_dropped_frees_its_plans(monkeypatch):
+    model, programs, load = accelerate(classifier()), weakref.WeakSet(), Program.load
+
+    def noted(*arguments):
+        programs.add(program := load(*arguments))
+        return program
+
+    monkeypatch.setattr(Program, "load", noted)
     with running_on_weldnn() as segments:
         model.predict_on_batch(X)
     bridge = weakref.ref(segments.pop().bridge)
+    assert len(programs) >= 1
     del model
     keras.backend.clear_session()
     gc.collect()
-    assert bridge() is None
+    assert (bridge(), len(programs)) == (None, 0)
 
 
 def without_weldnn(program, *arguments):

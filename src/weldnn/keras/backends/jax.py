@@ -127,7 +127,8 @@ def _run(routine: Routine, operands: _Arrays) -> list[Any]:
         _TARGET, results, input_output_aliases=aliases, vmap_method="sequential"
     )
     first, *others = operands
-    return [*call(_keeping.bind(first, routine=routine), *others, key=_keys[routine])]
+    # JAX's caches would keep any other parameter alive for good, but not a function.
+    return [*call(_keeping.bind(first, routine=lambda: routine), *others, key=_keys[routine])]
 
 
 def _new_key(routine: Routine) -> np.int64:
@@ -138,7 +139,7 @@ def _new_key(routine: Routine) -> np.int64:
     return np.int64(key)
 
 
-def _lower_keeping(context: Any, x: Any, *, routine: Routine) -> _Arrays:
+def _lower_keeping(context: Any, x: Any, *, routine: Callable[[], Routine]) -> _Arrays:
     context.module_context.add_keepalive(routine)
     return [x]
 
