@@ -75,7 +75,8 @@ def test_layer_norm_and_its_gradient(target, length, settings):
 
 
 def test_layer_norm_is_stable_far_from_zero():
-    x = torch.stack([torch.randn(777) + 1e5, torch.full((777,), 1e10), torch.full((777,), 0.1)])
+    constant_rows = torch.logspace(-1, 10, 99)[:, None].expand(-1, 777)
+    x = torch.cat([torch.randn(1, 777) + 1e5, constant_rows])
     y = compiled(lambda x: F.layer_norm(x, [777]))(x)
     assert_near(y[0], F.layer_norm(x[0].double(), [777]), 1e-6)
     assert not y[1:].any()

@@ -36,9 +36,11 @@ def forward_entries(
     (rough,) = _means(k, item, kind, group, row, lambda site: [site.load(x)], prefetches=True)
     error, square = _means(k, item, kind, group, row, deviations)
     inverse = 1.0 / (maximum(square - error * error, 0.0) + norm.epsilon).sqrt()
-    norm.statistics[group, row, 0].store(rough + error)
+    mean = rough + error
+    norm.statistics[group, row, 0].store(mean)
     norm.statistics[group, row, 1].store(inverse)
-    return [entry.splat(kind.width) for entry in (rough, inverse, -(error * inverse))]
+    offset = (mean - rough - error) * inverse  # corrects for the mean's rounding
+    return [entry.splat(kind.width) for entry in (mean, inverse, offset)]
 
 
 def gradient_entries(
