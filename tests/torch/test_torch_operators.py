@@ -10,7 +10,8 @@ from torch.nn import functional as F
 
 ACTIVATIONS = [
     *(F.relu, F.relu6, F.elu, F.silu, F.gelu, F.hardswish, F.hardsigmoid, F.hardtanh),
-    *(torch.sigmoid, torch.tanh, F.leaky_relu),
+    *(torch.sigmoid, torch.tanh, F.leaky_relu, F.glu),
+    lambda x: F.glu(x, 1),
     lambda x: F.leaky_relu(x, -0.5),
     lambda x: F.elu(x, -2.0),
     lambda x: F.gelu(x, approximate="tanh"),

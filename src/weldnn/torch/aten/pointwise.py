@@ -41,6 +41,12 @@ def _elu(
     return _activation("elu", g, x, alpha)
 
 
+def _glu(g: Composer, x: Value, dim: int = -1) -> Value:
+    half = x.shape[dim] // 2
+    gate = _activation("sigmoid", g, g.narrow(x, dim, half, 2 * half))
+    return g.apply("multiply", g.narrow(x, dim, 0, half), gate)
+
+
 def _clamp(g: Composer, x: Value, min: float | None = None, max: float | None = None) -> Value:
     return g.clip(x, -math.inf if min is None else min, math.inf if max is None else max)
 
@@ -73,6 +79,7 @@ TRANSLATORS: Translators = {
     "reciprocal.default": lambda g, x: g.apply("divide", 1.0, x),
     "rsqrt.default": lambda g, x: g.apply("divide", 1.0, g.apply("sqrt", x)),
     "elu.default": _elu,
+    "glu.default": _glu,
     "gelu.default": lambda g, x, approximate="none": _activation(
         "gelu" if approximate == "none" else "gelu_tanh", g, x
     ),
