@@ -20,6 +20,8 @@ class Costs(NamedTuple):
     """Whether float16 is widened on other units than those that multiply, as on AMD's cores."""
     adds_beside_fma: bool = False
     """Whether two additions can start in a cycle beside two FMAs, as on Zen 5."""
+    streams_into_l1: bool = False
+    """Whether L1 tracks enough misses to prefetch main memory straight into it, as Zen 5's does."""
     cold_bytes: int = 4
     """The bytes of weights streamed in a cycle from main memory, where a network's usually are."""
     copy: int = 8

@@ -42,6 +42,7 @@ def host_targets() -> dict[str, Target]:
     l1, l2, l3 = sizes.get(1, default.l1), sizes.get(2, default.l2), sizes.get(3, default.l3)
     host: dict[str, Any] = {"triple": triple, "l1": l1, "l2": l2, "l3": l3}
     is_intel = triple.startswith("x86_64") and "sse4a" not in features  # which only AMD has
+    is_zen5 = "sse4a" in features and "avx512" in names and not halved
     return {
         name: TARGETS[name]._replace(
             **host,
@@ -51,7 +52,8 @@ def host_targets() -> dict[str, Target]:
                 has_quick_bfloat16=not is_intel,
                 widens_beside_fma="sse4a" in features,
                 cold_bytes=Costs().cold_bytes + ("sse4a" in features),  # AMD's cores stream faster
-                adds_beside_fma="sse4a" in features and name == "avx512" and not halved,
+                adds_beside_fma=is_zen5 and name == "avx512",
+                streams_into_l1=is_zen5,
             ),
         )
         for name in [*names, "generic"]

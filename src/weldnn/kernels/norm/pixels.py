@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from weldnn.jit import F32, Index, Kernel, Value, View, constant, maximum, reduce_lanes
 from weldnn.jit.values import as_value
-from weldnn.kernels.norm.walk import LEAD, Item, SweepKind, VectorSite, blocks
+from weldnn.kernels.norm.walk import Item, SweepKind, VectorSite, blocks
 
 MOST_CHANNELS = 8192
 """The longest row, since its sums are in float32."""
@@ -83,7 +83,7 @@ def _means(
     totals = [[k.var(zeros) for _ in range(2)] for _ in range(kind.block // kind.width)]
     for block in blocks(k, item, kind):
         for i in range(len(block)):
-            site = kind.site(group, row, block, i, (0, LEAD) if prefetches else None)
+            site = kind.site(group, row, block, i, (0, kind.lead) if prefetches else None)
             for total, term in zip(totals[i], found := terms(site), strict=False):
                 total.value += site.trim(term)
             kinds = len(found)

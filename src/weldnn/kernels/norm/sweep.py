@@ -150,7 +150,8 @@ class Sweep:
 
     def kind_for(self, *tensors: Region) -> SweepKind:
         pitch = max(typical(self.shaped(tensor).strides[1]) for tensor in tensors)
-        return self.kind._replace(dense=not self.kind.period and pitch <= self.item.columns)
+        dense = not self.kind.period and pitch <= self.item.columns
+        return self.kind._replace(dense=dense, cache=self.kind.cache if dense else 2)
 
     def shaped(self, tensor: Region) -> Region:
         groups, rows, columns = self.shape
@@ -189,5 +190,6 @@ def outgrows_cache(nbytes: int, target: Target) -> bool:
 
 
 def _sweep_kind(period: int, length: int, target: Target) -> SweepKind:
-    kind = SweepKind(period, max(target.lanes, 8))
+    cache = 1 if target.costs.streams_into_l1 and not period else 2
+    kind = SweepKind(period, max(target.lanes, 8), cache=cache)
     return kind._replace(rest=length % kind.block)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from weldnn.core.target import LINE_FLOATS
 from weldnn.jit import F64, Index, Kernel, Value, View, constant
-from weldnn.kernels.norm.walk import DEPTH, LEAD, Item, SweepKind, VectorSite, blocks, cycle_of
+from weldnn.kernels.norm.walk import DEPTH, Item, SweepKind, VectorSite, blocks, cycle_of
 
 SLOTS = 1024
 """The float64 totals that a work item has of each sum, which limits its channels."""
@@ -109,4 +109,4 @@ def _next_rows(kind: SweepKind, row: int, column: Index) -> tuple[int, Index]:
     """
     if not kind.dense:
         return DEPTH, 0
-    return DEPTH - row, (DEPTH - 1) * column + row * max(kind.width, LINE_FLOATS) + LEAD // 2
+    return DEPTH - row, (DEPTH - 1) * column + row * max(kind.width, LINE_FLOATS) + kind.lead // 2

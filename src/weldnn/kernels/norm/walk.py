@@ -22,8 +22,6 @@ from weldnn.jit.vectors import fill_tail
 DEPTH = 4
 """The rows that are read side by side. More would exceed the ways of one L1 set."""
 _CYCLE_VECTORS = 8  # summed in registers before they join the float64 totals
-LEAD = 4096
-"""The prefetch distance in elements. It goes into L2, which tracks more misses than L1."""
 
 _Block = list[tuple[Index, int]]
 """The column of each vector in one iteration of a loop, and its lanes in use."""
@@ -44,6 +42,13 @@ class SweepKind(NamedTuple):
     """Whether a work item's rows follow each other in memory."""
     by_image: bool = False
     """Whether each group is an image whose channels have their own entries in the vectors."""
+    cache: int = 2
+    """The level to prefetch into. On most cores L2 tracks more misses than L1."""
+
+    @property
+    def lead(self) -> int:
+        """The prefetch distance in elements."""
+        return 2048 if self.cache == 1 else 4096
 
     @property
     def span(self) -> int:
@@ -61,7 +66,9 @@ class SweepKind(NamedTuple):
     ) -> "VectorSite":
         """One vector of a block. Only one vector in each cache line prefetches."""
         leads = index * self.width % LINE_FLOATS == 0
-        return VectorSite(group, row, *block[index], self.width, ahead if leads else None)
+        return VectorSite(
+            group, row, *block[index], self.width, ahead if leads else None, self.cache
+        )
 
 
 class ItemShape(NamedTuple):
@@ -81,6 +88,7 @@ class VectorSite(NamedTuple):
     used: int
     width: int
     ahead: _Ahead
+    cache: int
 
     def of(self, tensor: View) -> View:
         return tensor[self.group, self.row, self.column]
@@ -88,7 +96,7 @@ class VectorSite(NamedTuple):
     def load(self, tensor: View) -> Value:
         if self.ahead:
             rows, columns = self.ahead
-            tensor[self.group, self.row + rows, self.column + columns].prefetch(level=2)
+            tensor[self.group, self.row + rows, self.column + columns].prefetch(level=self.cache)
         return self.of(tensor).load(self.used, lanes=self.width).widened()
 
     def entries(self, vector: View) -> Value:
@@ -153,7 +161,7 @@ def elements(
 
     `row_entries(group, row)` gives entries that come before those. It is the one to prefetch.
     """
-    ahead = None if row_entries else (1, 0) if kind.period else (0, LEAD)
+    ahead = None if row_entries else (1, 0) if kind.period else (0, kind.lead)
     tables = [table[item.first_channel :] for table in tables]
     for row in k.loop(*item.rows):
         for group in k.loop(*item.groups):
