@@ -18,14 +18,13 @@ from weldnn.graph.plan.planner import load_graph
 
 
 def norm_with_gradients(shape, activation, frozen):
-    """From x, scale, shift, add and dy to y and the gradients of the first four."""
+    """From x, scale, shift, any statistics, add and dy to y and the gradients of the others."""
     inputs = x, scale, shift, add, dy = [
         Value(shape[1:2] if i in (1, 2) else shape, FLOAT32) for i in range(5)
     ]
     graph = Graph(inputs)
     if frozen:
-        graph.inputs += [Value(shape[1:2], FLOAT32), Value(shape[1:2], FLOAT32)]
-        statistics = graph.inputs[-2:]
+        graph.inputs[3:3] = statistics = [Value(shape[1:2], FLOAT32), Value(shape[1:2], FLOAT32)]
     else:
         graph.add(Statistics(), x)
         statistics = graph.nodes[-1].outputs
@@ -67,7 +66,7 @@ def test_plans_follow_the_definitions(shape, activation, frozen):
 
 @pytest.mark.parametrize("frozen", [False, True])
 def test_the_definitions_agree_with_finite_differences(frozen):
-    assert_gradients_are_right(norm_with_gradients((3, 10, 4), Activation("relu6"), frozen), dy=4)
+    assert_gradients_are_right(norm_with_gradients((3, 10, 4), Activation("relu6"), frozen), dy=-1)
 
 
 def assert_gradients_are_right(graph, dy):
