@@ -7,7 +7,7 @@ from support import assert_close, guarded, signed
 from weldnn.core.dtype import FLOAT32
 from weldnn.core.expression import Operand
 from weldnn.jit.host import active_target
-from weldnn.kernels.gemm.packing import panel_packing
+from weldnn.kernels.gemm.packing import Reading, choose_reading, panel_packing
 from weldnn.kernels.pointwise.elementwise import elementwise_steps
 from weldnn.kernels.winograd import filters as pack
 from weldnn.kernels.winograd.filters import FilterPacking
@@ -23,12 +23,12 @@ ORDERS = {
 }
 
 
-def packed_and_scaled(packing, order, at_end):
+def packed_and_scaled(packing, order, at_end, outputs=OUTPUTS, inputs=INPUTS):
     """What the kernels pack, and the weight times its gain."""
     rng = np.random.default_rng(0)
-    shape = np.take((OUTPUTS, INPUTS, 3, 3), order)
+    shape = np.take((outputs, inputs, 3, 3), order)
     weight = guarded(signed(rng, *shape), at_end=at_end).transpose(np.argsort(order))
-    weight, gain = weight[..., ::-1, ::-1] if at_end else weight, signed(rng, OUTPUTS)
+    weight, gain = weight[..., ::-1, ::-1] if at_end else weight, signed(rng, outputs)
     arrays = weight, gain, np.empty(packing.shape, np.float32)
     *given, result = regions = [*map(external_like, arrays)]
     packed = temporary(packing.shape, FLOAT32)
@@ -46,6 +46,17 @@ def test_panels(target, order, at_end):
     packed, scaled = packed_and_scaled(packing, ORDERS[order], at_end)
     by_output = packed[0].transpose(0, 4, 3, 1, 2).reshape(-1, INPUTS, 3, 3)
     np.testing.assert_array_equal(by_output[:OUTPUTS], scaled)
+
+
+@pytest.mark.parametrize("order", ["inputs", "outputs"])
+def test_sizes_that_leave_vectors_short_are_still_read_by_vectors(target, order):
+    shape = 75, 53, 3, 3
+    lying = np.empty(np.take(shape, ORDERS[order]), np.float32).transpose(np.argsort(ORDERS[order]))
+    assert choose_reading(external_like(lying)) == Reading(order, is_ragged=True)
+    packing = panel_packing(shape, 1, WIDTH, WIDTH, (2, 3, 1))
+    packed, scaled = packed_and_scaled(packing, ORDERS[order], True, *shape[:2])
+    by_output = packed[0].transpose(0, 4, 3, 1, 2).reshape(-1, *shape[1:])
+    np.testing.assert_array_equal(by_output, scaled[np.minimum(range(3 * WIDTH), shape[0] - 1)])
 
 
 @pytest.mark.parametrize("order", ORDERS)

@@ -15,9 +15,10 @@ from weldnn.jit import (
     Value,
     View,
     minimum,
+    select,
     transpose,
 )
-from weldnn.jit.vectors import from_scalars
+from weldnn.jit.vectors import first_lanes, from_scalars
 from weldnn.kernels.common.schedule import Packing
 from weldnn.kernels.gemm.skipping import FiniteCheck
 from weldnn.kernels.movement.reorder import reorder_steps
@@ -28,15 +29,14 @@ _AHEAD = 64  # elements
 
 
 class Reading(NamedTuple):
-    """How packing reads a weight: by vectors along the `adjacent` axis, or singly with "none".
-
-    "outputs", "inputs" and "taps" need whole vectors of outputs, and "inputs" also of inputs.
-    """
+    """How packing reads a weight: by vectors along the `adjacent` axis, or singly with "none"."""
 
     adjacent: str = "none"
     kernel: Shape = ()
     strides: Shape = ()
     """For "taps": the shape of a filter, and its strides, which may be negative."""
+    is_ragged: bool = False
+    """Whether the last vector of outputs or of inputs may be short."""
 
 
 def gather_filters(
@@ -49,7 +49,7 @@ def gather_filters(
     """
     (outputs, inputs, *taps), lanes = weight.shape, k.lanes
     for v in k.loop(0, dst.shape[-1], lanes):
-        if reading.adjacent == "none":
+        if reading.adjacent == "none" or reading.is_ragged:
             chosen = [minimum(first + v + lane, outputs - 1) for lane in range(lanes)]
             rows = [weight[output] for output in chosen]
         else:
@@ -70,17 +70,28 @@ def gather_filters(
                 for row in rows:
                     row[c + inputs].prefetch(level=2)
             continue
+        in_squares = inputs // lanes * lanes if reading.adjacent == "inputs" else 0
         for tap in k.grid(taps):
-            for c in k.loop(0, inputs, lanes if reading.adjacent == "inputs" else 1):
-                if reading.adjacent == "inputs":
-                    for i, column in _columns(k, [row[c, *tap] for row in rows], 0, lanes).items():
-                        put(column, c + i, *tap)
-                        rows[i][c + _AHEAD, *tap].prefetch(level=2)
-                elif reading.adjacent == "outputs":
-                    put(rows[0][c, *tap].load(), c, *tap)
+            for c in k.loop(0, in_squares, lanes) if reading.adjacent == "inputs" else ():
+                for i, column in _columns(k, [row[c, *tap] for row in rows], 0, lanes).items():
+                    put(column, c + i, *tap)
+                    rows[i][c + _AHEAD, *tap].prefetch(level=2)
+            is_done = reading.adjacent == "inputs" and not reading.is_ragged
+            for c in () if is_done else k.loop(in_squares, inputs):
+                if reading.adjacent == "outputs":
+                    put(_outputs_of(k, weight[:, c, *tap], chosen[0], reading), c, *tap)
                     rows[0][c + inputs, *tap].prefetch(level=2)
                 else:
                     put(from_scalars([row[c, *tap].scalar() for row in rows]), c, *tap)
+
+
+def _outputs_of(k: Kernel, adjacent: View, first: Index, reading: Reading) -> Value:
+    """A vector of the outputs from `first` on, in which the last stands in for those past it."""
+    if not reading.is_ragged:
+        return adjacent[first].load()
+    count = minimum(adjacent.shape[0] - first, k.lanes)
+    last = adjacent[first + count - 1].scalar().splat(k.lanes)
+    return select(first_lanes(count, k.lanes), adjacent[first].load(count), last)
 
 
 def _columns(k: Kernel, rows: Sequence[View], start: int, stop: int) -> dict[int, Value]:
@@ -136,15 +147,18 @@ def panel_step(weight: Region, gain: Region | None, packed: Region, step: int, l
 def choose_reading(weight: Region, lanes: int = MOST_LANES) -> Reading:
     """The quickest way to read a `weight` of [output, input, *taps]."""
     (outputs, inputs, *kernel), strides = weight.shape, weight.strides
-    if weight.size < _LEAST_ELEMENTS or outputs % lanes:
+    if weight.size < _LEAST_ELEMENTS:
+        return Reading()
+    may_be_ragged = weight.buffer.array is None  # a constant is packed once, which repays no kernel
+    if outputs % lanes and not may_be_ragged:
         return Reading()
     if strides[0] == 1:
-        return Reading("outputs")
-    if strides[1] == 1 and inputs % lanes == 0:
-        return Reading("inputs")
+        return Reading("outputs", is_ragged=outputs % lanes != 0)
+    if strides[1] == 1 and (inputs % lanes == 0 or (may_be_ragged and inputs > lanes)):
+        return Reading("inputs", is_ragged=outputs % lanes != 0 or inputs % lanes != 0)
     steps = tuple(stride * (size > 1) for size, stride in zip(kernel, strides[2:], strict=True))
     span = 1 + sum(abs(step) * (size - 1) for size, step in zip(kernel, steps, strict=True))
-    is_compact = span <= MOST_LANES and math.prod(kernel) >= 4
+    is_compact = span <= MOST_LANES and math.prod(kernel) >= 4 and outputs % lanes == 0
     return Reading("taps", tuple(kernel), steps) if is_compact else Reading()
 
 
