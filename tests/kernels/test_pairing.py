@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 import pytest
 from conftest import targets_to_test
-from graphs import channels_last, graph_of, kernels, plan_for
+from graphs import channels_last, check, graph_of, kernels, plan_for
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import assert_close, signed, small_integers
@@ -14,7 +14,8 @@ import weldnn
 from tests.onnx_models import parse
 from weldnn.core.conv import parse_conv
 from weldnn.graph.ir import constant_value
-from weldnn.graph.ops.conv import Conv
+from weldnn.graph.ops.conv import Conv, ConvTranspose
+from weldnn.graph.ops.conv_backward import WeightGradient
 from weldnn.jit.host import using_target
 
 WIDE = targets_to_test()["avx512"]
@@ -102,6 +103,36 @@ def test_zeros_give_exactly_zero():
     x[..., 2, :], weight[7] = 0, 0
     found, expected = results(*planned(PLAIN, weight), x)
     np.testing.assert_array_equal(found == 0, expected == 0)
+
+
+def test_tiny_pixels_stay_in_pairs_and_tinier_ones_are_not_taken_for_zeros():
+    x, (_, *usual) = image(np.random.default_rng(0)), with_noise(PLAIN)
+    found, expected = results(*usual, x)
+    np.testing.assert_array_equal(results(*usual, x * 2.0**-48)[0] * 2.0**48, found)
+    assert_close(results(*usual, x * 2.0**-90)[0] * 2.0**90, expected)
+
+
+def test_a_pixel_of_zeros_keeps_the_nan_of_an_infinite_weight():
+    x, weight = image(np.random.default_rng(0)), with_noise(PLAIN)[0].copy()
+    x[..., 2, :], weight[50, 4] = 0, np.inf
+    found, expected = results(*planned(PLAIN, weight), x)
+    np.testing.assert_array_equal(found[..., 2, :], expected[..., 2, :])
+
+
+@pytest.mark.parametrize(("batch", "learns", "paired"), [(4, True, 2), (4, False, 0), (1, True, 0)])
+def test_weights_that_learn_are_paired_where_many_pixels_repay_it(batch, learns, paired):
+    problem = parse_conv(f"conv x={batch}x280x16x16 weight=280x280x1x1")
+    rng, window = np.random.default_rng(0), problem.window
+    x, dy = (channels_last(signed(rng, *problem.input_shape)) for _ in range(2))
+    dy *= 1e-14
+    dy[:, :, 3] = 0
+
+    def step(g, x, dy, weight):
+        images = [g.add(Conv(window), x, weight), g.add(ConvTranspose(window), dy, weight)]
+        return [*images, g.add(WeightGradient(window), dy, x)] if learns else images
+
+    program = check(step, x, dy, signed(rng, *problem.weight_shape), tolerance=2e-6)
+    assert sum("in pairs" in name for name in kernels(program)) == paired
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -1e38])

@@ -33,6 +33,7 @@ from weldnn.runtime import Region, Step, scratch
 
 _describe = lru_cache(maxsize=1024, typed=True)(describe_conv)  # layers repeat
 _LEAST_NARROWED = 2**15  # elements
+_PIXELS_WORTH_LEVELLING = 1024  # scaling the weights for pairs costs what pairs save on 400
 _PIXELS_WORTH_WIDE_WEIGHTS = 256  # with fewer, weights in float16 are worth more than pairs
 
 
@@ -72,6 +73,8 @@ class Convolution(BandOp):
     """Whether it may flush denormals to zero, since that changes no result of the graph."""
     density: float = 1.0
     """The share of its input that is expected not to be zero."""
+    learns: bool = False
+    """Whether its weight is being trained, and so is packed anew in each run."""
     note: str = ""
     """Why a pass did not replace it by something quicker, such as a convolution of integers."""
 
@@ -113,20 +116,23 @@ class Convolution(BandOp):
     def choose(self, plan: Lowering, node: Node) -> Schedule:
         problem = self.typed_problem(ConvInputs.of(node))
         schedule = schedule_for(plan, problem, self.direction, self.algorithm, self.restriction)
-        if not isinstance(schedule, Direct):
-            return schedule
+        assert isinstance(schedule, ImageSchedule)
         weight, paired = ConvInputs.of(node).weight, schedule.in_pairs()
-        paired = paired if paired and self._may_pair(plan, weight) else None
+        paired = paired if paired and self._may_pair(plan, weight, problem) else None
+        if not isinstance(schedule, Direct):
+            return paired or schedule
         if paired and bounds_of(problem.pixels)[0] >= _PIXELS_WORTH_WIDE_WEIGHTS:
             return paired
         narrow = None if self.weight_gain(node) else schedule.with_float16_weights()
         return narrow if narrow and _in_float16(plan, weight) else paired or schedule
 
-    def _may_pair(self, plan: Lowering, weight: Value) -> bool:
-        """Pairs count as Winograd's method. They take constant weights that look trained."""
+    def _may_pair(self, plan: Lowering, weight: Value, problem: ConvProblem) -> bool:
+        """Pairs count as Winograd's method. They take weights that learn, or that look trained."""
         is_free = self.algorithm == "auto" and not self.restriction
-        if not is_free or "winograd" in plan.disabled or weight.data is None:
+        if not is_free or "winograd" in plan.disabled:
             return False
+        if weight.data is None:
+            return self.learns and problem.of_class().pixels >= _PIXELS_WORTH_LEVELLING
         return looks_trained(weight.data)
 
     def notes(self, node: Node) -> list[str]:

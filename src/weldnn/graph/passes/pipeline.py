@@ -14,6 +14,7 @@ from weldnn.graph.passes.filters import restrict_algorithms
 from weldnn.graph.passes.formulas import merge_formulas, norms_to_formulas, simplify_powers
 from weldnn.graph.passes.geometry import reshape_layers
 from weldnn.graph.passes.layer_norms import recognize_layer_norms
+from weldnn.graph.passes.learning import mark_learning
 from weldnn.graph.passes.norms import fuse_gradient_gates, recompute_norms
 from weldnn.graph.passes.quantized.requantization import (
     conversions_to_formulas,
@@ -63,6 +64,8 @@ def optimize(graph: Graph, plan: Lowering) -> Graph:
         graph = recompute_norms(graph)
     if plan.target.gains_by_skipping:
         graph = expect_zeros(graph)
+    if plan.target.costs.adds_beside_fma:
+        graph = mark_learning(graph)
     graph = store_in_bfloat16(choose_schedules(permit_flushing(graph), plan))
     if "fuse_training" not in plan.disabled:
         graph = form_sliced_groups(fuse_gradient_gates(graph), plan)

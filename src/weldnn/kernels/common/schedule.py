@@ -150,6 +150,10 @@ class ImageSchedule(Schedule):
         """Whether its `steps_from` accepts `InputPart`s with these channel counts."""
         return False
 
+    def in_pairs(self) -> "ImageSchedule | None":
+        """The same product in the microkernel's paired form, if that is clearly quicker."""
+        return None
+
     def for_band(self, window: Window) -> "ImageSchedule":
         """The schedule for one band, which runs on one thread and so is not cut for more."""
         problem, target = self.problem._replace(window=window), self.target._replace(threads=1)

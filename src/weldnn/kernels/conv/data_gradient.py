@@ -101,6 +101,14 @@ class ByPhases(ImageSchedule):
             for packing in schedule.packings
         ]
 
+    def in_pairs(self) -> ImageSchedule | None:
+        """Only with one phase, since each would stage the same inputs again."""
+        if len(self.pieces) != 1:
+            return None
+        ((chosen, piece),) = self.pieces.items()
+        paired = piece.in_pairs()
+        return paired and replace(self, pieces={chosen: paired})
+
     def for_band(self, window: Window) -> ImageSchedule:
         """The band starts at a multiple of the stride, and has a row of each phase."""
         pieces = {}

@@ -84,7 +84,6 @@ class Direct(ImageSchedule):
         return replace(self, microtile=self.microtile._replace(dot=WIDENING_FMA))
 
     def in_pairs(self) -> "Direct | None":
-        """The same product in the microkernel's paired form, if that is clearly quicker."""
         problem, target = self.problem, self.target
         is_plain = self.microtile.dot == FMA and problem.groups == 1 and not self._fitting_strips
         if not (is_plain and target.costs.adds_beside_fma) or problem.in_channels % QUAD:

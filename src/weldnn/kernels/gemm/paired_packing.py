@@ -30,9 +30,9 @@ class PairedWeights(NamedTuple):
     """[term]: what the inputs are multiplied by, since the weights were divided by it."""
 
 
-def unit_of(squares: Value, count: Index) -> Value:
+def unit_of(squares: Value, count: Index, least: float = 1 / _WIDEST_UNIT) -> Value:
     """The power of two nearest to the root mean square of `count` numbers, within limits."""
-    limits = (as_value(_WIDEST_UNIT**power) for power in (-2, 2))
+    limits = (as_value(unit**2) for unit in (least, _WIDEST_UNIT))
     bits = bounded(squares * (2.0 / as_value(count).to(F32)), *limits).bits_as(I32)
     return ((bits >> 1) + _ONE // 2 & _EXPONENT_BITS).bits_as(F32)  # half the exponent
 

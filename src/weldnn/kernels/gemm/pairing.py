@@ -57,6 +57,7 @@ PAIRED_MICROTILE = Microtile(6, 3)
 """Of 32 registers, it leaves enough for two rows of weights, two inputs and two additions."""
 _CORRECTION, _UNIT, _NOISE = PIXEL_FACTS = range(3)
 _CHUNK = 256  # terms
+_LEAST_UNIT = 2.0**-60  # of a pixel, since gradients can be tiny. Its square is still normal.
 _STAGING_CYCLES, _CHECKING_CYCLES = 9, 2  # for each vector of inputs, and of sums
 _PIXEL_CYCLES = 35
 
@@ -107,7 +108,7 @@ class PairedProduct(Product):
                     ahead.advance()
                     squares.value = fma(x, x, squares.value)
             square = reduce_lanes(squares.value)
-            unit = unit_of(square, terms)
+            unit = unit_of(square, terms, _LEAST_UNIT)
             inverse = inverse_of(unit)
             pairs = PairSums(k)
             for c, count in k.vectors(terms):
@@ -122,6 +123,18 @@ class PairedProduct(Product):
             facts[_NOISE].store(
                 noise_of(square * inverse * inverse, correction, pair_squares, terms)
             )
+            with k.when(square.equals(0.0), is_rare=True):
+                self._trust_zeros(row, facts)
+
+    def _trust_zeros(self, row: View, facts: View) -> None:
+        """Spare a pixel of zeros the recomputation. Gradients have many, as of dropped branches."""
+        k = self.k
+        peak = k.var(k.zeros(F32))
+        for c, count in k.vectors(self.pairing.rows.shape[1]):
+            peak.value = maximum(peak.value, abs(row[c].load(count)))
+        with k.when(~any_lane(peak.value > 0.0)):
+            for fact in _UNIT, _NOISE:
+                facts[fact].store(constant(0.0, F32))
 
     def multiply_tap(
         self,
