@@ -23,7 +23,6 @@ from weldnn.jit import (
     F32,
     I32,
     Accumulators,
-    Index,
     Value,
     View,
     constant,
@@ -36,7 +35,7 @@ from weldnn.jit import (
 )
 from weldnn.jit.vectors import any_lane
 from weldnn.kernels.common.prefetch import Prefetcher
-from weldnn.kernels.gemm.loops import Chunk, TilePosition
+from weldnn.kernels.gemm.loops import TilePosition
 from weldnn.kernels.gemm.microkernel import Microtile, multiply_row
 from weldnn.kernels.gemm.paired_packing import (
     CORRECTIONS,
@@ -50,7 +49,7 @@ from weldnn.kernels.gemm.paired_packing import (
     noise_of,
     unit_of,
 )
-from weldnn.kernels.gemm.product import Product
+from weldnn.kernels.gemm.product import Product, TapTerms
 
 IN_PAIRS = ", in pairs"
 PAIRED_MICROTILE = Microtile(6, 3)
@@ -136,15 +135,8 @@ class PairedProduct(Product):
             for fact in _UNIT, _NOISE:
                 facts[fact].store(constant(0.0, F32))
 
-    def multiply_tap(
-        self,
-        acc: Accumulators,
-        tile: TilePosition,
-        tap: Index,
-        chunk: Chunk,
-        weights: View,
-        ahead: Prefetcher,
-    ) -> None:
+    def multiply_tap(self, acc: Accumulators, terms: TapTerms, ahead: Prefetcher) -> None:
+        tile, tap, chunk, weights = terms
         k, start = self.k, tap * self.weights.shape[2] + chunk.channel
         pixels = [row.moved_to(k.opaque(row[start].address)) for row in self._staged(tile)]
         for c in k.loop(0, chunk.depth, QUAD, never_empty=True):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from weldnn.core.epilogue import Epilogue
 from weldnn.jit import Accumulators, Index, Kernel, Value, View
@@ -10,6 +11,15 @@ from weldnn.kernels.common.prefetch import Prefetcher
 from weldnn.kernels.gemm.loops import DST, FIRST_TAP, Block, Chunk, TilePosition, chunks
 from weldnn.kernels.gemm.microkernel import Panels, microkernel, new_accumulators, sum_lanes
 from weldnn.kernels.gemm.skipping import drop_sign_of_zero
+
+
+class TapTerms(NamedTuple):
+    """A microtile's terms under one tap of a chunk, and their rows of weights."""
+
+    tile: TilePosition
+    tap: Index
+    chunk: Chunk
+    weights: View
 
 
 @dataclass
@@ -41,20 +51,13 @@ class Product:
                     for tap in chunk.taps(k):
                         rows = filters[tap, chunk.channel :]
                         with k.when(not tiling.skips_padding or block.meets_image(tile, tap)):
-                            self.multiply_tap(acc, tile, tap, chunk, rows, ahead)
+                            self.multiply_tap(acc, TapTerms(tile, tap, chunk, rows), ahead)
                     acc = sum_lanes(k, acc, split)
                     self.finish_chunk(acc, tile, chunk, column, stored)
 
-    def multiply_tap(
-        self,
-        acc: Accumulators,
-        tile: TilePosition,
-        tap: Index,
-        chunk: Chunk,
-        weights: View,
-        ahead: Prefetcher,
-    ) -> None:
+    def multiply_tap(self, acc: Accumulators, terms: TapTerms, ahead: Prefetcher) -> None:
         """Add the products of one tap of a chunk."""
+        tile, tap, chunk, weights = terms
         inputs, tiling = self.inputs(tile, tap, chunk.channel), self.block.tiling
         form = tiling.unroll, tiling.dot, tiling.split
         microkernel(self.k, inputs, weights, chunk.depth, acc, ahead, *form)
