@@ -185,9 +185,9 @@ def test_weights_that_count_or_select_keep_their_exact_sums():
         assert not any("in pairs" in name for name in kernels(planned(PLAIN, weight)[1]))
 
 
-@pytest.mark.parametrize(("pixels", "form"), [(64, "float16 weights"), (256, "in pairs")])
-def test_only_many_pixels_are_worth_the_memory_of_float32_weights(pixels, form):
+@pytest.mark.parametrize("pixels", [64, 256])
+def test_weights_that_fit_float16_are_not_widened_for_pairs(pixels):
     weight = np.float32(signed(np.random.default_rng(0), 192, 192).astype(np.float16))
     with using_target(TARGET._replace(costs=TARGET.costs._replace(widens_beside_fma=True))):
         names = kernels(planned(f"conv x={pixels}x192 weight=192x192", weight)[1])
-    assert any(form in name for name in names) or not TARGET.widens_float16
+    assert any("float16 weights" in name for name in names) or not TARGET.widens_float16

@@ -15,7 +15,6 @@ from weldnn.core.epilogue import Epilogue
 from weldnn.core.expression import Operand
 from weldnn.core.filters import Restriction, looks_trained
 from weldnn.core.functions import prelu
-from weldnn.core.sizes.size import bounds_of
 from weldnn.core.stored.derivations import derived
 from weldnn.core.transposed import describe_transposed
 from weldnn.core.verbose import is_verbose, log_primitive
@@ -34,7 +33,6 @@ from weldnn.runtime import Region, Step, scratch
 _describe = lru_cache(maxsize=1024, typed=True)(describe_conv)  # layers repeat
 _LEAST_NARROWED = 2**15  # elements
 _PIXELS_WORTH_LEVELLING = 1024  # scaling the weights for pairs costs what pairs save on 400
-_PIXELS_WORTH_WIDE_WEIGHTS = 256  # with fewer, weights in float16 are worth more than pairs
 
 
 class ConvInputs(NamedTuple):
@@ -121,8 +119,6 @@ class Convolution(BandOp):
         paired = paired if paired and self._may_pair(plan, weight, problem) else None
         if not isinstance(schedule, Direct):
             return paired or schedule
-        if paired and bounds_of(problem.pixels)[0] >= _PIXELS_WORTH_WIDE_WEIGHTS:
-            return paired
         narrow = None if self.weight_gain(node) else schedule.with_float16_weights()
         return narrow if narrow and _in_float16(plan, weight) else paired or schedule
 
