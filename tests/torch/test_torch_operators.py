@@ -10,17 +10,17 @@ from torch.nn import functional as F
 
 ACTIVATIONS = [
     *(F.relu, F.relu6, F.elu, F.silu, F.gelu, F.hardswish, F.hardsigmoid, F.hardtanh),
-    *(torch.sigmoid, torch.tanh, F.leaky_relu, F.glu),
-    lambda x: F.glu(x, 1),
+    *(torch.sigmoid, torch.tanh, F.leaky_relu),
     lambda x: F.leaky_relu(x, -0.5),
     lambda x: F.elu(x, -2.0),
     lambda x: F.gelu(x, approximate="tanh"),
 ]
+GATES = [F.glu, lambda x: F.glu(x, 1)]
 
 
 def activations(x, conv, prelu):
     y = conv(x) * 4
-    return [prelu(y), *(function(y) for function in ACTIVATIONS)]
+    return [prelu(y), *(function(y) for function in ACTIVATIONS + GATES)]
 
 
 def arithmetic(x, conv, other):
