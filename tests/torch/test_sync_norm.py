@@ -120,6 +120,7 @@ def work(rank, folder):
     with pytest.raises(ValueError, match="more than one value"):
         SyncBatchNorm(3)(torch.ones(rank, 3))
     torch.save(results, folder / f"{rank}.pt")
+    dist.barrier()  # Gloo can deadlock if it ends while its thread frees the last exchange
     dist.destroy_process_group()
 
 
