@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 
 import weldnn
 from weldnn.core.system import system
-from weldnn.core.target import TARGETS
+from weldnn.core.target import TARGETS, Costs
 from weldnn.jit.host import host_targets, using_target
 from weldnn.runtime.pool import MAX_THREADS
 
@@ -40,6 +40,12 @@ def targets_to_test():
     best = next(iter(targets.values()))
     targets.setdefault("avx512", best._replace(lanes=wide.lanes, registers=wide.registers))
     return targets
+
+
+def with_usual_core(target, **costs):
+    """With default caches and costs in place of the host's, for tests of what those decide."""
+    usual = TARGETS["avx512"]
+    return target._replace(l1=usual.l1, l2=usual.l2, l3=usual.l3, costs=Costs(**costs))
 
 
 @pytest.fixture(params=targets_to_test())

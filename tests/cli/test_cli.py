@@ -235,8 +235,8 @@ def test_bfloat16_runs_only_when_permitted_and_passes_its_own_check(amx_target):
     onnx.save(
         parse("(float[1,64,18,18] x) => (float[1,64,14,14] y)", layers, **weights), "wide.onnx"
     )
-    assert "bfloat16" in types("--precision=bfloat16")
-    assert "bfloat16" not in types()
+    assert "tdpbf16ps" in types("--precision=bfloat16")
+    assert "tdpbf16ps" not in types()
     command("check", "wide.onnx", "--precision=bfloat16")
     command("check", "wide.onnx", "--precision=bfloat16", "--tolerance=1e-4", code=1)
 

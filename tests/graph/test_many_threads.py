@@ -153,7 +153,7 @@ def test_weight_gradients_take_shorter_blocks(both_ways, target, kernel, inputs,
 
 
 def test_a_residual_network(both_ways):
-    proto, x = residual_network((64, 128, 256)), signed(rng, 1, 3, 224, 224)
+    proto, x = residual_network((48, 96, 192)), signed(rng, 1, 3, 224, 224)
     alone, shared = both_ways(lambda: [weldnn.load(proto)(x)])
     assert items(shared, "transform_outputs")
     assert not items(alone, "transform_outputs")

@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 import pytest
-from conftest import targets_to_test
+from conftest import targets_to_test, with_usual_core
 from graphs import channels_last, check, graph_of, kernels, plan_for
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -18,8 +18,7 @@ from weldnn.graph.ops.conv import Conv, ConvTranspose
 from weldnn.graph.ops.conv_backward import WeightGradient
 from weldnn.jit.host import using_target
 
-WIDE = targets_to_test()["avx512"]
-TARGET = WIDE._replace(costs=WIDE.costs._replace(adds_beside_fma=True))
+TARGET = with_usual_core(targets_to_test()["avx512"], adds_beside_fma=True)
 PLAIN = "conv x=1x300x5x7 weight=200x300x1x1"  # two chunks, a short vector and a narrow panel
 PROBLEMS = [
     PLAIN,

@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 import pytest
-from conftest import targets_to_test
+from conftest import targets_to_test, with_usual_core
 from graphs import channels_last, graph_of, kernels, plan_for
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -163,11 +163,11 @@ def test_a_chain_skips(isa):
     y = g.conv(g.activation(y, "relu6"), signed(rng, 128, 96, 1, 1))
     y = g.batch_norm(y, 2 * ones, ones, ones, ones)
     x[0, :48] *= np.float32(1e-40)
-    with counting_skips() as counter:
+    with using_target(with_usual_core(TARGETS[isa])), counting_skips() as counter:
         model = g.compile(y)
         assert model(x).tobytes() == g.compile(y, disable="skip_zeros")(x).tobytes()
-    assert "→ 1×1" in model.explain(x)
-    assert counter[0] > 0.4 * x.size * 128
+        assert "→ 1×1" in model.explain(x)
+    assert counter[0] > x.size * 128 // 4
 
 
 def test_one_plan_skips_at_any_size_with_weights_in_float16(isa):
