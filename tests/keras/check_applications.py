@@ -52,7 +52,7 @@ def test_a_family_predicts_alike(name):
     with running_on_weldnn():
         found = weldnn.keras.accelerate(model).predict_on_batch(x[:2])
     size = abs(expected).max()
-    assert abs(expected[0] - expected[1]).max() > 2e-3 * size
     assert_close(found / size, expected / size)
+    assert abs(found - expected).max() < abs(expected[0] - expected[1]).max() / 20  # inputs count
     explanation = weldnn.keras.explain(model)
     assert (len(explanation.plans), explanation.fallbacks) == (1, [])
