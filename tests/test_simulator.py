@@ -116,6 +116,19 @@ def test_a_round_runs_every_item_once(threads, grains):
     assert [*map(len, timer.grain_seconds())] == grains
 
 
+def test_winograd_does_not_recompute_what_only_the_simulation_spoils():
+    model = weldnn.load(residual_network((64,)))
+    program = model._parts({"x": np.zeros((1, 3, 224, 224), np.float32)})[0].program
+    timer = Timer(program, 16, Memory([program]))
+    pairs = zip(program.plan.kernels, program._code, timer._code, strict=True)
+    replaced = {
+        dict(source.constants)["emit"].__name__
+        for source, code, address in pairs
+        if address != code.address
+    }
+    assert replaced == {"add_row"}
+
+
 def test_the_layers_are_those_of_the_plan_for_so_many_threads():
     model, plans = weldnn.load(residual_network((16, 32))), {}
     for threads in 1, 16:
