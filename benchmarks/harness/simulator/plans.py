@@ -17,7 +17,8 @@ Planner = Callable[[int], Program]
 
 
 def planning_for(threads: int) -> AbstractContextManager[None]:
-    return using_target(active_target()._replace(threads=threads))
+    """Without skipping: a simulated thread's inputs are stale, and lack a real run's zeros."""
+    return using_target(active_target()._replace(threads=threads, skips_zeros=False))
 
 
 def inference(network: str, batch: int) -> Planner:
