@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
+import click
+
 from benchmarks.harness import (
     NETWORK_TOLERANCE,
     TUNED_MALLOC,
@@ -17,7 +19,7 @@ from benchmarks.harness import (
 )
 from benchmarks.harness.keras_models import CIFAR
 from benchmarks.harness.memory import megabytes
-from weldnn.cli.race import own_process
+from weldnn.cli.race import StartError, own_process
 from weldnn.cli.table import Row
 
 HEADLINE = CIFAR, "ResNet50", "MobileNetV2"
@@ -40,7 +42,7 @@ SETTINGS = {
 def run(options: Options) -> Iterator[Row]:
     for backend in _backends(options):
         for name in options.networks or (*HEADLINE, *OTHERS):
-            finishes = options.race(_entrants(options, backend, _training(options, name)))
+            finishes = _race(options, _entrants(options, backend, _training(options, name)))
             yield _row(backend, name, finishes, LOSS_TOLERANCE)
 
 
@@ -52,7 +54,7 @@ def keras_prediction(options: Options) -> Iterator[Row]:
             entrants = _entrants(options, backend, prepare)
             if backend == "tensorflow":
                 entrants.append(_entrant(backend, prepare, "LiteRT"))
-            finishes = options.race(entrants)
+            finishes = _race(options, entrants)
             lite = finishes.pop("LiteRT", None)
             row = _row(backend, name, finishes, 2 * NETWORK_TOLERANCE)
             yield {**row, "LiteRT ms": lite and lite.seconds * 1e3}
@@ -100,6 +102,17 @@ def _entrant(
 ) -> Entrant:
     environment |= {"KERAS_BACKEND": backend, "TF_CPP_MIN_LOG_LEVEL": "3"}
     return Entrant(name, partial(prepare, name, jit), environment)
+
+
+def _race(options: Options, entrants: list[Entrant]) -> dict[str, Finish]:
+    """Inductor sits out where it fails, as it does on some plain models of Keras."""
+    try:
+        return options.race(entrants)
+    except StartError as error:
+        if error.entrant != "Inductor" or len(entrants) == 2:
+            raise
+        click.echo(error, err=True)
+        return options.race([entrant for entrant in entrants if entrant.name != error.entrant])
 
 
 def _row(backend: str, name: str, finishes: Mapping[str, Finish], tolerance: float) -> Row:

@@ -27,7 +27,8 @@ def main(figures: TextIO, picture: str) -> None:
     tables, machine = report["suites"], report["machine"]
     by_network = groupby(tables["inference"], itemgetter("network"))
     rows = [next(own) for name, own in by_network if name not in MADE_UP]  # photographs come first
-    rows += [row | {"network": row["model"].replace(" ", "\n", 1)} for row in tables["real_models"]]
+    models = [row for row in tables["real_models"] if "noise" not in row["model"]]
+    rows += [row | {"network": row["model"].replace(" ", "\n", 1)} for row in models]
     figure = Figure(figsize=(11, 3.6), layout="constrained")
     axes = figure.subplots()
     places, width = np.arange(len(rows)), 0.8 / len(ENGINES)
@@ -39,7 +40,7 @@ def main(figures: TextIO, picture: str) -> None:
         if engine == "weldnn":
             axes.bar_label(bars, fmt="%.2f×", padding=2, weight="bold")
     axes.axhline(1, color="black", linewidth=0.6)
-    axes.set_xticks(places, [row["network"] for row in rows])
+    axes.set_xticks(places, [row["network"] for row in rows], fontsize=8)
     axes.set_ylabel("speed, fastest peer = 1")
     axes.set_title(
         f"float32, batch {rows[0]['batch']}, {machine['threads']} threads, "
@@ -47,7 +48,7 @@ def main(figures: TextIO, picture: str) -> None:
         loc="left",
         fontsize=10,
     )
-    axes.margins(y=0.2)
+    axes.margins(x=0.01, y=0.25)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, ncols=len(ENGINES), loc="upper right")
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "weldnn"}):
