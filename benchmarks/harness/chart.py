@@ -48,7 +48,7 @@ def main(figures: TextIO, picture: str) -> None:
         loc="left",
         fontsize=10,
     )
-    axes.margins(x=0.01, y=0.25)
+    axes.margins(x=0.02, y=0.25)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, ncols=len(ENGINES), loc="upper right")
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "weldnn"}):
